@@ -1,0 +1,98 @@
+//! The CPU device: streams that run on helper threads, out of step with their callers.
+
+mod queue;
+mod work;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+pub(crate) use queue::CpuQueue;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::{
+    Backend, Code, Function, LaunchLimits, Memory, Opaque, Progress, Queue, QueueOptions, Target,
+};
+use crate::error::{Error, Result};
+
+/// How many CPU devices there are. They share the machine, and stand in for several GPUs.
+pub(crate) const COUNT: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Cpu {
+    workers: Arc<Workers>,
+}
+
+/// The threads that share the built-in work of one device. Users' kernels never run on them,
+/// since one that blocked would hold up other streams.
+#[derive(Default)]
+pub(crate) struct Workers(Mutex<Option<Arc<ThreadPool>>>);
+
+impl Workers {
+    /// Below this many bytes, handing work to other threads costs more than it saves.
+    const WORTH_SHARING: usize = 1 << 18;
+
+    fn build(count: usize) -> Result<Arc<ThreadPool>> {
+        let builder = ThreadPoolBuilder::new().num_threads(count);
+        let pool = builder.thread_name(|_| "gpu-worker".to_owned()).build();
+        pool.map(Arc::new).map_err(|error| Error::invalid("worker count", error.to_string()))
+    }
+
+    /// The pool to share a job of `bytes` with, if any.
+    fn for_job(&self, bytes: usize) -> Option<Arc<ThreadPool>> {
+        if bytes <= Self::WORTH_SHARING {
+            return None;
+        }
+        let mut pool = self.0.lock();
+        if pool.is_none() {
+            *pool = Self::build(0).ok();
+        }
+        pool.clone()
+    }
+
+    /// Calls `f` with each piece of `chunk` elements of `out`, and the index of its first one.
+    pub(crate) fn for_chunks<T: Send>(
+        &self,
+        out: &mut [T],
+        chunk: usize,
+        f: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        use rayon::prelude::*;
+
+        let each = |(index, piece): (usize, &mut [T])| f(index * chunk, piece);
+        match self.for_job(size_of_val(out)) {
+            Some(pool) => pool.install(|| out.par_chunks_mut(chunk).enumerate().for_each(each)),
+            None => out.chunks_mut(chunk).enumerate().for_each(each),
+        }
+    }
+}
+
+// SAFETY: all memory comes from `Memory::host`, and this device is never lost.
+unsafe impl Backend for Cpu {
+    fn queue(&self, _: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CpuQueue::new(progress, Arc::clone(&self.workers))))
+    }
+
+    fn capacity(&self) -> usize {
+        Memory::physical()
+    }
+
+    fn target(&self) -> Option<Target> {
+        Some(Target::Host)
+    }
+
+    fn load(&self, name: &str, code: Code<'_>) -> Result<Function> {
+        let Code::Host(body) = code else { return Err(Error::unsupported("device code")) };
+        Ok(Function::new(name, None, LaunchLimits::default(), body.clone()))
+    }
+
+    fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {
+        let time = |stamp: &Opaque| {
+            let time = stamp.downcast_ref::<OnceLock<Instant>>().and_then(OnceLock::get);
+            time.copied().ok_or(Error::NotReady)
+        };
+        let (start, end) = (time(start)?, time(end)?);
+        let seconds = (end - start).as_secs_f64() - (start - end).as_secs_f64();
+        Ok((seconds * 1e3) as f32)
+    }
+}

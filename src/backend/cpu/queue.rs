@@ -1,0 +1,186 @@
+//! A CPU stream. It borrows a thread only while it has something to run.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{Workers, work};
+use crate::backend::{Hold, HostFn, Memory, Opaque, Progress, Queue, Work};
+use crate::error::{Error, Result, catch_panic};
+use crate::offload;
+
+/// How long a thread stays with an empty stream: about what calling one back would cost.
+const LINGER: Duration = Duration::from_micros(15);
+
+enum Step {
+    Work(Work<'static>),
+    Host(HostFn),
+    Timestamp(Arc<OnceLock<Instant>>),
+    Free(Memory),
+    Fault(Error),
+    /// The flag is set, under the lock of the state, when the hold is released.
+    Hold(Arc<AtomicBool>),
+    Mark(u64),
+}
+
+pub(crate) struct CpuQueue(Arc<Shared>);
+
+struct Shared {
+    progress: Progress,
+    workers: Arc<Workers>,
+    state: Mutex<State>,
+    /// Tells a lingering thread of a new mark, without its taking the lock.
+    marked: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    steps: VecDeque<Step>,
+    /// Where the stream has got to. A thread takes it while it runs the stream.
+    cursor: Option<Cursor>,
+}
+
+#[derive(Default)]
+struct Cursor {
+    /// Steps taken from the queue in one go, to keep off its lock.
+    batch: VecDeque<Step>,
+    passed: u64,
+}
+
+impl CpuQueue {
+    pub(super) fn new(progress: Progress, workers: Arc<Workers>) -> Self {
+        let state = Mutex::new(State { cursor: Some(Cursor::default()), ..State::default() });
+        Self(Arc::new(Shared { progress, workers, state, marked: AtomicBool::new(false) }))
+    }
+
+    pub(crate) fn fault(&self, error: Error) {
+        self.push(Step::Fault(error));
+    }
+
+    fn push(&self, step: Step) {
+        self.0.state.lock().steps.push_back(step);
+    }
+}
+
+impl Shared {
+    fn resume(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        if let Some(cursor) = state.cursor.take_if(|cursor| !cursor.is_held()) {
+            drop(state);
+            let this = Arc::clone(self);
+            offload::spawn(move || this.run(cursor));
+        }
+    }
+
+    fn run(&self, mut cursor: Cursor) {
+        loop {
+            while !cursor.is_held()
+                && let Some(step) = cursor.batch.pop_front()
+            {
+                self.take(step, &mut cursor.passed);
+            }
+            if cursor.batch.is_empty() {
+                let start = Instant::now();
+                while !self.marked.load(Relaxed) && start.elapsed() < LINGER {
+                    std::hint::spin_loop();
+                }
+            }
+            let mut state = self.state.lock();
+            if cursor.batch.is_empty() {
+                std::mem::swap(&mut cursor.batch, &mut state.steps);
+                self.marked.store(false, Relaxed);
+            }
+            if cursor.batch.is_empty() || cursor.is_held() {
+                state.cursor = Some(cursor);
+                return;
+            }
+        }
+    }
+
+    fn take(&self, step: Step, passed: &mut u64) {
+        let place = *passed + 1;
+        // Dropping a step can run a user's destructor, so that is caught too.
+        let caught = catch_panic(|| match step {
+            Step::Mark(place) => {
+                *passed = place;
+                self.progress.reach(place);
+            }
+            Step::Hold(_) => {}
+            Step::Free(memory) => drop(memory),
+            _ if self.progress.has_failed(place) => {}
+            // SAFETY: `submit` was promised that the work is sound when its turn comes.
+            Step::Work(work) => unsafe { work::run(&work, &self.workers) },
+            Step::Host(function) => function(),
+            Step::Timestamp(time) => _ = time.set(Instant::now()),
+            Step::Fault(error) => self.progress.fail(place, error),
+        });
+        if let Err(message) = caught {
+            self.progress.fail(place, Error::Fault { message });
+        }
+    }
+}
+
+impl Cursor {
+    fn is_held(&self) -> bool {
+        use std::sync::atomic::Ordering::Acquire;
+        matches!(self.batch.front(), Some(Step::Hold(released)) if !released.load(Acquire))
+    }
+}
+
+struct Release {
+    shared: Arc<Shared>,
+    released: Arc<AtomicBool>,
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        let state = self.shared.state.lock();
+        self.released.store(true, std::sync::atomic::Ordering::Release);
+        self.shared.resume(state);
+    }
+}
+
+// SAFETY: the one thread that has the cursor takes the steps in order, and stops at a hold. A
+// failed stream skips its work, but passes its holds and marks as any other does.
+unsafe impl Queue for CpuQueue {
+    fn alloc(&self, bytes: usize) -> Result<Memory> {
+        Memory::host(bytes)
+    }
+
+    unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
+        self.push(Step::Work(work.to_static()));
+        Ok(())
+    }
+
+    fn hold(&self) -> Result<Hold> {
+        let released = Arc::new(AtomicBool::new(false));
+        self.push(Step::Hold(Arc::clone(&released)));
+        Ok(Box::new(Release { shared: Arc::clone(&self.0), released }))
+    }
+
+    fn mark(&self, place: u64, _: bool) {
+        let mut state = self.0.state.lock();
+        state.steps.push_back(Step::Mark(place));
+        self.0.marked.store(true, Relaxed);
+        self.0.resume(state);
+    }
+
+    fn timestamp(&self) -> Result<Opaque> {
+        let time = Arc::new(OnceLock::new());
+        self.push(Step::Timestamp(Arc::clone(&time)));
+        Ok(time)
+    }
+
+    fn run_on_host(&self, function: HostFn) -> Option<HostFn> {
+        self.push(Step::Host(function));
+        None
+    }
+
+    unsafe fn free(&self, memory: Memory) -> Option<Memory> {
+        self.push(Step::Free(memory));
+        None
+    }
+}

@@ -1,0 +1,16 @@
+// Every parameter of a built-in kernel is 64 bits wide, and every block has 256 threads.
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+// Sixteen bytes of T, which the device loads or stores in one instruction.
+template <typename T>
+struct alignas(16) Pack {
+  static constexpr int LEN = 16 / sizeof(T);
+  T lane[LEN];
+};
+
+// Shares the indices 0..n among all threads of the grid.
+#define EACH(i, n) \
+  for (u64 i = blockIdx.x * 256ull + threadIdx.x; i < (n); i += gridDim.x * 256ull)

@@ -1,0 +1,129 @@
+//! Loading code, and launching its kernels.
+
+use std::ffi::{CString, c_void};
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUfunction_attribute::*;
+use cudarc::driver::sys::CUjit_option::*;
+use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::driver::{INVALID_VALUE, NOT_FOUND, Raw, check, cu, driver};
+use crate::backend::{Function, LaunchConfig, LaunchLimits};
+use crate::error::{Error, Result};
+
+/// Modules that can no longer be launched. Unloading one waits for the device, so it is left to
+/// `trim`, which also spares each launch from having to keep its module alive.
+pub(super) type Retired = Arc<Mutex<Vec<Raw<CUmodule>>>>;
+
+/// Its methods need the context entered.
+pub(super) struct Module {
+    raw: Raw<CUmodule>,
+    retired: Retired,
+}
+
+/// The handle of a [`Function`] on CUDA.
+pub(super) struct Entry {
+    raw: Raw<CUfunction>,
+    _module: Arc<Module>,
+}
+
+impl Module {
+    /// Loads PTX or a cubin. Stalls all launches until running kernels end.
+    pub(super) fn load(name: &str, image: &[u8], retired: &Retired) -> Result<Arc<Self>> {
+        // PTX must end in a zero, and a cubin must be aligned.
+        let mut padded = vec![0u64; image.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut padded)[..image.len()].copy_from_slice(image);
+
+        let mut log = vec![0u8; 8192];
+        let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast::<c_void>(), without_provenance_mut(log.len())];
+        let (mut raw, image) = (null_mut(), padded.as_ptr().cast());
+        // SAFETY: both arrays have two entries, and all pointers outlive the call.
+        let loaded = unsafe {
+            cu!(cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr()))
+        };
+        match loaded {
+            Ok(()) => Ok(Arc::new(Self { raw: Raw(raw), retired: Arc::clone(retired) })),
+            Err(error @ Error::Driver { .. }) if log[0] != 0 => {
+                let log = String::from_utf8_lossy(&log);
+                let log = format!("{error}\n{}", log.split('\0').next().unwrap_or_default());
+                Err(Error::Compile { kernel: name.to_owned(), log })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn entry(self: &Arc<Self>, name: &str) -> Result<Entry> {
+        let missing = || Error::EntryNotFound { kernel: name.to_owned() };
+        let (symbol, mut raw) = (CString::new(name).map_err(|_| missing())?, null_mut());
+        // SAFETY: the module is live, and both pointers are to locals.
+        match unsafe { cu!(cuModuleGetFunction(&mut raw, self.raw.0, symbol.as_ptr())) } {
+            Ok(()) => Ok(Entry { raw: Raw(raw), _module: Arc::clone(self) }),
+            Err(error) if error.code() == Some(NOT_FOUND) => Err(missing()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        self.retired.lock().push(self.raw);
+    }
+}
+
+impl Entry {
+    /// Describes the kernel, and lets it use all the shared memory that the device has.
+    pub(super) fn into_function(self, name: &str, mut limits: LaunchLimits) -> Result<Function> {
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the function is live, and the pointer is to a local.
+            unsafe { cu!(cuFuncGetAttribute(&mut value, which, self.raw.0)) }.map(|()| value as u32)
+        };
+        limits.threads = attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
+        let fixed = attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+        limits.shared_bytes = limits.shared_bytes.saturating_sub(fixed);
+        let (which, bytes) = (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limits.shared_bytes);
+        // SAFETY: the function is live.
+        unsafe { cu!(cuFuncSetAttribute(self.raw.0, which, bytes as i32)) }?;
+        Ok(Function::new(name, self.parameter_sizes(name)?, limits, self))
+    }
+
+    fn parameter_sizes(&self, kernel: &str) -> Result<Option<Vec<usize>>> {
+        let Some(param_info) = driver()?.param_info else {
+            tracing::warn!(kernel, "a driver before CUDA 12.4 cannot tell a kernel's parameters");
+            return Ok(None);
+        };
+        let mut sizes = Vec::new();
+        loop {
+            let (mut offset, mut size) = (0, 0);
+            // SAFETY: the function is live, and both pointers are to locals.
+            match unsafe { param_info(self.raw.0, sizes.len(), &mut offset, &mut size) } {
+                INVALID_VALUE => return Ok(Some(sizes)),
+                code => check("cuFuncGetParamInfo", code)?,
+            }
+            sizes.push(size);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live, `args` are the kernel's parameters, and running it with them is sound.
+    pub(super) unsafe fn launch<'a>(
+        &self,
+        stream: CUstream,
+        config: LaunchConfig,
+        args: impl IntoIterator<Item = &'a [u8]>,
+    ) -> Result<()> {
+        let mut pointers: SmallVec<[*mut c_void; 16]> =
+            args.into_iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
+        let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = config;
+        let (f, args) = (self.raw.0, pointers.as_mut_ptr());
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        unsafe {
+            cu!(cuLaunchKernel(f, gx, gy, gz, bx, by, bz, shared_bytes, stream, args, null_mut()))
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The pool of the driver's streams. Creating one can stall every thread, so they are made when
+//! the device is opened, and kept for good.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{self, CUstream};
+use parking_lot::Mutex;
+
+use super::driver::{Raw, check_query, cu};
+use crate::backend::Priority;
+use crate::error::Result;
+
+const NON_BLOCKING: u32 = 1;
+
+struct Spare {
+    raw: Raw<CUstream>,
+    priority: Priority,
+    /// The wrapper that was given out, and may have outlived our stream.
+    lent: Option<Arc<CudaStream>>,
+}
+
+/// Its methods need the context entered, except `put`.
+pub(super) struct StreamPool {
+    spare: Mutex<Vec<Spare>>,
+    highest: i32,
+}
+
+impl StreamPool {
+    pub(super) fn new() -> Result<Self> {
+        let (mut least, mut highest) = (0, 0);
+        // SAFETY: both pointers are to locals.
+        unsafe { cu!(cuCtxGetStreamPriorityRange(&mut least, &mut highest)) }?;
+        Ok(Self { spare: Mutex::default(), highest })
+    }
+
+    pub(super) fn stock(&self) -> Result<()> {
+        for (priority, count) in [(Priority::High, 8), (Priority::Normal, 72)] {
+            for _ in 0..count {
+                self.put(self.create(priority)?, priority, None);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn take(&self, priority: Priority) -> Result<Raw<CUstream>> {
+        let mut spare = self.spare.lock();
+        match spare.iter().rposition(|spare| spare.priority == priority && spare.is_free()) {
+            Some(index) => Ok(spare.remove(index).raw),
+            None => {
+                drop(spare);
+                self.create(priority)
+            }
+        }
+    }
+
+    pub(super) fn put(
+        &self,
+        raw: Raw<CUstream>,
+        priority: Priority,
+        lent: Option<Arc<CudaStream>>,
+    ) {
+        self.spare.lock().push(Spare { raw, priority, lent });
+    }
+
+    /// Destroys the streams of a device that failed to open.
+    pub(super) fn destroy(&self) -> Result<()> {
+        // SAFETY: the streams are ours, and were never lent.
+        self.spare.lock().drain(..).try_for_each(|s| unsafe { cu!(cuStreamDestroy_v2(s.raw.0)) })
+    }
+
+    fn create(&self, priority: Priority) -> Result<Raw<CUstream>> {
+        let (mut raw, level) =
+            (null_mut(), if priority == Priority::High { self.highest } else { 0 });
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, level)) }?;
+        Ok(Raw(raw))
+    }
+}
+
+impl Spare {
+    fn is_free(&self) -> bool {
+        self.lent.as_ref().is_none_or(|wrapper| {
+            // SAFETY: pooled streams are never destroyed.
+            Arc::strong_count(wrapper) == 1 && unsafe { is_idle(self.raw.0) } == Ok(true)
+        })
+    }
+}
+
+/// # Safety
+///
+/// `stream` is live, and its context is entered.
+pub(super) unsafe fn is_idle(stream: CUstream) -> Result<bool> {
+    // SAFETY: the caller's promise.
+    check_query("cuStreamQuery", unsafe { sys::cuStreamQuery(stream) } as u32)
+}

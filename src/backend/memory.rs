@@ -1,0 +1,104 @@
+//! Memory as back ends see it.
+
+use std::any::Any;
+use std::sync::LazyLock;
+
+use crate::element::ElementType;
+use crate::error::{Error, Result};
+
+/// An allocation, which is freed when this is dropped.
+#[derive(Debug)]
+pub struct Memory {
+    address: u64,
+    owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Memory {
+    /// Memory at `address` that dropping `owner` frees. The crate drops it once no work uses it.
+    pub fn new(address: u64, owner: impl Any + Send + Sync) -> Self {
+        Self { address, owner: Box::new(owner) }
+    }
+
+    /// Zeroed ordinary memory, aligned to a cache line.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if the system refuses.
+    pub fn host(bytes: usize) -> Result<Self> {
+        const LINE: usize = 64;
+        // Aligned by hand: an allocator asked for more than 16 would write every page to zero it.
+        let padded = bytemuck::try_zeroed_vec::<u8>(bytes.saturating_add(LINE));
+        let mut padded = padded.map_err(|()| Error::OutOfMemory {
+            requested: bytes,
+            reason: "the system refused".to_owned(),
+        })?;
+        let address = padded.as_mut_ptr().expose_provenance().next_multiple_of(LINE);
+        Ok(Self::new(address as u64, padded))
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The owner that this was made with.
+    pub fn into_owner(self) -> Box<dyn Any + Send + Sync> {
+        self.owner
+    }
+
+    /// The machine's physical memory in bytes, or its container's if that is less.
+    pub(crate) fn physical() -> usize {
+        static BYTES: LazyLock<u64> = LazyLock::new(|| {
+            let mut system = sysinfo::System::new();
+            system.refresh_memory();
+            let limit = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+            system.total_memory().min(limit)
+        });
+        usize::try_from(*BYTES).ok().filter(|&bytes| bytes > 0).unwrap_or(usize::MAX)
+    }
+}
+
+/// Consecutive elements within one [`Memory`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Region {
+    /// The address of the first element.
+    pub address: u64,
+    /// The number of elements, which may be zero.
+    pub len: usize,
+    /// Their type.
+    pub element: ElementType,
+    /// Whether this is host memory rather than the device's own.
+    pub on_host: bool,
+}
+
+impl Region {
+    /// The size in bytes.
+    pub fn byte_len(&self) -> usize {
+        self.len * self.element.size()
+    }
+
+    pub(crate) fn pointer<T>(&self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
+    /// The region as a slice of `T`.
+    ///
+    /// # Safety
+    ///
+    /// It is host memory, aligned for `T`, that stays allocated and unwritten for `'a`.
+    pub(crate) unsafe fn slice<'a, T: bytemuck::Pod>(&self) -> &'a [T] {
+        // SAFETY: the caller's promise; host memory is initialized, and any bits are a `T`.
+        unsafe { std::slice::from_raw_parts(self.pointer(), self.byte_len() / size_of::<T>()) }
+    }
+
+    /// The region as a mutable slice of `T`.
+    ///
+    /// # Safety
+    ///
+    /// It is host memory, aligned for `T`, that stays allocated and otherwise unused for `'a`.
+    pub(crate) unsafe fn slice_mut<'a, T: bytemuck::Pod>(&self) -> &'a mut [T] {
+        // SAFETY: as in `slice`.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.byte_len() / size_of::<T>()) }
+    }
+}

@@ -1,0 +1,183 @@
+//! The seam between the crate and a device.
+//!
+//! Ordering between streams, argument checks, memory reuse and waiting are written once, above
+//! this module. A [`Backend`] only makes in-order [`Queue`]s and says how far they have got.
+
+pub(crate) mod cpu;
+pub(crate) mod cuda;
+mod function;
+mod memory;
+mod progress;
+mod work;
+
+use std::any::Any;
+use std::sync::Arc;
+
+pub use function::{Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
+pub use memory::{Memory, Region};
+pub use progress::Progress;
+pub(crate) use progress::Report;
+pub use work::{Arg, Work};
+
+pub use crate::element::{ElementType, Scalar};
+use crate::error::{Error, Result};
+
+/// Something of a back end's own that the crate keeps for it, and hands back to it alone.
+pub type Opaque = Arc<dyn Any + Send + Sync>;
+
+/// A function to be run on the host in stream order.
+pub type HostFn = Box<dyn FnOnce() + Send>;
+
+/// Keeps a queue held until it is dropped. Dropping it must not block.
+pub type Hold = Box<dyn Send>;
+
+/// How a device ranks a stream's work against that of its other streams.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// The lowest priority, which the default stream has too.
+    #[default]
+    Normal,
+    /// The highest priority. It is a hint, which the CPU device ignores.
+    High,
+}
+
+/// What kind of queue is wanted.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct QueueOptions {
+    /// The stream's priority.
+    pub priority: Priority,
+    /// Whether this is the device's default stream, which is made once.
+    pub is_default: bool,
+}
+
+/// One device.
+///
+/// # Safety
+///
+/// The crate frees and reuses memory, and lends it to safe code, on the word of a back end. So:
+///
+/// - Its queues keep the contract of [`Queue`].
+/// - [`Memory`] from [`alloc_pinned`](Self::alloc_pinned) is initialized host memory, aligned to
+///   16 bytes, that nothing else uses. If [`target`](Self::target) is [`Target::Host`], so is the
+///   memory from [`Queue::alloc`], and the queues can copy to and from any host memory.
+/// - It returns [`Error::DeviceLost`] only when none of its queues will touch memory again.
+pub unsafe trait Backend: Any + Send + Sync {
+    /// Makes a queue. It is dropped only once its last mark has passed.
+    fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>>;
+
+    /// The size of the device's memory in bytes, which is its limit until the user sets one.
+    fn capacity(&self) -> usize;
+
+    /// `true` if the crate must ask [`Queue::has_passed`], and `false` if the queues call
+    /// [`Progress::reach`].
+    fn is_polled(&self) -> bool {
+        false
+    }
+
+    /// Allocates host memory that the queues can copy to and from. May block briefly.
+    fn alloc_pinned(&self, bytes: usize) -> Result<Memory> {
+        Memory::host(bytes)
+    }
+
+    /// What kind of code the device runs. With `None`, kernels are loaded by name alone.
+    fn target(&self) -> Option<Target> {
+        None
+    }
+
+    /// Makes a kernel ready to launch. Called on a thread that may block.
+    fn load(&self, _name: &str, _code: Code<'_>) -> Result<Function> {
+        Err(Error::unsupported("kernels"))
+    }
+
+    /// The signed milliseconds between two values of [`Queue::timestamp`], both of which have
+    /// passed.
+    fn elapsed_ms(&self, _start: &Opaque, _end: &Opaque) -> Result<f32> {
+        Err(Error::unsupported("timed events"))
+    }
+
+    /// Starts giving cached resources back to the system. The crate calls the result, on a thread
+    /// that may block, once all the work queued before this call has passed.
+    fn trim(&self) -> Box<dyn FnOnce() -> Result<()> + Send> {
+        Box::new(|| Ok(()))
+    }
+}
+
+/// One stream of a [`Backend`].
+///
+/// A submission calls [`begin`](Self::begin), and then any methods that queue something. If it
+/// has queued anything, it ends with [`mark`](Self::mark). Submissions to one queue never overlap, but
+/// [`has_passed`](Self::has_passed) is called from any thread at any time.
+///
+/// # Safety
+///
+/// - What is queued runs in order, and touches only the memory that it names.
+/// - A call that fails has queued nothing.
+/// - A place is reported as passed only when all that was queued before its mark has run or will
+///   never run, holds included, and its writes are visible to the host and to other queues.
+pub unsafe trait Queue: Any + Send + Sync {
+    /// Allocates device memory, for work queued here from now on. Addresses are aligned to 16
+    /// bytes, and an offset added to one addresses that byte.
+    fn alloc(&self, bytes: usize) -> Result<Memory>;
+
+    /// Queues `work`, or returns [`Error::Unsupported`].
+    ///
+    /// # Safety
+    ///
+    /// Every region of `work` lies within memory that this device can use, and is aligned for its
+    /// elements. Until the next mark has passed it stays allocated, and nothing outside this queue
+    /// writes it, or reads it if `work` writes it. Operands agree as [`Work`] describes, and a
+    /// launch is sound for its arguments.
+    unsafe fn submit(&self, work: &Work<'_>) -> Result<()>;
+
+    /// Keeps later work from starting until the result is dropped. Gates, host functions and
+    /// waits for other streams are built on this.
+    fn hold(&self) -> Result<Hold>;
+
+    /// Ends a submission as `place`. Places count up from 1. With `ring`, a polled queue should
+    /// call [`Progress::doorbell`] when the place has passed.
+    fn mark(&self, place: u64, ring: bool);
+
+    /// Whether a marked place has passed. Must not block. Only polled back ends are asked.
+    fn has_passed(&self, _place: u64) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Starts a submission, or refuses it.
+    fn begin(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether other code can queue work here too, so that the last mark may not be the end.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// Makes later work wait, on the device, for a marked place of another of its queues. With
+    /// `Ok(false)` the crate uses [`hold`](Self::hold) instead, and passes faults on itself.
+    fn wait(&self, _other: &dyn Queue, _place: u64) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Notes the device's time when it gets here, for [`Backend::elapsed_ms`].
+    fn timestamp(&self) -> Result<Opaque> {
+        Err(Error::unsupported("timed events"))
+    }
+
+    /// Queues a host function, which a failed queue drops instead. If it is handed back, the
+    /// crate runs it under a [`hold`](Self::hold).
+    fn run_on_host(&self, function: HostFn) -> Option<HostFn> {
+        Some(function)
+    }
+
+    /// Frees this device's `memory` behind the work queued so far. If it is handed back, the
+    /// crate drops it when that work has passed.
+    ///
+    /// # Safety
+    ///
+    /// All work that uses `memory` is ordered before this call.
+    unsafe fn free(&self, memory: Memory) -> Option<Memory> {
+        Some(memory)
+    }
+}

@@ -1,0 +1,62 @@
+//! How a queue tells the crate what has happened.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::Error;
+
+/// The receiving end of [`Progress`].
+pub(crate) trait Report: Send + Sync + 'static {
+    fn reach(&self, place: u64);
+    fn fail(&self, from: u64, error: Error);
+    fn lose(&self, error: Error);
+    fn failed_from(&self) -> Option<u64>;
+}
+
+/// A queue's line to its waiters.
+///
+/// Its methods wake tasks and drop [`Hold`](super::Hold)s, so call them with no lock held, and not
+/// from a driver's callback. [`doorbell`](Self::doorbell) is for those.
+#[derive(Clone)]
+pub struct Progress {
+    report: Arc<dyn Report>,
+    doorbell: fn(),
+}
+
+impl Progress {
+    pub(crate) fn new(report: impl Report, doorbell: fn()) -> Self {
+        Self { report: Arc::new(report), doorbell }
+    }
+
+    /// Reports that all places up to `place` have passed.
+    pub fn reach(&self, place: u64) {
+        self.report.reach(place);
+    }
+
+    /// Reports that `from` and all later places have failed. Their waiters get `error` now, but
+    /// the queue must still report each place as it passes.
+    pub fn fail(&self, from: u64, error: Error) {
+        self.report.fail(from, error);
+    }
+
+    /// Reports that the queue has failed for good, and will never touch memory again.
+    pub fn lose(&self, error: Error) {
+        self.report.lose(error);
+    }
+
+    /// Whether `place` has failed, here or on a stream that it waited for. Its work may be skipped.
+    pub fn has_failed(&self, place: u64) -> bool {
+        self.report.failed_from().is_some_and(|from| from <= place)
+    }
+
+    /// A function that has polled queues asked again now. It only signals a thread.
+    pub fn doorbell(&self) -> fn() {
+        self.doorbell
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Progress").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,114 @@
+//! The one thread that looks at polled devices on behalf of sleeping tasks.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::sync::{Condvar, Mutex, now, start_reactor};
+use super::timeline::Timeline;
+use crate::error::Result;
+
+/// With more streams than this awaited at once, spinning for one only delays the others.
+const CROWD: usize = 4;
+/// An older wait ends too rarely to be part of a crowd.
+const YOUNG: Duration = Duration::from_millis(50);
+
+pub(crate) struct Reactor {
+    inbox: Mutex<Inbox>,
+    bell: Condvar,
+    crowded: AtomicBool,
+    epoch: Instant,
+}
+
+#[derive(Default)]
+struct Inbox {
+    arrivals: Vec<Arc<Timeline>>,
+    /// When the next sweep starts. `None` lets the thread sleep for good.
+    due: Option<Instant>,
+    /// A device has called back, so look at everything, due or not.
+    rung: bool,
+    started: bool,
+}
+
+impl Reactor {
+    pub(crate) fn new() -> Self {
+        Self {
+            inbox: Mutex::new(Inbox::default()),
+            bell: Condvar::new(),
+            crowded: AtomicBool::new(false),
+            epoch: now(),
+        }
+    }
+
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.crowded.load(Relaxed)
+    }
+
+    /// The end of a nap. In a crowd it falls on a grid, so that one sweep serves many streams.
+    pub(crate) fn align(&self, now: Instant, nap: Duration) -> Instant {
+        if !self.is_crowded() {
+            return now + nap;
+        }
+        let since_epoch = now.saturating_duration_since(self.epoch);
+        let cell = since_epoch.min(nap * 2).as_micros().max(1).ilog2();
+        let end = (since_epoch + nap / 2).as_micros().next_multiple_of(1 << cell);
+        self.epoch + Duration::from_micros(end as u64)
+    }
+
+    /// Asks for a sweep no later than `due`, from now on with `arrival` in it.
+    pub(crate) fn call(&self, arrival: Option<Arc<Timeline>>, due: Instant) -> Result<()> {
+        let mut inbox = self.inbox.lock();
+        inbox.arrivals.extend(arrival);
+        self.hasten(&mut inbox, due);
+        if !inbox.started {
+            start_reactor()?;
+            inbox.started = true;
+        }
+        Ok(())
+    }
+
+    /// Asks for a sweep now. Runs no code but its own, so a driver's callback may call it.
+    pub(crate) fn ring(&self) {
+        let mut inbox = self.inbox.lock();
+        inbox.rung = true;
+        self.hasten(&mut inbox, now());
+    }
+
+    fn hasten(&self, inbox: &mut Inbox, due: Instant) {
+        if inbox.due.is_none_or(|planned| due < planned) {
+            inbox.due = Some(due);
+            self.bell.notify_one();
+        }
+    }
+
+    /// Sleeps until a sweep is due, then makes it.
+    pub(crate) fn turn(&self, watched: &mut Vec<Arc<Timeline>>) {
+        let mut inbox = self.inbox.lock();
+        loop {
+            match inbox.due {
+                None => self.bell.wait(&mut inbox),
+                Some(due) if now() < due => _ = self.bell.wait_until(&mut inbox, due),
+                Some(_) => break,
+            }
+        }
+        inbox.due = None;
+        let rung = std::mem::take(&mut inbox.rung);
+        watched.append(&mut inbox.arrivals);
+        drop(inbox);
+
+        let started = now();
+        let mut young = 0;
+        let mut next = None::<Instant>;
+        watched.retain(|timeline| {
+            let Some(look) = timeline.look(rung) else { return false };
+            young += usize::from(look.since.is_some_and(|since| started < since + YOUNG));
+            next = Some(next.map_or(look.due, |next| next.min(look.due)));
+            true
+        });
+        self.crowded.store(young > CROWD, Relaxed);
+        if let Some(due) = next {
+            self.hasten(&mut self.inbox.lock(), due);
+        }
+    }
+}

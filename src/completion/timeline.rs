@@ -1,0 +1,384 @@
+//! A stream's progress as one rising number, and those who wait for it.
+//!
+//! Work finishes in order, so only the earliest waiter of a timeline is ever looked after: the
+//! cost of watching grows with busy streams, never with waiters.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use super::policy::{Forecast, LONGEST_NAP, Step, WaitMode};
+use super::sync::{AtomicU64, Mutex, MutexGuard, now, reactor};
+use crate::error::{Error, Result, catch_panic};
+
+/// The most waiters taken under the lock at once, and woken by the reactor before it moves on.
+const BATCH: usize = 256;
+
+/// Where a timeline's work runs.
+pub(crate) trait Source: Any + Send + Sync {
+    /// Whether all the work up to `place` is over. Never blocks.
+    fn has_passed(&self, place: u64) -> Result<bool>;
+}
+
+/// How a timeline learns of progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reporting {
+    /// Someone calls [`Timeline::advance`].
+    Pushed,
+    /// Waiters and the reactor ask the [`Source`].
+    Polled,
+    /// Only the waiter can ask, so the reactor wakes it whenever a look is due.
+    ByWaiter,
+}
+
+/// A place, and a ticket that tells its waiters apart.
+pub(crate) type Key = (u64, u64);
+
+pub(crate) struct Task {
+    pub(crate) waker: Waker,
+    pub(crate) since: Instant,
+    pub(crate) mode: WaitMode,
+    /// The task is looking for itself, and the reactor is only its backstop.
+    pub(crate) spinning: bool,
+}
+
+struct Action {
+    run: Box<dyn FnOnce() + Send>,
+    since: Instant,
+}
+
+pub(crate) struct Timeline {
+    /// The device is finished with the memory of all places up to this one, failed or not.
+    passed: AtomicU64,
+    /// This place and all later ones have failed. Stored before `passed` moves over it.
+    failed_from: AtomicU64,
+    reporting: Reporting,
+    source: OnceLock<Box<dyn Source>>,
+    /// Locked after `state`, never before it.
+    pub(crate) forecast: Arc<Mutex<Forecast>>,
+    /// Never held while waking, dropping a waker, running an action or asking the source.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    fault: Option<Error>,
+    /// Woken once their place has passed or failed.
+    tasks: BTreeMap<Key, Task>,
+    /// Run once their place has passed.
+    actions: BTreeMap<Key, Action>,
+    tickets: u64,
+    /// When the reactor looks next. It is `Some` exactly while the reactor holds this timeline.
+    due: Option<Instant>,
+    /// When a task was last woken by progress.
+    woke_at: Option<Instant>,
+    /// Other timelines' places that this one's work is ordered behind, and which have not passed.
+    debts: usize,
+    lost: bool,
+}
+
+/// What the reactor learns from a look.
+pub(crate) struct Look {
+    pub(crate) due: Instant,
+    /// When the earliest sleeping task began to wait.
+    pub(crate) since: Option<Instant>,
+}
+
+impl Timeline {
+    pub(crate) fn new(reporting: Reporting, forecast: Arc<Mutex<Forecast>>) -> Arc<Self> {
+        Arc::new(Self {
+            passed: AtomicU64::new(0),
+            failed_from: AtomicU64::new(u64::MAX),
+            reporting,
+            source: OnceLock::new(),
+            forecast,
+            state: Mutex::new(State::default()),
+        })
+    }
+
+    pub(crate) fn reporting(&self) -> Reporting {
+        self.reporting
+    }
+
+    pub(crate) fn set_source(&self, source: impl Source) {
+        self.source.get_or_init(|| Box::new(source));
+    }
+
+    pub(crate) fn source<S: Source>(&self) -> Option<&S> {
+        (&**self.source.get()? as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn passed(&self) -> u64 {
+        self.passed.load(Acquire)
+    }
+
+    pub(crate) fn failed_from(&self) -> Option<u64> {
+        Some(self.failed_from.load(Acquire)).filter(|&place| place != u64::MAX)
+    }
+
+    /// How `place` ended, as far as is known without asking the device.
+    pub(crate) fn outcome(&self, place: u64) -> Option<Result<()>> {
+        // In this order: a place that is seen to have passed is also seen to have failed.
+        let passed = self.passed();
+        if place >= self.failed_from.load(Acquire) {
+            return self.state.lock().fault.clone().map(Err);
+        }
+        (place <= passed).then_some(Ok(()))
+    }
+
+    /// Notes that all places up to `place` have passed.
+    pub(crate) fn advance(self: &Arc<Self>, place: u64) {
+        self.raise(place);
+        while self.release_batch() {}
+    }
+
+    /// Fails `from` and all later places. They still pass only when the device gets there.
+    pub(crate) fn fail(self: &Arc<Self>, from: u64, error: Error) {
+        self.record_fault(&mut self.state.lock(), from, error);
+        while self.release_batch() {}
+    }
+
+    /// Fails all that has not passed, on a device that will never touch memory again.
+    pub(crate) fn lose(self: &Arc<Self>, error: Error) {
+        let mut state = self.state.lock();
+        self.record_fault(&mut state, 0, error);
+        state.lost = true;
+        self.settle(state);
+    }
+
+    /// Keeps a loss from passing places until [`repay`](Self::repay). A buffer's later use stands
+    /// for its earlier ones, so it must not pass while those still run on another device.
+    pub(crate) fn borrow(&self) {
+        self.state.lock().debts += 1;
+    }
+
+    pub(crate) fn repay(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        state.debts -= 1;
+        self.settle(state);
+    }
+
+    fn settle(self: &Arc<Self>, state: MutexGuard<'_, State>) {
+        let end = if state.lost && state.debts == 0 { u64::MAX } else { 0 };
+        drop(state);
+        self.advance(end);
+    }
+
+    fn record_fault(&self, state: &mut State, from: u64, error: Error) {
+        let from = from.max(self.passed().saturating_add(1));
+        if from < self.failed_from.load(Acquire) {
+            state.fault = Some(error);
+            self.failed_from.store(from, Release);
+        }
+    }
+
+    fn raise(&self, place: u64) {
+        self.passed.fetch_max(place, Release);
+    }
+
+    /// Asks a polled device how far it has got, between the places `first` and `last`.
+    pub(crate) fn refresh(self: &Arc<Self>, first: u64, last: u64) -> Result<()> {
+        if self.search(first, last)? {
+            while self.release_batch() {}
+        }
+        Ok(())
+    }
+
+    /// Bisects, since a query of finished work costs five times one of pending work.
+    fn search(&self, first: u64, last: u64) -> Result<bool> {
+        let (Reporting::Polled, Some(source)) = (self.reporting, self.source.get()) else {
+            return Ok(false);
+        };
+        let first = first.max(self.passed().saturating_add(1));
+        if first > last || !source.has_passed(first)? {
+            return Ok(false);
+        }
+        let (mut passed, mut pending, mut next) = (first, last + 1, last);
+        while next > passed {
+            // What is known by now must reach its waiters; the error will come again.
+            if source.has_passed(next).unwrap_or(false) {
+                passed = next;
+            } else {
+                pending = next;
+            }
+            next = passed.midpoint(pending);
+        }
+        self.raise(passed);
+        Ok(true)
+    }
+
+    /// Runs and wakes some of those whose time has come. Returns whether there may be more.
+    fn release_batch(self: &Arc<Self>) -> bool {
+        let mut actions = SmallVec::<[_; 4]>::new();
+        let mut wakers = SmallVec::<[_; 4]>::new();
+        let mut state = self.state.lock();
+        let (passed, failed_from) = (self.passed(), self.failed_from.load(Acquire));
+        while actions.len() < BATCH {
+            let Some(entry) = state.actions.first_entry().filter(|e| e.key().0 <= passed) else {
+                break;
+            };
+            actions.push(entry.remove().run);
+        }
+        while wakers.len() < BATCH {
+            if let Some(entry) = state.tasks.first_entry().filter(|e| e.key().0 <= passed) {
+                wakers.push(entry.remove().waker);
+            } else if let Some(entry) =
+                state.tasks.last_entry().filter(|e| e.key().0 >= failed_from)
+            {
+                wakers.push(entry.remove().waker);
+            } else {
+                break;
+            }
+        }
+        if actions.is_empty() && wakers.is_empty() {
+            return false;
+        }
+        state.woke_at = Some(now());
+        self.schedule(state);
+
+        let more = actions.len() == BATCH || wakers.len() == BATCH;
+        actions.into_iter().for_each(|run| run());
+        wakers.into_iter().for_each(wake);
+        more
+    }
+
+    /// Runs `action` once `place` has passed, on whichever thread notices. It must be brief, and
+    /// must neither block nor submit work.
+    pub(crate) fn after(self: &Arc<Self>, place: u64, action: impl FnOnce() + Send + 'static) {
+        let mut state = self.state.lock();
+        if place <= self.passed() {
+            drop(state);
+            return action();
+        }
+        let key = state.key(place);
+        state.actions.insert(key, Action { run: Box::new(action), since: now() });
+        self.schedule(state);
+    }
+
+    /// Whether a waiter for `place` is, or would be, the earliest.
+    pub(crate) fn leads(&self, place: u64, key: Option<Key>) -> bool {
+        let key = key.unwrap_or((place, u64::MAX));
+        self.state.lock().tasks.first_key_value().is_none_or(|(first, _)| key <= *first)
+    }
+
+    /// Adds or updates a waiter. Returns `false`, and adds none, if `place` has an outcome.
+    pub(crate) fn register(
+        self: &Arc<Self>,
+        place: u64,
+        key: &mut Option<Key>,
+        task: Task,
+    ) -> bool {
+        let mut state = self.state.lock();
+        if place <= self.passed() || place >= self.failed_from.load(Acquire) {
+            return false;
+        }
+        let key = *key.get_or_insert_with(|| state.key(place));
+        let replaced = state.tasks.insert(key, task);
+        self.schedule(state);
+        drop(replaced);
+        true
+    }
+
+    /// Removes a waiter. Returns when it was woken, if it was.
+    pub(crate) fn deregister(self: &Arc<Self>, key: Key) -> Option<Instant> {
+        let mut state = self.state.lock();
+        let Some(removed) = state.tasks.remove(&key) else { return state.woke_at };
+        self.schedule(state);
+        drop(removed);
+        None
+    }
+
+    /// Calls the reactor if the earliest waiter needs a look sooner than is planned.
+    fn schedule(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        if self.reporting == Reporting::Pushed {
+            return;
+        }
+        let Some(due) = self.next_look(&state, now()) else { return };
+        if state.due.is_some_and(|planned| planned <= due) {
+            return;
+        }
+        let is_new = state.due.replace(due).is_none();
+        drop(state);
+        if let Err(error) = reactor().call(is_new.then(|| Arc::clone(self)), due) {
+            self.fail(0, error);
+        }
+    }
+
+    fn step(&self, mode: WaitMode, since: Instant, now: Instant) -> Step {
+        let elapsed = now.saturating_duration_since(since);
+        self.forecast.lock().step(mode, elapsed, !reactor().is_crowded())
+    }
+
+    fn next_look(&self, state: &State, now: Instant) -> Option<Instant> {
+        let due = |mode, since, spinning| match self.step(mode, since, now) {
+            Step::Sleep { nap, .. } => reactor().align(now, nap),
+            Step::Spin if spinning => now + LONGEST_NAP,
+            Step::Spin => now,
+        };
+        let task = state.tasks.first_key_value();
+        let action = state.actions.first_key_value();
+        // The looks made for a task serve all actions at its place or later.
+        let action = action.filter(|(key, _)| task.is_none_or(|(first, _)| key.0 < first.0));
+        let for_task = task.map(|(_, task)| due(task.mode, task.since, task.spinning));
+        let for_action = action.map(|(_, action)| due(WaitMode::Poll, action.since, false));
+        for_task.into_iter().chain(for_action).min()
+    }
+
+    /// The reactor's visit. Returns `None` once nobody waits, and the reactor must then let go.
+    pub(crate) fn look(self: &Arc<Self>, rung: bool) -> Option<Look> {
+        let state = self.state.lock();
+        if let Some(due) = state.due.filter(|&due| !rung && now() < due) {
+            return Some(Look { due, since: state.since() });
+        }
+        let wanted = state.wanted();
+        drop(state);
+
+        let answer = wanted.map_or(Ok(false), |(first, last)| self.search(first, last));
+        let more = self.release_batch();
+
+        let mut state = self.state.lock();
+        let now = now();
+        // A waiter that asks for itself gets the error of a failed query for itself.
+        let must_ask = answer.is_err() || self.reporting == Reporting::ByWaiter;
+        let roused = state.tasks.values_mut().next().and_then(|task| {
+            let spins = self.step(task.mode, task.since, now) == Step::Spin;
+            let starts = spins && !std::mem::replace(&mut task.spinning, spins);
+            task.spinning = spins;
+            (starts || must_ask).then(|| task.waker.clone())
+        });
+        state.due = if more { Some(now) } else { self.next_look(&state, now) };
+        let look = state.due.map(|due| Look { due, since: state.since() });
+        drop(state);
+        roused.into_iter().for_each(wake);
+        look
+    }
+}
+
+impl State {
+    fn key(&mut self, place: u64) -> Key {
+        self.tickets += 1;
+        (place, self.tickets)
+    }
+
+    fn since(&self) -> Option<Instant> {
+        self.tasks.first_key_value().map(|(_, task)| task.since)
+    }
+
+    /// The first and the last place that anyone waits for.
+    fn wanted(&self) -> Option<(u64, u64)> {
+        let (mut tasks, mut actions) = (self.tasks.keys(), self.actions.keys());
+        let ends = [tasks.next(), tasks.next_back(), actions.next(), actions.next_back()];
+        let places = ends.into_iter().flatten().map(|key| key.0);
+        places.clone().min().zip(places.max())
+    }
+}
+
+/// A waker is someone else's code, and its panic must not strand the other waiters.
+fn wake(waker: Waker) {
+    let _ = catch_panic(|| waker.wake());
+}

@@ -1,0 +1,159 @@
+//! One task's wait for one place.
+
+use std::cell::Cell;
+use std::sync::{Arc, LazyLock};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::place::Place;
+use super::policy::{Step, WaitMode};
+use super::sync::reactor;
+use super::timeline::{Key, Reporting, Task};
+use crate::error::Result;
+
+/// The longest that one poll spins.
+const SLICE: Duration = Duration::from_micros(20);
+/// After a slice in vain, no other wait spins on that thread for this long.
+const CLAIM: Duration = Duration::from_micros(100);
+
+/// Whether another core could be doing the work while this one spins.
+static HAS_CORES: LazyLock<bool> =
+    LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
+
+/// A timeline's address and a place on it.
+type Spinner = (usize, u64);
+
+thread_local! {
+    /// The one wait that may spin on this thread, and when its claim lapses.
+    static CLAIMED: Cell<Option<(Spinner, Instant)>> = const { Cell::new(None) };
+}
+
+pub(crate) enum Status {
+    Ready(Result<()>),
+    /// The waker will be called.
+    Asleep,
+    /// The waker will be called too, but the end is near: yield and poll again.
+    Spinning,
+}
+
+pub(crate) struct Wait {
+    pub(crate) place: Place,
+    pub(crate) mode: WaitMode,
+    key: Option<Key>,
+    /// When the work was first found pending.
+    since: Option<Instant>,
+    alarm: Option<Duration>,
+    /// This was the timeline's earliest waiter, so its length is worth learning.
+    led: bool,
+}
+
+impl Wait {
+    pub(crate) fn new(place: Place, mode: WaitMode) -> Self {
+        Self { place, mode, key: None, since: None, alarm: None, led: false }
+    }
+
+    pub(crate) fn poll(&mut self, waker: &Waker) -> Status {
+        self.time_alarm();
+        let status = match self.place.query() {
+            Some(outcome) => Status::Ready(outcome),
+            None => self.spin_or_sleep(waker),
+        };
+        if let Status::Ready(_) = status {
+            self.finish();
+        }
+        status
+    }
+
+    fn time_alarm(&mut self) {
+        if let Some((alarm, since)) = self.alarm.take().zip(self.since)
+            && let Some(late) = since.elapsed().checked_sub(alarm)
+        {
+            self.place.timeline.forecast.lock().woke(alarm, late);
+        }
+    }
+
+    fn spin_or_sleep(&mut self, waker: &Waker) -> Status {
+        let now = Instant::now();
+        let since = *self.since.get_or_insert(now);
+        let leads = self.place.timeline.leads(self.place.number, self.key);
+        self.led |= leads;
+        let spinning = leads && self.should_spin(now - since);
+        if spinning && let Some(outcome) = self.spin(now) {
+            return Status::Ready(outcome);
+        }
+
+        // Even a spinner registers, so that it finishes under an executor that ignores its yield.
+        let task = Task { waker: waker.clone(), since, mode: self.mode, spinning };
+        let registered = self.place.timeline.register(self.place.number, &mut self.key, task);
+        // A callback that came just before the registration found nobody to look for.
+        if (!registered || self.mode == WaitMode::Callback)
+            && let Some(outcome) = self.place.query()
+        {
+            return Status::Ready(outcome);
+        }
+        if spinning { Status::Spinning } else { Status::Asleep }
+    }
+
+    fn should_spin(&mut self, elapsed: Duration) -> bool {
+        let timeline = &self.place.timeline;
+        let forecast = timeline.forecast.lock();
+        if timeline.reporting() == Reporting::Pushed && self.mode == WaitMode::Adaptive {
+            // Such a device wakes its waiters itself, and may need the core.
+            return *HAS_CORES && forecast.is_brief(elapsed);
+        }
+        match forecast.step(self.mode, elapsed, !reactor().is_crowded()) {
+            Step::Spin => true,
+            Step::Sleep { alarm, .. } => {
+                self.alarm = alarm;
+                false
+            }
+        }
+    }
+
+    fn spin(&self, start: Instant) -> Option<Result<()>> {
+        if CLAIMED.get().is_some_and(|(who, until)| who != self.spinner() && start < until) {
+            return None;
+        }
+        loop {
+            if let Some(outcome) = self.place.query() {
+                return Some(outcome);
+            }
+            let now = Instant::now();
+            if now - start >= SLICE {
+                CLAIMED.set(Some((self.spinner(), now + CLAIM)));
+                return None;
+            }
+            std::hint::spin_loop();
+        }
+    }
+
+    fn spinner(&self) -> Spinner {
+        (Arc::as_ptr(&self.place.timeline).addr(), self.place.number)
+    }
+
+    fn finish(&mut self) {
+        let Some(since) = self.since.take() else { return };
+        let woken = self.key.take().and_then(|key| self.place.timeline.deregister(key));
+        if CLAIMED.get().is_some_and(|(who, _)| who == self.spinner()) {
+            CLAIMED.set(None);
+        }
+        if self.led && self.mode == WaitMode::Adaptive {
+            let ended = woken.unwrap_or_else(Instant::now);
+            self.place.timeline.forecast.lock().ended(ended.saturating_duration_since(since));
+        }
+    }
+}
+
+impl Clone for Wait {
+    fn clone(&self) -> Self {
+        Self::new(self.place.clone(), self.mode)
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            self.place.timeline.deregister(key);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Whose context applies here: the innermost scope's, else the tokio task's, else the thread's.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, Weak};
+
+use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
+use tokio::task::Id;
+
+use super::stack::Stack;
+
+/// Shared, since a guard can be dropped by a task other than the one that made it.
+#[derive(Default)]
+pub(super) struct Context {
+    pub(super) stack: Mutex<Stack>,
+    /// The task without a scope that this belongs to. Only its guards keep it meaningful.
+    pub(super) task: Option<Id>,
+}
+
+impl Context {
+    pub(super) fn new(stack: Stack) -> Arc<Self> {
+        Arc::new(Self { stack: Mutex::new(stack), task: None })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(task) = self.task {
+            let shard = Shard::of(task);
+            let mut contexts = shard.contexts.lock();
+            // The task may have made a new one since this one's count reached zero.
+            if contexts.get(&task).is_some_and(|context| context.strong_count() == 0) {
+                contexts.remove(&task);
+                shard.len.store(contexts.len(), Relaxed);
+            }
+        }
+    }
+}
+
+/// Some of the contexts of tasks without a scope.
+#[derive(Default)]
+#[repr(align(128))]
+struct Shard {
+    contexts: Mutex<HashMap<Id, Weak<Context>, FxBuildHasher>>,
+    /// Lets a task that has no context find that out without the lock.
+    len: AtomicUsize,
+}
+
+impl Shard {
+    fn of(task: Id) -> &'static Self {
+        static SHARDS: LazyLock<[Shard; 64]> =
+            LazyLock::new(|| std::array::from_fn(|_| Shard::default()));
+        &SHARDS[(FxBuildHasher.hash_one(task) >> 20) as usize % SHARDS.len()]
+    }
+
+    fn find(&self, task: Id, create: bool) -> Option<Arc<Context>> {
+        if !create && self.len.load(Relaxed) == 0 {
+            return None;
+        }
+        let mut contexts = self.contexts.lock();
+        let found = contexts.get(&task).and_then(Weak::upgrade);
+        if found.is_some() || !create {
+            return found;
+        }
+        let context = Arc::new(Context { stack: Mutex::default(), task: Some(task) });
+        contexts.insert(task, Arc::downgrade(&context));
+        self.len.store(contexts.len(), Relaxed);
+        Some(context)
+    }
+}
+
+/// A scope that is being polled, and the task that polls it. Other tasks may run inside that
+/// poll, on a `LocalSet`, and must not see the scope.
+type Installed = Option<(Option<Id>, Arc<Context>)>;
+
+struct Local {
+    scope: Installed,
+    /// The context of the task that last asked on this thread.
+    task: Option<Arc<Context>>,
+    thread: Option<Arc<Context>>,
+}
+
+thread_local! {
+    static LOCAL: RefCell<Local> = const { RefCell::new(Local { scope: None, task: None, thread: None }) };
+}
+
+/// Calls `f` with the context that applies here. There is none if it would be empty and `create`
+/// is off, or while the thread is exiting.
+#[inline]
+pub(super) fn with<R>(create: bool, f: impl FnOnce(&Arc<Context>) -> R) -> Option<R> {
+    let task = tokio::task::try_id();
+    let found = LOCAL.try_with(|local| {
+        let local = &mut *local.borrow_mut();
+        let context = match (&local.scope, task) {
+            (Some((owner, context)), _) if *owner == task => context,
+            (_, None) => local.thread.get_or_insert_default(),
+            (_, Some(id)) => {
+                if local.task.as_ref().is_none_or(|context| context.task != task) {
+                    local.task = Some(Shard::of(id).find(id, create)?);
+                }
+                local.task.as_ref()?
+            }
+        };
+        Some(f(context))
+    });
+    found.ok().flatten()
+}
+
+/// Runs `f` with `context` as the innermost scope.
+pub(super) fn install<R>(context: &Arc<Context>, f: impl FnOnce() -> R) -> R {
+    struct Restore(Installed);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            swap(self.0.take());
+        }
+    }
+
+    fn swap(scope: Installed) -> Installed {
+        LOCAL.try_with(|local| std::mem::replace(&mut local.borrow_mut().scope, scope)).ok()?
+    }
+
+    let _restore = Restore(swap(Some((tokio::task::try_id(), Arc::clone(context)))));
+    f()
+}

@@ -1,0 +1,76 @@
+//! The current device and the current stream.
+
+mod guard;
+mod lookup;
+mod scope;
+mod stack;
+
+pub use guard::{DeviceGuard, MultiStreamGuard, OptionalStreamGuard, StreamGuard};
+pub use scope::{Scoped, spawn, spawn_blocking};
+use stack::{Choice, Choices};
+
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::stream::Stream;
+
+#[inline]
+fn read<R>(f: impl Fn(Choices<'_>) -> R) -> R {
+    lookup::with(false, |context| f(context.stack.lock().all()))
+        .unwrap_or_else(|| f(Choices::default()))
+}
+
+/// The device on which new buffers are made.
+///
+/// # Errors
+///
+/// If nothing has chosen a device and [`Device::best`] fails.
+pub fn current_device() -> Result<Device> {
+    current_stream().map(|stream| stream.device().clone())
+}
+
+/// The current stream of the current device.
+///
+/// # Errors
+///
+/// As [`current_device`].
+#[inline]
+pub fn current_stream() -> Result<Stream> {
+    read(|choices| choices.current()).resolve()
+}
+
+/// Makes `device` current until the innermost guard or scope ends, and returns the device that
+/// was. On a plain thread with neither, the setting stays.
+///
+/// # Errors
+///
+/// [`Error::NoScope`] in a spawned task with neither scope nor guard, and as [`current_device`].
+pub fn set_device(device: &Device) -> Result<Device> {
+    set(Choice::Device(device.clone())).map(|stream| stream.device().clone())
+}
+
+/// Makes `stream` and its device current, and returns what [`current_stream`] gave before.
+///
+/// # Errors
+///
+/// As [`set_device`].
+pub fn set_stream(stream: &Stream) -> Result<Stream> {
+    set(Choice::Both(stream.clone()))
+}
+
+fn set(choice: Choice) -> Result<Stream> {
+    let context = lookup::with(false, Clone::clone).ok_or(Error::NoScope)?;
+    if context.task.is_some() && !context.stack.lock().has_guard() {
+        return Err(Error::NoScope);
+    }
+    let before = current_stream()?;
+    context.stack.lock().set(choice);
+    Ok(before)
+}
+
+impl Device {
+    /// This device's current stream, whether or not the device is current. Work on an existing
+    /// buffer or kernel goes to the current stream of its own device.
+    pub fn current_stream(&self) -> Stream {
+        read(|choices| choices.stream_on(self))
+    }
+}

@@ -1,0 +1,180 @@
+//! One context: a current device, and a current stream for each device.
+
+use crate::device::{Device, default_device};
+use crate::error::Result;
+use crate::stream::Stream;
+
+/// One thing made current.
+#[derive(Clone)]
+pub(super) enum Choice {
+    Device(Device),
+    /// A stream on its own device, which does not become the current one.
+    Stream(Stream),
+    /// A stream and its device.
+    Both(Stream),
+    /// Holds the position of a guard that chooses nothing.
+    Nothing,
+}
+
+impl Choice {
+    fn device(&self) -> Option<&Device> {
+        match self {
+            Self::Device(device) => Some(device),
+            Self::Both(stream) => Some(stream.device()),
+            Self::Stream(_) | Self::Nothing => None,
+        }
+    }
+
+    fn stream(&self) -> Option<&Stream> {
+        match self {
+            Self::Stream(stream) | Self::Both(stream) => Some(stream),
+            Self::Device(_) | Self::Nothing => None,
+        }
+    }
+}
+
+/// The owner of the choices that no guard undoes.
+const BASE: u64 = 0;
+
+/// Choices with their owners; a later one wins. A guard removes its own rather than restoring a
+/// saved value, so guards can be dropped in any order. One owner's choices are adjacent.
+#[derive(Default)]
+pub(super) struct Stack {
+    entries: Vec<(u64, Choice)>,
+    guards: u64,
+}
+
+/// Part of a stack, from the bottom.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Choices<'a>(&'a [(u64, Choice)]);
+
+/// What a lookup found. The default device is left open, since opening it must happen outside the
+/// stack's lock, and only if it is needed.
+pub(super) enum Found {
+    Stream(Stream),
+    /// No device is chosen. These are the streams that are, the latest first.
+    OnDefault(Vec<Stream>),
+}
+
+impl Found {
+    #[inline]
+    pub(super) fn resolve(self) -> Result<Stream> {
+        match self {
+            Self::Stream(stream) => Ok(stream),
+            Self::OnDefault(streams) => {
+                let device = default_device()?;
+                let chosen = streams.into_iter().find(|stream| *stream.device() == device);
+                Ok(chosen.unwrap_or_else(|| device.default_stream()))
+            }
+        }
+    }
+}
+
+impl<'a> Choices<'a> {
+    fn latest_first(self) -> impl Iterator<Item = &'a Choice> {
+        self.0.iter().rev().map(|(_, choice)| choice)
+    }
+
+    pub(super) fn stream_on(self, device: &Device) -> Stream {
+        let mut streams = self.latest_first().filter_map(Choice::stream);
+        streams.find(|s| s.device() == device).cloned().unwrap_or_else(|| device.default_stream())
+    }
+
+    /// The current stream of the current device.
+    #[inline]
+    pub(super) fn current(self) -> Found {
+        if let Some((_, Choice::Both(stream))) = self.0.last() {
+            return Found::Stream(stream.clone());
+        }
+        match self.latest_first().find_map(Choice::device) {
+            Some(device) => Found::Stream(self.stream_on(device)),
+            None => {
+                Found::OnDefault(self.latest_first().filter_map(Choice::stream).cloned().collect())
+            }
+        }
+    }
+
+    /// Like [`current`](Self::current), for choices that end with a guard's choice of a device.
+    pub(super) fn chosen(self) -> Stream {
+        self.stream_on(self.latest_first().find_map(Choice::device).expect("a guard chose one"))
+    }
+
+    /// A stack that gives the same answers, and owes nothing to any guard.
+    pub(super) fn snapshot(self) -> Stack {
+        let mut stack = Stack::default();
+        self.0.iter().for_each(|(_, choice)| stack.set(choice.clone()));
+        stack
+    }
+}
+
+impl Stack {
+    pub(super) fn all(&self) -> Choices<'_> {
+        Choices(&self.entries)
+    }
+
+    /// What was chosen before `guard`.
+    pub(super) fn below(&self, guard: u64) -> Choices<'_> {
+        Choices(&self.entries[..self.span(guard).start])
+    }
+
+    /// What was chosen up to and including `guard`.
+    pub(super) fn through(&self, guard: u64) -> Choices<'_> {
+        Choices(&self.entries[..self.span(guard).end])
+    }
+
+    pub(super) fn has_guard(&self) -> bool {
+        self.entries.last().is_some_and(|(owner, _)| *owner != BASE)
+    }
+
+    fn span(&self, guard: u64) -> std::ops::Range<usize> {
+        // Guards are numbered as they are pushed.
+        let start = self.entries.partition_point(|(owner, _)| *owner < guard);
+        start..self.entries.partition_point(|(owner, _)| *owner <= guard)
+    }
+
+    /// Adds a guard, and returns its number.
+    #[inline]
+    pub(super) fn push(&mut self, choice: Choice) -> u64 {
+        self.guards += 1;
+        self.entries.push((self.guards, choice));
+        self.guards
+    }
+
+    /// Removes one of a guard's choices, and says whether it has more.
+    #[inline]
+    pub(super) fn pop(&mut self, guard: u64) -> (Option<Choice>, bool) {
+        let Some(index) = self.entries.iter().rposition(|(owner, _)| *owner == guard) else {
+            return (None, false);
+        };
+        let (_, choice) = self.entries.remove(index);
+        (Some(choice), index > 0 && self.entries[index - 1].0 == guard)
+    }
+
+    /// Replaces all of a guard's choices, in its position.
+    pub(super) fn reset(&mut self, guard: u64, choice: Choice) {
+        let span = self.span(guard);
+        self.entries.splice(span, [(guard, choice)]);
+    }
+
+    /// Adds a choice that the innermost guard undoes, if there is one.
+    pub(super) fn set(&mut self, choice: Choice) {
+        let owner = self.entries.last().map_or(BASE, |(owner, _)| *owner);
+        // What the new choice hides for good is removed, so that setters in a loop use no memory.
+        self.entries.retain_mut(|(other, old)| {
+            if *other != owner {
+                return true;
+            }
+            let replaced =
+                |stream: &&Stream| choice.stream().is_some_and(|s| s.device() == stream.device());
+            let stream = old.stream().filter(|stream| !replaced(stream)).cloned();
+            *old = match (stream, old.device().filter(|_| choice.device().is_none())) {
+                (Some(stream), Some(_)) => Choice::Both(stream),
+                (Some(stream), None) => Choice::Stream(stream),
+                (None, Some(device)) => Choice::Device(device.clone()),
+                (None, None) => return false,
+            };
+            true
+        });
+        self.entries.push((owner, choice));
+    }
+}

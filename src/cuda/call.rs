@@ -1,0 +1,186 @@
+//! Other libraries' calls on our buffers.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+
+use super::gpu;
+use super::stream::share;
+use crate::backend::Region;
+use crate::completion::Completion;
+use crate::error::{Error, Result, catch_panic};
+use crate::memory::{Readable, Use, Writable};
+use crate::stream::Stream;
+
+/// Queues a call of cuBLAS, cuDNN, NCCL or the like, ordered against the other uses of our
+/// buffers as a launch is.
+///
+/// Name the buffers with [`reads`](Self::reads) and [`writes`](Self::writes). What they return
+/// goes wherever cudarc takes a `CudaSlice`.
+///
+/// ```no_run
+/// # use gpu_futures::{Buffer, Result, Stream, cuda::ForeignCall};
+/// # async fn f(stream: Stream, x: Buffer<f32>, mut y: Buffer<f32>) -> Result<()> {
+/// let mut call = ForeignCall::new(&stream)?;
+/// // SAFETY: the slices are used only by the copy, which is queued on the given stream.
+/// let copied = unsafe {
+///     let (x, mut y) = (call.reads(&x)?, call.writes(&mut y)?);
+///     call.queue(|stream| stream.memcpy_dtod(&x, &mut y))?
+/// };
+/// copied.await
+/// # }
+/// ```
+#[derive(Debug)]
+#[must_use = "nothing is queued until `queue` is called"]
+pub struct ForeignCall<'a> {
+    stream: &'a Stream,
+    cudarc: &'a Arc<CudaStream>,
+    uses: Vec<Use<'a>>,
+}
+
+impl<'a> ForeignCall<'a> {
+    /// Starts on a call that will be queued on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the stream is not on a CUDA device.
+    pub fn new(stream: &'a Stream) -> Result<Self> {
+        Ok(Self { stream, cudarc: share(stream)?, uses: Vec::new() })
+    }
+
+    /// Declares that the call reads `memory`.
+    ///
+    /// # Safety
+    ///
+    /// The result is used only inside this call's [`queue`](Self::queue). cudarc would accept it
+    /// anywhere, untracked.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::DeviceMismatch`].
+    pub unsafe fn reads<R: Readable>(
+        &mut self,
+        memory: &'a R,
+    ) -> Result<ForeignSlice<'a, R::Element>> {
+        let view = memory.as_view();
+        self.add(view.read(), view.region())
+    }
+
+    /// Declares that the call writes `memory`, and perhaps reads it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`reads`](Self::reads).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::DeviceMismatch`].
+    pub unsafe fn writes<W: Writable>(
+        &mut self,
+        memory: &'a mut W,
+    ) -> Result<ForeignSliceMut<'a, W::Element>> {
+        let view = memory.as_view_mut();
+        self.add(view.write(), view.region()).map(ForeignSliceMut)
+    }
+
+    fn add<T>(&mut self, used: Use<'a>, region: Region) -> Result<ForeignSlice<'a, T>> {
+        self.stream.device().check_same(&used.allocation.device, "the buffer")?;
+        self.uses.push(used);
+        Ok(ForeignSlice { region, stream: self.cudarc, element: PhantomData })
+    }
+
+    /// Calls `call` with the device's context current, behind the waits that the buffers need,
+    /// and returns the end of whatever it queued.
+    ///
+    /// The stream is locked meanwhile, so `call` must not queue work through this crate.
+    ///
+    /// # Safety
+    ///
+    /// `call` queues work on the given stream only. Of our memory, that work touches only what was
+    /// declared, and as it was declared.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Foreign`] with the error or the panic of `call`. What it did queue is still tracked.
+    pub unsafe fn queue<E: std::fmt::Debug>(
+        self,
+        call: impl FnOnce(&Arc<CudaStream>) -> Result<(), E>,
+    ) -> Result<Completion> {
+        let context = gpu(self.stream.device())?.context;
+        let mut outcome = Ok(());
+        let place = self.stream.ordered(&self.uses, |_| {
+            let _entered = context.enter()?;
+            let called = catch_panic(|| call(self.cudarc).map_err(|error| format!("{error:?}")));
+            outcome = called.and_then(|result| result);
+            Ok(())
+        })?;
+        outcome.map_err(|message| Error::Foreign { message })?;
+        Ok(self.stream.lane().completion(place))
+    }
+}
+
+/// Memory that a [`ForeignCall`] reads.
+#[derive(Debug)]
+pub struct ForeignSlice<'a, T> {
+    region: Region,
+    stream: &'a Arc<CudaStream>,
+    element: PhantomData<&'a [T]>,
+}
+
+/// Memory that a [`ForeignCall`] writes.
+#[derive(Debug)]
+pub struct ForeignSliceMut<'a, T>(ForeignSlice<'a, T>);
+
+impl<T> ForeignSlice<'_, T> {
+    /// The address of the first element.
+    pub fn address(&self) -> CUdeviceptr {
+        self.region.address
+    }
+}
+
+impl<T> ForeignSliceMut<'_, T> {
+    /// The address of the first element.
+    pub fn address(&self) -> CUdeviceptr {
+        self.0.address()
+    }
+}
+
+impl<T> DeviceSlice<T> for ForeignSlice<'_, T> {
+    fn len(&self) -> usize {
+        self.region.len
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.stream
+    }
+}
+
+impl<T> DeviceSlice<T> for ForeignSliceMut<'_, T> {
+    fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        self.0.stream
+    }
+}
+
+impl<T> DevicePtr<T> for ForeignSlice<'_, T> {
+    fn device_ptr<'a>(&'a self, _: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        (self.address(), SyncOnDrop::Record(None))
+    }
+}
+
+impl<T> DevicePtr<T> for ForeignSliceMut<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.0.device_ptr(stream)
+    }
+}
+
+impl<T> DevicePtrMut<T> for ForeignSliceMut<'_, T> {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.0.device_ptr(stream)
+    }
+}

@@ -1,0 +1,194 @@
+//! Awaiting other code's events and streams. This opens no device, and so never stalls.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::{Arc, LazyLock};
+use std::task::{self, Poll};
+
+use cudarc::driver::sys::CUevent;
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+use parking_lot::Mutex;
+
+use super::gpu;
+use crate::backend::cuda::driver::{Context, Raw, driver};
+use crate::backend::cuda::event::{self, OwnedEvent};
+use crate::backend::cuda::queue::refuse_capturing;
+use crate::completion::{Completion, Forecast, Place, Reporting, Source, Timeline, WaitMode};
+use crate::device::Device;
+use crate::error::Result;
+use crate::offload;
+
+/// Adds `completed` to cudarc's streams and events.
+pub trait CompletedExt: sealed::Sealed {
+    /// The future.
+    type Completed<'a>: Future<Output = Result<()>> + Send + Unpin
+    where
+        Self: 'a;
+
+    /// For a stream, the end of the work queued before this call. For an event, its latest record
+    /// at the time of each look, as the driver keeps no earlier one.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping or leaking the future ends the wait, not the work. The crate does not know which
+    /// memory that work uses, so keep it alive yourself.
+    fn completed(&self) -> Self::Completed<'_>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::CudaStream {}
+    impl Sealed for super::CudaEvent {}
+}
+
+/// # Safety
+///
+/// `owner` outlives every copy of the result.
+unsafe fn context_of(owner: &CudaContext) -> Result<Context> {
+    driver()?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Context::new(owner.cu_ctx()) })
+}
+
+impl CompletedExt for CudaStream {
+    type Completed<'a> = Completion;
+
+    fn completed(&self) -> Completion {
+        let mark = || {
+            // SAFETY: the watch keeps the context until after the event.
+            let context = unsafe { context_of(self.context()) }?;
+            let _entered = context.enter()?;
+            // SAFETY: the stream is borrowed.
+            unsafe { refuse_capturing(self.cu_stream()) }?;
+            let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
+            // SAFETY: as above.
+            unsafe { event.record(self.cu_stream()) }?;
+            let (raw, habit) = (event.raw(), self.cu_stream().addr());
+            let owner = (event, LastAside(Some(Arc::clone(self.context()))));
+            // SAFETY: the owner keeps both alive.
+            Ok(unsafe { watch(context, raw, habit, owner) })
+        };
+        mark().unwrap_or_else(|error| Completion::ready(Err(error)))
+    }
+}
+
+impl CompletedExt for CudaEvent {
+    type Completed<'a> = BorrowedEvent<'a>;
+
+    fn completed(&self) -> BorrowedEvent<'_> {
+        // SAFETY: the future borrows the event, which keeps its context.
+        BorrowedEvent::new(unsafe { context_of(self.context()) }, self.cu_event())
+    }
+}
+
+/// Waits for an event that it does not own. See [`CompletedExt::completed`].
+///
+/// A future can be leaked, so a borrowed event cannot be lent to the reactor: the task is woken
+/// for each look. [`event_completed`] is cheaper.
+#[must_use = "futures do nothing unless awaited"]
+pub struct BorrowedEvent<'a> {
+    context: Result<Context>,
+    /// Live whenever this is polled.
+    event: Raw<CUevent>,
+    /// Wakes the task, and is never ready unless the reactor cannot run.
+    naps: Completion,
+    borrow: PhantomData<&'a CudaEvent>,
+}
+
+impl BorrowedEvent<'_> {
+    fn new(context: Result<Context>, event: CUevent) -> Self {
+        let timeline = Timeline::new(Reporting::ByWaiter, Arc::default());
+        let naps = Completion::new(Place { timeline, number: 1 }, WaitMode::Poll);
+        Self { context, event: Raw(event), naps, borrow: PhantomData }
+    }
+
+    fn query(&self) -> Result<bool> {
+        let _entered = self.context.clone()?.enter()?;
+        // SAFETY: the event is live.
+        unsafe { event::query(self.event.0) }
+    }
+}
+
+impl Future for BorrowedEvent<'_> {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
+        if !self.query()? {
+            return Pin::new(&mut self.naps).poll(cx);
+        }
+        task::ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl fmt::Debug for BorrowedEvent<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BorrowedEvent").field(&self.event.0).finish()
+    }
+}
+
+/// Waits for a `CudaEvent`, or an `Arc` of one, and keeps it for as long as it needs to.
+pub fn event_completed(event: impl Into<Arc<CudaEvent>>) -> Completion {
+    let event = event.into();
+    // SAFETY: the event keeps its context, and the watch keeps the event.
+    match unsafe { context_of(event.context()) } {
+        // SAFETY: as above.
+        Ok(context) => unsafe { watch(context, event.cu_event(), 0, LastAside(Some(event))) },
+        Err(error) => Completion::ready(Err(error)),
+    }
+}
+
+/// Waits for a raw event.
+///
+/// # Safety
+///
+/// `event` belongs to `device`'s context, and is live whenever the result is polled.
+pub unsafe fn raw_event_completed(device: &Device, event: CUevent) -> BorrowedEvent<'static> {
+    BorrowedEvent::new(gpu(device).map(|gpu| gpu.context), event)
+}
+
+/// If this is the last handle, its destructor, which may tear down a context, runs on a helper.
+struct LastAside<T: Send + Sync + 'static>(Option<Arc<T>>);
+
+impl<T: Send + Sync> Drop for LastAside<T> {
+    fn drop(&mut self) {
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            offload::spawn(|| drop(last));
+        }
+    }
+}
+
+struct Watched<O> {
+    context: Context,
+    event: Raw<CUevent>,
+    _owner: O,
+}
+
+impl<O: Send + Sync + 'static> Source for Watched<O> {
+    fn has_passed(&self, _: u64) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the owner keeps the event.
+        unsafe { event::query(self.event.0) }
+    }
+}
+
+/// A timeline of one place. Waits with the same `habit` share what they learn about their length.
+///
+/// # Safety
+///
+/// `owner` keeps the event and its context alive.
+pub(super) unsafe fn watch(
+    context: Context,
+    event: CUevent,
+    habit: usize,
+    owner: impl Send + Sync + 'static,
+) -> Completion {
+    static FORECASTS: LazyLock<[Arc<Mutex<Forecast>>; 61]> =
+        LazyLock::new(|| std::array::from_fn(|_| Arc::default()));
+
+    let timeline =
+        Timeline::new(Reporting::Polled, Arc::clone(&FORECASTS[habit % FORECASTS.len()]));
+    timeline.set_source(Watched { context, event: Raw(event), _owner: owner });
+    Completion::new(Place { timeline, number: 1 }, WaitMode::Adaptive)
+}

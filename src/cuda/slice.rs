@@ -1,0 +1,92 @@
+//! Moving device memory between cudarc's type and ours, without a copy.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
+
+use super::{adopt_stream, gpu};
+use crate::device::pool::Block;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::memory::allocation::Allocation;
+use crate::memory::{Buffer, Use, Writable};
+
+/// Runs calls of cudarc's that would otherwise take, and act on, an error that it has stored for
+/// somebody else.
+fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce() -> R) -> R {
+    let deferred = context.check_err();
+    let result = calls();
+    context.record_err(deferred);
+    result
+}
+
+/// Takes over a `CudaSlice`. Uses of the buffer wait for the work queued so far on the slice's
+/// stream, and for whatever else cudarc has tracked.
+///
+/// # Errors
+///
+/// If its stream cannot be [adopted](adopt_stream), or it passes the device's memory limit. The
+/// slice is handed back with the error.
+#[allow(clippy::result_large_err, reason = "the error hands the slice back")]
+pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, CudaSlice<T>)> {
+    let (owner, len, size) = (Arc::clone(slice.stream()), slice.len(), slice.num_bytes());
+    let mut slice = Some(slice);
+    let mut take_over = || {
+        let stream = adopt_stream(&owner)?;
+        if len == 0 {
+            // cudarc gives an empty slice no memory.
+            return Buffer::stale(&stream, 0);
+        }
+        let gpu = gpu(stream.device())?;
+        let _entered = gpu.context.enter()?;
+        let mut submission = stream.lane().begin()?;
+        let allocation = Allocation::adopt(stream.device(), size, || {
+            let slice = slice.take().expect("this runs once");
+            let address = past_deferred_error(owner.context(), || slice.leak());
+            // SAFETY: the slice has given it up.
+            let memory = unsafe { gpu.own(address) };
+            Block { memory, size, home: u64::MAX, uses: smallvec::smallvec![submission.split()] }
+        })?;
+        Ok(Buffer::from_allocation(allocation, len))
+    };
+    take_over().map_err(|error| (error, slice.expect("only success takes it")))
+}
+
+/// Gives a buffer to cudarc, as a slice of `stream`. Later work on that stream waits for the
+/// buffer's earlier uses.
+///
+/// # Errors
+///
+/// [`Error::DeviceMismatch`], or [`Error::Invalid`] if a graph still refers to the buffer. The
+/// buffer is handed back with the error.
+pub fn into_slice<T: Element>(
+    mut buffer: Buffer<T>,
+    stream: &Arc<CudaStream>,
+) -> Result<CudaSlice<T>, (Error, Buffer<T>)> {
+    let prepare = |used: Use<'_>| {
+        let adopted = adopt_stream(stream)?;
+        adopted.device().check_same(&used.allocation.device, "the buffer")?;
+        adopted.ordered(&[used], |_| Ok(()))?;
+        let gpu = gpu(adopted.device())?;
+        Ok((gpu, gpu.context.enter()?))
+    };
+    let (gpu, _entered) = match prepare(buffer.as_view_mut().write()) {
+        Ok(prepared) => prepared,
+        Err(error) => return Err((error, buffer)),
+    };
+    let len = buffer.len();
+    let memory =
+        Arc::try_unwrap(buffer.allocation).map(Allocation::into_memory).map_err(|shared| {
+            let error = Error::invalid("buffer", "a graph refers to it; drop the graph first");
+            (error, Buffer::from_allocation(shared, len))
+        })?;
+    let address = memory.address();
+    gpu.disown(memory);
+    Ok(past_deferred_error(stream.context(), || {
+        // SAFETY: the memory is a whole allocation of this context, which we have given up.
+        let mut slice = unsafe { stream.upgrade_device_ptr(address, len) };
+        // Counts as a write, so that cudarc's other streams wait too.
+        drop(slice.device_ptr_mut(stream));
+        slice
+    }))
+}

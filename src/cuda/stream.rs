@@ -1,0 +1,124 @@
+//! Streams, in both directions.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, CudaStream};
+use parking_lot::Mutex;
+
+use super::gpu;
+use crate::backend::Queue;
+use crate::backend::cuda::Gpu;
+use crate::backend::cuda::queue::CudaQueue;
+use crate::device::Device;
+use crate::device::lane::{Lane, Settings};
+use crate::error::{Error, Result};
+use crate::stream::Stream;
+
+/// The explicit name of the null stream.
+const LEGACY: usize = 1;
+
+fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
+    static OTHERS: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+
+    let name = format!("cuda:{}", context.ordinal());
+    if context.is_primary() {
+        return Device::open(&name);
+    }
+    let (mut others, key) = (OTHERS.lock(), context.cu_ctx().addr());
+    if let Some(device) = others.get(&key) {
+        return Ok(device.clone());
+    }
+    let name = format!("{name} (context {})", others.len() + 1);
+    let device = Device::lasting(name, Arc::new(Gpu::adopt(context)?))?;
+    others.insert(key, device.clone());
+    Ok(device)
+}
+
+/// A [`Stream`] that queues its work on cudarc's `stream`, and keeps it alive without taking it
+/// over. Adopting the same stream again gives an equal handle.
+///
+/// The default, per-thread and created streams all work. With the per-thread stream, each call is
+/// ordered with the stream of the thread that makes it. A context other than the primary one
+/// becomes a device of its own, and stays alive for good.
+///
+/// The first adoption opens the device, which blocks. See [`Device::open`].
+pub fn adopt_stream(stream: &Arc<CudaStream>) -> Result<Stream> {
+    // SAFETY: the stream is of that context, and its wrapper keeps it alive.
+    unsafe { adopt(&device_of(stream.context())?, stream.cu_stream(), Some(Arc::clone(stream))) }
+}
+
+/// Like [`adopt_stream`], for a raw handle.
+///
+/// # Safety
+///
+/// `stream` belongs to `device`'s context. It is not destroyed until every clone of the result is
+/// dropped and the work queued through them has ended.
+pub unsafe fn adopt_raw_stream(device: &Device, stream: CUstream) -> Result<Stream> {
+    // SAFETY: the caller's promise.
+    unsafe { adopt(device, stream, None) }
+}
+
+/// # Safety
+///
+/// That of [`CudaQueue::adopt`].
+unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<Arc<CudaStream>>) -> Result<Stream> {
+    /// A context, a stream, and the wrapper that the adoption keeps alive.
+    type Key = [usize; 3];
+    static ADOPTED: Mutex<BTreeMap<Key, Weak<Lane>>> = Mutex::new(BTreeMap::new());
+
+    let gpu = gpu(device)?;
+    if raw.addr() <= LEGACY {
+        return Ok(device.default_stream());
+    }
+    let is_special = raw == crate::backend::cuda::queue::PER_THREAD;
+    let wrapper =
+        owner.as_ref().filter(|_| !is_special).map_or(0, |owner| Arc::as_ptr(owner).addr());
+    let key = [std::ptr::from_ref(gpu).addr(), raw.addr(), wrapper];
+
+    let mut adopted = ADOPTED.lock();
+    if let Some(lane) = adopted.get(&key).and_then(Weak::upgrade) {
+        return Ok(Stream::from_lane(device, lane));
+    }
+    let lane = Lane::new(&device.inner().roster, Settings::default(), |progress| {
+        // SAFETY: the caller's promise.
+        Ok(Box::new(unsafe { CudaQueue::adopt(gpu, raw, owner, &progress) }?) as Box<dyn Queue>)
+    })?;
+    adopted.retain(|_, lane| lane.strong_count() > 0);
+    adopted.insert(key, Arc::downgrade(&lane));
+    Ok(Stream::from_lane(device, lane))
+}
+
+pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
+    let queue = (&*stream.lane().queue as &dyn Any).downcast_ref::<CudaQueue>();
+    queue
+        .ok_or_else(|| Error::unsupported(format!("CUDA interop: {stream} is not a CUDA stream")))?
+        .share()
+}
+
+/// One of our streams as cudarc's type, as `CudaBlas::new` wants it. From now on
+/// [`Stream::completed`] covers work that other code queues on it.
+///
+/// # Safety
+///
+/// cudarc does not know of this stream, and so does not order it against others. The caller must
+/// order any use of one `CudaSlice` on this stream and on another.
+///
+/// # Errors
+///
+/// [`Error::Unsupported`] if the stream is not on a CUDA device.
+pub unsafe fn cudarc_stream(stream: &Stream) -> Result<Arc<CudaStream>> {
+    share(stream).cloned()
+}
+
+/// The driver's handle of one of our streams, valid while `stream` lives. From now on
+/// [`Stream::completed`] covers work that other code queues on it.
+///
+/// # Errors
+///
+/// As [`cudarc_stream`].
+pub fn raw_stream(stream: &Stream) -> Result<CUstream> {
+    Ok(share(stream)?.cu_stream())
+}

@@ -1,0 +1,196 @@
+//! Devices, and what each keeps: its streams and its memory.
+
+pub(crate) mod lane;
+pub(crate) mod pool;
+mod registry;
+
+use std::any::Any;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use lane::{Lane, Roster, Settings};
+pub use pool::MemoryStats;
+use pool::Pool;
+pub(crate) use registry::default_device;
+pub use registry::set_default_device;
+
+use crate::backend::{Backend, Memory, Priority, QueueOptions, Target};
+use crate::completion::Completion;
+use crate::error::{Error, Result};
+use crate::offload;
+
+/// A GPU, a CPU device, or a device of another back end.
+///
+/// This is a cheap handle. A device that was opened by name stays open for the life of the
+/// process, and opening it again gives an equal handle.
+#[derive(Clone)]
+pub struct Device(Handle);
+
+#[derive(Clone)]
+enum Handle {
+    /// Cloning this touches no shared counter, which all threads would fight over.
+    Lasting(&'static Inner),
+    Counted(Arc<Inner>),
+}
+
+pub(crate) struct Inner {
+    pub(crate) roster: Arc<Roster>,
+    pub(crate) default_lane: Arc<Lane>,
+    pub(crate) memory: Pool,
+    pub(crate) pinned: Pool,
+    pub(crate) backend: Arc<dyn Backend>,
+}
+
+impl Deref for Handle {
+    type Target = Inner;
+
+    fn deref(&self) -> &Inner {
+        match self {
+            Self::Lasting(inner) => inner,
+            Self::Counted(inner) => inner,
+        }
+    }
+}
+
+impl Inner {
+    fn new(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
+        let roster = Roster::new(name, backend.is_polled());
+        let options = QueueOptions { priority: Priority::Normal, is_default: true };
+        let settings = Settings { name: Some("default".to_owned()), ..Settings::default() };
+        let default_lane =
+            Lane::new(&roster, settings, |progress| backend.queue(options, progress))?;
+        let (memory, pinned) = (Pool::new(backend.capacity()), Pool::new(Memory::physical()));
+        Ok(Self { roster, default_lane, memory, pinned, backend })
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.default_lane.drain(Arc::clone(&self.backend));
+    }
+}
+
+impl Device {
+    /// A device that is not opened by name, such as a connection. It closes once its handles,
+    /// streams and buffers are dropped and its work has ended.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the back end returns when asked for its default queue.
+    pub fn from_backend(name: impl Into<String>, backend: impl Backend) -> Result<Self> {
+        Ok(Self(Handle::Counted(Arc::new(Inner::new(name.into(), Arc::new(backend))?))))
+    }
+
+    pub(crate) fn lasting(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
+        Ok(Self(Handle::Lasting(Box::leak(Box::new(Inner::new(name, backend)?)))))
+    }
+
+    pub(crate) fn inner(&self) -> &Inner {
+        &self.0
+    }
+
+    pub(crate) fn backend<B: Backend>(&self) -> Option<&B> {
+        (&*self.0.backend as &dyn Any).downcast_ref()
+    }
+
+    /// Refuses `what`, which is on `other`, unless that is this device.
+    pub(crate) fn check_same(&self, other: &Self, what: impl fmt::Display) -> Result<()> {
+        if self == other {
+            return Ok(());
+        }
+        let (what, expected, found) = (what.to_string(), self.to_string(), other.to_string());
+        Err(Error::DeviceMismatch { what, expected, found })
+    }
+
+    /// What kernels and programs are compiled to for this device.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if the device takes no code.
+    pub fn target(&self) -> Result<Target> {
+        let none = || Error::unsupported(format!("compiled code: {self} has no target"));
+        self.0.backend.target().ok_or_else(none)
+    }
+
+    /// The end of the work queued so far on all of this device's streams that the crate knows,
+    /// dropped ones included.
+    pub fn completed(&self) -> Completion {
+        Completion::all(self.0.roster.lanes().iter().map(|lane| lane.completed()).collect())
+    }
+
+    /// Whether the work queued so far has finished. See [`Completion::query`].
+    pub fn query(&self) -> Result<bool> {
+        self.completed().query()
+    }
+
+    /// Blocks until the work queued so far has finished. See [`Completion::synchronize`].
+    pub fn synchronize(&self) -> Result<()> {
+        self.completed().synchronize()
+    }
+
+    /// How much of the device's own memory is in use.
+    pub fn memory_stats(&self) -> MemoryStats {
+        self.0.memory.stats()
+    }
+
+    /// How much pinned host memory is in use, by pinned buffers and by copies in flight.
+    pub fn pinned_stats(&self) -> MemoryStats {
+        self.0.pinned.stats()
+    }
+
+    /// Limits the device memory that the crate reserves from now on. The limit starts as the
+    /// device's capacity, which on the CPU is the machine's physical memory.
+    pub fn set_memory_limit(&self, bytes: usize) {
+        self.0.memory.set_limit(bytes);
+    }
+
+    /// Gives dropped buffers, pinned memory and dropped kernels back to the system, once the work
+    /// queued so far has ended.
+    ///
+    /// On CUDA this stalls every thread's launches until running kernels end, so call it when the
+    /// device is quiet.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. Once started, it finishes even if the future is dropped.
+    pub async fn trim(&self) -> Result<()> {
+        let (device, finish) = (self.clone(), self.0.backend.trim());
+        let mut pending = self.0.memory.pending_uses();
+        pending.extend(self.0.pinned.pending_uses());
+        pending.extend(self.0.roster.lanes().iter().map(|lane| lane.last()));
+        offload::run(move || {
+            pending.iter().for_each(|place| place.block_until_passed());
+            drop((device.0.memory.drain_idle(), device.0.pinned.drain_idle()));
+            device.0.roster.note(finish())
+        })
+        .await
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.inner(), other.inner())
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::ptr::hash(self.inner(), state);
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.roster.device)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

@@ -1,0 +1,268 @@
+//! Memory that has been dropped, kept with the work that may still use it.
+//!
+//! Dropping a buffer only files its block here, and the block's next owner is ordered behind that
+//! work. So a drop makes no driver call, holds up no stream, and is safe during a capture.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::lane::Lane;
+use crate::backend::Memory;
+use crate::completion::Place;
+use crate::error::{Error, Result};
+
+/// How many of a stream's blocks may be busy on other streams before it waits for one of them
+/// rather than take more memory.
+const RUN_AHEAD: usize = 3;
+/// How many blocks of a suitable size are considered.
+const CANDIDATES: usize = 32;
+/// Spare memory up to this size, or up to the peak in use, is not given back to make room.
+const SLACK: usize = 64 << 20;
+
+/// How much memory of one kind a device has handed out, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// The sizes of all live buffers.
+    pub in_use: usize,
+    /// The most that has been in use at once.
+    pub peak: usize,
+    /// All that is held: live buffers, rounded up, and dropped ones kept for reuse.
+    pub reserved: usize,
+    /// The most that may be reserved.
+    pub limit: usize,
+}
+
+pub(crate) struct Block {
+    pub(crate) memory: Memory,
+    pub(crate) size: usize,
+    /// The id of the lane that last took it.
+    pub(crate) home: u64,
+    /// Work of earlier owners that may not have passed.
+    pub(crate) uses: SmallVec<[Place; 2]>,
+}
+
+impl Block {
+    fn is_idle(&self) -> bool {
+        self.uses.iter().all(Place::has_passed)
+    }
+
+    /// Whether `lane` can use it without waiting for another stream.
+    fn suits(&self, lane: &Lane) -> bool {
+        self.uses.iter().all(|place| place.has_passed() || place.is_on(&lane.timeline))
+    }
+
+    /// Frees it once its uses have passed.
+    pub(crate) fn release(mut self) {
+        match self.uses.pop() {
+            Some(place) => place.after(|| self.release()),
+            None => crate::offload::spawn(|| drop(self)),
+        }
+    }
+}
+
+/// Who touches a block first.
+#[derive(Clone, Copy)]
+pub(crate) enum Taker<'a> {
+    Host,
+    Stream(&'a Lane),
+}
+
+/// Room that has been made for a new block. It is given back unless `fill` is called.
+pub(crate) struct Vacancy<'a> {
+    pool: &'a Pool,
+    pub(crate) size: usize,
+    /// No longer counted. The taker must free them, in stream order before it allocates.
+    pub(crate) evicted: Vec<Block>,
+}
+
+impl Vacancy<'_> {
+    pub(crate) fn fill(mut self, memory: Memory, home: u64) -> Block {
+        Block { memory, size: std::mem::take(&mut self.size), home, uses: SmallVec::new() }
+    }
+}
+
+impl Drop for Vacancy<'_> {
+    fn drop(&mut self) {
+        self.pool.state.lock().stats.reserved -= self.size;
+        self.evicted.drain(..).for_each(Block::release);
+    }
+}
+
+/// By size, and the most recently dropped first.
+type Key = (usize, Reverse<u64>);
+
+pub(crate) struct Pool {
+    /// Never held while asking a device, whose answer may drop buffers.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    spare: BTreeMap<Key, Block>,
+    spare_bytes: usize,
+    drops: u64,
+    stats: MemoryStats,
+}
+
+/// Rounds up by at most an eighth, or 2 MiB, so that similar sizes share blocks.
+fn class(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).clamp(256, 2 << 20))
+}
+
+impl Pool {
+    pub(crate) fn new(limit: usize) -> Self {
+        let stats = MemoryStats { limit, ..MemoryStats::default() };
+        Self { state: Mutex::new(State { stats, ..State::default() }) }
+    }
+
+    pub(crate) fn stats(&self) -> MemoryStats {
+        self.state.lock().stats
+    }
+
+    pub(crate) fn set_limit(&self, limit: usize) {
+        self.state.lock().stats.limit = limit;
+    }
+
+    /// Counts `bytes` as in use, unless that alone passes the limit.
+    pub(crate) fn admit(&self, bytes: usize) -> Result<()> {
+        let stats = &mut self.state.lock().stats;
+        if stats.in_use.saturating_add(bytes) > stats.limit {
+            return Err(over_limit(bytes, stats.in_use, stats.limit));
+        }
+        stats.in_use += bytes;
+        stats.peak = stats.peak.max(stats.in_use);
+        Ok(())
+    }
+
+    /// Counts a block from elsewhere as reserved, or one that leaves for good as gone.
+    pub(crate) fn transfer(&self, gained: usize, lost: usize) {
+        let stats = &mut self.state.lock().stats;
+        stats.reserved = stats.reserved + gained - lost;
+    }
+
+    /// Takes `bytes` out of use, and keeps their block.
+    pub(crate) fn put(&self, bytes: usize, block: Option<Block>) {
+        let mut state = self.state.lock();
+        state.stats.in_use -= bytes;
+        if let Some(block) = block {
+            state.drops += 1;
+            state.spare_bytes += block.size;
+            let key = (block.size, Reverse(state.drops));
+            state.spare.insert(key, block);
+        }
+    }
+
+    /// A spare block of at least `bytes`. One for the host is idle.
+    pub(crate) fn take(&self, bytes: usize, taker: Taker<'_>) -> Option<Block> {
+        let suits = |block: &Block| match taker {
+            Taker::Host => block.is_idle(),
+            Taker::Stream(lane) => block.suits(lane),
+        };
+        let mut state = self.state.lock();
+        let found = state.candidates(bytes).find(|(_, block)| suits(block)).map(|(key, _)| *key);
+        if let Some(key) = found {
+            return state.remove(key);
+        }
+        let uses = state.candidates(bytes).flat_map(|(_, block)| block.uses.iter().cloned());
+        let uses: Vec<_> = uses.collect();
+        drop(state);
+        uses.iter().for_each(|place| _ = place.query());
+
+        let mut state = self.state.lock();
+        let found = state.candidates(bytes).find(|(_, block)| suits(block)).or_else(|| {
+            let Taker::Stream(lane) = taker else { return None };
+            state.candidates(bytes).filter(|(_, block)| block.home == lane.id).nth(RUN_AHEAD - 1)
+        });
+        let key = *found?.0;
+        state.remove(key)
+    }
+
+    /// Makes room for a new block of at least `bytes`. Spare blocks are evicted only for a `lane`,
+    /// and with `squeeze` all of them are.
+    pub(crate) fn vacate(
+        &self,
+        bytes: usize,
+        lane: Option<&Lane>,
+        squeeze: bool,
+    ) -> Result<Vacancy<'_>> {
+        let mut state = self.state.lock();
+        let MemoryStats { reserved, limit, peak, .. } = state.stats;
+        let kept = reserved - if lane.is_some() { state.spare_bytes } else { 0 };
+        let fits = |size: &usize| kept.saturating_add(*size) <= limit;
+        let sizes = [class(bytes), bytes.max(1)];
+        let size = sizes.into_iter().find(fits).ok_or_else(|| over_limit(bytes, kept, limit))?;
+
+        let mut evicted = Vec::new();
+        let over = |state: &State| squeeze || state.stats.reserved + size > limit;
+        let bloated = |state: &State| over(state) || state.spare_bytes > peak.max(SLACK);
+        if let Some(lane) = lane.filter(|_| bloated(&state)) {
+            // The largest first, and those that need no wait before those that do.
+            let mut keys: Vec<_> = state.spare.iter().map(|(k, b)| (b.suits(lane), *k)).collect();
+            keys.sort_unstable();
+            for (suits, key) in keys.into_iter().rev() {
+                if over(&state) || (suits && bloated(&state)) {
+                    evicted.extend(state.remove(key));
+                    state.stats.reserved -= key.0;
+                }
+            }
+        }
+        state.stats.reserved += size;
+        Ok(Vacancy { pool: self, size, evicted })
+    }
+
+    /// Something to wait for, if busy spare blocks add up to more than `bytes`.
+    pub(crate) fn backlog(&self, bytes: usize) -> Option<Place> {
+        let state = self.state.lock();
+        if state.spare_bytes <= bytes {
+            return None;
+        }
+        let busy = state.spare.iter().filter(|(_, block)| !block.is_idle());
+        let (_, oldest) = busy.clone().max_by_key(|(key, _)| key.1)?;
+        let total: usize = busy.map(|(_, block)| block.size).sum();
+        oldest.uses.iter().find(|place| total > bytes && !place.has_passed()).cloned()
+    }
+
+    /// Gives up the spare blocks that are idle.
+    pub(crate) fn drain_idle(&self) -> Vec<Block> {
+        let mut state = self.state.lock();
+        let idle = state.spare.iter().filter(|(_, block)| block.is_idle()).map(|(key, _)| *key);
+        let idle: Vec<_> = idle.collect();
+        state.stats.reserved -= idle.iter().map(|key| key.0).sum::<usize>();
+        idle.into_iter().filter_map(|key| state.remove(key)).collect()
+    }
+
+    /// The work that spare blocks are still waiting for.
+    pub(crate) fn pending_uses(&self) -> Vec<Place> {
+        let state = self.state.lock();
+        let uses = state.spare.values().flat_map(|block| &block.uses);
+        uses.filter(|place| !place.has_passed()).cloned().collect()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.state.get_mut().spare).into_values().for_each(Block::release);
+    }
+}
+
+impl State {
+    fn candidates(&self, bytes: usize) -> impl Iterator<Item = (&Key, &Block)> {
+        let largest = class(bytes).saturating_add(bytes / 2);
+        self.spare.range((bytes, Reverse(u64::MAX))..=(largest, Reverse(0))).take(CANDIDATES)
+    }
+
+    fn remove(&mut self, key: Key) -> Option<Block> {
+        let mut block = self.spare.remove(&key)?;
+        self.spare_bytes -= block.size;
+        block.uses.retain(|place| !place.has_passed());
+        Some(block)
+    }
+}
+
+fn over_limit(requested: usize, held: usize, limit: usize) -> Error {
+    Error::OutOfMemory { requested, reason: format!("{held} are held, and the limit is {limit}") }
+}

@@ -1,0 +1,172 @@
+//! Finding devices by name.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::str::FromStr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::Device;
+use crate::backend::Backend;
+use crate::backend::cpu::{self, Cpu};
+use crate::backend::cuda::{self, Gpu};
+use crate::error::{Error, Result};
+
+const VARIABLE: &str = "GPU_FUTURES_DEVICE";
+
+struct DeviceType {
+    open: Box<dyn Fn(usize) -> Result<Arc<dyn Backend>> + Send + Sync>,
+    /// Held while a device of this type opens, so that it opens once.
+    opening: Mutex<()>,
+    opened: Mutex<HashMap<usize, Device>>,
+}
+
+impl DeviceType {
+    fn new<B: Backend>(open: impl Fn(usize) -> Result<B> + Send + Sync + 'static) -> Arc<Self> {
+        let open = Box::new(move |index| Ok(Arc::new(open(index)?) as Arc<dyn Backend>));
+        Arc::new(Self { open, opening: Mutex::default(), opened: Mutex::default() })
+    }
+
+    fn device(&self, name: &str, index: usize) -> Result<Device> {
+        let opened = || self.opened.lock().get(&index).cloned();
+        if let Some(device) = opened() {
+            return Ok(device);
+        }
+        let _opening = self.opening.lock();
+        if let Some(device) = opened() {
+            return Ok(device);
+        }
+        let device = Device::lasting(format!("{name}:{index}"), (self.open)(index)?)?;
+        self.opened.lock().insert(index, device.clone());
+        Ok(device)
+    }
+}
+
+static TYPES: LazyLock<Mutex<BTreeMap<String, Arc<DeviceType>>>> = LazyLock::new(|| {
+    let cpu = DeviceType::new(|index| match index < cpu::COUNT {
+        true => Ok(Cpu::default()),
+        false => Err(Error::DeviceUnavailable {
+            device: format!("cpu:{index}"),
+            reason: format!("the CPU devices are cpu:0 to cpu:{}", cpu::COUNT - 1),
+        }),
+    });
+    Mutex::new([("cpu".to_owned(), cpu), ("cuda".to_owned(), DeviceType::new(Gpu::open))].into())
+});
+
+fn canonical(name: &str) -> String {
+    let name = name.trim().to_ascii_lowercase();
+    if name == "gpu" { "cuda".to_owned() } else { name }
+}
+
+impl Device {
+    /// Opens `cuda:N` (also `gpu:N`), `cpu:N` for N in 0..8, or a device of a
+    /// [registered](Self::register) type. No index means 0. Case and spaces do not matter.
+    ///
+    /// The first opening of a GPU blocks: it starts the driver, loads the built-in kernels and
+    /// creates a pool of streams, so that later calls need not.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownDevice`], [`Error::DeviceUnavailable`], or [`Error::LibraryMissing`]
+    /// without a driver. It never falls back to another device.
+    pub fn open(name: &str) -> Result<Self> {
+        let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
+        let kind = canonical(kind);
+        let found = TYPES.lock().get(&kind).cloned();
+        match found.zip(index.trim().parse().ok()) {
+            Some((found, index)) => found.device(&kind, index),
+            None => Err(Error::UnknownDevice { name: name.to_owned(), known: Self::types() }),
+        }
+    }
+
+    /// The device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU, else
+    /// `cpu:0`. Why no GPU was used is logged through `tracing`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`open`](Self::open), only if the variable is set.
+    pub fn best() -> Result<Self> {
+        static FOUND: OnceLock<Result<Device>> = OnceLock::new();
+
+        let named = std::env::var_os(VARIABLE).unwrap_or_default();
+        let named = named.to_string_lossy();
+        if !named.trim().is_empty() {
+            return Self::open(&named);
+        }
+        let find = || {
+            let passed_over = |error: &Error| tracing::info!(%error, "passing over CUDA");
+            (0..cuda::count().inspect_err(passed_over).unwrap_or(0))
+                .find_map(|index| {
+                    Self::open(&format!("cuda:{index}")).inspect_err(passed_over).ok()
+                })
+                .map_or_else(|| Self::open("cpu:0"), Ok)
+        };
+        FOUND.get_or_init(find).clone()
+    }
+
+    /// Adds a device type, so that `Device::open("name:N")` calls `open(N)`, once for each N
+    /// that succeeds.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the name is taken, or is not made of ASCII letters, digits, `_`
+    /// and `-`.
+    pub fn register<B: Backend>(
+        name: &str,
+        open: impl Fn(usize) -> Result<B> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let refuse = |why| Err(Error::invalid("device type", format!("{name:?} {why}")));
+        let key = canonical(name);
+        if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
+            return refuse("must be made of ASCII letters, digits, `_` and `-`");
+        }
+        let mut types = TYPES.lock();
+        if types.contains_key(&key) {
+            return refuse("is registered already");
+        }
+        types.insert(key, DeviceType::new(open));
+        Ok(())
+    }
+
+    /// The names of all device types, built-in and registered, in alphabetical order.
+    pub fn types() -> Vec<String> {
+        TYPES.lock().keys().cloned().collect()
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::open(name)
+    }
+}
+
+static DEFAULT: Mutex<Option<Device>> = Mutex::new(None);
+/// Counts the changes of `DEFAULT`, so that a thread can trust its copy without the lock.
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+
+/// Makes `device` the current device wherever no scope, guard or setter says otherwise. Until
+/// this is called, that is [`Device::best`].
+pub fn set_default_device(device: &Device) {
+    let replaced = DEFAULT.lock().replace(device.clone());
+    GENERATION.fetch_add(1, Release);
+    drop(replaced);
+}
+
+pub(crate) fn default_device() -> Result<Device> {
+    thread_local!(static SEEN: RefCell<Option<(u64, Device)>> = const { RefCell::new(None) });
+
+    let generation = GENERATION.load(Acquire);
+    let seen = SEEN.try_with(|seen| seen.borrow().clone().filter(|seen| seen.0 == generation));
+    if let Ok(Some((_, device))) = seen {
+        return Ok(device);
+    }
+    let chosen = DEFAULT.lock().clone();
+    let device = chosen.map_or_else(Device::best, Ok)?;
+    let _ = SEEN.try_with(|seen| seen.replace(Some((generation, device.clone()))));
+    Ok(device)
+}

@@ -1,0 +1,264 @@
+//! The crate's one error type.
+
+use std::any::Any;
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Everything that can go wrong.
+///
+/// Only [`DeviceLost`](Self::DeviceLost) and [`Fault`](Self::Fault) outlast the call that returns
+/// them. After any other error the device, its streams and its buffers are as usable as before.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The text does not name a device.
+    #[error("unknown device {name:?}: write TYPE or TYPE:INDEX, with one of the types {}", known.join(", "))]
+    UnknownDevice {
+        /// The text as it was given.
+        name: String,
+        /// The device types that exist.
+        known: Vec<String>,
+    },
+
+    /// The name is well formed, but that device cannot be used here.
+    #[error("{device} is not available: {reason}")]
+    DeviceUnavailable {
+        /// The device that was asked for.
+        device: String,
+        /// Why it cannot be used.
+        reason: String,
+    },
+
+    /// A shared library is not installed, or is too old.
+    #[error("cannot use {library}: {reason}")]
+    LibraryMissing {
+        /// The CUDA driver, NVRTC or cuBLAS.
+        library: &'static str,
+        /// What is wrong, and what to install.
+        reason: String,
+    },
+
+    /// One call to a driver failed.
+    #[error("{call} failed with code {code}: {message}")]
+    Driver {
+        /// The function that was called.
+        call: &'static str,
+        /// The driver's own code.
+        code: u32,
+        /// The driver's description of the code.
+        message: String,
+    },
+
+    /// The device has failed for good, with all of its streams.
+    #[error("the device is lost: {message}")]
+    DeviceLost {
+        /// The driver's own code, if a driver reported the loss.
+        code: Option<u32>,
+        /// What happened.
+        message: String,
+    },
+
+    /// Work failed on this stream, or on a stream that it waited for.
+    #[error("the stream has faulted and its later work is void; use a new stream: {message}")]
+    Fault {
+        /// The message of the kernel's panic.
+        message: String,
+    },
+
+    /// A host function panicked. Its stream carries on.
+    #[error("the host function panicked: {message}")]
+    HostPanic {
+        /// The message of the panic.
+        message: String,
+    },
+
+    /// Another library's call failed or panicked.
+    #[error("the foreign call failed: {message}")]
+    Foreign {
+        /// Its error, or the message of its panic.
+        message: String,
+    },
+
+    /// An event has not completed yet.
+    #[error("the event has not completed yet; await it first")]
+    NotReady,
+
+    /// An event was never recorded.
+    #[error("the event was never recorded; call `record` first")]
+    NotRecorded,
+
+    /// An event was made without timing.
+    #[error("the event keeps no time; create it with `Event::timed`")]
+    TimingDisabled,
+
+    /// Two things that must share a device do not.
+    #[error("{what} is on {found}, but must be on {expected}")]
+    DeviceMismatch {
+        /// The thing that is in the wrong place.
+        what: String,
+        /// The device that it should be on.
+        expected: String,
+        /// The device that it is on.
+        found: String,
+    },
+
+    /// A setter was called in a spawned task that has neither a scope nor a guard.
+    #[error("nothing would undo this setting; run the task in `Stream::scope`, or hold a guard")]
+    NoScope,
+
+    /// CUDA C did not compile.
+    #[error("kernel {kernel:?} did not compile:\n{log}")]
+    Compile {
+        /// The kernel's name.
+        kernel: String,
+        /// The compiler's log.
+        log: String,
+    },
+
+    /// The code has no kernel of that name.
+    #[error(
+        "no entry point {kernel:?}; check the spelling, and declare it `extern \"C\" __global__`"
+    )]
+    EntryNotFound {
+        /// The kernel's name.
+        kernel: String,
+    },
+
+    /// The kernel has no code that this device can run.
+    #[error("kernel {kernel:?} has no body for this device; give it {needs}")]
+    NoBody {
+        /// The kernel's name.
+        kernel: String,
+        /// What the device could run.
+        needs: &'static str,
+    },
+
+    /// A launch's arguments do not match the kernel's parameters.
+    #[error("wrong arguments for kernel {kernel:?}: {reason}")]
+    Arguments {
+        /// The kernel's name.
+        kernel: String,
+        /// Which argument is wrong, and how.
+        reason: String,
+    },
+
+    /// A launch's grid, block or shared memory is past the device's limits.
+    #[error("cannot launch kernel {kernel:?}: {reason}")]
+    LaunchShape {
+        /// The kernel's name.
+        kernel: String,
+        /// Which limit was passed.
+        reason: String,
+    },
+
+    /// There is not enough memory for an allocation.
+    #[error(
+        "out of memory: cannot allocate {requested} bytes ({reason}); drop buffers or ask for less"
+    )]
+    OutOfMemory {
+        /// The size of the allocation in bytes.
+        requested: usize,
+        /// Who refused it.
+        reason: String,
+    },
+
+    /// A length is too large to count in bytes.
+    #[error("{len} elements of {element_size} bytes overflow the address space")]
+    SizeOverflow {
+        /// The number of elements.
+        len: usize,
+        /// The size of one element in bytes.
+        element_size: usize,
+    },
+
+    /// Two lengths that must be equal are not.
+    #[error("{what} has {found} elements, but must have {expected}")]
+    LengthMismatch {
+        /// The operand of the wrong length.
+        what: String,
+        /// The length that it should have.
+        expected: usize,
+        /// The length that it has.
+        found: usize,
+    },
+
+    /// A range does not lie within its buffer.
+    #[error("the range {start}..{end} does not lie within a buffer of {len} elements")]
+    OutOfRange {
+        /// The range's first index.
+        start: usize,
+        /// The index after the range's last.
+        end: usize,
+        /// The buffer's length.
+        len: usize,
+    },
+
+    /// A value makes no sense, or is past a stated limit.
+    #[error("invalid {what}: {reason}")]
+    Invalid {
+        /// The kind of value.
+        what: &'static str,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// The device cannot do this.
+    #[error("this device does not support {what}")]
+    Unsupported {
+        /// The missing ability.
+        what: String,
+    },
+
+    /// Graph capture forbids this.
+    #[error("cannot {what}; do it before or after the capture")]
+    Capture {
+        /// What was attempted.
+        what: &'static str,
+    },
+}
+
+impl Error {
+    /// The driver's own code, for errors that came from a driver.
+    pub fn code(&self) -> Option<u32> {
+        match self {
+            Self::Driver { code, .. } => Some(*code),
+            Self::DeviceLost { code, .. } => *code,
+            _ => None,
+        }
+    }
+
+    /// Builds [`Error::Unsupported`].
+    pub fn unsupported(what: impl Into<String>) -> Self {
+        Self::Unsupported { what: what.into() }
+    }
+
+    pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
+        Self::Invalid { what, reason: reason.into() }
+    }
+
+    pub(crate) fn check_len(what: &str, expected: usize, found: usize) -> Result<()> {
+        if expected == found {
+            return Ok(());
+        }
+        Err(Self::LengthMismatch { what: what.to_owned(), expected, found })
+    }
+}
+
+/// Runs `f`, and turns a panic into its message.
+pub(crate) fn catch_panic<T>(f: impl FnOnce() -> T) -> Result<T, String> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(f)).map_err(panic_message)
+}
+
+fn panic_message(payload: Box<dyn Any + Send>) -> String {
+    let payload = match payload.downcast::<String>() {
+        Ok(message) => return *message,
+        Err(payload) => payload,
+    };
+    if let Some(message) = payload.downcast_ref::<&str>() {
+        return (*message).to_owned();
+    }
+    // The destructor of an unknown payload may panic in turn.
+    let _ = catch_panic(|| drop(payload));
+    "a panic without a message".to_owned()
+}

@@ -1,0 +1,290 @@
+//! Events: points in a stream's work that can be awaited, waited for and timed.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+
+use parking_lot::Mutex;
+
+use crate::backend::Opaque;
+use crate::completion::{Completion, Place, WaitMode};
+use crate::context::current_stream;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::stream::Stream;
+
+/// A point in a stream's work, which is itself a future.
+///
+/// Clones are the same event: recording one moves them all. An event that was never recorded is
+/// complete.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Event, Result};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let (start, mut end) = (Event::timed(), Event::timed());
+/// start.record()?;
+/// let _ones = Buffer::full(1 << 20, 1.0f32)?;
+/// end.record()?;
+/// (&mut end).await?;
+/// println!("{} ms", start.elapsed_ms(&end)?);
+/// # Ok(()) }
+/// ```
+///
+/// A poll latches onto the latest record. The handle lets go of it when it is ready, or when
+/// this same handle records again. Clones start unlatched.
+///
+/// # Cancel safety
+///
+/// Dropping or leaking an event ends the wait, not the work.
+pub struct Event {
+    shared: Arc<Shared>,
+    latch: Option<Completion>,
+    /// This handle has recorded since it latched.
+    moved: AtomicBool,
+}
+
+struct Shared {
+    timing: bool,
+    mode: Option<WaitMode>,
+    device: OnceLock<Device>,
+    latest: Mutex<Option<Record>>,
+}
+
+#[derive(Clone)]
+struct Record {
+    place: Place,
+    mode: WaitMode,
+    time: Option<Opaque>,
+}
+
+impl Record {
+    fn completion(&self) -> Completion {
+        Completion::new(self.place.clone(), self.mode)
+    }
+}
+
+impl Event {
+    /// An event without timing, which costs the device nothing.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// An event that notes the device's time. On CUDA that lessens the overlap between streams.
+    pub fn timed() -> Self {
+        Self::builder().timing(true).build()
+    }
+
+    /// Starts on an event with a device, timing or a wait mode.
+    pub fn builder() -> EventBuilder {
+        EventBuilder::default()
+    }
+
+    /// The device that the event was given, or first recorded on.
+    pub fn device(&self) -> Option<&Device> {
+        self.shared.device.get()
+    }
+
+    /// Moves the event to the end of the work queued so far on the current stream.
+    ///
+    /// # Errors
+    ///
+    /// As [`record_on`](Self::record_on).
+    pub fn record(&self) -> Result<()> {
+        self.record_on(&current_stream()?)
+    }
+
+    /// Moves the event to the end of the work queued so far on `stream`. Completions taken
+    /// earlier, and streams that already wait for the event, stay where they are.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::DeviceMismatch`] if the event belongs to another device.
+    pub fn record_on(&self, stream: &Stream) -> Result<()> {
+        let Shared { timing, mode, device, latest } = &*self.shared;
+        let device = device.get_or_init(|| stream.device().clone());
+        device.check_same(stream.device(), "the stream that records the event")?;
+
+        let (lane, mode) = (stream.lane(), mode.unwrap_or(stream.wait_mode()));
+        let needs_callback = mode == WaitMode::Callback && stream.wait_mode() != mode;
+        let record = if *timing || needs_callback {
+            let mut submission = lane.begin()?;
+            let time = timing.then(|| submission.queue(|queue| queue.timestamp())).transpose()?;
+            if needs_callback {
+                submission.ring();
+            }
+            Record { place: submission.finish(), mode, time }
+        } else {
+            Record { place: lane.end()?, mode, time: None }
+        };
+        let replaced = latest.lock().replace(record);
+        drop(replaced);
+        self.moved.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn latest(&self) -> Option<Record> {
+        self.shared.latest.lock().clone()
+    }
+
+    /// The latest record as of this call. Recording again does not move it.
+    pub fn completed(&self) -> Completion {
+        self.latest().map_or(Completion::ready(Ok(())), |record| record.completion())
+    }
+
+    /// Whether the latest record has completed. See [`Completion::query`].
+    pub fn query(&self) -> Result<bool> {
+        self.completed().query()
+    }
+
+    /// Blocks until the latest record has completed. See [`Completion::synchronize`].
+    pub fn synchronize(&self) -> Result<()> {
+        self.completed().synchronize()
+    }
+
+    /// The device's time from this event to `end` in milliseconds, which is negative if `end`
+    /// came first. Never blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::TimingDisabled`], [`Error::NotRecorded`] or [`Error::DeviceMismatch`], and only
+    /// then [`Error::NotReady`] while either event is pending.
+    pub fn elapsed_ms(&self, end: &Event) -> Result<f32> {
+        self.interval(end)?.elapsed_ms()
+    }
+
+    /// Like [`elapsed_ms`](Self::elapsed_ms), but waits for both events.
+    ///
+    /// # Cancel safety
+    ///
+    /// It times the records that are the latest at this call. Dropping it ends only the wait.
+    pub fn await_elapsed_ms(&self, end: &Event) -> impl Future<Output = Result<f32>> + use<> {
+        let interval = self.interval(end);
+        async move {
+            let interval = interval?;
+            for (completion, _) in &interval.ends {
+                completion.clone().await?;
+            }
+            interval.elapsed_ms()
+        }
+    }
+
+    fn interval(&self, end: &Event) -> Result<Interval> {
+        let resolve = |event: &Event| {
+            if !event.shared.timing {
+                return Err(Error::TimingDisabled);
+            }
+            let (record, device) = event.latest().zip(event.device()).ok_or(Error::NotRecorded)?;
+            let completion = record.completion();
+            Ok((device.clone(), (completion, record.time.ok_or(Error::TimingDisabled)?)))
+        };
+        let ((device, start), (other, end)) = (resolve(self)?, resolve(end)?);
+        device.check_same(&other, "the end event")?;
+        Ok(Interval { device, ends: [start, end] })
+    }
+}
+
+struct Interval {
+    device: Device,
+    ends: [(Completion, Opaque); 2],
+}
+
+impl Interval {
+    fn elapsed_ms(&self) -> Result<f32> {
+        let [(first, start), (second, end)] = &self.ends;
+        if !(first.query()? & second.query()?) {
+            return Err(Error::NotReady);
+        }
+        let inner = self.device.inner();
+        inner.roster.note(inner.backend.elapsed_ms(start, end))
+    }
+}
+
+impl Stream {
+    /// Records a new event without timing on this stream.
+    pub fn record_event(&self) -> Result<Event> {
+        let event = Event::new();
+        event.record_on(self)?;
+        Ok(event)
+    }
+
+    /// Makes later work on this stream wait for the event's latest record. The caller does not
+    /// wait, and the event may be on any device.
+    ///
+    /// If the work before the event fails, this stream faults too.
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        event.latest().map_or(Ok(()), |record| self.wait_place(&record.place))
+    }
+}
+
+impl Future for Event {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let moved = std::mem::take(self.moved.get_mut());
+        let mut latch = self.latch.take().filter(|_| !moved).unwrap_or_else(|| self.completed());
+        let poll = Pin::new(&mut latch).poll(cx);
+        self.latch = poll.is_pending().then_some(latch);
+        poll
+    }
+}
+
+impl Clone for Event {
+    fn clone(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), latch: None, moved: AtomicBool::new(false) }
+    }
+}
+
+impl Default for Event {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("device", &self.device())
+            .field("timing", &self.shared.timing)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The settings of new events. See [`Event::builder`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct EventBuilder {
+    device: Option<Device>,
+    timing: bool,
+    mode: Option<WaitMode>,
+}
+
+impl EventBuilder {
+    /// Ties the event to `device`. Otherwise its first record does.
+    pub fn device(mut self, device: &Device) -> Self {
+        self.device = Some(device.clone());
+        self
+    }
+
+    /// Sets whether the event notes the device's time.
+    pub fn timing(mut self, timing: bool) -> Self {
+        self.timing = timing;
+        self
+    }
+
+    /// Sets how tasks wait for the event. Otherwise they wait as for the stream that recorded it.
+    pub fn wait_mode(mut self, mode: WaitMode) -> Self {
+        self.mode = Some(mode);
+        self
+    }
+
+    /// Creates an event.
+    pub fn build(&self) -> Event {
+        let device = self.device.clone().map_or_else(Default::default, Into::into);
+        let shared =
+            Shared { timing: self.timing, mode: self.mode, device, latest: Mutex::default() };
+        Event { shared: Arc::new(shared), latch: None, moved: AtomicBool::new(false) }
+    }
+}

@@ -1,0 +1,132 @@
+//! Memory on a device.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::allocation::Allocation;
+use super::{Readable, View, ViewMut, Writable, copy, staging};
+use crate::context::current_stream;
+use crate::element::{Element, byte_len};
+use crate::error::Result;
+use crate::stream::Stream;
+
+/// Elements in a device's memory.
+///
+/// A buffer knows its last write and each stream's last read, so it can be used on any stream:
+/// the device waits where it must, and the caller never does. It may be dropped while work still
+/// uses it.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Result};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let mut buffer = Buffer::from_slice(&[1, 2, 3, 4]).await?;
+/// buffer.view_mut(1..3)?.fill(0)?;
+/// assert_eq!(buffer.to_vec().await?, [1, 0, 0, 4]);
+/// # Ok(()) }
+/// ```
+///
+/// Work reads through `&` and writes through `&mut`, so it cannot alias a buffer that it writes:
+///
+/// ```compile_fail,E0502
+/// # fn f(mut buffer: gpu_futures::Buffer<u8>) -> gpu_futures::Result<()> {
+/// buffer.copy_from(&buffer)?;
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0502
+/// # fn f(mut buffer: gpu_futures::Buffer<u8>) -> gpu_futures::Result<()> {
+/// let from = buffer.view(0..4)?;
+/// buffer.view_mut(2..6)?.copy_from(&from)?;
+/// # Ok(()) }
+/// ```
+///
+/// ```compile_fail,E0502
+/// # async fn f(mut buffer: gpu_futures::Buffer<u8>) -> gpu_futures::Result<()> {
+/// let download = buffer.to_vec();
+/// buffer.fill(1)?;
+/// download.await?;
+/// # Ok(()) }
+/// ```
+pub struct Buffer<T> {
+    pub(crate) allocation: Arc<Allocation>,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Element> Buffer<T> {
+    /// `allocation` has room for `len` elements, and no other handle.
+    pub(crate) fn from_allocation(allocation: Arc<Allocation>, len: usize) -> Self {
+        Self { allocation, len, element: PhantomData }
+    }
+
+    /// Its contents are whatever an earlier buffer left, so the caller must overwrite them.
+    pub(crate) fn stale(stream: &Stream, len: usize) -> Result<Self> {
+        Ok(Self::from_allocation(Allocation::on_device(stream, byte_len::<T>(len)?)?, len))
+    }
+
+    /// `len` zeros, made on the current stream. Returns at once.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) or
+    /// [`Error::SizeOverflow`](crate::Error::SizeOverflow).
+    pub fn zeros(len: usize) -> Result<Self> {
+        Self::full(len, T::default())
+    }
+
+    /// `len` copies of `value`, made on the current stream. Returns at once.
+    ///
+    /// # Errors
+    ///
+    /// As [`zeros`](Self::zeros).
+    pub fn full(len: usize, value: T) -> Result<Self> {
+        let stream = current_stream()?;
+        let mut buffer = Self::stale(&stream, len)?;
+        copy::fill(&stream, buffer.as_view_mut(), value)?;
+        Ok(buffer)
+    }
+
+    /// Uploads `values` on the current stream. It is ready once they have been read and the last
+    /// chunk is queued.
+    ///
+    /// This task reads the slice itself, a little at each poll, since a borrow cannot be lent to
+    /// another thread. For large data [`from_vec`](Self::from_vec) is faster.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. If it is dropped or leaked, the chunks already queued finish.
+    pub async fn from_slice(values: &[T]) -> Result<Self> {
+        let stream = current_stream()?;
+        stream.ready().await?;
+        let mut buffer = Self::stale(&stream, values.len())?;
+        staging::upload_slice(&stream, buffer.as_view_mut(), values).await?;
+        Ok(buffer)
+    }
+
+    /// Like [`from_slice`](Self::from_slice), but several threads share the copying.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. If it is dropped or leaked, the chunks already begun finish.
+    pub async fn from_vec(values: Vec<T>) -> Result<Self> {
+        let stream = current_stream()?;
+        stream.ready().await?;
+        let mut buffer = Self::stale(&stream, values.len())?;
+        staging::upload_vec(&stream, &mut buffer, values).await?;
+        Ok(buffer)
+    }
+}
+
+impl<T: Element> Readable for Buffer<T> {
+    type Element = T;
+
+    fn as_view(&self) -> View<'_, T> {
+        View::new(&self.allocation, self.len)
+    }
+}
+
+impl<T: Element> Writable for Buffer<T> {
+    fn as_view_mut(&mut self) -> ViewMut<'_, T> {
+        ViewMut(self.as_view())
+    }
+}

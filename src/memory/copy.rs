@@ -1,0 +1,89 @@
+//! Fills and copies of memory that the crate owns.
+
+use super::allocation::Allocation;
+use super::{View, ViewMut, runs_on_host};
+use crate::backend::{Scalar, Work};
+use crate::completion::{Completion, Place};
+use crate::device::Device;
+use crate::device::pool::Taker;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::stream::Stream;
+
+/// The size of the pieces in which a copy between devices passes through pinned memory.
+const FERRY_BYTES: usize = 8 << 20;
+
+/// `stream` is on the view's device.
+pub(super) fn fill<T: Element>(
+    stream: &Stream,
+    to: ViewMut<'_, T>,
+    value: T,
+) -> Result<Completion> {
+    let work = Work::Fill { to: to.region(), value: Scalar::new(value) };
+    // SAFETY: the view is borrowed mutably, and the value has its type.
+    unsafe { stream.submit(&work, &[to.write()]) }
+}
+
+pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
+    Error::check_len("the source of the copy", to.0.len, from.len)?;
+    let (target, source) = (to.0.allocation, from.allocation);
+    let reaches = |device: &Device, memory: &Allocation| {
+        memory.device == *device || (runs_on_host(device) && memory.is_host_memory())
+    };
+    let direct = [&target.device, &source.device]
+        .into_iter()
+        .find(|device| reaches(device, target) && reaches(device, source));
+    let Some(device) = direct else { return ferry(to, from) };
+    let stream = device.current_stream();
+    hop(&stream, to, from).map(|place| stream.lane().completion(place))
+}
+
+/// One copy, between two views of equal length that the stream's device can reach.
+pub(super) fn hop<T: Element>(
+    stream: &Stream,
+    to: ViewMut<'_, T>,
+    from: View<'_, T>,
+) -> Result<Place> {
+    assert_eq!(to.0.len, from.len);
+    let work = Work::Copy { to: to.region(), from: from.region() };
+    // SAFETY: the operands agree, and the target is borrowed mutably.
+    unsafe { stream.submit_at(&work, &[to.write(), from.read()]) }
+}
+
+/// Copies between memories that no one device reaches: down into the source's pinned memory,
+/// across on a CPU stream, and up from the target's. Each hop waits only for hops queued before
+/// it, so the copy cannot deadlock however few hardware queues there are.
+fn ferry<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
+    let (down, up) = (from.device().current_stream(), to.device().current_stream());
+    let across = match [&up, &down].into_iter().find(|stream| runs_on_host(stream.device())) {
+        Some(stream) => stream.clone(),
+        None => Stream::new(&Device::open("cpu")?)?,
+    };
+    let step = (FERRY_BYTES / size_of::<T>()).min(from.len).max(1);
+    // Two blocks a side let the hops overlap. Tracking orders their reuse.
+    let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {
+        let count = if end.is_host_memory() { 0 } else { from.len.div_ceil(step).min(2) };
+        let (bytes, taker) = (step * size_of::<T>(), Taker::Stream(stream.lane()));
+        (0..count).map(|_| Allocation::pinned_now(stream.device(), bytes, taker)).collect()
+    };
+    let (lower, upper) = (blocks(&down, from.allocation)?, blocks(&up, to.0.allocation)?);
+
+    let mut done = Completion::ready(Ok(()));
+    for (turn, start) in (0..from.len).step_by(step).enumerate() {
+        let len = step.min(from.len - start);
+        let mut source = from.narrow(start..start + len)?;
+        let target = ViewMut(to.0.narrow(start..start + len)?);
+        if let Some(block) = lower.get(turn % 2) {
+            hop(&down, ViewMut(View::new(block, len)), source)?;
+            source = View::new(block, len);
+        }
+        done = match upper.get(turn % 2) {
+            Some(block) => {
+                hop(&across, ViewMut(View::new(block, len)), source)?;
+                up.lane().completion(hop(&up, target, View::new(block, len))?)
+            }
+            None => across.lane().completion(hop(&across, target, source)?),
+        };
+    }
+    Ok(done)
+}

@@ -1,0 +1,22 @@
+//! Buffers, and the ordering that keeps streams from racing on them.
+
+pub(crate) mod allocation;
+mod buffer;
+mod copy;
+mod methods;
+mod pinned;
+mod staging;
+mod submit;
+mod view;
+
+pub use buffer::Buffer;
+pub use pinned::{PinnedBuffer, PinnedMut, PinnedRef};
+pub(crate) use submit::Use;
+pub use view::{Readable, View, ViewMut, Writable};
+
+use crate::backend::Target;
+use crate::device::Device;
+
+fn runs_on_host(device: &Device) -> bool {
+    device.inner().backend.target() == Some(Target::Host)
+}

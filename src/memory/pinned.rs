@@ -1,0 +1,187 @@
+//! Host memory that a device can reach.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::allocation::Allocation;
+use super::{Readable, View, ViewMut, Writable, staging};
+use crate::completion::{Completion, WaitMode};
+use crate::context::current_device;
+use crate::device::lane::Lane;
+use crate::device::pool::Taker;
+use crate::element::{self, Element, byte_len};
+use crate::error::Result;
+use crate::offload;
+
+/// Elements in page-locked host memory, from a pool.
+///
+/// It is the source or target of copies at the bus's full speed, and can be a kernel's argument.
+/// The host's access is awaited, so it cannot overlap the device's.
+///
+/// ```
+/// # use gpu_futures::{Buffer, PinnedBuffer, Result};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let mut host = PinnedBuffer::<u8>::zeros(3).await?;
+/// host.copy_from(&Buffer::full(3, 7)?)?;
+/// assert_eq!(*host.read().await?, [7, 7, 7]);
+/// # Ok(()) }
+/// ```
+///
+/// No work can write it while the host looks:
+///
+/// ```compile_fail,E0502
+/// # async fn f(mut host: gpu_futures::PinnedBuffer<u8>) -> gpu_futures::Result<()> {
+/// let values = host.read().await?;
+/// host.fill(1)?;
+/// assert_eq!(values[0], 0);
+/// # Ok(()) }
+/// ```
+pub struct PinnedBuffer<T> {
+    allocation: Arc<Allocation>,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Element> PinnedBuffer<T> {
+    /// `len` zeros, for the current device.
+    ///
+    /// If more than 256 MiB of dropped pinned memory is still in use by work, this waits for that
+    /// work rather than pin more.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) or
+    /// [`Error::SizeOverflow`](crate::Error::SizeOverflow).
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. If it is dropped, the memory goes to the pool.
+    pub async fn zeros(len: usize) -> Result<Self> {
+        let (device, bytes) = (current_device()?, byte_len::<T>(len)?);
+        Allocation::pinned_backlog(&device).await;
+        let zeroed = move |allocation: Arc<Allocation>| {
+            // SAFETY: the block is idle, and nobody else has it.
+            unsafe { allocation.region(T::TYPE, 0, len).slice_mut::<u8>() }.fill(0);
+            Self::from_allocation(allocation, len)
+        };
+        if bytes <= staging::INLINE {
+            return Allocation::pinned(&device, bytes).await.map(zeroed);
+        }
+        offload::run(move || Allocation::pinned_now(&device, bytes, Taker::Host).map(zeroed)).await
+    }
+
+    /// `allocation` is pinned, has room for `len` elements, and has no other handle.
+    pub(crate) fn from_allocation(allocation: Arc<Allocation>, len: usize) -> Self {
+        Self { allocation, len, element: PhantomData }
+    }
+
+    /// Waits for the work that writes this buffer, and lends its elements.
+    ///
+    /// # Errors
+    ///
+    /// The fault of that work.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. Dropping it ends only the wait.
+    pub async fn read(&self) -> Result<PinnedRef<'_, T>> {
+        let access = HostAccess::acquire(&self.allocation, false).await?;
+        // SAFETY: all writes have passed, and `&self` and `access` keep out new ones.
+        let bytes = unsafe { self.as_view().region().slice() };
+        Ok(PinnedRef { values: element::checked(bytes)?, _access: access })
+    }
+
+    /// Waits for all work that uses this buffer, and lends its elements to be changed.
+    ///
+    /// # Errors
+    ///
+    /// The fault of that work.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. Dropping it ends only the wait.
+    pub async fn write(&mut self) -> Result<PinnedMut<'_, T>> {
+        let access = HostAccess::acquire(&self.allocation, true).await?;
+        // SAFETY: all uses have passed, and `&mut self` and `access` keep out new ones.
+        let bytes = unsafe { self.as_view().region().slice_mut() };
+        element::checked::<T>(bytes)?;
+        Ok(PinnedMut { values: bytemuck::checked::cast_slice_mut::<u8, T>(bytes), _access: access })
+    }
+}
+
+/// Proof that the work which conflicts with the host's access has ended.
+struct HostAccess<'a>(PhantomData<&'a Allocation>);
+
+impl<'a> HostAccess<'a> {
+    async fn acquire(allocation: &'a Allocation, writes: bool) -> Result<Self> {
+        let mut hazards = Vec::new();
+        allocation.uses.lock().hazards(None, writes, |place, _| hazards.push(place.clone()));
+        for place in hazards {
+            let mode = Lane::of(&place).map_or(WaitMode::Poll, |lane| lane.settings.mode);
+            Completion::new(place, mode).await?;
+        }
+        Ok(Self(PhantomData))
+    }
+}
+
+/// The elements of a [`PinnedBuffer`], lent for reading.
+pub struct PinnedRef<'a, T> {
+    values: &'a [T],
+    _access: HostAccess<'a>,
+}
+
+/// The elements of a [`PinnedBuffer`], lent for writing.
+pub struct PinnedMut<'a, T> {
+    values: &'a mut [T],
+    _access: HostAccess<'a>,
+}
+
+impl<T> Deref for PinnedRef<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.values
+    }
+}
+
+impl<T> Deref for PinnedMut<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.values
+    }
+}
+
+impl<T> DerefMut for PinnedMut<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.values
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for PinnedRef<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.values.fmt(f)
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for PinnedMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.values.fmt(f)
+    }
+}
+
+impl<T: Element> Readable for PinnedBuffer<T> {
+    type Element = T;
+
+    fn as_view(&self) -> View<'_, T> {
+        View::new(&self.allocation, self.len)
+    }
+}
+
+impl<T: Element> Writable for PinnedBuffer<T> {
+    fn as_view_mut(&mut self) -> ViewMut<'_, T> {
+        ViewMut(self.as_view())
+    }
+}

@@ -1,0 +1,209 @@
+//! Copies to and from ordinary memory, in chunks through pinned blocks.
+//!
+//! The driver's own copies of ordinary memory block. Here a block belongs to its submission and
+//! never to a pending future, and the budget is each stream's own and is waited for rather than
+//! reserved. So a copy that is cancelled, leaked or stuck behind other work starves no other.
+
+use std::sync::Arc;
+
+use futures::channel::oneshot;
+use futures::{StreamExt, TryStreamExt};
+
+use super::allocation::Allocation;
+use super::copy::hop;
+use super::{Buffer, View, ViewMut};
+use crate::backend::Memory;
+use crate::completion::{Completion, Place, WaitMode};
+use crate::device::pool::Taker;
+use crate::element::{self, Element};
+use crate::error::{Error, Result};
+use crate::offload;
+use crate::stream::Stream;
+
+/// The most that one poll copies: about 200 µs, even from pages that must first be faulted in.
+pub(super) const INLINE: usize = 256 << 10;
+/// The most that is copied by whoever notices that a download has ended.
+const TINY: usize = 16 << 10;
+/// What a helper thread copies at a time.
+const CHUNK: usize = 2 << 20;
+/// How many threads one copy may use.
+const THREADS: usize = 8;
+/// How many bytes may be staged on a stream before a copy waits.
+const BUDGET: usize = THREADS * CHUNK;
+
+/// Waits until `stream` has room in its queue and in its staging budget.
+async fn room(stream: &Stream) -> Result<()> {
+    stream.ready().await?;
+    let lane = stream.lane();
+    loop {
+        let oldest = {
+            let mut staged = lane.staged.lock();
+            staged.retain(|&(place, _)| place > lane.timeline.passed());
+            let total: usize = staged.iter().map(|&(_, bytes)| bytes).sum();
+            staged.first().filter(|_| total >= BUDGET).map(|&(place, _)| place)
+        };
+        let Some(oldest) = oldest else { return Ok(()) };
+        Completion::new(lane.place(oldest), WaitMode::Poll).await?;
+    }
+}
+
+fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Place> {
+    let place = hop(stream, to, from)?;
+    stream.lane().staged.lock().push((place.number, from.region().byte_len()));
+    Ok(place)
+}
+
+/// `block` is idle pinned memory with room for `values`, and `to` has their length.
+fn send<T: Element>(
+    stream: &Stream,
+    to: ViewMut<'_, T>,
+    block: Arc<Allocation>,
+    values: &[T],
+) -> Result<()> {
+    let from = View::<T>::new(&block, values.len());
+    // SAFETY: the block is idle, and nobody else has it.
+    unsafe { from.region().slice_mut::<u8>() }.copy_from_slice(bytemuck::cast_slice(values));
+    stage(stream, to, from).map(drop)
+}
+
+pub(super) async fn upload_slice<T: Element>(
+    stream: &Stream,
+    to: ViewMut<'_, T>,
+    values: &[T],
+) -> Result<()> {
+    Error::check_len("the source of the copy", to.0.len, values.len())?;
+    let step = INLINE / size_of::<T>();
+    for (start, chunk) in (0..).step_by(step).zip(values.chunks(step)) {
+        if start > 0 {
+            tokio::task::yield_now().await;
+        }
+        room(stream).await?;
+        let block = Allocation::pinned(stream.device(), size_of_val(chunk)).await?;
+        send(stream, ViewMut(to.0.narrow(start..start + chunk.len())?), block, chunk)?;
+    }
+    Ok(())
+}
+
+pub(super) async fn upload_vec<T: Element>(
+    stream: &Stream,
+    to: &mut Buffer<T>,
+    values: Vec<T>,
+) -> Result<()> {
+    if size_of_val(&*values) <= INLINE {
+        return upload_slice(stream, to.view_mut(..)?, &values).await;
+    }
+    let (len, step) = (values.len(), CHUNK / size_of::<T>());
+    let (values, target) = (Arc::new(DropAside(Some(values))), &to.allocation);
+    let chunk = |start: usize| {
+        let (values, target, stream) = (Arc::clone(&values), Arc::clone(target), stream.clone());
+        async move {
+            room(&stream).await?;
+            // The job writes after a cancellation only to a buffer that nobody will ever get.
+            let job = move || {
+                let range = start..len.min(start + step);
+                let chunk = &values.0.as_deref().unwrap_or_default()[range.clone()];
+                let block =
+                    Allocation::pinned_now(stream.device(), size_of_val(chunk), Taker::Host)?;
+                send(&stream, ViewMut(View::new(&target, len).narrow(range)?), block, chunk)
+            };
+            offload::run(job).await
+        }
+    };
+    in_parallel((0..len).step_by(step).map(chunk)).await
+}
+
+pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
+    let (stream, step) = (from.device().current_stream(), CHUNK / size_of::<T>());
+    let landing = Arc::new(Landing::<T>::new(from.len)?);
+    let chunk = |start: usize| {
+        let (landing, stream) = (Arc::clone(&landing), &stream);
+        async move {
+            let len = step.min(from.len - start);
+            room(stream).await?;
+            let block = Allocation::pinned(stream.device(), len * size_of::<T>()).await?;
+            let place =
+                stage(stream, ViewMut(View::new(&block, len)), from.narrow(start..start + len)?)?;
+
+            let (sender, receiver) = oneshot::channel();
+            let land = move |outcome: Result<()>| {
+                // SAFETY: the copy into the block has passed, and this chunk is landed once.
+                let landed =
+                    outcome.and_then(|()| unsafe { landing.put(start, View::new(&block, len)) });
+                // Before the answer, so that whoever gets it finds both released.
+                drop((block, landing));
+                let _ = sender.send(landed);
+            };
+            match len * size_of::<T>() <= TINY {
+                true => place.then(land),
+                false => place.then(|outcome| offload::spawn(|| land(outcome))),
+            }
+            stream.lane().completion(place).await?;
+            offload::received(receiver).await
+        }
+    };
+    // An empty download still takes its turn, and so still reports a fault.
+    in_parallel((0..from.len.max(1)).step_by(step).map(chunk)).await?;
+    let landing = Arc::into_inner(landing).expect("each chunk let go before it answered");
+    // SAFETY: every chunk has landed.
+    Ok(unsafe { landing.finish() })
+}
+
+async fn in_parallel(chunks: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {
+    futures::stream::iter(chunks).buffer_unordered(THREADS).try_collect().await
+}
+
+/// A vector that is freed on a helper thread if it is large, since unmapping takes milliseconds.
+struct DropAside<T: Send + 'static>(Option<Vec<T>>);
+
+impl<T: Send> Drop for DropAside<T> {
+    fn drop(&mut self) {
+        if let Some(large) = self.0.take_if(|values| values.capacity() * size_of::<T>() > CHUNK) {
+            offload::spawn(|| drop(large));
+        }
+    }
+}
+
+/// The vector of a download, which several threads fill.
+struct Landing<T: Element> {
+    /// Empty until all of it has been written.
+    values: DropAside<T>,
+    address: usize,
+    len: usize,
+}
+
+impl<T: Element> Landing<T> {
+    fn new(len: usize) -> Result<Self> {
+        let (mut values, requested) = (Vec::<T>::new(), len * size_of::<T>());
+        if requested > Memory::physical() || values.try_reserve_exact(len).is_err() {
+            return Err(Error::OutOfMemory {
+                requested,
+                reason: "the host has too little".to_owned(),
+            });
+        }
+        let address = values.as_mut_ptr().expose_provenance();
+        Ok(Self { values: DropAside(Some(values)), address, len })
+    }
+
+    /// # Safety
+    ///
+    /// `from` is host memory that no work uses. Its range from `start` lies within the vector,
+    /// and is put by nobody else.
+    unsafe fn put(&self, start: usize, from: View<'_, T>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let from = element::checked::<T>(unsafe { from.region().slice() })?;
+        let to = std::ptr::with_exposed_provenance_mut::<T>(self.address).wrapping_add(start);
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// Every element has been put.
+    unsafe fn finish(mut self) -> Vec<T> {
+        let mut values = self.values.0.take().expect("only this and the drop take it");
+        // SAFETY: the caller's promise, and `new` reserved that many.
+        unsafe { values.set_len(self.len) };
+        values
+    }
+}

@@ -1,0 +1,74 @@
+//! Queueing work behind exactly the earlier uses of its memory that it could race with.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::allocation::Allocation;
+use crate::backend::Work;
+use crate::completion::{Completion, Place};
+use crate::device::lane::Submission;
+use crate::error::Result;
+use crate::stream::Stream;
+
+/// One allocation that a submission touches.
+#[derive(Clone, Copy)]
+pub struct Use<'a> {
+    pub(crate) allocation: &'a Arc<Allocation>,
+    pub(crate) writes: bool,
+}
+
+impl std::fmt::Debug for Use<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Use").field("writes", &self.writes).finish_non_exhaustive()
+    }
+}
+
+impl Stream {
+    /// Queues `work`.
+    ///
+    /// # Safety
+    ///
+    /// `uses` cover all of the work's regions, which this stream's device can reach. During the
+    /// call nobody else uses an allocation that is written, except on this stream. The operands
+    /// agree as [`Work`] describes, and a launch is sound.
+    pub(crate) unsafe fn submit(&self, work: &Work<'_>, uses: &[Use<'_>]) -> Result<Completion> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_at(work, uses) }.map(|place| self.lane().completion(place))
+    }
+
+    /// Like [`submit`](Self::submit), and returns the place.
+    ///
+    /// # Safety
+    ///
+    /// That of [`submit`](Self::submit).
+    pub(crate) unsafe fn submit_at(&self, work: &Work<'_>, uses: &[Use<'_>]) -> Result<Place> {
+        // SAFETY: the caller's promise; `ordered` keeps other streams off the memory, and the pool
+        // keeps it allocated.
+        self.ordered(uses, |submission| submission.queue(|queue| unsafe { queue.submit(work) }))
+    }
+
+    /// Calls `queue` in a submission that is ordered against the other uses of the same memory.
+    pub(crate) fn ordered(
+        &self,
+        uses: &[Use<'_>],
+        queue: impl FnOnce(&mut Submission<'_>) -> Result<()>,
+    ) -> Result<Place> {
+        let lane = self.lane();
+        // Collected first: a wait can block on a full queue, and must not hold a buffer's lock.
+        let mut hazards = SmallVec::<[_; 4]>::new();
+        for used in uses {
+            let found = |place: &Place, faults| hazards.push((place.clone(), faults));
+            used.allocation.uses.lock().hazards(Some(lane), used.writes, found);
+        }
+        // The latest first, which makes waits for earlier places of the same stream needless.
+        hazards.sort_unstable_by_key(|(place, _)| std::cmp::Reverse(place.number));
+
+        let mut submission = lane.begin()?;
+        hazards.iter().try_for_each(|(place, faults)| submission.wait(place, *faults))?;
+        queue(&mut submission)?;
+        let place = submission.finish();
+        uses.iter().for_each(|used| used.allocation.uses.lock().note(&place, used.writes));
+        Ok(place)
+    }
+}

@@ -1,0 +1,113 @@
+//! Borrowed ranges of buffers. Every operation on memory is one on a view.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use super::allocation::Allocation;
+use super::submit::Use;
+use crate::backend::Region;
+use crate::element::Element;
+use crate::error::{Error, Result};
+
+pub(super) mod sealed {
+    pub trait Sealed {}
+}
+
+/// Memory that work can read: a buffer, a pinned buffer, or a view of one.
+pub trait Readable: sealed::Sealed {
+    /// The type of the elements.
+    type Element: Element;
+
+    /// A view of all the elements.
+    fn as_view(&self) -> View<'_, Self::Element>;
+}
+
+/// Memory that work can write: a buffer, a pinned buffer, or a mutable view of one.
+pub trait Writable: Readable {
+    /// A mutable view of all the elements.
+    fn as_view_mut(&mut self) -> ViewMut<'_, Self::Element>;
+}
+
+/// A range of a buffer that work can read.
+///
+/// Streams are ordered by whole buffers, so a view waits for writes to other ranges too.
+#[derive(Clone, Copy)]
+pub struct View<'a, T> {
+    pub(crate) allocation: &'a Arc<Allocation>,
+    start: usize,
+    pub(crate) len: usize,
+    element: PhantomData<&'a [T]>,
+}
+
+/// A range of a buffer that work can write.
+pub struct ViewMut<'a, T>(pub(crate) View<'a, T>);
+
+impl<'a, T: Element> View<'a, T> {
+    /// The first `len` elements of `allocation`, which has room for them.
+    pub(crate) fn new(allocation: &'a Arc<Allocation>, len: usize) -> Self {
+        Self { allocation, start: 0, len, element: PhantomData }
+    }
+
+    pub(crate) fn region(&self) -> Region {
+        self.allocation.region(T::TYPE, self.start, self.len)
+    }
+
+    pub(crate) fn read(&self) -> Use<'a> {
+        Use { allocation: self.allocation, writes: false }
+    }
+
+    pub(crate) fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            return Err(Error::OutOfRange { start, end, len: self.len });
+        }
+        Ok(Self { start: self.start + start, len: end - start, ..self })
+    }
+
+    pub(super) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{name}<{}>({} on {})", T::TYPE, self.len, self.allocation.device)
+    }
+}
+
+impl<'a, T: Element> ViewMut<'a, T> {
+    pub(crate) fn region(&self) -> Region {
+        self.0.region()
+    }
+
+    pub(crate) fn write(&self) -> Use<'a> {
+        Use { allocation: self.0.allocation, writes: true }
+    }
+}
+
+impl<T: Element> Readable for View<'_, T> {
+    type Element = T;
+
+    fn as_view(&self) -> View<'_, T> {
+        *self
+    }
+}
+
+impl<T: Element> Readable for ViewMut<'_, T> {
+    type Element = T;
+
+    fn as_view(&self) -> View<'_, T> {
+        self.0
+    }
+}
+
+impl<T: Element> Writable for ViewMut<'_, T> {
+    fn as_view_mut(&mut self) -> ViewMut<'_, T> {
+        ViewMut(self.0)
+    }
+}

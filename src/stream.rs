@@ -1,0 +1,288 @@
+//! Streams: queues of work that runs in order.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, OnceLock};
+
+use crate::backend::{HostFn, Priority, QueueOptions};
+use crate::completion::{Completion, Place, WaitMode};
+use crate::device::Device;
+use crate::device::lane::{Faults, Lane, Settings};
+use crate::error::{Error, Result, catch_panic};
+use crate::offload;
+
+/// CUDA blocks a stream's 1,022nd pending entry, and a submission can take two.
+const READY_BELOW: u64 = 384;
+
+/// A queue of work that runs in order, and concurrently with other streams.
+///
+/// This is a cheap handle. Work goes on after the last handle is dropped, and the stream then
+/// rejoins its device's pool. Awaiting a stream awaits [`completed`](Self::completed).
+///
+/// ```
+/// # use gpu_futures::{Device, Result, Stream};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let device = Device::best()?;
+/// let (a, b) = (Stream::new(&device)?, Stream::new(&device)?);
+/// a.launch_host(|| println!("first"))?;
+/// b.wait_stream(&a)?;
+/// b.launch_host(|| println!("second"))?;
+/// b.await
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Stream(Handle);
+
+#[derive(Clone)]
+enum Handle {
+    /// The device owns its default lane, which so cannot own the device.
+    Default(Device),
+    Created(Arc<Created>),
+}
+
+struct Created {
+    device: Device,
+    lane: Arc<Lane>,
+}
+
+impl Drop for Created {
+    fn drop(&mut self) {
+        self.lane.drain(self.device.clone());
+    }
+}
+
+impl Device {
+    /// The stream that is current on this device unless something says otherwise.
+    ///
+    /// On CUDA it is the null stream. Created streams are not ordered with it.
+    pub fn default_stream(&self) -> Stream {
+        Stream(Handle::Default(self.clone()))
+    }
+}
+
+impl Stream {
+    /// Creates a stream on `device`.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::builder(device).build()
+    }
+
+    /// Starts on a stream with a name, a priority or a wait mode.
+    pub fn builder(device: &Device) -> StreamBuilder {
+        StreamBuilder { device: device.clone(), settings: Settings::default() }
+    }
+
+    pub(crate) fn from_lane(device: &Device, lane: Arc<Lane>) -> Self {
+        Self(Handle::Created(Arc::new(Created { device: device.clone(), lane })))
+    }
+
+    pub(crate) fn lane(&self) -> &Arc<Lane> {
+        match &self.0 {
+            Handle::Default(device) => &device.inner().default_lane,
+            Handle::Created(created) => &created.lane,
+        }
+    }
+
+    /// The stream's device.
+    pub fn device(&self) -> &Device {
+        match &self.0 {
+            Handle::Default(device) => device,
+            Handle::Created(created) => &created.device,
+        }
+    }
+
+    /// The priority that the stream was built with.
+    pub fn priority(&self) -> Priority {
+        self.lane().settings.priority
+    }
+
+    /// How tasks wait for this stream's work.
+    pub fn wait_mode(&self) -> WaitMode {
+        self.lane().settings.mode
+    }
+
+    /// The end of the work queued before this call, and of none queued after it.
+    pub fn completed(&self) -> Completion {
+        self.lane().completed()
+    }
+
+    /// Whether the work queued so far has finished. See [`Completion::query`].
+    pub fn query(&self) -> Result<bool> {
+        self.completed().query()
+    }
+
+    /// Blocks until the work queued so far has finished. See [`Completion::synchronize`].
+    pub fn synchronize(&self) -> Result<()> {
+        self.completed().synchronize()
+    }
+
+    /// Makes later work on this stream wait for the work queued on `other` so far. The caller
+    /// does not wait, and `other` may be on any device.
+    ///
+    /// If that work fails, this stream faults too.
+    pub fn wait_stream(&self, other: &Stream) -> Result<()> {
+        self.wait_place(&other.lane().end()?)
+    }
+
+    pub(crate) fn wait_place(&self, place: &Place) -> Result<()> {
+        self.lane().begin()?.wait(place, Faults::Inherit)
+    }
+
+    /// Waits until the queue has room for a few hundred more submissions.
+    ///
+    /// A plain submission to a full CUDA queue blocks its thread, and a CPU queue grows without
+    /// bound. A producer that may outrun the device awaits this between batches.
+    ///
+    /// # Cancel safety
+    ///
+    /// It reserves nothing, so dropping it has no effect.
+    pub async fn ready(&self) -> Result<()> {
+        let lane = self.lane();
+        loop {
+            let last = lane.last().number;
+            if last.saturating_sub(lane.timeline.passed()) < READY_BELOW {
+                return lane.roster.check();
+            }
+            // Aiming lower than needed lets a whole batch follow one wake-up.
+            Completion::new(lane.place(last - READY_BELOW * 3 / 4), WaitMode::Poll).await?;
+        }
+    }
+
+    /// Runs `function` in stream order on a thread of the crate's. Later work waits for it.
+    ///
+    /// It may block, and may queue work. On CUDA the stream occupies one of a few hardware queues
+    /// meanwhile, so waiting inside it for another stream can deadlock. If the stream has faulted
+    /// by then, `function` is dropped instead.
+    ///
+    /// # Errors
+    ///
+    /// If `function` panics, the returned completion alone fails, with [`Error::HostPanic`].
+    pub fn launch_host(&self, function: impl FnOnce() + Send + 'static) -> Result<Completion> {
+        let error = Arc::new(OnceLock::new());
+        let verdict = Arc::clone(&error);
+        let function: HostFn = Box::new(move || {
+            if let Err(message) = catch_panic(function) {
+                verdict.get_or_init(|| Error::HostPanic { message });
+            }
+        });
+
+        let lane = self.lane();
+        let mut submission = lane.begin()?;
+        let place = match submission.queue(|queue| Ok(queue.run_on_host(function)))? {
+            None => submission.finish(),
+            Some(function) => {
+                // Other code's work needs a marker of its own.
+                let before = if lane.queue.is_shared() { submission.split() } else { lane.last() };
+                let hold = submission.hold();
+                // Ended first, since an error drops the user's function, which may submit.
+                let (place, hold) = (submission.finish(), hold?);
+                before.then(move |outcome| {
+                    offload::spawn(move || {
+                        let _hold = hold;
+                        if outcome.is_ok() {
+                            function();
+                        }
+                    });
+                });
+                place
+            }
+        };
+        Ok(Completion::fallible(place, self.wait_mode(), error))
+    }
+
+    /// Drops `value` once the work queued so far has ended, well or not: a semaphore's permit, say,
+    /// or memory that the crate does not track. The drop runs on a thread of the crate's.
+    ///
+    /// # Errors
+    ///
+    /// If the end of the work cannot be marked. `value` then outlives the crate's own submissions.
+    pub fn keep_alive(&self, value: impl Send + 'static) -> Result<()> {
+        let end = self.lane().end();
+        let place = end.clone().unwrap_or_else(|_| self.lane().last());
+        place.after(|| offload::spawn(|| drop(value)));
+        end.map(drop)
+    }
+}
+
+impl IntoFuture for Stream {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    fn into_future(self) -> Completion {
+        self.completed()
+    }
+}
+
+impl IntoFuture for &Stream {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    fn into_future(self) -> Completion {
+        self.completed()
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(self.lane(), other.lane())
+    }
+}
+
+impl Eq for Stream {}
+
+impl Hash for Stream {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.lane().id.hash(state);
+    }
+}
+
+impl fmt::Display for Stream {
+    /// The device and the stream's name or number, as in `cuda:0/upload`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.lane().title)
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({self})")
+    }
+}
+
+/// The settings of new streams. See [`Stream::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct StreamBuilder {
+    device: Device,
+    settings: Settings,
+}
+
+impl StreamBuilder {
+    /// Names the stream, for its text form and for traces.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.settings.name = Some(name.into());
+        self
+    }
+
+    /// Sets the stream's priority.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.settings.priority = priority;
+        self
+    }
+
+    /// Sets how tasks wait for the stream's work.
+    pub fn wait_mode(mut self, mode: WaitMode) -> Self {
+        self.settings.mode = mode;
+        self
+    }
+
+    /// Creates a stream.
+    ///
+    /// On CUDA it comes from a pool. Creating more than 70 at once, or 8 of high priority, can
+    /// block until running kernels end.
+    pub fn build(&self) -> Result<Stream> {
+        let inner = self.device.inner();
+        let options = QueueOptions { priority: self.settings.priority, is_default: false };
+        let queue = |progress| inner.backend.queue(options, progress);
+        Ok(Stream::from_lane(&self.device, Lane::new(&inner.roster, self.settings.clone(), queue)?))
+    }
+}

@@ -1,0 +1,4 @@
+//! One suite for every back end. It runs on `Device::best()`, so the same binary tests a GPU.
+
+mod streams;
+mod support;

@@ -1,0 +1,118 @@
+//! What the tests share.
+
+use std::pin::Pin;
+use std::process::Command;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use gpu_futures::{Device, Kernel, Stream, Target, WaitMode};
+use tokio::sync::{Mutex, MutexGuard};
+
+pub const MODES: [WaitMode; 4] =
+    [WaitMode::Adaptive, WaitMode::Spin, WaitMode::Poll, WaitMode::Callback];
+
+/// Only turns a hang into a failure. No test depends on how long anything takes.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The device under test, and the right to use it.
+///
+/// On a GPU the tests take turns: loading a kernel waits for every stream, another test's held
+/// ones too.
+pub struct Rig {
+    pub device: Device,
+    _turn: Option<MutexGuard<'static, ()>>,
+}
+
+impl Rig {
+    pub async fn new() -> Self {
+        static TURN: Mutex<()> = Mutex::const_new(());
+        let device = Device::best().unwrap();
+        let _turn = if is_gpu(&device) { Some(TURN.lock().await) } else { None };
+        Self { device, _turn }
+    }
+
+    pub fn blocking() -> Self {
+        futures::executor::block_on(Self::new())
+    }
+
+    pub fn stream(&self) -> Stream {
+        Stream::new(&self.device).unwrap()
+    }
+
+    pub fn streams<const N: usize>(&self) -> [Stream; N] {
+        std::array::from_fn(|_| self.stream())
+    }
+
+    pub fn stream_in(&self, mode: WaitMode) -> Stream {
+        Stream::builder(&self.device).wait_mode(mode).build().unwrap()
+    }
+
+    /// Says that the test was skipped, unless the device is a GPU.
+    pub fn skips_without_gpu(&self) -> bool {
+        if !is_gpu(&self.device) {
+            skipped("it needs a GPU");
+        }
+        !is_gpu(&self.device)
+    }
+
+    /// `out[i] = input[i] + amount`, for `(&input, &mut out, amount, len)`.
+    pub async fn add_kernel(&self) -> Kernel {
+        let source = r#"extern "C" __global__ void add(const int* in, int* out, int amount, unsigned n) {
+            unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+            if (i < n) out[i] = (int)((unsigned)in[i] + (unsigned)amount);
+        }"#;
+        let body = |input: &[i32], out: &mut [i32], amount: i32, _: u32| {
+            out.iter_mut().zip(input).for_each(|(out, input)| *out = input.wrapping_add(amount));
+        };
+        Kernel::builder("add").cuda(source).cpu(body).load(&self.device).await.unwrap()
+    }
+}
+
+pub fn is_gpu(device: &Device) -> bool {
+    matches!(device.target(), Ok(Target::Cuda { .. }))
+}
+
+/// Writes past the test harness's capture, so that a skip is seen.
+pub fn skipped(why: &str) {
+    use std::io::Write;
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    writeln!(std::io::stderr(), "skipped {test}: {why}").unwrap();
+}
+
+pub fn cpu_stream(index: usize) -> Stream {
+    Stream::new(&Device::open(&format!("cpu:{index}")).unwrap()).unwrap()
+}
+
+pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
+    Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// Waits for something that a helper thread does with no future to show for it.
+pub async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "never true: {what}");
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Runs the calling test again in a process of its own, for tests of what a whole process shares.
+/// Returns `true` in that process, and `false` in this one once the other has passed.
+pub fn isolated() -> bool {
+    isolated_with(&[])
+}
+
+pub fn isolated_with(variables: &[(&str, &str)]) -> bool {
+    const MARK: &str = "GPU_FUTURES_ISOLATED";
+    if std::env::var_os(MARK).is_some() {
+        return true;
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([&test, "--exact", "--nocapture"]).env(MARK, "1").envs(variables.iter().copied());
+    let output = command.output().unwrap();
+    let (stdout, stderr) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && stdout.contains("running 1 test"), "{stdout}\n{stderr}");
+    false
+}
