@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::backend::Opaque;
 use crate::completion::{Completion, Place, WaitMode};
 use crate::context::current_stream;
-use crate::device::Device;
+use crate::device::{Device, capture};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -108,7 +108,8 @@ impl Event {
         device.check_same(stream.device(), "the stream that records the event")?;
 
         let (lane, mode) = (stream.lane(), mode.unwrap_or(stream.wait_mode()));
-        let needs_callback = mode == WaitMode::Callback && stream.wait_mode() != mode;
+        let needs_callback =
+            mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::includes(lane);
         let record = if *timing || needs_callback {
             let mut submission = lane.begin()?;
             let time = timing.then(|| submission.queue(|queue| queue.timestamp())).transpose()?;

@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 
 use crate::backend::{HostFn, Priority, QueueOptions};
 use crate::completion::{Completion, Place, WaitMode};
-use crate::device::Device;
 use crate::device::lane::{Faults, Lane, Settings};
+use crate::device::{Device, capture};
 use crate::error::{Error, Result, catch_panic};
 use crate::offload;
 
@@ -124,7 +124,8 @@ impl Stream {
     }
 
     pub(crate) fn wait_place(&self, place: &Place) -> Result<()> {
-        self.lane().begin()?.wait(place, Faults::Inherit)
+        let lane = self.lane();
+        capture::wait(lane, place).unwrap_or_else(|| lane.begin()?.wait(place, Faults::Inherit))
     }
 
     /// Waits until the queue has room for a few hundred more submissions.
@@ -196,8 +197,9 @@ impl Stream {
     ///
     /// If the end of the work cannot be marked. `value` then outlives the crate's own submissions.
     pub fn keep_alive(&self, value: impl Send + 'static) -> Result<()> {
-        let end = self.lane().end();
-        let place = end.clone().unwrap_or_else(|_| self.lane().last());
+        let lane = self.lane();
+        let end = capture::refuse(lane, "capture `keep_alive`").and_then(|()| lane.end());
+        let place = end.clone().unwrap_or_else(|_| lane.last());
         place.after(|| offload::spawn(|| drop(value)));
         end.map(drop)
     }

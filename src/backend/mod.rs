@@ -6,6 +6,7 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod function;
+mod graph;
 mod memory;
 mod progress;
 mod work;
@@ -14,6 +15,8 @@ use std::any::Any;
 use std::sync::Arc;
 
 pub use function::{Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
+pub use graph::Node;
+pub(crate) use graph::strands;
 pub use memory::{Memory, Region};
 pub use progress::Progress;
 pub(crate) use progress::Report;
@@ -97,6 +100,13 @@ pub unsafe trait Backend: Any + Send + Sync {
         Err(Error::unsupported("timed events"))
     }
 
+    /// Prepares one or more nodes for [`Queue::replay`], and runs none of them. With `None`, the
+    /// crate submits them one by one at each launch. The result may be dropped while launches of it
+    /// are queued, and dropping it must not block.
+    fn graph(&self, _nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
+        Ok(None)
+    }
+
     /// Starts giving cached resources back to the system. The crate calls the result, on a thread
     /// that may block, once all the work queued before this call has passed.
     fn trim(&self) -> Box<dyn FnOnce() -> Result<()> + Send> {
@@ -163,6 +173,15 @@ pub unsafe trait Queue: Any + Send + Sync {
     /// Notes the device's time when it gets here, for [`Backend::elapsed_ms`].
     fn timestamp(&self) -> Result<Opaque> {
         Err(Error::unsupported("timed events"))
+    }
+
+    /// Queues all the work of a graph that this device's [`Backend::graph`] made.
+    ///
+    /// # Safety
+    ///
+    /// That of [`submit`](Self::submit), for each of its nodes.
+    unsafe fn replay(&self, _graph: &Opaque) -> Result<()> {
+        Err(Error::unsupported("graphs"))
     }
 
     /// Queues a host function, which a failed queue drops instead. If it is handed back, the

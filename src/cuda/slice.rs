@@ -63,7 +63,12 @@ pub fn into_slice<T: Element>(
     mut buffer: Buffer<T>,
     stream: &Arc<CudaStream>,
 ) -> Result<CudaSlice<T>, (Error, Buffer<T>)> {
+    let held = || Error::invalid("buffer", "a graph refers to it; drop the graph first");
     let prepare = |used: Use<'_>| {
+        // First, or a graph could be launched and dropped after the ordering below.
+        if Arc::strong_count(used.allocation) > 1 {
+            return Err(held());
+        }
         let adopted = adopt_stream(stream)?;
         adopted.device().check_same(&used.allocation.device, "the buffer")?;
         adopted.ordered(&[used], |_| Ok(()))?;
@@ -75,11 +80,9 @@ pub fn into_slice<T: Element>(
         Err(error) => return Err((error, buffer)),
     };
     let len = buffer.len();
-    let memory =
-        Arc::try_unwrap(buffer.allocation).map(Allocation::into_memory).map_err(|shared| {
-            let error = Error::invalid("buffer", "a graph refers to it; drop the graph first");
-            (error, Buffer::from_allocation(shared, len))
-        })?;
+    let memory = Arc::try_unwrap(buffer.allocation)
+        .map(Allocation::into_memory)
+        .map_err(|shared| (held(), Buffer::from_allocation(shared, len)))?;
     let address = memory.address();
     gpu.disown(memory);
     Ok(past_deferred_error(stream.context(), || {

@@ -8,6 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use smallvec::SmallVec;
 
+use super::capture;
 use crate::backend::{Hold, Priority, Progress, Queue};
 use crate::completion::{self, Completion, Place, Reporting, Source, Timeline, WaitMode};
 use crate::error::{Error, Result};
@@ -142,6 +143,9 @@ impl Lane {
     /// The end of all the work queued so far, other code's included.
     pub(crate) fn end(&self) -> Result<Place> {
         self.roster.check()?;
+        if let Some(captured) = capture::end(self) {
+            return Ok(captured);
+        }
         if self.queue.is_shared() { Ok(self.begin()?.finish()) } else { Ok(self.last()) }
     }
 
@@ -162,6 +166,7 @@ impl Lane {
 
     pub(crate) fn begin(&self) -> Result<Submission<'_>> {
         self.roster.check()?;
+        capture::refuse(self, "capture a host function, a gate, a timed event or foreign work")?;
         let waits = self.turn.lock();
         self.roster.note(self.queue.begin())?;
         let number = self.submitted.load(Relaxed) + 1;

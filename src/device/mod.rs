@@ -1,5 +1,6 @@
 //! Devices, and what each keeps: its streams and its memory.
 
+pub(crate) mod capture;
 pub(crate) mod lane;
 pub(crate) mod pool;
 mod registry;

@@ -1,15 +1,17 @@
 //! A block of memory while it has an owner, with the work that uses it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::backend::{ElementType, Memory, Region};
+use super::Use;
+use crate::backend::{ElementType, Memory, Region, Scalar, Work};
 use crate::completion::{Completion, Place, WaitMode};
-use crate::device::Device;
 use crate::device::lane::{Faults, Lane, Submission};
 use crate::device::pool::{Block, Pool, Taker};
+use crate::device::{Device, capture};
 use crate::error::{Error, Result};
 use crate::offload;
 use crate::stream::Stream;
@@ -25,6 +27,24 @@ pub(crate) struct Uses {
     write: Option<Place>,
     /// Each stream's last read since the write, which each of them has waited for.
     reads: SmallVec<[Place; 2]>,
+    pub(super) host: HostUses,
+}
+
+/// How many borrows of pinned memory the host holds, or is waiting for.
+#[derive(Default)]
+pub(super) struct HostUses {
+    reads: usize,
+    writes: usize,
+}
+
+impl HostUses {
+    pub(super) fn count(&mut self, writes: bool) -> &mut usize {
+        if writes { &mut self.writes } else { &mut self.reads }
+    }
+
+    pub(super) fn conflicts(&self, writes: bool) -> bool {
+        self.writes > 0 || (writes && self.reads > 0)
+    }
 }
 
 impl Uses {
@@ -84,6 +104,10 @@ pub(crate) struct Allocation {
     /// `None` once it has been given up.
     block: Option<Block>,
     pub(crate) uses: Mutex<Uses>,
+    /// It has been captured, so a graph may use it without a borrow.
+    pub(super) is_replayed: AtomicBool,
+    /// If it is replayed, a submission holds this from finding its hazards to noting its use.
+    pub(super) turn: Mutex<()>,
 }
 
 fn pool(device: &Device, is_pinned: bool) -> &Pool {
@@ -110,11 +134,16 @@ impl Allocation {
             bytes,
             block: Some(block),
             uses: uses.into(),
+            is_replayed: AtomicBool::new(false),
+            turn: Mutex::new(()),
         }))
     }
 
     /// Device memory with unspecified contents, best used first on `stream`.
     pub(crate) fn on_device(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
+        if capture::is_active() {
+            return capture::suspended(|| Self::zeroed(stream, bytes));
+        }
         let lane = stream.lane();
         Self::new(stream.device(), false, bytes, |pool| {
             match pool.take(bytes, Taker::Stream(lane)) {
@@ -130,6 +159,17 @@ impl Allocation {
                 },
             }
         })
+    }
+
+    /// For a capture, in which the work that should overwrite stale contents does not run.
+    #[cold]
+    fn zeroed(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
+        let allocation = Self::on_device(stream, bytes)?;
+        let (to, value) = (allocation.region(ElementType::U8, 0, bytes), Scalar::new(0u8));
+        let uses = [Use { allocation: &allocation, writes: true }];
+        // SAFETY: nobody else has it, and the value has the region's type.
+        unsafe { stream.submit_at(&Work::Fill { to, value }, &uses) }?;
+        Ok(allocation)
     }
 
     /// Pinned memory with unspecified contents, for `taker` to use first. If the pool has none,

@@ -1,11 +1,11 @@
 //! Fills and copies of memory that the crate owns.
 
 use super::allocation::Allocation;
-use super::{View, ViewMut, runs_on_host};
+use super::{View, ViewMut, recording, runs_on_host};
 use crate::backend::{Scalar, Work};
 use crate::completion::{Completion, Place};
-use crate::device::Device;
 use crate::device::pool::Taker;
+use crate::device::{Device, capture};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
@@ -55,6 +55,9 @@ pub(super) fn hop<T: Element>(
 /// it, so the copy cannot deadlock however few hardware queues there are.
 fn ferry<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
     let (down, up) = (from.device().current_stream(), to.device().current_stream());
+    let what = "capture a copy between devices";
+    recording::refuse(Some(down.lane()), &[from.read(), to.write()], what)?;
+    capture::refuse(up.lane(), what)?;
     let across = match [&up, &down].into_iter().find(|stream| runs_on_host(stream.device())) {
         Some(stream) => stream.clone(),
         None => Stream::new(&Device::open("cpu")?)?,

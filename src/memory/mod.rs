@@ -5,6 +5,7 @@ mod buffer;
 mod copy;
 mod methods;
 mod pinned;
+pub(crate) mod recording;
 mod staging;
 mod submit;
 mod view;

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use super::allocation::Allocation;
-use super::{Readable, View, ViewMut, Writable, staging};
+use super::{Readable, Use, View, ViewMut, Writable, recording, staging};
 use crate::completion::{Completion, WaitMode};
 use crate::context::current_device;
 use crate::device::lane::Lane;
@@ -111,18 +111,34 @@ impl<T: Element> PinnedBuffer<T> {
     }
 }
 
-/// Proof that the work which conflicts with the host's access has ended.
-struct HostAccess<'a>(PhantomData<&'a Allocation>);
+/// Proof that the work which conflicts with the host's access has ended, and that no graph will
+/// queue more.
+struct HostAccess<'a>(Use<'a>);
 
 impl<'a> HostAccess<'a> {
-    async fn acquire(allocation: &'a Allocation, writes: bool) -> Result<Self> {
+    async fn acquire(allocation: &'a Arc<Allocation>, writes: bool) -> Result<Self> {
+        let used = Use { allocation, writes };
+        recording::refuse(None, &[used], "wait for captured work, which has not run")?;
+        // Counted before the wait, so that a stream of replays cannot starve it.
+        *allocation.uses.lock().host.count(writes) += 1;
+        let access = Self(used);
+        // A replay that did not see the count has yet to note its use.
+        while allocation.turn.try_lock().is_none() {
+            tokio::task::yield_now().await;
+        }
         let mut hazards = Vec::new();
         allocation.uses.lock().hazards(None, writes, |place, _| hazards.push(place.clone()));
         for place in hazards {
             let mode = Lane::of(&place).map_or(WaitMode::Poll, |lane| lane.settings.mode);
             Completion::new(place, mode).await?;
         }
-        Ok(Self(PhantomData))
+        Ok(access)
+    }
+}
+
+impl Drop for HostAccess<'_> {
+    fn drop(&mut self) {
+        *self.0.allocation.uses.lock().host.count(self.0.writes) -= 1;
     }
 }
 

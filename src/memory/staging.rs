@@ -11,9 +11,10 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::allocation::Allocation;
 use super::copy::hop;
-use super::{Buffer, View, ViewMut};
+use super::{Buffer, View, ViewMut, recording};
 use crate::backend::Memory;
 use crate::completion::{Completion, Place, WaitMode};
+use crate::device::capture;
 use crate::device::pool::Taker;
 use crate::element::{self, Element};
 use crate::error::{Error, Result};
@@ -31,10 +32,13 @@ const THREADS: usize = 8;
 /// How many bytes may be staged on a stream before a copy waits.
 const BUDGET: usize = THREADS * CHUNK;
 
+const UNRECORDABLE: &str = "capture a copy to or from ordinary memory";
+
 /// Waits until `stream` has room in its queue and in its staging budget.
 async fn room(stream: &Stream) -> Result<()> {
-    stream.ready().await?;
     let lane = stream.lane();
+    capture::refuse(lane, UNRECORDABLE)?;
+    stream.ready().await?;
     loop {
         let oldest = {
             let mut staged = lane.staged.lock();
@@ -48,6 +52,7 @@ async fn room(stream: &Stream) -> Result<()> {
 }
 
 fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Place> {
+    recording::refuse(Some(stream.lane()), &[to.write(), from.read()], UNRECORDABLE)?;
     let place = hop(stream, to, from)?;
     stream.lane().staged.lock().push((place.number, from.region().byte_len()));
     Ok(place)

@@ -1,14 +1,17 @@
 //! Queueing work behind exactly the earlier uses of its memory that it could race with.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::allocation::Allocation;
+use super::recording;
 use crate::backend::Work;
 use crate::completion::{Completion, Place};
 use crate::device::lane::Submission;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::stream::Stream;
 
 /// One allocation that a submission touches.
@@ -24,8 +27,31 @@ impl std::fmt::Debug for Use<'_> {
     }
 }
 
+fn is_replayed(used: &Use<'_>) -> bool {
+    used.allocation.is_replayed.load(Relaxed)
+}
+
+/// Stands in for the borrow checker on memory that a graph can use at any time: shuts out other
+/// submissions, and refuses a race with the host.
+fn take_turns<'a>(uses: &[Use<'a>]) -> Result<SmallVec<[MutexGuard<'a, ()>; 4]>> {
+    let mut shared: SmallVec<[_; 4]> = uses.iter().copied().filter(is_replayed).collect();
+    // By address, so that two submissions cannot deadlock. Of equals, a write is the one kept.
+    shared.sort_unstable_by_key(|used| (Arc::as_ptr(used.allocation), !used.writes));
+    shared.dedup_by_key(|used| Arc::as_ptr(used.allocation));
+    let take = |Use { allocation, writes }: Use<'a>| {
+        let turn = allocation.turn.lock();
+        if allocation.is_pinned && allocation.uses.lock().host.conflicts(writes) {
+            let reason =
+                "the host is using a pinned buffer of it; drop what `read` or `write` gave";
+            return Err(Error::invalid("launch of a graph", reason));
+        }
+        Ok(turn)
+    };
+    shared.into_iter().map(take).collect()
+}
+
 impl Stream {
-    /// Queues `work`.
+    /// Queues `work`, or records it if this thread's capture claims it.
     ///
     /// # Safety
     ///
@@ -43,6 +69,9 @@ impl Stream {
     ///
     /// That of [`submit`](Self::submit).
     pub(crate) unsafe fn submit_at(&self, work: &Work<'_>, uses: &[Use<'_>]) -> Result<Place> {
+        if recording::claims(Some(self.lane()), uses) {
+            return recording::record(self.lane(), std::iter::once(work), uses);
+        }
         // SAFETY: the caller's promise; `ordered` keeps other streams off the memory, and the pool
         // keeps it allocated.
         self.ordered(uses, |submission| submission.queue(|queue| unsafe { queue.submit(work) }))
@@ -55,6 +84,8 @@ impl Stream {
         queue: impl FnOnce(&mut Submission<'_>) -> Result<()>,
     ) -> Result<Place> {
         let lane = self.lane();
+        recording::refuse(Some(lane), uses, "capture another library's work")?;
+        let _turns = uses.iter().any(is_replayed).then(|| take_turns(uses)).transpose()?;
         // Collected first: a wait can block on a full queue, and must not hold a buffer's lock.
         let mut hazards = SmallVec::<[_; 4]>::new();
         for used in uses {

@@ -11,7 +11,8 @@ pub(crate) use queue::CpuQueue;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{
-    Backend, Code, Function, LaunchLimits, Memory, Opaque, Progress, Queue, QueueOptions, Target,
+    Backend, Code, Function, LaunchLimits, Memory, Node, Opaque, Progress, Queue, QueueOptions,
+    Target,
 };
 use crate::error::{Error, Result};
 
@@ -84,6 +85,10 @@ unsafe impl Backend for Cpu {
     fn load(&self, name: &str, code: Code<'_>) -> Result<Function> {
         let Code::Host(body) = code else { return Err(Error::unsupported("device code")) };
         Ok(Function::new(name, None, LaunchLimits::default(), body.clone()))
+    }
+
+    fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
+        Ok(Some(Arc::new(Arc::clone(nodes))))
     }
 
     fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {

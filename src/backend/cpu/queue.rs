@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{Workers, work};
-use crate::backend::{Hold, HostFn, Memory, Opaque, Progress, Queue, Work};
+use crate::backend::{Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work};
 use crate::error::{Error, Result, catch_panic};
 use crate::offload;
 
@@ -18,6 +18,7 @@ const LINGER: Duration = Duration::from_micros(15);
 
 enum Step {
     Work(Work<'static>),
+    Graph(Arc<[Node]>),
     Host(HostFn),
     Timestamp(Arc<OnceLock<Instant>>),
     Free(Memory),
@@ -113,6 +114,10 @@ impl Shared {
             _ if self.progress.has_failed(place) => {}
             // SAFETY: `submit` was promised that the work is sound when its turn comes.
             Step::Work(work) => unsafe { work::run(&work, &self.workers) },
+            Step::Graph(nodes) => {
+                // SAFETY: so was `replay`.
+                nodes.iter().for_each(|node| unsafe { work::run(&node.work, &self.workers) });
+            }
             Step::Host(function) => function(),
             Step::Timestamp(time) => _ = time.set(Instant::now()),
             Step::Fault(error) => self.progress.fail(place, error),
@@ -152,6 +157,12 @@ unsafe impl Queue for CpuQueue {
 
     unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
         self.push(Step::Work(work.to_static()));
+        Ok(())
+    }
+
+    unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
+        let nodes = graph.downcast_ref().expect("this device made the graph");
+        self.push(Step::Graph(Arc::clone(nodes)));
         Ok(())
     }
 

@@ -6,6 +6,7 @@
 mod builtins;
 pub(crate) mod driver;
 pub(crate) mod event;
+mod graph;
 mod hold;
 mod library;
 mod memory;
@@ -24,14 +25,15 @@ use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::{CUdevice, CUstream};
 use driver::{Context, Raw, check, cu, driver};
 use event::OwnedEvent;
+use graph::Executable;
 use memory::DeviceMemory;
 use module::{Module, Retired};
 use queue::CudaQueue;
 use streams::StreamPool;
 
 use super::{
-    Backend, Code, Function, LaunchLimits, Memory, Opaque, Priority, Progress, Queue, QueueOptions,
-    Target,
+    Backend, Code, Function, LaunchLimits, Memory, Node, Opaque, Priority, Progress, Queue,
+    QueueOptions, Target,
 };
 use crate::error::{Error, Result};
 
@@ -211,6 +213,10 @@ unsafe impl Backend for &'static Gpu {
         let (start, end) = events.ok_or(Error::TimingDisabled)?;
         let _entered = self.context.enter()?;
         start.elapsed_ms(end)
+    }
+
+    fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
+        Ok(Some(Arc::new(Executable::new(self, nodes)?)))
     }
 
     fn trim(&self) -> Box<dyn FnOnce() -> Result<()> + Send> {

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::driver::{Raw, cu};
 use super::event::{self, OwnedEvent};
+use super::graph::Executable;
 use super::memory::{DeviceMemory, refusal};
 use super::{Gpu, hold, streams, work};
 use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, Work};
@@ -206,6 +207,13 @@ unsafe impl Queue for CudaQueue {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
         unsafe { work::submit(self.gpu, self.raw.0, work) }
+    }
+
+    unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
+        let graph = graph.downcast_ref::<Executable>().expect("this device made the graph");
+        let _entered = self.gpu.context.enter()?;
+        // SAFETY: the caller's promise, and the stream is live.
+        unsafe { graph.launch(self.raw.0) }
     }
 
     fn hold(&self) -> Result<Hold> {

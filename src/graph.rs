@@ -1,0 +1,144 @@
+//! Recording work once, and launching all of it with one call.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::backend::{Node, Opaque};
+use crate::completion::Completion;
+use crate::device::Device;
+use crate::error::Result;
+use crate::memory::Use;
+use crate::memory::recording::{self, Held};
+use crate::stream::Stream;
+
+/// Recorded work that can be launched any number of times. See [`Stream::capture`].
+///
+/// This is a cheap handle. It keeps its buffers and kernels alive, and may be dropped while
+/// launches of it are queued.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Device, Result, Stream};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let (mut from, mut to) = (Buffer::full(4, 1)?, Buffer::zeros(4)?);
+/// let graph = Stream::new(&Device::best()?)?.capture(|| {
+///     to.copy_from(&from)?;
+///     to.view_mut(..1)?.fill(9)?;
+///     Ok(())
+/// })?;
+/// from.fill(2)?;
+/// graph.launch()?.await?;
+/// assert_eq!(to.to_vec().await?, [9, 2, 2, 2]);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Graph(Arc<Captured>);
+
+struct Captured {
+    replay: Replay,
+    held: Vec<Held>,
+    device: Device,
+}
+
+impl Stream {
+    /// Calls `f` with this stream current, and records the work that it queues instead of running
+    /// it. Nothing runs until [`Graph::launch`].
+    ///
+    /// Another stream of the device becomes a fork, and is recorded too, once it waits for captured
+    /// work or uses a buffer in a way that would race with it. All forks are joined at the end.
+    /// Other streams, and other threads' use of any stream, run as usual.
+    ///
+    /// Arguments are recorded by value, and buffers by address. A buffer that is made inside `f`
+    /// holds zeros until the first launch.
+    ///
+    /// # Errors
+    ///
+    /// That of `f`. An error or a panic ends the capture, and leaves all streams as they were.
+    ///
+    /// Inside `f`, [`Error::Capture`](crate::Error::Capture) is the answer to whatever cannot be
+    /// recorded: a wait on the host for captured work, a captured stream's wait for pending work
+    /// outside, host functions, gates, timed events, `keep_alive`, foreign calls, copies of ordinary
+    /// memory or between devices, and a second capture.
+    pub fn capture(&self, f: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let (nodes, held) = recording::run(self.lane(), || self.in_scope(f))?;
+        let (replay, device) = (Replay::new(self.device(), nodes)?, self.device().clone());
+        Ok(Graph(Arc::new(Captured { replay, held, device })))
+    }
+}
+
+impl Graph {
+    /// The device that the work was captured on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The number of recorded fills, copies and launches.
+    pub fn len(&self) -> usize {
+        self.0.replay.nodes.len()
+    }
+
+    /// Whether nothing was recorded.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Queues all of the work on the current stream of the graph's device. It is ordered against
+    /// other uses of its buffers as one launch is. Inside a capture it is recorded.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid), with nothing queued, if it would race with the
+    /// host's `read` or `write` of a [`PinnedBuffer`](crate::PinnedBuffer).
+    pub fn launch(&self) -> Result<Completion> {
+        let uses: SmallVec<[_; 16]> = self.0.held.iter().map(Held::as_use).collect();
+        // SAFETY: the work was sound when it was recorded, and `held` is all of its memory, for
+        // which submissions have taken turns since.
+        unsafe { self.0.replay.launch(&self.device().current_stream(), &uses) }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({} nodes on {})", self.len(), self.device())
+    }
+}
+
+/// Work in the form that its device launches fastest. It owns no buffers.
+pub(crate) struct Replay {
+    native: Option<Opaque>,
+    nodes: Arc<[Node]>,
+}
+
+impl Replay {
+    pub(crate) fn new(device: &Device, nodes: Vec<Node>) -> Result<Self> {
+        let (inner, nodes) = (device.inner(), Arc::<[_]>::from(nodes));
+        let native = match nodes.is_empty() {
+            true => None,
+            false => inner.roster.note(inner.backend.graph(&nodes))?,
+        };
+        Ok(Self { native, nodes })
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for.
+    pub(crate) unsafe fn launch(&self, stream: &Stream, uses: &[Use<'_>]) -> Result<Completion> {
+        let (lane, mut works) = (stream.lane(), self.nodes.iter().map(|node| &node.work));
+        if recording::claims(Some(lane), uses) {
+            return recording::record(lane, works, uses).map(|place| lane.completion(place));
+        }
+        let mut outcome = Ok(());
+        let place = stream.ordered(uses, |submission| {
+            if let Some(native) = &self.native {
+                // SAFETY: the caller's promise; `ordered` keeps other streams off the memory.
+                return submission.queue(|queue| unsafe { queue.replay(native) });
+            }
+            // Reported later, since the work before a refusal is queued and must be tracked.
+            // SAFETY: as above.
+            outcome = works.try_for_each(|work| submission.queue(|q| unsafe { q.submit(work) }));
+            Ok(())
+        })?;
+        outcome.map(|()| lane.completion(place))
+    }
+}

@@ -1,0 +1,110 @@
+//! The memory that this thread's capture uses, and the order that it imposes.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Use;
+use super::allocation::Allocation;
+use crate::backend::{Node, Work};
+use crate::completion::Place;
+use crate::device::capture::{self, Capture};
+use crate::device::lane::Lane;
+use crate::error::{Error, Result};
+
+thread_local! {
+    static TOUCHED: RefCell<BTreeMap<*const Allocation, Touched>> =
+        const { RefCell::new(BTreeMap::new()) };
+}
+
+/// An allocation that a graph keeps alive.
+pub(crate) struct Held {
+    allocation: Arc<Allocation>,
+    writes: bool,
+}
+
+impl Held {
+    pub(crate) fn as_use(&self) -> Use<'_> {
+        Use { allocation: &self.allocation, writes: self.writes }
+    }
+}
+
+struct Touched {
+    held: Held,
+    /// The nodes that end the last write.
+    write: Vec<usize>,
+    /// Those that end each lane's last read since.
+    reads: BTreeMap<u64, Vec<usize>>,
+}
+
+/// Captures what `f` queues on `root` and its forks.
+pub(crate) fn run(root: &Lane, f: impl FnOnce() -> Result<()>) -> Result<(Vec<Node>, Vec<Held>)> {
+    struct Forget;
+
+    impl Drop for Forget {
+        fn drop(&mut self) {
+            drop(TOUCHED.take());
+        }
+    }
+
+    let (capture, _forget) = (Capture::begin(root)?, Forget);
+    f()?;
+    Ok((capture.finish(), TOUCHED.take().into_values().map(|touched| touched.held).collect()))
+}
+
+/// The recorded nodes that `uses` would race with.
+fn hazards(uses: &[Use<'_>]) -> Vec<usize> {
+    TOUCHED.with_borrow(|all| {
+        let mut nodes = Vec::new();
+        for used in uses {
+            let Some(touched) = all.get(&Arc::as_ptr(used.allocation)) else { continue };
+            match used.writes && !touched.reads.is_empty() {
+                true => nodes.extend(touched.reads.values().flatten()),
+                false => nodes.extend(&touched.write),
+            }
+        }
+        nodes
+    })
+}
+
+/// Whether work on `lane`, or on the host, with these uses would be part of a capture.
+#[inline]
+pub(crate) fn claims(lane: Option<&Lane>, uses: &[Use<'_>]) -> bool {
+    capture::is_active() && (lane.is_some_and(capture::includes) || !hazards(uses).is_empty())
+}
+
+/// Refuses to do `what`, which cannot be recorded, if a capture [`claims`] it.
+#[inline]
+pub(crate) fn refuse(lane: Option<&Lane>, uses: &[Use<'_>], what: &'static str) -> Result<()> {
+    if claims(lane, uses) { Err(Error::Capture { what }) } else { Ok(()) }
+}
+
+/// Records `works`, which a capture [`claims`], to run one after another.
+#[cold]
+pub(crate) fn record<'a>(
+    lane: &Lane,
+    works: impl Iterator<Item = &'a Work<'a>>,
+    uses: &[Use<'_>],
+) -> Result<Place> {
+    let (end, place) = capture::record(lane, hazards(uses), works)?;
+    TOUCHED.with_borrow_mut(|all| {
+        for used in uses {
+            // Whoever conflicts with this use learns of it through the end of the user's borrow.
+            used.allocation.is_replayed.store(true, Relaxed);
+            let touched = all.entry(Arc::as_ptr(used.allocation)).or_insert_with(|| Touched {
+                held: Held { allocation: Arc::clone(used.allocation), writes: false },
+                write: Vec::new(),
+                reads: BTreeMap::new(),
+            });
+            if used.writes {
+                touched.held.writes = true;
+                touched.write.clone_from(&end);
+                touched.reads.clear();
+            } else {
+                touched.reads.insert(lane.id, end.clone());
+            }
+        }
+    });
+    Ok(place)
+}
