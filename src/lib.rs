@@ -11,7 +11,10 @@ mod event;
 mod graph;
 mod kernel;
 mod memory;
+mod number;
 mod offload;
+pub mod ops;
+mod random;
 mod stream;
 pub mod testing;
 
@@ -29,4 +32,6 @@ pub use graph::Graph;
 pub use half::{bf16, f16};
 pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};
 pub use memory::{Buffer, PinnedBuffer, PinnedMut, PinnedRef, Readable, View, ViewMut, Writable};
+pub use number::{Float, Integer, Number};
+pub use random::Generator;
 pub use stream::{Stream, StreamBuilder};

@@ -3,17 +3,21 @@
 //! Ordering between streams, argument checks, memory reuse and waiting are written once, above
 //! this module. A [`Backend`] only makes in-order [`Queue`]s and says how far they have got.
 
+pub(crate) mod builtin;
+mod check;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod function;
 mod graph;
 mod memory;
 mod progress;
+pub(crate) mod recipe;
 mod work;
 
 use std::any::Any;
 use std::sync::Arc;
 
+pub use builtin::{BinaryOp, Distribution, MatMulShape};
 pub use function::{Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
 pub use graph::Node;
 pub(crate) use graph::strands;

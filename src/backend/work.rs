@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{Function, LaunchConfig, Region};
+use super::{BinaryOp, Distribution, Function, LaunchConfig, MatMulShape, Region};
 use crate::element::Scalar;
 
 /// One piece of work. A region named `to` is written, and overlaps no other.
@@ -37,6 +37,61 @@ pub enum Work<'a> {
         /// Its arguments.
         args: Cow<'a, [Arg]>,
     },
+    /// Sets every element to a random value, by the mapping that `docs/random.md` gives.
+    #[non_exhaustive]
+    Random {
+        /// The elements.
+        to: Region,
+        /// The key of Philox4x32-10.
+        seed: u64,
+        /// The block that the first elements come from.
+        position: u64,
+        /// What is drawn.
+        distribution: Distribution,
+    },
+    /// Combines numbers pair by pair. All three regions have one type and length.
+    #[non_exhaustive]
+    Binary {
+        /// How they are combined.
+        op: BinaryOp,
+        /// The results.
+        to: Region,
+        /// The left operands.
+        left: Region,
+        /// The right operands.
+        right: Region,
+    },
+    /// Multiplies numbers by one factor. Integers wrap.
+    #[non_exhaustive]
+    Scale {
+        /// The results.
+        to: Region,
+        /// The operands, of the same type and length.
+        from: Region,
+        /// The factor, of the same type.
+        factor: Scalar,
+    },
+    /// Adds up numbers, into partial sums that the crate then adds.
+    #[non_exhaustive]
+    Sum {
+        /// At least one partial sum, all of which are written. For floats each is an `f64`. For
+        /// integers each is two `i64`s, `low` and `high`, which stand for `low + high * 2³²`.
+        to: Region,
+        /// The numbers, which the back end shares among the partial sums as it likes.
+        from: Region,
+    },
+    /// Multiplies row-major matrices of one float type.
+    #[non_exhaustive]
+    MatMul {
+        /// The product.
+        to: Region,
+        /// The left matrix.
+        left: Region,
+        /// The right matrix.
+        right: Region,
+        /// The dimensions, which the three lengths fit.
+        shape: MatMulShape,
+    },
 }
 
 impl Work<'_> {
@@ -50,6 +105,13 @@ impl Work<'_> {
                 config,
                 args: Cow::Owned(args.to_vec()),
             },
+            Self::Random { to, seed, position, distribution } => {
+                Work::Random { to, seed, position, distribution }
+            }
+            Self::Binary { op, to, left, right } => Work::Binary { op, to, left, right },
+            Self::Scale { to, from, factor } => Work::Scale { to, from, factor },
+            Self::Sum { to, from } => Work::Sum { to, from },
+            Self::MatMul { to, left, right, shape } => Work::MatMul { to, left, right, shape },
         }
     }
 
@@ -63,6 +125,12 @@ impl Work<'_> {
                 _ => "copy",
             },
             Self::Launch { function, .. } => function.name(),
+            Self::Random { .. } => "random",
+            Self::Binary { op: BinaryOp::Add, .. } => "add",
+            Self::Binary { op: BinaryOp::Multiply, .. } => "multiply",
+            Self::Scale { .. } => "scale",
+            Self::Sum { .. } => "sum",
+            Self::MatMul { .. } => "matmul",
         }
     }
 }

@@ -17,6 +17,7 @@ use pool::Pool;
 pub(crate) use registry::default_device;
 pub use registry::set_default_device;
 
+use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Memory, Priority, QueueOptions, Target};
 use crate::completion::Completion;
 use crate::error::{Error, Result};
@@ -145,6 +146,18 @@ impl Device {
     /// device's capacity, which on the CPU is the machine's physical memory.
     pub fn set_memory_limit(&self, bytes: usize) {
         self.0.memory.set_limit(bytes);
+    }
+
+    /// Sets how many threads share a CPU device's built-in work: fills, copies and
+    /// [`ops`](crate::ops). It starts as one for each core. Results do not depend on it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless `count` is within `1..=1024`, and [`Error::Unsupported`] on any
+    /// other device.
+    pub fn set_workers(&self, count: usize) -> Result<()> {
+        let other = || Error::unsupported(format!("a worker count: {self} is not a CPU device"));
+        self.backend::<Cpu>().ok_or_else(other)?.workers.set(count)
     }
 
     /// Gives dropped buffers, pinned memory and dropped kernels back to the system, once the work

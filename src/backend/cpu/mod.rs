@@ -1,12 +1,18 @@
 //! The CPU device: streams that run on helper threads, out of step with their callers.
 
+mod arithmetic;
+mod matmul;
+mod philox;
 mod queue;
+mod random;
+mod real;
 mod work;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+pub(crate) use philox::Philox;
 pub(crate) use queue::CpuQueue;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -21,7 +27,7 @@ pub(crate) const COUNT: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Cpu {
-    workers: Arc<Workers>,
+    pub(crate) workers: Arc<Workers>,
 }
 
 /// The threads that share the built-in work of one device. Users' kernels never run on them,
@@ -32,6 +38,23 @@ pub(crate) struct Workers(Mutex<Option<Arc<ThreadPool>>>);
 impl Workers {
     /// Below this many bytes, handing work to other threads costs more than it saves.
     const WORTH_SHARING: usize = 1 << 18;
+
+    const MOST: usize = 1024;
+
+    /// Replaces the threads. A job that has begun ends on the old ones.
+    pub(crate) fn set(&self, count: usize) -> Result<()> {
+        if !(1..=Self::MOST).contains(&count) {
+            let reason = format!("{count} is not within 1..={}", Self::MOST);
+            return Err(Error::invalid("worker count", reason));
+        }
+        *self.0.lock() = Some(Self::build(count)?);
+        Ok(())
+    }
+
+    /// How many threads would share a job of `bytes`.
+    fn count_for(&self, bytes: usize) -> usize {
+        self.for_job(bytes).map_or(1, |pool| pool.current_num_threads())
+    }
 
     fn build(count: usize) -> Result<Arc<ThreadPool>> {
         let builder = ThreadPoolBuilder::new().num_threads(count);
@@ -58,10 +81,21 @@ impl Workers {
         chunk: usize,
         f: impl Fn(usize, &mut [T]) + Sync,
     ) {
+        self.for_chunks_costing(size_of_val(out), out, chunk, f);
+    }
+
+    /// Like [`for_chunks`](Self::for_chunks), for a job that takes as long as streaming `bytes`.
+    pub(crate) fn for_chunks_costing<T: Send>(
+        &self,
+        bytes: usize,
+        out: &mut [T],
+        chunk: usize,
+        f: impl Fn(usize, &mut [T]) + Sync,
+    ) {
         use rayon::prelude::*;
 
         let each = |(index, piece): (usize, &mut [T])| f(index * chunk, piece);
-        match self.for_job(size_of_val(out)) {
+        match self.for_job(bytes) {
             Some(pool) => pool.install(|| out.par_chunks_mut(chunk).enumerate().for_each(each)),
             None => out.chunks_mut(chunk).enumerate().for_each(each),
         }

@@ -2,8 +2,11 @@
 
 use bytemuck::Pod;
 
-use super::Workers;
-use crate::backend::{HostBody, Region, Scalar, Work};
+use super::arithmetic::{self, Right};
+use super::random::{self, Piece};
+use super::{Philox, Workers, matmul};
+use crate::backend::recipe::Recipe;
+use crate::backend::{BinaryOp, HostBody, Region, Scalar, Work};
 
 /// Elements in one worker's share of a job.
 pub(super) const CHUNK: usize = 1 << 16;
@@ -12,6 +15,10 @@ pub(super) const CHUNK: usize = 1 << 16;
 ///
 /// The contract of [`Queue::submit`](crate::backend::Queue::submit) holds, and it is `work`'s turn.
 pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
+    // SAFETY: the caller's promise. Only the work's own operands are passed to this.
+    let read = |from: &Region| unsafe { from.slice::<u8>() };
+    // SAFETY: as above, and only its target, once.
+    let write = |to: &Region| unsafe { to.slice_mut::<u8>() };
     match work {
         Work::Fill { to, value } => {
             let fill = match value.bytes().len() {
@@ -24,16 +31,32 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             unsafe { fill(to, value, workers) }
         }
         Work::Copy { to, from } => {
-            // SAFETY: the caller's promise.
-            let from = unsafe { from.slice::<u8>() };
-            // SAFETY: the caller's promise.
-            let to = unsafe { to.slice_mut::<u8>() };
+            let (to, from) = (write(to), read(from));
             workers.for_chunks(to, 4 * CHUNK, |at, to| to.copy_from_slice(&from[at..][..to.len()]));
         }
         Work::Launch { function, args, .. } => {
             let body = function.handle::<HostBody>().expect("this device loaded the function");
             // SAFETY: the caller's promise.
             unsafe { body.call(args) }
+        }
+        Work::Random { to, seed, position, distribution } => {
+            let recipe = Recipe::new(distribution, to.element).expect("the work was checked");
+            let (philox, position, element) = (Philox::new(*seed), *position, to.element);
+            random::fill(write(to), Piece { philox, position, element, recipe }, workers);
+        }
+        Work::Binary { op, to, left, right } => {
+            let operands = (write(to), read(left), Right::Elements(read(right)));
+            arithmetic::elementwise(*op, to.element, operands, workers);
+        }
+        Work::Scale { to, from, factor } => {
+            let operands = (write(to), read(from), Right::Repeated(factor));
+            arithmetic::elementwise(BinaryOp::Multiply, to.element, operands, workers);
+        }
+        Work::Sum { to, from } => {
+            arithmetic::sum(from.element, bytemuck::cast_slice_mut(write(to)), read(from), workers);
+        }
+        Work::MatMul { to, left, right, shape } => {
+            matmul::multiply(to.element, (write(to), read(left), read(right)), *shape, workers);
         }
     }
 }

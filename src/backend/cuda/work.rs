@@ -28,6 +28,7 @@ pub(super) unsafe fn submit(gpu: &Gpu, stream: CUstream, work: &Work<'_>) -> Res
             // SAFETY: the caller's promise.
             unsafe { entry.launch(stream, *config, args.iter().map(Arg::bytes)) }
         }
+        _ => Err(Error::unsupported(work.name())),
     }
 }
 

@@ -1,0 +1,137 @@
+//! Whether the operands of a piece of work agree.
+
+use super::builtin::sum_target;
+use super::recipe::Recipe;
+use super::{ElementType, MatMulShape, Region, Work};
+use crate::error::{Error, Result};
+
+impl Work<'_> {
+    /// Checks all that the variants promise of types, lengths, parameters and overlap. Work that
+    /// passes is safe to run if its regions are aligned and lie within live memory.
+    ///
+    /// A launch always passes: only its kernel knows what its arguments must be.
+    pub(crate) fn check(&self) -> Result<()> {
+        match self {
+            Self::Fill { to, value } => same_type("the value", to.element, value.element()),
+            Self::Copy { to, from } => operand("the source of the copy", from, to, to.len),
+            Self::Launch { .. } => Ok(()),
+            Self::Random { to, distribution, .. } => {
+                Recipe::new(distribution, to.element).map(drop)
+            }
+            Self::Binary { to, left, right, .. } => {
+                number(to)?;
+                operand("the left operand", left, to, to.len)?;
+                operand("the right operand", right, to, to.len)
+            }
+            Self::Scale { to, from, factor } => {
+                number(to)?;
+                same_type("the factor", to.element, factor.element())?;
+                operand("the operand", from, to, to.len)
+            }
+            Self::Sum { to, from } => {
+                number(from)?;
+                let (element, len) = sum_target(from);
+                same_type("the target of the sum", element, to.element)?;
+                Error::check_len("the target of the sum", len, to.len)?;
+                apart("the operand", from, to)
+            }
+            Self::MatMul { to, left, right, shape } => {
+                let MatMulShape { rows, inner, columns } = *shape;
+                if to.element.float_limit().is_none() {
+                    let reason = format!("a matrix product needs floats, not {}", to.element);
+                    return Err(Error::invalid("element type", reason));
+                }
+                if rows.max(inner).max(columns) > i32::MAX as usize {
+                    let reason = format!("{shape:?} has a dimension above {}", i32::MAX);
+                    return Err(Error::invalid("matrix shape", reason));
+                }
+                Error::check_len("the product", rows.saturating_mul(columns), to.len)?;
+                operand("the left matrix", left, to, rows.saturating_mul(inner))?;
+                operand("the right matrix", right, to, inner.saturating_mul(columns))
+            }
+        }
+    }
+}
+
+fn number(region: &Region) -> Result<()> {
+    match region.element {
+        ElementType::Bool => Err(Error::invalid("element type", "`bool` has no arithmetic")),
+        _ => Ok(()),
+    }
+}
+
+fn same_type(what: &str, expected: ElementType, found: ElementType) -> Result<()> {
+    if expected == found {
+        return Ok(());
+    }
+    Err(Error::invalid("element type", format!("{what} is {found}, but must be {expected}")))
+}
+
+/// `from` has `len` elements of the type of `to`, and lies apart from it.
+fn operand(what: &str, from: &Region, to: &Region, len: usize) -> Result<()> {
+    same_type(what, to.element, from.element)?;
+    Error::check_len(what, len, from.len)?;
+    apart(what, from, to)
+}
+
+fn apart(what: &str, from: &Region, to: &Region) -> Result<()> {
+    let end = |region: &Region| {
+        u128::from(region.address) + region.len as u128 * region.element.size() as u128
+    };
+    let start = u128::from(from.address.max(to.address));
+    if from.on_host == to.on_host && start < end(from).min(end(to)) {
+        return Err(Error::invalid("operands", format!("{what} overlaps the target")));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use ElementType::{Bool, F32, F64, I32, I64};
+
+    use super::*;
+    use crate::backend::{BinaryOp, Distribution, Scalar};
+
+    fn at(address: u64, len: usize, element: ElementType) -> Region {
+        Region { address, len, element, on_host: false }
+    }
+
+    /// The public functions cannot build any of this, but a remote peer can.
+    #[test]
+    fn work_that_types_would_forbid_is_refused() {
+        let (to, from) = (at(0, 4, F32), at(16, 4, F32));
+        let (zero, one, op) = (Scalar::new(0.0f32), Scalar::new(1.0f32), BinaryOp::Add);
+        let random = |to, distribution| Work::Random { to, seed: 0, position: 0, distribution };
+        let shape = MatMulShape { rows: 2, inner: 2, columns: 2 };
+        let (bools, ints) = (at(32, 4, Bool), at(48, 4, I32));
+
+        let good = [
+            Work::Copy { to, from },
+            Work::Binary { op, to, left: from, right: from },
+            Work::Sum { to: at(0, 1, F64), from },
+            Work::Sum { to: at(0, 2, I64), from: ints },
+            Work::MatMul { to, left: from, right: from, shape },
+            random(to, Distribution::Uniform { low: zero, high: one }),
+        ];
+        good.iter().for_each(|work| assert_eq!(work.check(), Ok(()), "{work:?}"));
+
+        let bad = [
+            Work::Fill { to: ints, value: one },
+            Work::Copy { to, from: at(12, 4, F32) },
+            Work::Copy { to, from: ints },
+            Work::Binary { op, to, left: from, right: to },
+            Work::Binary { op, to: at(0, 4, Bool), left: bools, right: bools },
+            Work::Scale { to, from, factor: Scalar::new(1.0f64) },
+            Work::Sum { to: at(0, 0, F64), from },
+            Work::Sum { to: at(0, 1, I64), from: ints },
+            Work::Sum { to: at(0, 2, I64), from: bools },
+            Work::Sum { to: at(16, 1, F64), from },
+            Work::MatMul { to: at(0, 4, I32), left: ints, right: ints, shape },
+            Work::MatMul { to, left: to, right: from, shape },
+            random(ints, Distribution::Uniform { low: zero, high: one }),
+            random(at(0, 4, F64), Distribution::Normal { mean: zero, std: one }),
+            random(to, Distribution::Integers { low: zero, high: one }),
+        ];
+        bad.iter().for_each(|work| assert!(work.check().is_err(), "{work:?}"));
+    }
+}

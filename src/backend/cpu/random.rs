@@ -1,0 +1,240 @@
+//! Random fills on the CPU.
+//!
+//! All that makes values of words is inlined into both [`Piece::portable`] and `Piece::avx2`, so
+//! one source is compiled for two instruction sets.
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::Workers;
+use super::philox::{BATCH_BLOCKS, Batch, Philox};
+use super::real::Real;
+use super::work::CHUNK;
+use crate::backend::ElementType;
+use crate::backend::recipe::{Recipe, per_block};
+
+const BATCH_WORDS: usize = 4 * BATCH_BLOCKS;
+
+/// Fills `out`, the aligned bytes of elements that `recipe` was made for.
+pub(super) fn fill(out: &mut [u8], whole: Piece, workers: &Workers) {
+    let size = whole.element.size();
+    workers.for_chunks(out, CHUNK * size, |at, out| {
+        let blocks = at / size / per_block(whole.element);
+        Piece { position: whole.position.wrapping_add(blocks as u64), ..whole }.fastest(out);
+    });
+}
+
+/// A fill, or its rest from some block on.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    pub(super) philox: Philox,
+    pub(super) position: u64,
+    pub(super) element: ElementType,
+    pub(super) recipe: Recipe,
+}
+
+/// Aligned so that it can be read as 64-bit words too.
+#[repr(align(32))]
+struct Words(Batch);
+
+impl Piece {
+    fn fastest(&self, out: &mut [u8]) {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the processor has the feature.
+            return unsafe { self.avx2(out) };
+        }
+        self.portable(out);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn avx2(&self, out: &mut [u8]) {
+        self.draw(out, |position, attempt, words| self.philox.batch_avx2(position, attempt, words));
+    }
+
+    fn portable(&self, out: &mut [u8]) {
+        self.draw(out, |position, attempt, words| self.philox.batch(position, attempt, words));
+    }
+
+    #[inline(always)]
+    fn draw(&self, out: &mut [u8], batch: impl Fn(u64, u32, &mut Batch)) {
+        let Words(words) = &mut Words([0; BATCH_WORDS]);
+        let (recipe, size) = (&self.recipe, self.element.size());
+        let mut position = self.position;
+        for out in out.chunks_mut(BATCH_BLOCKS * per_block(self.element) * size) {
+            batch(position, 0, words);
+            let redraw = |attempt, words: &mut Batch| batch(position, attempt, words);
+            match self.element {
+                ElementType::F16 => halves::<f16>(out, words, recipe),
+                ElementType::Bf16 => halves::<bf16>(out, words, recipe),
+                ElementType::F32 => floats::<f32>(cast_slice_mut(out), words, recipe),
+                ElementType::F64 => floats::<f64>(cast_slice_mut(out), words, recipe),
+                _ if size == 1 => integers::<u8>(out, words, recipe, redraw),
+                _ if size == 2 => integers::<u16>(cast_slice_mut(out), words, recipe, redraw),
+                _ if size == 4 => integers::<u32>(cast_slice_mut(out), words, recipe, redraw),
+                _ => integers::<u64>(cast_slice_mut(out), words, recipe, redraw),
+            }
+            position = position.wrapping_add(BATCH_BLOCKS as u64);
+        }
+    }
+}
+
+#[inline(always)]
+fn halves<H: Pod>(out: &mut [u8], words: &Batch, recipe: &Recipe)
+where
+    [H]: HalfFloatSliceExt,
+{
+    let (out, mut wide) = (cast_slice_mut::<u8, H>(out), [0.0; BATCH_WORDS]);
+    floats::<f32>(&mut wide, words, recipe);
+    out.convert_from_f32_slice(&wide[..out.len()]);
+}
+
+#[inline(always)]
+fn floats<R: Real>(out: &mut [R], words: &Batch, recipe: &Recipe) {
+    let (words, real) = (cast_slice::<u32, R::Word>(words), R::from_f64);
+    let min = |value: R, top: R| if value < top { value } else { top };
+    match *recipe {
+        Recipe::Uniform { offset, span, scale, top } => {
+            let (offset, span, scale, top) = (real(offset), real(span), real(scale), real(top));
+            for (out, &word) in out.iter_mut().zip(words) {
+                *out = min((offset + R::unit(word) * span) * scale, top);
+            }
+        }
+        Recipe::Normal { mean, std, limit } => {
+            let (mean, std, limit) = (real(mean), real(std), real(limit));
+            let max = |value: R, floor: R| if value > floor { value } else { floor };
+            let shape = |z: R| max(min(mean + z * std, limit), -limit);
+            // Two short loops rather than one long one let the processor overlap their iterations.
+            let (words, mut radii) = (words.as_chunks::<2>().0, [R::zeroed(); BATCH_WORDS / 2]);
+            for (radius, &[word, _]) in radii.iter_mut().zip(words) {
+                *radius = R::radius(word);
+            }
+            let (pairs, odd) = out.as_chunks_mut::<2>();
+            for ((pair, &radius), &[_, word]) in pairs.iter_mut().zip(&radii).zip(words) {
+                let [cos, sin] = R::direction(word);
+                *pair = [shape(radius * cos), shape(radius * sin)];
+            }
+            if let [last] = odd {
+                *last = shape(radii[pairs.len()] * R::direction(words[pairs.len()][1])[0]);
+            }
+        }
+        Recipe::Integers { .. } => unreachable!("the recipe was made for these elements"),
+    }
+}
+
+/// An unsigned integer, which stands for the signed one of its size too.
+trait Unsigned: Pod {
+    type Word: Pod;
+
+    /// The value that `word` draws by Lemire's method, and whether it must be drawn again.
+    fn draw(word: Self::Word, low: u64, range: u64, threshold: u64) -> (Self, bool);
+}
+
+macro_rules! unsigned {
+    ($($ty:ty: $word:ty, $double:ty;)*) => {$(
+        impl Unsigned for $ty {
+            type Word = $word;
+
+            #[inline(always)]
+            fn draw(word: $word, low: u64, range: u64, threshold: u64) -> (Self, bool) {
+                let product = word as $double * range as $word as $double + word as $double;
+                let value = (low as $word).wrapping_add((product >> <$word>::BITS) as $word);
+                (value as Self, (product as $word) < threshold as $word)
+            }
+        }
+    )*};
+}
+
+unsigned! {
+    u8: u32, u64;
+    u16: u32, u64;
+    u32: u32, u64;
+    u64: u64, u128;
+}
+
+#[inline(always)]
+fn integers<T: Unsigned>(
+    out: &mut [T],
+    words: &mut Batch,
+    recipe: &Recipe,
+    redraw: impl Fn(u32, &mut Batch),
+) {
+    let Recipe::Integers { low, range, threshold } = *recipe else {
+        unreachable!("the recipe was made for these elements")
+    };
+    let mut unsettled = false;
+    for (out, &word) in out.iter_mut().zip(cast_slice(words)) {
+        let (value, rejected) = T::draw(word, low, range, threshold);
+        *out = value;
+        unsettled |= rejected;
+    }
+    if !unsettled {
+        return;
+    }
+    // Whole batches again: as cheap as a few single blocks, and a wide range rejects up to half.
+    let (mut pending, mut attempt) = ([true; BATCH_WORDS], 0);
+    loop {
+        let mut unsettled = false;
+        for ((out, pending), &word) in out.iter_mut().zip(&mut pending).zip(cast_slice(words)) {
+            let (value, rejected) = T::draw(word, low, range, threshold);
+            *out = if *pending { value } else { *out };
+            *pending &= rejected;
+            unsettled |= *pending;
+        }
+        if !unsettled {
+            return;
+        }
+        attempt += 1;
+        redraw(attempt, words);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::{Distribution, Scalar};
+    use crate::element::Element;
+
+    #[test]
+    fn the_portable_path_gives_the_bits_of_the_vector_path() {
+        fn floats<T: Element>(a: T, b: T) -> Vec<(ElementType, Distribution)> {
+            let (a, b) = (Scalar::new(a), Scalar::new(b));
+            let uniform = Distribution::Uniform { low: a, high: b };
+            vec![(T::TYPE, uniform), (T::TYPE, Distribution::Normal { mean: a, std: b })]
+        }
+        fn integers<T: Element>(low: T, high: T) -> Vec<(ElementType, Distribution)> {
+            vec![(
+                T::TYPE,
+                Distribution::Integers { low: Scalar::new(low), high: Scalar::new(high) },
+            )]
+        }
+
+        let cases = [
+            floats(f16::NEG_ONE, f16::PI),
+            floats(bf16::NEG_ONE, bf16::PI),
+            floats(-0.1f32, 7.3),
+            floats(f32::MIN, f32::MAX),
+            floats(-0.1f64, 7.3),
+            integers(-100i8, 100),
+            integers(3u16, 60_000),
+            integers(0u32, 1 << 31),
+            integers(i64::MIN, 5),
+        ];
+        for (element, distribution) in cases.concat() {
+            let recipe = Recipe::new(&distribution, element).unwrap();
+            // Across a carry into the counter's second word, and across its end.
+            for position in [0, u64::from(u32::MAX) - 6, u64::MAX - 101] {
+                let philox = Philox::new(0x0123_4567_89ab_cdef);
+                let piece = Piece { philox, position, element, recipe };
+                let (mut fastest, mut portable) = (vec![0u64; 20_001], vec![0u64; 20_001]);
+                let bytes = 20_001 * element.size();
+                piece.fastest(&mut cast_slice_mut(&mut fastest)[..bytes]);
+                piece.portable(&mut cast_slice_mut(&mut portable)[..bytes]);
+                assert!(fastest == portable, "{distribution:?} at {position}");
+                assert!(portable.iter().any(|&word| word != 0));
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Sums and means. The device makes a few partial sums, and the host adds those.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures::future::BoxFuture;
+
+use crate::backend::builtin::sum_target;
+use crate::backend::{Region, Work};
+use crate::device::pool::Taker;
+use crate::error::{Error, Result};
+use crate::memory::allocation::Allocation;
+use crate::memory::{PinnedBuffer, Readable, Use, View};
+use crate::number::{Number, Total};
+
+/// The value of a [`sum`] or [`mean`], as a future.
+///
+/// The work was queued by the call that returned this. It borrows nothing, so the operand can be
+/// written or dropped meanwhile, without changing the value.
+///
+/// # Cancel safety
+///
+/// Dropping or leaking it ends the wait, not the work.
+#[must_use = "the work is queued, but only awaiting gives its value"]
+pub struct Reduction<T>(BoxFuture<'static, Result<T>>);
+
+impl<T> Future for Reduction<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
+impl<T> fmt::Debug for Reduction<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reduction").finish_non_exhaustive()
+    }
+}
+
+/// Queues the sum of the elements: an exact `i128` for integers, and for floats an `f64` that is
+/// added up in `f64`. It is zero if there are none.
+///
+/// # Errors
+///
+/// [`Error::OutOfMemory`] if the few KiB of partial sums do not fit.
+pub fn sum<T: Number>(from: &impl Readable<Element = T>) -> Result<Reduction<T::Sum>> {
+    reduce(from.as_view(), |sum| sum)
+}
+
+/// Queues the mean of the elements, which is their [`sum`] over their number.
+///
+/// # Errors
+///
+/// [`Error::Invalid`] if there are no elements, or as [`sum`].
+pub fn mean<T: Number>(from: &impl Readable<Element = T>) -> Result<Reduction<f64>> {
+    match from.as_view().len() {
+        0 => Err(Error::invalid("operand", "it is empty, and so has no mean")),
+        len => reduce(from.as_view(), move |sum| sum.approximate() / len as f64),
+    }
+}
+
+fn reduce<T: Number, U>(
+    from: View<'_, T>,
+    finish: impl FnOnce(T::Sum) -> U + Send + 'static,
+) -> Result<Reduction<U>> {
+    let stream = from.device().current_stream();
+    let (element, len) = sum_target(&from.region());
+    let bytes = len * element.size();
+    let scratch = Allocation::on_device(&stream, bytes)?;
+    let host = Allocation::pinned_now(stream.device(), bytes, Taker::Stream(stream.lane()))?;
+    let [partials, copy]: [Region; 2] = [&scratch, &host].map(|at| at.region(element, 0, len));
+    let using = |allocation, writes| Use { allocation, writes };
+
+    let sum = Work::Sum { to: partials, from: from.region() };
+    // SAFETY: the target has the type and length that the sum needs, and nobody else has it.
+    unsafe { stream.submit(&sum, &[using(&scratch, true), from.read()]) }?;
+    let download = Work::Copy { to: copy, from: partials };
+    // SAFETY: the operands agree, and nobody else has the target.
+    unsafe { stream.submit(&download, &[using(&host, true), using(&scratch, false)]) }?;
+
+    let host = PinnedBuffer::<u64>::from_allocation(host, len);
+    Ok(Reduction(Box::pin(async move { Ok(finish(Total::from_partials(&host.read().await?))) })))
+}
