@@ -1,0 +1,9 @@
+//! The real CUDA back end on the stand-in driver, for what only a driver can cause or see.
+
+#![cfg(target_os = "linux")]
+
+#[path = "../stand_in/harness/mod.rs"]
+mod stand_in;
+
+mod model;
+mod support;

@@ -1,0 +1,189 @@
+//! Stream capture, the calls that it forbids, and graphs.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use crate::code::*;
+use crate::worker::Op;
+use crate::world::{Handle, World};
+
+const GLOBAL: u32 = 0;
+const RELAXED: u32 = 2;
+
+thread_local!(static MODE: Cell<u32> = const { Cell::new(GLOBAL) });
+
+pub struct Capture {
+    pub context: Handle,
+    /// Whether it has a stream that is ordered with the null stream.
+    pub is_blocking: bool,
+    origin: Handle,
+    mode: u32,
+    thread: ThreadId,
+    is_ruined: bool,
+    /// Each with the nodes that it follows.
+    nodes: Vec<(Op, BTreeSet<usize>)>,
+}
+
+/// The nodes that a capturing stream's next work would follow.
+#[derive(Clone)]
+pub struct Tips {
+    pub capture: Handle,
+    nodes: BTreeSet<usize>,
+}
+
+#[derive(Clone)]
+pub struct Graph(Arc<[Op]>);
+
+impl Capture {
+    /// What `tips` depend on, in a legal order that runs later branches first. The order of capture
+    /// would hide a missing dependency.
+    fn schedule(&self, tips: &Tips) -> Vec<Op> {
+        let (mut order, mut seen) = (Vec::new(), vec![false; self.nodes.len()]);
+        let mut stack: Vec<_> = tips.nodes.iter().map(|&node| (node, false)).collect();
+        while let Some((node, is_ready)) = stack.pop() {
+            let (op, earlier) = &self.nodes[node];
+            if is_ready {
+                order.push(op.clone());
+            } else if !std::mem::replace(&mut seen[node], true) {
+                stack.push((node, true));
+                stack.extend(earlier.iter().map(|&node| (node, false)));
+            }
+        }
+        order
+    }
+}
+
+impl World {
+    /// Ruins the captures that `affected` picks, and fails with `code` if there are any.
+    pub fn ruin(&mut self, code: Code, affected: impl Fn(&Capture) -> bool) -> Result {
+        let mut outcome = Ok(());
+        for capture in self.captures.0.values_mut().filter(|capture| affected(capture)) {
+            (capture.is_ruined, outcome) = (true, Err(code));
+        }
+        outcome
+    }
+
+    pub fn ruin_one(&mut self, capture: Handle, code: Code) -> Code {
+        self.captures.0.entry(capture).and_modify(|capture| capture.is_ruined = true);
+        code
+    }
+
+    /// For the calls that `cuda.h` calls "potentially unsafe" during a capture.
+    pub fn check_capture_mode(&mut self) -> Result {
+        self.ruin(STREAM_CAPTURE_UNSUPPORTED, |capture| {
+            match capture.thread == thread::current().id() {
+                true => MODE.get() != RELAXED && capture.mode != RELAXED,
+                false => MODE.get() == GLOBAL && capture.mode == GLOBAL,
+            }
+        })
+    }
+
+    pub fn refuse_capturing(&mut self, stream: Handle) -> Result {
+        let Some(tips) = self.tips(stream)? else { return Ok(()) };
+        Err(self.ruin_one(tips.capture, STREAM_CAPTURE_UNSUPPORTED))
+    }
+
+    /// `None` unless the stream is capturing.
+    pub fn tips(&mut self, stream: Handle) -> Result<Option<Tips>> {
+        let Some(tips) = self.streams.get(stream)?.capturing.clone() else { return Ok(None) };
+        require(!self.captures.get(tips.capture)?.is_ruined, STREAM_CAPTURE_INVALIDATED)?;
+        Ok(Some(tips))
+    }
+
+    pub fn capture(&mut self, stream: Handle, op: Op) -> Result {
+        let Tips { capture, nodes: earlier } = self.tips(stream)?.ok_or(ILLEGAL_STATE)?;
+        let nodes = &mut self.captures.get(capture)?.nodes;
+        self.streams.get(stream)?.capturing = Some(Tips { capture, nodes: [nodes.len()].into() });
+        nodes.push((op, earlier));
+        Ok(())
+    }
+
+    /// Makes `stream` wait for a captured event, which draws it into the capture.
+    pub fn join_capture(&mut self, handle: Handle, mut tips: Tips) -> Result {
+        let capture = self.captures.0.get_mut(&tips.capture).ok_or(INVALID_VALUE)?;
+        let stream = self.streams.get(handle)?;
+        if handle == self.contexts.get(stream.context)?.null_stream {
+            return Err(self.ruin_one(tips.capture, STREAM_CAPTURE_IMPLICIT));
+        }
+        match &stream.capturing {
+            Some(own) if own.capture != tips.capture => {
+                return Err(self.ruin_one(tips.capture, STREAM_CAPTURE_MERGE));
+            }
+            Some(own) => tips.nodes.extend(&own.nodes),
+            None => capture.is_blocking |= stream.is_blocking,
+        }
+        stream.capturing = Some(tips);
+        Ok(())
+    }
+}
+
+export! {
+    fn cuThreadExchangeStreamCaptureMode(_, mode: *mut u32) {
+        require(*mode <= RELAXED, INVALID_VALUE)?;
+        *mode = MODE.replace(*mode);
+    }
+
+    fn cuStreamBeginCapture_v2(world, handle: Handle, mode: u32) {
+        require(handle >= 2, STREAM_CAPTURE_UNSUPPORTED)?;
+        let (origin, context) = world.resolve(handle)?;
+        let stream = world.streams.get(origin)?;
+        require(stream.capturing.is_none(), ILLEGAL_STATE)?;
+        let (is_blocking, thread, nodes) = (stream.is_blocking, thread::current().id(), Vec::new());
+        let capture = Capture { context, is_blocking, origin, mode, thread, is_ruined: false, nodes };
+        let capture = world.captures.add(capture);
+        world.streams.get(origin)?.capturing = Some(Tips { capture, nodes: BTreeSet::new() });
+    }
+
+    fn cuStreamIsCapturing(world, handle: Handle, status: *mut u32) {
+        let (stream, context) = world.resolve(handle)?;
+        let is_tied = world.captures.0.values().any(|c| c.context == context && c.is_blocking);
+        require(handle >= 2 || !is_tied, STREAM_CAPTURE_IMPLICIT)?;
+        *status = world.tips(stream).map_or(2, |tips| u32::from(tips.is_some()));
+    }
+
+    fn cuStreamEndCapture(world, handle: Handle, out: *mut Handle) {
+        *out = 0;
+        let (stream, _) = world.resolve(handle)?;
+        let tips = world.streams.get(stream)?.capturing.clone().ok_or(ILLEGAL_STATE)?;
+        let capture = world.captures.get(tips.capture)?;
+        require(capture.origin == stream, STREAM_CAPTURE_UNMATCHED)?;
+        let is_allowed = capture.mode == RELAXED || capture.thread == thread::current().id();
+        require(is_allowed, STREAM_CAPTURE_WRONG_THREAD)?;
+        let capture = world.captures.remove(tips.capture)?;
+        for stream in world.streams.0.values_mut() {
+            stream.capturing.take_if(|own| own.capture == tips.capture);
+        }
+        require(!capture.is_ruined, STREAM_CAPTURE_INVALIDATED)?;
+        let order = capture.schedule(&tips);
+        require(order.len() == capture.nodes.len(), STREAM_CAPTURE_UNJOINED)?;
+        *out = world.graphs.add(Graph(order.into()));
+    }
+
+    fn cuGraphInstantiateWithFlags(world, out: *mut Handle, graph: Handle, _flags: u64) {
+        world.current()?;
+        let graph = world.graphs.get(graph)?.clone();
+        *out = world.executables.add(graph);
+    }
+
+    fn cuGraphUpload(world, executable: Handle, stream: Handle) {
+        world.executables.get(executable)?;
+        world.resolve(stream)?;
+    }
+
+    fn cuGraphLaunch(world, executable: Handle, handle: Handle) {
+        let Graph(ops) = world.executables.get(executable)?.clone();
+        let (stream, _) = world.resolve(handle)?;
+        world.refuse_capturing(stream)?;
+        world.launch(handle, &ops)?;
+    }
+
+    fn cuGraphDestroy(world, graph: Handle) {
+        world.graphs.remove(graph)?;
+    }
+
+    fn cuGraphExecDestroy(world, executable: Handle) {
+        world.executables.remove(executable)?;
+    }
+}

@@ -1,0 +1,193 @@
+//! Start and exit, devices, contexts and their faults.
+
+use std::cell::Cell;
+use std::ffi::c_char;
+
+use crate::code::*;
+use crate::control::{CALL, violation};
+use crate::memory::CAPACITY;
+use crate::stream::Stream;
+use crate::world::{Handle, Locked, PROGRESS, World};
+
+const DEVICES: i32 = 2;
+pub const MOST_THREADS: u32 = 1024;
+pub const MOST_BLOCK: [u32; 3] = [1024, 1024, 64];
+pub const MOST_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+pub const DEFAULT_SHARED: u32 = 48 * 1024;
+pub const MOST_SHARED: u32 = 227 * 1024;
+pub const HIGHEST_PRIORITY: i32 = -5;
+
+#[derive(Default)]
+pub struct Context {
+    pub device: i32,
+    pub null_stream: Handle,
+    pub streams_made: usize,
+    /// How many calls are holding up every thread's launches.
+    pub stalls: usize,
+    is_primary: bool,
+    fault: Option<Code>,
+}
+
+thread_local!(static CURRENT: Cell<Handle> = const { Cell::new(0) });
+
+impl World {
+    /// The thread's context, if it has not faulted.
+    pub fn current(&mut self) -> Result<Handle> {
+        require(CURRENT.get() != 0, INVALID_CONTEXT)?;
+        self.healthy(CURRENT.get()).map(|()| CURRENT.get())
+    }
+
+    pub fn healthy(&mut self, context: Handle) -> Result {
+        self.contexts.get(context)?.fault.map_or(Ok(()), Err)
+    }
+
+    pub fn fault(&mut self, context: Handle, code: Code) {
+        self.contexts.get(context).unwrap().fault.get_or_insert(code);
+        PROGRESS.notify_all();
+    }
+
+    fn create_context(&mut self, device: i32, is_primary: bool) -> Result<Handle> {
+        require((0..DEVICES).contains(&device), INVALID_DEVICE)?;
+        let context = self.contexts.add(Context { device, is_primary, ..Context::default() });
+        self.contexts.get(context)?.null_stream = self.streams.add(Stream::built_in(context));
+        Ok(context)
+    }
+}
+
+impl Locked {
+    /// Waits for all the work that `context` has queued, be it running or held.
+    pub fn drain(&mut self, context: Handle) -> Result {
+        self.note_stall();
+        let streams = self.streams.0.values().filter(|stream| stream.context == context);
+        let ends: Vec<_> = streams.map(Stream::end).collect();
+        self.wait(context, |_| ends.iter().all(|end| end.has_passed()))
+    }
+
+    /// Like [`drain`](Self::drain), and no thread can launch meanwhile.
+    pub fn stall_everyone(&mut self, context: Handle) -> Result {
+        self.contexts.get(context)?.stalls += 1;
+        let drained = self.drain(context);
+        self.contexts.get(context)?.stalls -= 1;
+        PROGRESS.notify_all();
+        drained
+    }
+}
+
+extern "C" fn at_exit() {
+    CALL.set("exit");
+    let mut world = Locked::new();
+    world.exiting = true;
+    if world.streams.0.values().any(Stream::is_held) {
+        violation("a stream still waits for a value, so the driver could hang".to_owned());
+    }
+}
+
+unsafe extern "C" {
+    fn atexit(handler: extern "C" fn()) -> i32;
+}
+
+export! {
+    fn cuInit(world, flags: u32) {
+        require(flags == 0, INVALID_VALUE)?;
+        let visible = std::env::var("CUDA_VISIBLE_DEVICES");
+        require(!matches!(visible.as_deref(), Ok("" | "-1")), NO_DEVICE)?;
+        if !std::mem::replace(&mut world.started, true) {
+            atexit(at_exit);
+        }
+    }
+
+    fn cuDriverGetVersion(world, out: *mut i32) {
+        *out = world.controls.version.unwrap_or(13_000);
+    }
+
+    fn cuDeviceGetCount(_, out: *mut i32) {
+        *out = DEVICES;
+    }
+
+    fn cuDeviceGet(_, out: *mut i32, ordinal: i32) {
+        require((0..DEVICES).contains(&ordinal), INVALID_DEVICE)?;
+        *out = ordinal;
+    }
+
+    fn cuDeviceGetName(_, out: *mut c_char, size: i32, _device: i32) {
+        let name = c"Stand-in".to_bytes_with_nul();
+        require(size as usize >= name.len(), INVALID_VALUE)?;
+        out.copy_from(name.as_ptr().cast(), name.len());
+    }
+
+    fn cuDeviceTotalMem_v2(_, out: *mut usize, _device: i32) {
+        *out = CAPACITY;
+    }
+
+    fn cuDeviceGetAttribute(_, out: *mut u32, attribute: u32, device: i32) {
+        require((0..DEVICES).contains(&device), INVALID_DEVICE)?;
+        *out = match attribute {
+            1 => MOST_THREADS,
+            2..=4 => MOST_BLOCK[attribute as usize - 2],
+            5..=7 => MOST_GRID[attribute as usize - 5],
+            8 => DEFAULT_SHARED,
+            10 => 32,             // threads in a warp
+            16 => 3,              // multiprocessors: few, since blocks run one after another
+            19 | 41 | 115 => 1,   // mapped memory, unified addresses, memory pools
+            39 => 2048,           // threads per multiprocessor
+            75 => 9,              // compute capability, major
+            76 => 0,              // and minor
+            97 => MOST_SHARED,
+            _ => return Err(INVALID_VALUE),
+        };
+    }
+
+    fn cuDevicePrimaryCtxRetain(world, out: *mut Handle, device: i32) {
+        let known = world.contexts.0.iter().find(|(_, c)| c.is_primary && c.device == device);
+        *out = match known {
+            Some((handle, _)) => *handle,
+            None => world.create_context(device, true)?,
+        };
+    }
+
+    fn cuDevicePrimaryCtxRelease_v2(_, _device: i32) {}
+
+    fn cuCtxCreate_v3(world, out: *mut Handle, _params: usize, _count: i32, _flags: u32, device: i32) {
+        *out = world.create_context(device, false)?;
+        CURRENT.set(*out);
+    }
+
+    fn cuCtxCreate_v4(world, out: *mut Handle, _params: usize, _flags: u32, device: i32) {
+        *out = world.create_context(device, false)?;
+        CURRENT.set(*out);
+    }
+
+    fn cuCtxDestroy_v2(world, context: Handle) {
+        let _ = world.drain(context);
+        world.contexts.remove(context)?;
+        if CURRENT.get() == context {
+            CURRENT.set(0);
+        }
+    }
+
+    fn cuCtxGetCurrent(_, out: *mut Handle) {
+        *out = CURRENT.get();
+    }
+
+    fn cuCtxSetCurrent(world, context: Handle) {
+        if context != 0 {
+            world.contexts.get(context)?;
+        }
+        CURRENT.set(context);
+    }
+
+    fn cuCtxGetDevice(world, out: *mut i32) {
+        *out = world.contexts.get(CURRENT.get()).or(Err(INVALID_CONTEXT))?.device;
+    }
+
+    fn cuCtxGetStreamPriorityRange(world, least: *mut i32, greatest: *mut i32) {
+        world.current()?;
+        (*least, *greatest) = (0, HIGHEST_PRIORITY);
+    }
+
+    fn cuCtxSynchronize(world) {
+        let context = world.current()?;
+        world.ruin(STREAM_CAPTURE_UNSUPPORTED, |capture| capture.context == context)?;
+        world.drain(context)?;
+    }
+}

@@ -1,0 +1,173 @@
+//! Runs a test on the stand-in driver, in a process of its own. Include it with `#[path]`.
+
+#![allow(dead_code, unused_imports, reason = "each test program uses a part")]
+
+mod controls;
+
+use std::io::{Read, Seek, Write};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+pub use controls::*;
+
+/// Only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const CASE: &str = "GPU_FUTURES_STAND_IN_CASE";
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// What the child process finds when it loads NVIDIA's libraries.
+#[derive(Clone, Copy, Debug)]
+pub enum Libraries {
+    /// The stand-in, as the driver, NVRTC and cuBLAS.
+    All,
+    /// The same, less these functions.
+    Lacking(&'static [&'static str]),
+    /// The stand-in as the driver, and neither NVRTC nor cuBLAS.
+    DriverOnly,
+    /// The stand-in as the driver, and NVIDIA's NVRTC: the one that `scripts/build_ptx.py` has
+    /// installed, or one on the library path.
+    RealNvrtc,
+    /// Nothing, even on a machine with a GPU.
+    None,
+}
+
+/// Runs `test` on the stand-in, on a tokio runtime with two workers.
+pub fn run(test: impl Future<Output = ()>) {
+    run_with(Libraries::All, test);
+}
+
+pub fn run_with(libraries: Libraries, test: impl Future<Output = ()>) {
+    match case() {
+        Some(_) => block_on(test),
+        None => _ = passes(libraries, 0),
+    }
+}
+
+/// Runs `test` in a fresh process for each case.
+pub fn run_each<C: Clone>(cases: &[C], test: impl AsyncFnOnce(C)) {
+    match case() {
+        Some(index) => block_on(test(cases[index].clone())),
+        None => _ = (0..cases.len()).all(|index| passes(Libraries::All, index)),
+    }
+}
+
+/// In a child process, the number that it was started with.
+pub fn case() -> Option<usize> {
+    env::var(CASE).ok().map(|index| index.parse().unwrap())
+}
+
+pub fn block_on(test: impl Future<Output = ()>) {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    runtime.worker_threads(2).thread_name("tokio-worker").enable_all();
+    runtime.build().unwrap().block_on(test);
+}
+
+/// Writes past the test harness's capture, so that a skip is seen.
+pub fn skipped(why: &str) {
+    writeln!(std::io::stderr(), "skipped {}: {why}", test_name()).unwrap();
+}
+
+fn test_name() -> String {
+    thread::current().name().unwrap().to_owned()
+}
+
+/// False if the test was skipped.
+fn passes(libraries: Libraries, case: usize) -> bool {
+    let Some((status, output)) = rerun(libraries, case) else { return false };
+    assert!(
+        status.success() && output.contains("running 1 test"),
+        "case {case}: {status}\n{output}"
+    );
+    if let Some(line) = output.lines().find_map(|line| line.split_once("skipped ")) {
+        writeln!(std::io::stderr(), "skipped {}", line.1).unwrap();
+    }
+    true
+}
+
+/// A command that runs the calling test again.
+pub fn this_test() -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([&test_name(), "--exact", "--nocapture", "--include-ignored"]);
+    command
+}
+
+/// Runs the calling test again, and returns how it ended and all it wrote. `None` if it was skipped.
+pub fn rerun(libraries: Libraries, case: usize) -> Option<(ExitStatus, String)> {
+    let built = built().inspect_err(|why| skipped(why)).ok()?;
+    let scratch = tempfile::tempdir_in(built).unwrap();
+    let path = env::join_paths(library_path(libraries, built, scratch.path())).unwrap();
+    let mut log = tempfile::tempfile().unwrap();
+    let mut command = this_test();
+    command.env(CASE, case.to_string()).env("LD_LIBRARY_PATH", path);
+    command.env("GPU_FUTURES_STAND_IN", "1").env_remove("GPU_FUTURES_DEVICE");
+    command.env_remove("CUDA_VISIBLE_DEVICES");
+    command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
+
+    let (mut child, start) = (command.spawn().unwrap(), Instant::now());
+    while child.try_wait().unwrap().is_none() && start.elapsed() < PATIENCE {
+        thread::sleep(Duration::from_millis(2));
+    }
+    child.kill().unwrap();
+    let (status, mut output) = (child.wait().unwrap(), String::new());
+    log.rewind().and_then(|()| log.read_to_string(&mut output)).unwrap();
+    Some((status, output))
+}
+
+/// The stand-in's folder, or why this machine cannot build it.
+fn built() -> Result<&'static Path, &'static str> {
+    static BUILT: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
+        let output = Command::new(format!("{ROOT}/tests/stand_in/build.sh")).output();
+        let output = output.map_err(|error| format!("cannot run the stand-in's build: {error}"))?;
+        let log = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        if output.status.code() == Some(77) {
+            return Err(log);
+        }
+        assert!(output.status.success(), "the stand-in does not build:\n{log}");
+        Ok(String::from_utf8(output.stdout).unwrap().trim_end().into())
+    });
+    BUILT.as_deref().map_err(String::as_str)
+}
+
+fn library_path(libraries: Libraries, built: &Path, scratch: &Path) -> Vec<PathBuf> {
+    // The loader gives up on a name at the first broken file, so these hide the machine's own.
+    let hide = |library: &str| {
+        for version in ["", ".1", ".12", ".13"] {
+            fs::write(scratch.join(format!("lib{library}.so{version}")), "").unwrap();
+        }
+    };
+    match libraries {
+        Libraries::All => return vec![built.join("all")],
+        Libraries::Lacking(functions) => {
+            let mut library = fs::read(built.join("libstand_in.so")).unwrap();
+            functions.iter().for_each(|function| misspell(&mut library, function));
+            fs::write(scratch.join("libcuda.so"), library).unwrap();
+            for name in ["libcuda.so.1", "libnvrtc.so", "libcublas.so"] {
+                symlink("libcuda.so", scratch.join(name)).unwrap();
+            }
+            return vec![scratch.to_owned()];
+        }
+        Libraries::DriverOnly => ["nvrtc", "cublas"].into_iter().for_each(hide),
+        Libraries::RealNvrtc => return [vec![built.join("driver")], real_folders()].concat(),
+        Libraries::None => ["cuda", "nvrtc", "cublas"].into_iter().for_each(hide),
+    }
+    vec![scratch.to_owned(), built.join("driver")]
+}
+
+/// Takes a function out of a library by changing its name, which is quicker than another build.
+fn misspell(library: &mut [u8], function: &str) {
+    let symbol = format!("\0{function}\0");
+    let at = library.windows(symbol.len()).position(|window| window == symbol.as_bytes());
+    library[at.unwrap_or_else(|| panic!("the stand-in has no {function}")) + 1] = b'_';
+}
+
+fn real_folders() -> Vec<PathBuf> {
+    let in_target = fs::read_dir(format!("{ROOT}/target")).into_iter().flatten().flatten();
+    let installed = in_target.map(|entry| entry.path().join("nvidia/cuda_nvrtc/lib"));
+    let inherited = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let is_real = |folder: &PathBuf| folder.is_dir() && !folder.join("../libstand_in.so").exists();
+    installed.chain(env::split_paths(&inherited)).filter(is_real).collect()
+}

@@ -1,0 +1,255 @@
+//! Device memory, pinned memory and copies.
+
+use std::alloc::{Layout, alloc, dealloc};
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::code::*;
+use crate::control::{CALL, violation};
+use crate::worker::Op;
+use crate::world::{Handle, Locked, World};
+
+/// Of each device, and of pinned memory.
+pub const CAPACITY: usize = 4 << 30;
+/// Bytes behind each block, in which a write past its end shows.
+const GUARD: usize = 256;
+const FRESH: u8 = 0xA5;
+const FREED: u8 = 0xDD;
+/// How much freed memory keeps its addresses, so that a late use is recognized.
+const QUARANTINE: usize = 64 << 20;
+/// A pageable upload of this size waits for its stream.
+const LARGE_UPLOAD: usize = 64 << 20;
+
+#[derive(Default)]
+pub struct Heap {
+    blocks: BTreeMap<usize, Block>,
+    used: BTreeMap<Option<i32>, usize>,
+    quarantine: VecDeque<usize>,
+    quarantined: usize,
+}
+
+struct Block {
+    size: usize,
+    /// `None` for pinned memory.
+    device: Option<i32>,
+    /// In stream order, whereas `is_owned` is in the order of calls.
+    state: State,
+    is_owned: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    NotYetAllocated,
+    Allocated,
+    Freed,
+}
+
+fn layout(size: usize, device: Option<i32>) -> Layout {
+    Layout::from_size_align(size + GUARD, if device.is_some() { 256 } else { 4096 }).unwrap()
+}
+
+impl Heap {
+    pub fn count(&self, pinned: bool) -> usize {
+        self.blocks.values().filter(|b| b.is_owned && b.device.is_none() == pinned).count()
+    }
+
+    fn find(&self, address: usize) -> Option<(usize, &Block)> {
+        let (&start, block) = self.blocks.range(..=address).next_back()?;
+        (address < start + block.size).then_some((start, block))
+    }
+
+    pub fn holds(&self, address: usize, bytes: usize) -> bool {
+        self.find(address).is_some_and(|(start, block)| bytes <= start + block.size - address)
+    }
+
+    /// Unknown addresses pass, since a kernel may be given a pointer that it never follows.
+    pub fn check_allocated(&self, addresses: &[usize]) {
+        for (start, block) in addresses.iter().filter_map(|&address| self.find(address)) {
+            if block.state != State::Allocated {
+                violation(format!("use of memory at {start:#x}, which is {:?}", block.state));
+            }
+        }
+    }
+
+    fn disown(&mut self, address: usize, pinned: bool) -> Result {
+        let Some(block) = self.blocks.get_mut(&address).filter(|block| block.is_owned) else {
+            violation(format!("{address:#x} is no live allocation"));
+        };
+        require(block.device.is_none() == pinned, INVALID_VALUE)?;
+        block.is_owned = false;
+        *self.used.entry(block.device).or_default() -= block.size;
+        Ok(())
+    }
+
+    fn set(&mut self, address: usize, state: State) {
+        self.blocks.entry(address).and_modify(|block| block.state = state);
+    }
+
+    fn release(&mut self, address: usize) {
+        self.check_allocated(&[address]);
+        self.set(address, State::Freed);
+        let size = self.blocks[&address].size;
+        let bytes = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, size + GUARD) };
+        if bytes[size..] != [FRESH; GUARD] {
+            violation(format!("a write went past the {size} bytes at {address:#x}"));
+        }
+        bytes[..size.min(QUARANTINE)].fill(FREED);
+        self.quarantine.push_back(address);
+        self.quarantined += size + GUARD;
+        while self.quarantined > QUARANTINE {
+            let oldest = self.quarantine.pop_front().unwrap();
+            let Block { size, device, .. } = self.blocks.remove(&oldest).unwrap();
+            self.quarantined -= size + GUARD;
+            unsafe { dealloc(oldest as *mut u8, layout(size, device)) };
+        }
+    }
+}
+
+impl World {
+    fn device_of(&mut self, context: Handle) -> Result<Option<i32>> {
+        Ok(Some(self.contexts.get(context)?.device))
+    }
+}
+
+impl Locked {
+    fn allocate(&mut self, size: usize, device: Option<i32>, state: State) -> Result<usize> {
+        self.check_capture_mode()?;
+        if size == 0 {
+            return Ok(0);
+        }
+        let used = self.heap.used.entry(device).or_default();
+        require(size <= CAPACITY - *used, OUT_OF_MEMORY)?;
+        let start = unsafe { alloc(layout(size, device)) };
+        require(!start.is_null(), OUT_OF_MEMORY)?;
+        *used += size;
+        self.unlocked(|| unsafe { start.write_bytes(FRESH, size + GUARD) });
+        self.heap.blocks.insert(start as usize, Block { size, device, state, is_owned: true });
+        Ok(start as usize)
+    }
+
+    fn free_now(&mut self, address: usize, pinned: bool) -> Result {
+        let context = self.current()?;
+        self.check_capture_mode()?;
+        if address != 0 {
+            self.stall_everyone(context)?;
+            self.heap.disown(address, pinned)?;
+            self.heap.release(address);
+        }
+        Ok(())
+    }
+
+    /// `pageable` says which of the two ends may be ordinary memory.
+    fn copy(
+        &mut self,
+        ends: [usize; 2],
+        pageable: [bool; 2],
+        bytes: usize,
+        stream: Handle,
+    ) -> Result {
+        self.resolve(stream)?;
+        if bytes == 0 {
+            return Ok(());
+        }
+        let is_pageable = [0, 1].map(|end| pageable[end] && self.heap.find(ends[end]).is_none());
+        let fits = |end: usize| is_pageable[end] || self.heap.holds(ends[end], bytes);
+        require(fits(0) && fits(1), INVALID_VALUE)?;
+        let [to, from] = ends;
+        if is_pageable[1] && bytes >= LARGE_UPLOAD {
+            self.synchronize(stream)?;
+        }
+        let source = || unsafe { std::slice::from_raw_parts(from as *const u8, bytes) };
+        let staged = is_pageable[1].then(|| source().to_vec());
+        let copy = move || {
+            let from = staged.as_ref().map_or(from as *const u8, Vec::as_ptr);
+            unsafe { from.copy_to(to as *mut u8, bytes) };
+            Ok(())
+        };
+        self.launch(stream, &[Op::run(&ends[..2 - usize::from(is_pageable[1])], copy)])?;
+        if is_pageable[0] { self.synchronize(stream) } else { Ok(()) }
+    }
+}
+
+export! {
+    fn cuMemAllocAsync(world, out: *mut usize, size: usize, handle: Handle) {
+        let (stream, context) = world.resolve(handle)?;
+        world.refuse_capturing(stream)?;
+        let device = world.device_of(context)?;
+        let address = world.allocate(size, device, State::NotYetAllocated)?;
+        world.enqueue(stream, Op::update(move |world| world.heap.set(address, State::Allocated)))?;
+        *out = address;
+    }
+
+    fn cuMemFreeAsync(world, address: usize, handle: Handle) {
+        let (stream, _) = world.resolve(handle)?;
+        require(world.tips(stream)?.is_none(), INVALID_VALUE)?;
+        world.check_capture_mode()?;
+        if address != 0 {
+            world.mark(stream)?;
+            world.heap.disown(address, false)?;
+            let release = move |world: &mut World| {
+                CALL.set("cuMemFreeAsync");
+                world.heap.release(address);
+            };
+            world.enqueue(stream, Op::update(release))?;
+        }
+    }
+
+    fn cuMemAlloc_v2(world, out: *mut usize, size: usize) {
+        require(size > 0, INVALID_VALUE)?;
+        let device = world.current().and_then(|context| world.device_of(context))?;
+        *out = world.allocate(size, device, State::Allocated)?;
+    }
+
+    fn cuMemFree_v2(world, address: usize) {
+        world.free_now(address, false)?;
+    }
+
+    fn cuMemHostAlloc(world, out: *mut usize, size: usize, _flags: u32) {
+        world.current()?;
+        world.note_stall();
+        *out = world.allocate(size, None, State::Allocated)?;
+    }
+
+    fn cuMemFreeHost(world, address: usize) {
+        world.free_now(address, true)?;
+    }
+
+    fn cuMemGetInfo_v2(world, free: *mut usize, total: *mut usize) {
+        let device = world.current().and_then(|context| world.device_of(context))?;
+        (*free, *total) = (CAPACITY - world.heap.used.get(&device).unwrap_or(&0), CAPACITY);
+    }
+
+    fn cuDeviceGetMemPool(_, out: *mut Handle, device: i32) {
+        *out = 0x100 + device as usize;
+    }
+
+    fn cuDeviceGetDefaultMemPool(_, out: *mut Handle, device: i32) {
+        *out = 0x100 + device as usize;
+    }
+
+    fn cuMemPoolSetAttribute(_, _pool: Handle, _attribute: u32, _value: usize) {}
+
+    fn cuMemPoolTrimTo(_, _pool: Handle, _keep: usize) {}
+
+    fn cuMemcpyDtoDAsync_v2(world, to: usize, from: usize, bytes: usize, stream: Handle) {
+        world.copy([to, from], [false, false], bytes, stream)?;
+    }
+
+    fn cuMemcpyHtoDAsync_v2(world, to: usize, from: usize, bytes: usize, stream: Handle) {
+        world.copy([to, from], [false, true], bytes, stream)?;
+    }
+
+    fn cuMemcpyDtoHAsync_v2(world, to: usize, from: usize, bytes: usize, stream: Handle) {
+        world.copy([to, from], [true, false], bytes, stream)?;
+    }
+
+    fn cuMemsetD8Async(world, to: usize, value: u8, bytes: usize, stream: Handle) {
+        if bytes > 0 {
+            require(world.heap.holds(to, bytes), INVALID_VALUE)?;
+            let fill = move || {
+                (to as *mut u8).write_bytes(value, bytes);
+                Ok(())
+            };
+            world.launch(stream, &[Op::run(&[to], fill)])?;
+        }
+    }
+}

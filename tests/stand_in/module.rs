@@ -1,0 +1,145 @@
+//! Modules, functions and launches.
+
+use std::ffi::c_char;
+use std::sync::Arc;
+
+use crate::code::*;
+use crate::context::{DEFAULT_SHARED, MOST_BLOCK, MOST_GRID, MOST_SHARED, MOST_THREADS};
+use crate::control::text;
+use crate::image::{self, Kernel, Shape};
+use crate::worker::Op;
+use crate::world::{Handle, Locked};
+
+const JIT_ERROR_LOG: u32 = 5;
+const JIT_ERROR_LOG_SIZE: u32 = 6;
+const MAX_THREADS_PER_BLOCK: u32 = 0;
+const MAX_DYNAMIC_SHARED: u32 = 8;
+
+pub struct Module {
+    context: Handle,
+    functions: Vec<Handle>,
+}
+
+#[derive(Clone)]
+pub struct Function {
+    context: Handle,
+    kernel: Arc<Kernel>,
+    most_shared: u32,
+}
+
+impl Locked {
+    unsafe fn load(&mut self, image: *const u8, log: &mut String) -> Result<Handle> {
+        let context = self.current()?;
+        self.check_capture_mode()?;
+        let kernels = self.unlocked(|| image::read(image)).map_err(|(code, why)| {
+            *log = why;
+            code
+        })?;
+        self.stall_everyone(context)?;
+        let functions = kernels.into_iter().map(|kernel| {
+            self.functions.add(Function {
+                context,
+                kernel: kernel.into(),
+                most_shared: DEFAULT_SHARED,
+            })
+        });
+        let functions = functions.collect();
+        Ok(self.modules.add(Module { context, functions }))
+    }
+}
+
+export! {
+    fn cuModuleLoadData(world, out: *mut Handle, image: *const u8) {
+        *out = world.load(image, &mut String::new())?;
+    }
+
+    fn cuModuleLoadDataEx(
+        world,
+        out: *mut Handle,
+        image: *const u8,
+        count: u32,
+        options: *const u32,
+        values: *const usize,
+    ) {
+        let mut log = String::new();
+        let loaded = world.load(image, &mut log);
+        let value = |option| {
+            (0..count as usize).find(|&i| *options.add(i) == option).map(|i| *values.add(i))
+        };
+        if let (Some(buffer), Some(size @ 1..)) = (value(JIT_ERROR_LOG), value(JIT_ERROR_LOG_SIZE)) {
+            let (buffer, len) = (buffer as *mut u8, log.len().min(size - 1));
+            buffer.copy_from(log.as_ptr(), len);
+            *buffer.add(len) = 0;
+        }
+        *out = loaded?;
+    }
+
+    fn cuModuleUnload(world, handle: Handle) {
+        let context = world.modules.get(handle)?.context;
+        world.drain(context)?;
+        for function in world.modules.remove(handle)?.functions {
+            world.functions.remove(function)?;
+        }
+    }
+
+    fn cuModuleGetFunction(world, out: *mut Handle, module: Handle, name: *const c_char) {
+        let (name, functions) = (text(name), world.modules.get(module)?.functions.clone());
+        let found = functions.into_iter().find(|f| world.functions.0[f].kernel.name == name);
+        *out = found.ok_or(NOT_FOUND)?;
+    }
+
+    fn cuFuncGetAttribute(world, out: *mut u32, attribute: u32, function: Handle) {
+        let function = world.functions.get(function)?;
+        *out = match attribute {
+            MAX_THREADS_PER_BLOCK => MOST_THREADS,
+            MAX_DYNAMIC_SHARED => function.most_shared,
+            _ => 0,
+        };
+    }
+
+    fn cuFuncSetAttribute(world, function: Handle, attribute: u32, value: u32) {
+        require(attribute == MAX_DYNAMIC_SHARED && value <= MOST_SHARED, INVALID_VALUE)?;
+        world.functions.get(function)?.most_shared = value;
+    }
+
+    fn cuFuncGetParamInfo(world, function: Handle, index: usize, offset: *mut usize, size: *mut usize) {
+        let parameters = &world.functions.get(function)?.kernel.parameters;
+        let mut end = 0usize;
+        for parameter in parameters.get(..=index).ok_or(INVALID_VALUE)? {
+            (*offset, *size) = (end.next_multiple_of(parameter.align), parameter.size);
+            end = *offset + *size;
+        }
+    }
+
+    fn cuLaunchKernel(
+        world,
+        function: Handle,
+        gx: u32, gy: u32, gz: u32,
+        bx: u32, by: u32, bz: u32,
+        shared: u32,
+        stream: Handle,
+        args: *const *const u8,
+        extra: usize,
+    ) {
+        let Function { context, kernel, most_shared } = world.functions.get(function)?.clone();
+        require(world.current()? == context && world.resolve(stream)?.1 == context, INVALID_HANDLE)?;
+        let shape = Shape { grid: [gx, gy, gz], block: [bx, by, bz] };
+        let within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
+        require(within(shape.grid, MOST_GRID) && within(shape.block, MOST_BLOCK), INVALID_VALUE)?;
+        require(bx * by * bz <= MOST_THREADS && shared <= most_shared && extra == 0, INVALID_VALUE)?;
+
+        let (mut values, mut touches) = (Vec::new(), Vec::new());
+        for (index, parameter) in kernel.parameters.iter().enumerate() {
+            let arg = *args.add(index);
+            values.push(std::slice::from_raw_parts(arg, parameter.size).to_vec());
+            if parameter.is_pointer {
+                touches.push(arg.cast::<usize>().read_unaligned());
+            }
+        }
+        let run = move || {
+            let args: Vec<_> = values.iter().map(Vec::as_ptr).collect();
+            require(kernel.run.is_none_or(|run| run(&shape, args.as_ptr())), LAUNCH_FAILED)
+        };
+        world.launch(stream, &[Op::run(&touches, run)])?;
+    }
+}

@@ -1,0 +1,126 @@
+//! All state, behind one lock that is released whenever a call waits or a kernel runs.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard};
+use std::time::Duration;
+
+use crate::capture::{Capture, Graph};
+use crate::code::{INVALID_HANDLE, Result};
+use crate::context::Context;
+use crate::control::{Controls, violation};
+use crate::event::Event;
+use crate::memory::Heap;
+use crate::module::{Function, Module};
+use crate::nvrtc::Program;
+use crate::stream::Stream;
+
+pub type Handle = usize;
+
+#[derive(Default)]
+pub struct World {
+    pub started: bool,
+    pub exiting: bool,
+    pub contexts: Table<Context>,
+    pub streams: Table<Stream>,
+    pub events: Table<Event>,
+    pub modules: Table<Module>,
+    pub functions: Table<Function>,
+    pub captures: Table<Capture>,
+    pub graphs: Table<Graph>,
+    pub executables: Table<Graph>,
+    pub programs: Table<Program>,
+    /// A cuBLAS handle is only its stream.
+    pub blas: Table<Handle>,
+    pub heap: Heap,
+    pub controls: Controls,
+}
+
+/// The live objects of one kind.
+pub struct Table<T>(pub BTreeMap<Handle, T>);
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T> Table<T> {
+    pub fn add(&mut self, object: T) -> Handle {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+        let handle = NEXT.fetch_add(16, Relaxed);
+        self.0.insert(handle, object);
+        handle
+    }
+
+    pub fn get(&mut self, handle: Handle) -> Result<&mut T> {
+        match self.0.get_mut(&handle) {
+            Some(object) => Ok(object),
+            None if handle == 0 => Err(INVALID_HANDLE),
+            None => violation(format!("{handle:#x} is no live {}", std::any::type_name::<T>())),
+        }
+    }
+
+    pub fn remove(&mut self, handle: Handle) -> Result<T> {
+        self.get(handle)?;
+        self.0.remove(&handle).ok_or(INVALID_HANDLE)
+    }
+}
+
+static WORLD: LazyLock<Mutex<World>> = LazyLock::new(Mutex::default);
+
+/// Notified whenever a stream advances, a context faults or a stall ends.
+pub static PROGRESS: Condvar = Condvar::new();
+
+pub struct Locked(Option<MutexGuard<'static, World>>);
+
+impl Locked {
+    pub fn new() -> Self {
+        Self(Some(WORLD.lock().unwrap()))
+    }
+
+    pub fn unlocked<R>(&mut self, slow: impl FnOnce() -> R) -> R {
+        self.0 = None;
+        let result = slow();
+        *self = Self::new();
+        result
+    }
+
+    pub fn sleep(&mut self, bell: &Condvar, at_most: Duration) {
+        self.0 = Some(bell.wait_timeout(self.0.take().unwrap(), at_most).unwrap().0);
+    }
+
+    /// Waits until `ready`, or until `context` faults.
+    pub fn wait(&mut self, context: Handle, mut ready: impl FnMut(&mut World) -> bool) -> Result {
+        while self.healthy(context).map(|()| !ready(self))? {
+            self.0 = Some(PROGRESS.wait(self.0.take().unwrap()).unwrap());
+        }
+        Ok(())
+    }
+
+    /// Like [`wait`](Self::wait), for memory that changes without notice.
+    pub fn poll(&mut self, context: Handle, ready: impl Fn() -> bool) -> Result {
+        let mut nap = Duration::from_micros(20);
+        while self.healthy(context).map(|()| !ready())? {
+            self.unlocked(|| std::thread::sleep(nap));
+            nap = (nap * 2).min(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+}
+
+impl Deref for Locked {
+    type Target = World;
+
+    fn deref(&self) -> &World {
+        self.0.as_ref().unwrap()
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut World {
+        self.0.as_mut().unwrap()
+    }
+}
