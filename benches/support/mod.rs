@@ -62,5 +62,8 @@ pub fn report(what: &str, value: f64, goal: Goal) {
         Goal::AtMost(bound) => ("<=", bound, value <= bound),
         Goal::AtLeast(bound) => (">=", bound, value >= bound),
     };
-    println!("{what:<72} {value:>9.3}  target {sign} {bound:<5} {}", if met { "met" } else { "MISSED" });
+    println!(
+        "{what:<72} {value:>9.3}  target {sign} {bound:<5} {}",
+        if met { "met" } else { "MISSED" }
+    );
 }

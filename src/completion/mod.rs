@@ -3,6 +3,8 @@
 mod future;
 mod place;
 mod policy;
+#[cfg(test)]
+mod policy_tests;
 mod reactor;
 mod sync;
 mod timeline;

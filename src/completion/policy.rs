@@ -25,7 +25,7 @@ pub enum WaitMode {
     Callback,
 }
 
-const fn micros(n: u64) -> Duration {
+pub(crate) const fn micros(n: u64) -> Duration {
     Duration::from_micros(n)
 }
 

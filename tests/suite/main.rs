@@ -1,5 +1,13 @@
 //! One suite for every back end. It runs on `Device::best()`, so the same binary tests a GPU.
 
+mod accounting;
+mod buffers;
+mod faults;
 mod graphs;
+mod guards;
+mod kernels;
+mod ordering;
 mod streams;
 mod support;
+mod timing;
+mod waiting;

@@ -1,0 +1,83 @@
+//! loom's models, in the shape of `src/completion/sync.rs`.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+pub use loom::sync::atomic::AtomicU64;
+
+use crate::error::Result;
+use crate::reactor::Reactor;
+
+loom::lazy_static! {
+    static ref REACTOR: Reactor = Reactor::new();
+    /// Milliseconds. It moves only when the reactor naps, so that every run of a model is the same.
+    static ref CLOCK: std::cell::Cell<u64> = Default::default();
+}
+
+pub fn reactor() -> &'static Reactor {
+    &REACTOR
+}
+
+/// The models run the reactor's turns themselves.
+pub fn start_reactor() -> Result<()> {
+    Ok(())
+}
+
+pub fn now() -> Instant {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    *EPOCH + Duration::from_millis(CLOCK.get())
+}
+
+#[derive(Default)]
+pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+/// `None` only while a condition variable has it.
+pub struct MutexGuard<'a, T>(Option<loom::sync::MutexGuard<'a, T>>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        MutexGuard(Some(self.0.lock().unwrap()))
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().unwrap()
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().unwrap()
+    }
+}
+
+pub struct Condvar(loom::sync::Condvar);
+
+impl Condvar {
+    pub fn new() -> Self {
+        Self(loom::sync::Condvar::new())
+    }
+
+    pub fn notify_one(&self) {
+        self.0.notify_one();
+    }
+
+    /// A wake-up that is lost here shows as a deadlock.
+    pub fn wait<T>(&self, guard: &mut MutexGuard<'_, T>) {
+        guard.0 = Some(self.0.wait(guard.0.take().unwrap()).unwrap());
+    }
+
+    /// A nap always ends, so it only moves the clock.
+    pub fn wait_until<T>(&self, _: &mut MutexGuard<'_, T>, _: Instant) -> bool {
+        CLOCK.set(CLOCK.get() + 20);
+        true
+    }
+}
