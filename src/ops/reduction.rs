@@ -11,7 +11,7 @@ use crate::backend::{Region, Work};
 use crate::device::pool::Taker;
 use crate::error::{Error, Result};
 use crate::memory::allocation::Allocation;
-use crate::memory::{PinnedBuffer, Readable, Use, View};
+use crate::memory::{PinnedBuffer, Readable, Use, View, recording};
 use crate::number::{Number, Total};
 
 /// The value of a [`sum`] or [`mean`], as a future.
@@ -44,7 +44,8 @@ impl<T> fmt::Debug for Reduction<T> {
 ///
 /// # Errors
 ///
-/// [`Error::OutOfMemory`] if the few KiB of partial sums do not fit.
+/// [`Error::OutOfMemory`] if the few KiB of partial sums do not fit, and [`Error::Capture`] during
+/// a graph's capture.
 pub fn sum<T: Number>(from: &impl Readable<Element = T>) -> Result<Reduction<T::Sum>> {
     reduce(from.as_view(), |sum| sum)
 }
@@ -66,6 +67,11 @@ fn reduce<T: Number, U>(
     finish: impl FnOnce(T::Sum) -> U + Send + 'static,
 ) -> Result<Reduction<U>> {
     let stream = from.device().current_stream();
+    recording::refuse(
+        Some(stream.lane()),
+        &[from.read()],
+        "capture a sum, whose value is awaited",
+    )?;
     let (element, len) = sum_target(&from.region());
     let bytes = len * element.size();
     let scratch = Allocation::on_device(&stream, bytes)?;

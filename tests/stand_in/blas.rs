@@ -165,6 +165,11 @@ export! {
         *world.blas.get(handle)? = stream;
     }
 
+    fn cublasSetMathMode(world, handle: Handle, mode: u32) {
+        world.blas.get(handle)?;
+        require(mode & !16 <= 3, INVALID_VALUE)?;
+    }
+
     fn cublasSetWorkspace_v2(world, handle: Handle, address: usize, bytes: usize) {
         world.blas.get(handle)?;
         let fits = bytes == 0 || world.heap.holds(address, bytes);

@@ -9,7 +9,14 @@ use super::module::{Entry, Module, Retired};
 use crate::backend::LaunchConfig;
 use crate::error::{Error, Result};
 
-const PTX: &[&str] = &[include_str!("kernels/memory.ptx")];
+const PTX: &[&str] = &[
+    include_str!("kernels/memory.ptx"),
+    include_str!("kernels/random.ptx"),
+    include_str!("kernels/arithmetic.ptx"),
+];
+
+/// The threads in each block of a built-in kernel.
+pub(super) const BLOCK: usize = 256;
 
 pub(super) struct Builtins {
     entries: HashMap<&'static str, Entry>,
@@ -30,8 +37,12 @@ impl Builtins {
         Ok(Self { entries, most_blocks: multiprocessors as usize * 32 })
     }
 
-    /// Launches a kernel in which a thread takes 16 of `bytes` at a time. All parameters of all
-    /// built-in kernels are 64 bits wide.
+    /// The shape for a kernel whose threads stride over `items`.
+    pub(super) fn striding(&self, items: usize) -> LaunchConfig {
+        LaunchConfig::for_len(items.min(self.most_blocks * BLOCK))
+    }
+
+    /// All parameters of all built-in kernels are 64 bits wide.
     ///
     /// # Safety
     ///
@@ -40,11 +51,10 @@ impl Builtins {
         &self,
         stream: CUstream,
         name: &str,
-        bytes: usize,
+        config: LaunchConfig,
         args: &[u64],
     ) -> Result<()> {
         let entry = self.entries.get(name).ok_or_else(|| Error::unsupported(name))?;
-        let config = LaunchConfig::for_len(bytes.div_ceil(16).min(self.most_blocks * 256));
         // SAFETY: the caller's promise.
         unsafe { entry.launch(stream, config, args.iter().map(bytemuck::bytes_of)) }
     }

@@ -3,6 +3,7 @@
 //! cudarc's safe types are not used here: they take other callers' deferred errors, block in
 //! their destructors, and track only one reader of a buffer.
 
+mod blas;
 mod builtins;
 pub(crate) mod driver;
 pub(crate) mod event;
@@ -19,6 +20,7 @@ mod work;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
+use blas::Blas;
 use builtins::Builtins;
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
@@ -48,6 +50,7 @@ pub(crate) struct Gpu {
     streams: StreamPool,
     janitor: Raw<CUstream>,
     builtins: Builtins,
+    blas: Blas,
     retired: Retired,
     cudarc: OnceLock<Arc<CudaContext>>,
 }
@@ -138,6 +141,7 @@ impl Gpu {
             streams,
             janitor,
             builtins,
+            blas: Blas::default(),
             retired,
             cudarc: OnceLock::new(),
         })))
