@@ -129,7 +129,7 @@ impl Replay {
             return recording::record(lane, works, uses).map(|place| lane.completion(place));
         }
         let mut outcome = Ok(());
-        let place = stream.ordered(uses, |submission| {
+        let place = stream.ordered("graph", uses, |submission| {
             if let Some(native) = &self.native {
                 // SAFETY: the caller's promise; `ordered` keeps other streams off the memory.
                 return submission.queue(|queue| unsafe { queue.replay(native) });

@@ -16,7 +16,9 @@ mod offload;
 pub mod ops;
 mod random;
 mod stream;
+mod stream_pool;
 pub mod testing;
+pub mod trace;
 
 pub use backend::{LaunchConfig, Priority, Target};
 pub use completion::{Completion, WaitMode};
@@ -35,3 +37,4 @@ pub use memory::{Buffer, PinnedBuffer, PinnedMut, PinnedRef, Readable, View, Vie
 pub use number::{Float, Integer, Number};
 pub use random::Generator;
 pub use stream::{Stream, StreamBuilder};
+pub use stream_pool::{StreamLease, StreamPool};

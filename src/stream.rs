@@ -168,6 +168,7 @@ impl Stream {
 
         let lane = self.lane();
         let mut submission = lane.begin()?;
+        submission.name("host function");
         let place = match submission.queue(|queue| Ok(queue.run_on_host(function)))? {
             None => submission.finish(),
             Some(function) => {

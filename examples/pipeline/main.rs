@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use futures::future::try_join_all;
+use gpu_futures::trace::Recorder;
 use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, PinnedBuffer, Stream};
 
 const CHUNK: usize = 1 << 20;
@@ -25,6 +26,9 @@ type Counts = [u64; 256];
 struct Options {
     /// The file to read [default: this program]
     file: Option<PathBuf>,
+    /// Write a timeline that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    timeline: Option<PathBuf>,
 }
 
 fn count(bytes: &[u8], counts: &mut [u64]) {
@@ -117,6 +121,13 @@ async fn main() -> Result<()> {
         (0..STREAMS).map(|index| Stream::builder(&device).name(format!("lane{index}")).build());
     let streams = streams.collect::<Result<Vec<_>, _>>()?;
 
+    let timeline = options.timeline.map(|path| {
+        let file =
+            File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
+        anyhow::Ok((Recorder::start(100_000)?, file))
+    });
+    let timeline = timeline.transpose()?;
+
     let (start, worst, done) = (Instant::now(), Cell::default(), Cell::new(0));
     let lanes =
         try_join_all(streams.iter().map(|stream| stream.scope(lane(&kernel, &source, &done))));
@@ -126,6 +137,7 @@ async fn main() -> Result<()> {
     };
     try_join_all(streams.iter().map(Stream::completed)).await?;
     let seconds = start.elapsed().as_secs_f64();
+    timeline.map(|(recorder, file)| recorder.finish(file)).transpose()?;
 
     for (stream, (counts, time)) in streams.iter().zip(&lanes) {
         println!("{stream}: {} bytes in {time:.1?}", counts.iter().sum::<u64>());

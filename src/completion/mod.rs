@@ -9,6 +9,7 @@ mod reactor;
 mod sync;
 mod timeline;
 mod wait;
+mod watchdog;
 
 use std::sync::Arc;
 
@@ -16,7 +17,8 @@ pub use future::Completion;
 pub(crate) use place::Place;
 pub(crate) use policy::Forecast;
 pub use policy::WaitMode;
-pub(crate) use timeline::{Reporting, Source, Timeline};
+pub(crate) use timeline::{Reporting, Source, Subject, Timeline};
+pub use watchdog::set_slow_wait_age;
 
 use crate::backend::{Progress, Report};
 use crate::error::Error;
@@ -32,10 +34,12 @@ impl Report for Arc<Timeline> {
     }
 
     fn fail(&self, from: u64, error: Error) {
+        watchdog::fault(self, &error);
         Timeline::fail(self, from, error);
     }
 
     fn lose(&self, error: Error) {
+        watchdog::fault(self, &error);
         Timeline::lose(self, error);
     }
 

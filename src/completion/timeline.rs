@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -18,11 +18,28 @@ use crate::error::{Error, Result, catch_panic};
 
 /// The most waiters taken under the lock at once, and woken by the reactor before it moves on.
 const BATCH: usize = 256;
+/// How long the reactor keeps a pushed timeline, which it holds only to wake an overdue task.
+const OVERDUE_CHECK: Duration = Duration::from_millis(100);
 
 /// Where a timeline's work runs.
 pub(crate) trait Source: Any + Send + Sync {
     /// Whether all the work up to `place` is over. Never blocks.
     fn has_passed(&self, place: u64) -> Result<bool>;
+
+    fn subject(&self) -> Option<Subject> {
+        None
+    }
+
+    /// Told of each wait that found its work pending, when it ends.
+    fn waited(&self, _since: Instant) {}
+}
+
+/// What a timeline is of, for logs.
+pub(crate) struct Subject {
+    pub(crate) device: String,
+    pub(crate) stream: String,
+    /// The earliest work that has not passed.
+    pub(crate) work: Option<String>,
 }
 
 /// How a timeline learns of progress.
@@ -45,6 +62,8 @@ pub(crate) struct Task {
     pub(crate) mode: WaitMode,
     /// The task is looking for itself, and the reactor is only its backstop.
     pub(crate) spinning: bool,
+    /// When to wake the task, once, so that it can warn of a slow wait.
+    pub(crate) overdue: Option<Instant>,
 }
 
 struct Action {
@@ -85,7 +104,7 @@ struct State {
 /// What the reactor learns from a look.
 pub(crate) struct Look {
     pub(crate) due: Instant,
-    /// When the earliest sleeping task began to wait.
+    /// When the earliest task that needs looks began to wait.
     pub(crate) since: Option<Instant>,
 }
 
@@ -111,6 +130,16 @@ impl Timeline {
 
     pub(crate) fn source<S: Source>(&self) -> Option<&S> {
         (&**self.source.get()? as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn subject(&self) -> Subject {
+        let foreign =
+            || Subject { device: "cuda".into(), stream: "another library's".into(), work: None };
+        self.source.get().and_then(|source| source.subject()).unwrap_or_else(foreign)
+    }
+
+    pub(crate) fn waited(&self, since: Instant) {
+        self.source.get().inspect(|source| source.waited(since));
     }
 
     pub(crate) fn passed(&self) -> u64 {
@@ -295,10 +324,7 @@ impl Timeline {
 
     /// Calls the reactor if the earliest waiter needs a look sooner than is planned.
     fn schedule(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        if self.reporting == Reporting::Pushed {
-            return;
-        }
-        let Some(due) = self.next_look(&state, now()) else { return };
+        let Some(due) = self.next_look(&state) else { return };
         if state.due.is_some_and(|planned| planned <= due) {
             return;
         }
@@ -314,13 +340,17 @@ impl Timeline {
         self.forecast.lock().step(mode, elapsed, !reactor().is_crowded())
     }
 
-    fn next_look(&self, state: &State, now: Instant) -> Option<Instant> {
+    fn next_look(&self, state: &State) -> Option<Instant> {
+        let task = state.tasks.first_key_value();
+        if self.reporting == Reporting::Pushed {
+            return Some(task?.1.overdue?.min(now() + OVERDUE_CHECK));
+        }
+        let now = now();
         let due = |mode, since, spinning| match self.step(mode, since, now) {
             Step::Sleep { nap, .. } => reactor().align(now, nap),
             Step::Spin if spinning => now + LONGEST_NAP,
             Step::Spin => now,
         };
-        let task = state.tasks.first_key_value();
         let action = state.actions.first_key_value();
         // The looks made for a task serve all actions at its place or later.
         let action = action.filter(|(key, _)| task.is_none_or(|(first, _)| key.0 < first.0));
@@ -329,11 +359,16 @@ impl Timeline {
         for_task.into_iter().chain(for_action).min()
     }
 
+    fn planned(&self, state: &State, due: Instant) -> Look {
+        let first = state.tasks.values().next().filter(|_| self.reporting != Reporting::Pushed);
+        Look { due, since: first.map(|task| task.since) }
+    }
+
     /// The reactor's visit. Returns `None` once nobody waits, and the reactor must then let go.
     pub(crate) fn look(self: &Arc<Self>, rung: bool) -> Option<Look> {
         let state = self.state.lock();
         if let Some(due) = state.due.filter(|&due| !rung && now() < due) {
-            return Some(Look { due, since: state.since() });
+            return Some(self.planned(&state, due));
         }
         let wanted = state.wanted();
         drop(state);
@@ -346,13 +381,14 @@ impl Timeline {
         // A waiter that asks for itself gets the error of a failed query for itself.
         let must_ask = answer.is_err() || self.reporting == Reporting::ByWaiter;
         let roused = state.tasks.values_mut().next().and_then(|task| {
-            let spins = self.step(task.mode, task.since, now) == Step::Spin;
-            let starts = spins && !std::mem::replace(&mut task.spinning, spins);
-            task.spinning = spins;
-            (starts || must_ask).then(|| task.waker.clone())
+            let spins = self.reporting == Reporting::Polled
+                && self.step(task.mode, task.since, now) == Step::Spin;
+            let starts = !std::mem::replace(&mut task.spinning, spins) && spins;
+            let is_overdue = task.overdue.take_if(|overdue| *overdue <= now).is_some();
+            (starts || must_ask || is_overdue).then(|| task.waker.clone())
         });
-        state.due = if more { Some(now) } else { self.next_look(&state, now) };
-        let look = state.due.map(|due| Look { due, since: state.since() });
+        state.due = if more { Some(now) } else { self.next_look(&state) };
+        let look = state.due.map(|due| self.planned(&state, due));
         drop(state);
         roused.into_iter().for_each(wake);
         look
@@ -363,10 +399,6 @@ impl State {
     fn key(&mut self, place: u64) -> Key {
         self.tickets += 1;
         (place, self.tickets)
-    }
-
-    fn since(&self) -> Option<Instant> {
-        self.tasks.first_key_value().map(|(_, task)| task.since)
     }
 
     /// The first and the last place that anyone waits for.

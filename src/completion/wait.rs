@@ -9,6 +9,7 @@ use super::place::Place;
 use super::policy::{Step, WaitMode};
 use super::sync::reactor;
 use super::timeline::{Key, Reporting, Task};
+use super::watchdog::Watchdog;
 use crate::error::Result;
 
 /// The longest that one poll spins.
@@ -45,11 +46,12 @@ pub(crate) struct Wait {
     alarm: Option<Duration>,
     /// This was the timeline's earliest waiter, so its length is worth learning.
     led: bool,
+    watchdog: Option<Box<Watchdog>>,
 }
 
 impl Wait {
     pub(crate) fn new(place: Place, mode: WaitMode) -> Self {
-        Self { place, mode, key: None, since: None, alarm: None, led: false }
+        Self { place, mode, key: None, since: None, alarm: None, led: false, watchdog: None }
     }
 
     pub(crate) fn poll(&mut self, waker: &Waker) -> Status {
@@ -58,7 +60,10 @@ impl Wait {
             Some(outcome) => Status::Ready(outcome),
             None => self.spin_or_sleep(waker),
         };
-        if let Status::Ready(_) = status {
+        if let Status::Ready(outcome) = &status {
+            if let Some((watchdog, error)) = self.watchdog.take().zip(outcome.as_ref().err()) {
+                watchdog.failed(error);
+            }
             self.finish();
         }
         status
@@ -74,7 +79,10 @@ impl Wait {
 
     fn spin_or_sleep(&mut self, waker: &Waker) -> Status {
         let now = Instant::now();
-        let since = *self.since.get_or_insert(now);
+        let since = *self.since.get_or_insert_with(|| {
+            self.watchdog = Watchdog::start(&self.place, now);
+            now
+        });
         let leads = self.place.timeline.leads(self.place.number, self.key);
         self.led |= leads;
         let spinning = leads && self.should_spin(now - since);
@@ -82,8 +90,12 @@ impl Wait {
             return Status::Ready(outcome);
         }
 
+        let overdue = self.watchdog.as_mut().and_then(|watchdog| match leads {
+            true => watchdog.check(&self.place, since, now),
+            false => watchdog.overdue,
+        });
         // Even a spinner registers, so that it finishes under an executor that ignores its yield.
-        let task = Task { waker: waker.clone(), since, mode: self.mode, spinning };
+        let task = Task { waker: waker.clone(), since, mode: self.mode, spinning, overdue };
         let registered = self.place.timeline.register(self.place.number, &mut self.key, task);
         // A callback that came just before the registration found nobody to look for.
         if (!registered || self.mode == WaitMode::Callback)
@@ -133,6 +145,7 @@ impl Wait {
 
     fn finish(&mut self) {
         let Some(since) = self.since.take() else { return };
+        self.place.timeline.waited(since);
         let woken = self.key.take().and_then(|key| self.place.timeline.deregister(key));
         if CLAIMED.get().is_some_and(|(who, _)| who == self.spinner()) {
             CLAIMED.set(None);

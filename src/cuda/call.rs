@@ -110,7 +110,7 @@ impl<'a> ForeignCall<'a> {
     ) -> Result<Completion> {
         let context = gpu(self.stream.device())?.context;
         let mut outcome = Ok(());
-        let place = self.stream.ordered(&self.uses, |_| {
+        let place = self.stream.ordered("foreign call", &self.uses, |_| {
             let _entered = context.enter()?;
             let called = catch_panic(|| call(self.cudarc).map_err(|error| format!("{error:?}")));
             outcome = called.and_then(|result| result);

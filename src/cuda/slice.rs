@@ -71,7 +71,7 @@ pub fn into_slice<T: Element>(
         }
         let adopted = adopt_stream(stream)?;
         adopted.device().check_same(&used.allocation.device, "the buffer")?;
-        adopted.ordered(&[used], |_| Ok(()))?;
+        adopted.ordered("hand-over", &[used], |_| Ok(()))?;
         let gpu = gpu(adopted.device())?;
         Ok((gpu, gpu.context.enter()?))
     };

@@ -3,14 +3,16 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 use slab::Slab;
 use smallvec::SmallVec;
 
 use super::capture;
-use crate::backend::{Hold, Priority, Progress, Queue};
-use crate::completion::{self, Completion, Place, Reporting, Source, Timeline, WaitMode};
+use super::observe::{self, Notes, Observed};
+use crate::backend::{Backend, Hold, Priority, Progress, Queue};
+use crate::completion::{self, Completion, Place, Reporting, Source, Subject, Timeline, WaitMode};
 use crate::error::{Error, Result};
 
 /// A submitter asks how far the device has got once in this many submissions, so that markers are
@@ -25,15 +27,14 @@ type Waits = SmallVec<[(u64, u64); REMEMBERED_WAITS]>;
 /// The streams of one device.
 pub(crate) struct Roster {
     pub(crate) device: String,
-    reporting: Reporting,
+    pub(crate) backend: Arc<dyn Backend>,
     lanes: Mutex<Slab<Weak<Lane>>>,
     lost: OnceLock<Error>,
 }
 
 impl Roster {
-    pub(crate) fn new(device: String, is_polled: bool) -> Arc<Self> {
-        let reporting = if is_polled { Reporting::Polled } else { Reporting::Pushed };
-        Arc::new(Self { device, reporting, lanes: Mutex::default(), lost: OnceLock::new() })
+    pub(crate) fn new(device: String, backend: Arc<dyn Backend>) -> Arc<Self> {
+        Arc::new(Self { device, backend, lanes: Mutex::default(), lost: OnceLock::new() })
     }
 
     pub(crate) fn lanes(&self) -> Vec<Arc<Lane>> {
@@ -73,6 +74,7 @@ pub(crate) struct Lane {
     pub(crate) roster: Arc<Roster>,
     /// The places and sizes of copies through staging blocks that may not have passed.
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
+    pub(super) notes: Notes,
     slot: usize,
     /// The latest place. It rises under `turn`, once that place is marked.
     submitted: AtomicU64,
@@ -91,6 +93,14 @@ impl Source for LaneSource {
         let Some(lane) = self.0.upgrade() else { return Ok(false) };
         lane.roster.note(lane.queue.has_passed(place))
     }
+
+    fn subject(&self) -> Option<Subject> {
+        self.0.upgrade().map(|lane| observe::subject(&lane))
+    }
+
+    fn waited(&self, since: Instant) {
+        observe::host_waited(|| self.0.upgrade(), since);
+    }
 }
 
 impl Lane {
@@ -101,7 +111,9 @@ impl Lane {
     ) -> Result<Arc<Self>> {
         static IDS: AtomicU64 = AtomicU64::new(0);
 
-        let timeline = Timeline::new(roster.reporting, Arc::default());
+        let reporting =
+            if roster.backend.is_polled() { Reporting::Polled } else { Reporting::Pushed };
+        let timeline = Timeline::new(reporting, Arc::default());
         let queue = roster.note(queue(completion::progress(&timeline)))?;
         let id = IDS.fetch_add(1, Relaxed);
         let name = settings.name.clone().unwrap_or_else(|| id.to_string());
@@ -114,6 +126,7 @@ impl Lane {
             queue,
             roster: Arc::clone(roster),
             staged: Mutex::default(),
+            notes: Notes::default(),
             slot: lanes.vacant_key(),
             submitted: AtomicU64::new(0),
             bridged: AtomicU64::new(0),
@@ -149,6 +162,11 @@ impl Lane {
         if self.queue.is_shared() { Ok(self.begin()?.finish()) } else { Ok(self.last()) }
     }
 
+    /// Like [`end`](Self::end), for those who cannot fail and are not part of a capture.
+    pub(crate) fn real_end(&self) -> Place {
+        self.end().ok().filter(|end| end.is_on(&self.timeline)).unwrap_or_else(|| self.last())
+    }
+
     pub(crate) fn completion(&self, place: Place) -> Completion {
         Completion::new(place, self.settings.mode)
     }
@@ -171,7 +189,14 @@ impl Lane {
         self.roster.note(self.queue.begin())?;
         let number = self.submitted.load(Relaxed) + 1;
         let ring = self.settings.mode == WaitMode::Callback;
-        Ok(Submission { lane: self, waits: Some(waits), number, ring, queued: false })
+        Ok(Submission {
+            lane: self,
+            waits: Some(waits),
+            number,
+            ring,
+            queued: false,
+            observed: None,
+        })
     }
 }
 
@@ -198,9 +223,17 @@ pub(crate) struct Submission<'a> {
     ring: bool,
     /// Something is in the queue, so the place must be marked even if a later call fails.
     queued: bool,
+    observed: Option<Observed>,
 }
 
 impl Submission<'_> {
+    /// Names the work that is queued from here on, for traces.
+    #[inline]
+    pub(crate) fn name(&mut self, name: &str) {
+        self.observed = Observed::start(self.lane, name, self.number);
+        self.queued |= self.observed.as_ref().is_some_and(Observed::is_timed);
+    }
+
     /// Makes a call that queues something.
     pub(crate) fn queue<T>(&mut self, call: impl FnOnce(&dyn Queue) -> Result<T>) -> Result<T> {
         let value = self.lane.roster.note(call(&*self.lane.queue))?;
@@ -244,6 +277,7 @@ impl Submission<'_> {
         if !on_device {
             self.bridge(place, faults)?;
         }
+        observe::stream_waited((other.id, place.number), (self.lane.id, self.number));
         if let (Faults::Inherit, Some(waits)) = (faults, &mut self.waits) {
             waits.retain(|(id, _)| *id != other.id);
             waits.truncate(REMEMBERED_WAITS - 1);
@@ -303,8 +337,14 @@ impl Drop for Submission<'_> {
         if !self.queued {
             return;
         }
+        if let Some(observed) = &mut self.observed {
+            observed.end(self.lane, self.number);
+        }
         self.mark();
         self.waits = None;
+        if let Some(observed) = self.observed.take() {
+            observed.report(self.lane, self.number);
+        }
         // A split takes two numbers, and could step over a single one.
         if self.number % REAP_EVERY < 2 && self.number > 1 {
             let _ = self.lane.timeline.refresh(0, self.number);

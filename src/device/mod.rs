@@ -1,7 +1,9 @@
 //! Devices, and what each keeps: its streams and its memory.
 
 pub(crate) mod capture;
+pub(crate) mod journal;
 pub(crate) mod lane;
+mod observe;
 pub(crate) mod pool;
 mod registry;
 
@@ -58,7 +60,7 @@ impl Deref for Handle {
 
 impl Inner {
     fn new(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
-        let roster = Roster::new(name, backend.is_polled());
+        let roster = Roster::new(name, Arc::clone(&backend));
         let options = QueueOptions { priority: Priority::Normal, is_default: true };
         let settings = Settings { name: Some("default".to_owned()), ..Settings::default() };
         let default_lane =
@@ -70,7 +72,7 @@ impl Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.default_lane.drain(Arc::clone(&self.backend));
+        self.default_lane.drain(());
     }
 }
 

@@ -74,12 +74,15 @@ impl Stream {
         }
         // SAFETY: the caller's promise; `ordered` keeps other streams off the memory, and the pool
         // keeps it allocated.
-        self.ordered(uses, |submission| submission.queue(|queue| unsafe { queue.submit(work) }))
+        self.ordered(work.name(), uses, |submission| {
+            submission.queue(|queue| unsafe { queue.submit(work) })
+        })
     }
 
     /// Calls `queue` in a submission that is ordered against the other uses of the same memory.
     pub(crate) fn ordered(
         &self,
+        name: &str,
         uses: &[Use<'_>],
         queue: impl FnOnce(&mut Submission<'_>) -> Result<()>,
     ) -> Result<Place> {
@@ -97,6 +100,7 @@ impl Stream {
 
         let mut submission = lane.begin()?;
         hazards.iter().try_for_each(|(place, faults)| submission.wait(place, *faults))?;
+        submission.name(name);
         queue(&mut submission)?;
         let place = submission.finish();
         uses.iter().for_each(|used| used.allocation.uses.lock().note(&place, used.writes));

@@ -31,7 +31,9 @@ pub struct Gate(Mutex<Option<Hold>>);
 impl Gate {
     /// Holds `stream` at the end of the work queued so far.
     pub fn hold(stream: &Stream) -> Result<Self> {
-        Ok(Self(Mutex::new(Some(stream.lane().begin()?.hold()?))))
+        let mut submission = stream.lane().begin()?;
+        submission.name("gate");
+        Ok(Self(Mutex::new(Some(submission.hold()?))))
     }
 
     /// Lets the stream go on. Opening it again does nothing.

@@ -35,8 +35,13 @@ fn timeline(reporting: Reporting) -> Arc<Timeline> {
 }
 
 fn register(timeline: &Arc<Timeline>, place: u64, key: &mut Option<Key>, waker: &Waker) -> bool {
-    let task =
-        Task { waker: waker.clone(), since: sync::now(), mode: WaitMode::Poll, spinning: false };
+    let task = Task {
+        waker: waker.clone(),
+        since: sync::now(),
+        mode: WaitMode::Poll,
+        spinning: false,
+        overdue: None,
+    };
     timeline.register(place, key, task)
 }
 

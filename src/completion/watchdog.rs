@@ -1,0 +1,75 @@
+//! What a wait tells `tracing`.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use tracing::{Level, Span};
+
+use super::place::Place;
+use super::timeline::{Subject, Timeline};
+use crate::error::Error;
+
+static AGE_MICROS: AtomicU64 = AtomicU64::new(10_000_000);
+
+/// Sets the age at which a wait logs a warning that names the stream and the work that it is at.
+/// It starts as ten seconds, and `None` turns the warning off.
+///
+/// A wait warns once, and of several on one stream only the earliest does.
+pub fn set_slow_wait_age(age: Option<Duration>) {
+    AGE_MICROS
+        .store(age.and_then(|age| age.as_micros().try_into().ok()).unwrap_or(u64::MAX), Relaxed);
+}
+
+/// A pending wait that a subscriber is interested in.
+pub(super) struct Watchdog {
+    /// A child of the span in which the wait was first polled.
+    span: Span,
+    caller: Span,
+    /// `None` once it has warned.
+    pub(super) overdue: Option<Instant>,
+}
+
+impl Watchdog {
+    #[inline]
+    pub(super) fn start(place: &Place, now: Instant) -> Option<Box<Self>> {
+        tracing::enabled!(Level::WARN).then(|| {
+            let span = match tracing::enabled!(Level::DEBUG) {
+                true => {
+                    let Subject { device, stream, work } = place.timeline.subject();
+                    tracing::debug_span!("wait", device, stream, work, place = place.number)
+                }
+                false => Span::none(),
+            };
+            let age = Some(AGE_MICROS.load(Relaxed)).filter(|&age| age != u64::MAX);
+            let overdue = age.and_then(|age| now.checked_add(Duration::from_micros(age)));
+            Box::new(Self { span, caller: Span::current(), overdue })
+        })
+    }
+
+    fn span(&self) -> &Span {
+        if self.span.is_disabled() { &self.caller } else { &self.span }
+    }
+
+    /// Warns if it is time to. Otherwise returns when it will be.
+    pub(super) fn check(&mut self, place: &Place, since: Instant, now: Instant) -> Option<Instant> {
+        if self.overdue.take_if(|overdue| *overdue <= now).is_some() {
+            let (Subject { device, stream, work }, age) = (place.timeline.subject(), now - since);
+            self.span()
+                .in_scope(|| tracing::warn!(device, stream, work, ?age, "a wait is taking long"));
+        }
+        self.overdue
+    }
+
+    pub(super) fn failed(&self, error: &Error) {
+        self.span().in_scope(|| tracing::debug!(%error, "the awaited work failed"));
+    }
+}
+
+/// Logs the fault with which a back end fails a stream.
+pub(super) fn fault(timeline: &Timeline, error: &Error) {
+    if tracing::enabled!(Level::ERROR) && timeline.failed_from().is_none() {
+        let Subject { device, stream, work } = timeline.subject();
+        tracing::error!(device, stream, work, %error, "fault");
+    }
+}

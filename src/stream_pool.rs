@@ -1,0 +1,109 @@
+//! A fixed number of streams, lent in turn.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::{Error, Result};
+use crate::stream::{Stream, StreamBuilder};
+
+const MOST_STREAMS: usize = 4096;
+
+/// Streams that tasks lease in the order in which they asked.
+///
+/// A stream comes back only when the work queued on it has ended, so the pool bounds the work in
+/// flight even when tasks are cancelled. One that has faulted is replaced. This is a cheap handle.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Device, Result, Stream, StreamPool};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let pool = StreamPool::new(Stream::builder(&Device::best()?), 4)?;
+/// let lease = pool.lease().await?;
+/// let ones = lease.scope(async { Buffer::full(3, 1u8)?.to_vec().await }).await?;
+/// # assert_eq!(ones, [1; 3]);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct StreamPool(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    builder: StreamBuilder,
+    /// At least one for each permit that is free or has just been acquired, less any that had
+    /// faulted and could not be replaced.
+    idle: Mutex<Vec<Stream>>,
+    permits: Arc<Semaphore>,
+}
+
+impl StreamPool {
+    /// Creates `size` streams with the settings of `builder`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless `size` is from 1 to 4,096.
+    pub fn new(builder: StreamBuilder, size: usize) -> Result<Self> {
+        if !(1..=MOST_STREAMS).contains(&size) {
+            return Err(Error::invalid(
+                "pool size",
+                format!("{size} is not from 1 to {MOST_STREAMS}"),
+            ));
+        }
+        let idle = Mutex::new((0..size).map(|_| builder.build()).collect::<Result<_>>()?);
+        Ok(Self(Arc::new(Shared { builder, idle, permits: Arc::new(Semaphore::new(size)) })))
+    }
+
+    /// Waits for an idle stream.
+    ///
+    /// # Errors
+    ///
+    /// If a faulted stream cannot be replaced, as on a lost device.
+    ///
+    /// # Cancel safety
+    ///
+    /// It joins the line at the first poll, and dropping it gives up its turn. Leaking it while
+    /// it waits loses the pool a stream.
+    pub async fn lease(&self) -> Result<StreamLease> {
+        let permit = Arc::clone(&self.0.permits).acquire_owned().await.expect("it is never closed");
+        let idle = self.0.idle.lock().pop();
+        let healthy = idle.filter(|stream| stream.lane().timeline.failed_from().is_none());
+        let stream = healthy.map_or_else(|| self.0.builder.build(), Ok)?;
+        Ok(StreamLease { stream, pool: Arc::clone(&self.0), permit: Some(permit) })
+    }
+
+    /// How many streams could be leased without waiting.
+    pub fn available(&self) -> usize {
+        self.0.permits.available_permits()
+    }
+}
+
+/// A [`Stream`] on loan from a [`StreamPool`]. Dropping it never waits.
+#[derive(Debug)]
+pub struct StreamLease {
+    stream: Stream,
+    pool: Arc<Shared>,
+    /// `None` only during the drop.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Deref for StreamLease {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
+
+impl Drop for StreamLease {
+    fn drop(&mut self) {
+        let (stream, pool, permit) =
+            (self.stream.clone(), Arc::clone(&self.pool), self.permit.take());
+        let end = self.stream.lane().real_end();
+        end.query();
+        end.after(move || {
+            pool.idle.lock().push(stream);
+            drop(permit);
+        });
+    }
+}

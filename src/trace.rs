@@ -1,0 +1,163 @@
+//! Seeing what the device did: warnings about slow waits, and a timeline for Perfetto.
+//!
+//! ```
+//! use gpu_futures::{Buffer, trace::Recorder};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let recorder = Recorder::start(100_000)?;
+//! Buffer::full(1 << 20, 1.0f32)?.to_vec().await?;
+//! let mut json = Vec::new();
+//! recorder.finish(&mut json)?;
+//! # Ok(()) }
+//! ```
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
+pub use crate::completion::set_slow_wait_age;
+use crate::device::journal::{self, Entry, Journal, Track, WorkEntry};
+use crate::error::{Error, Result};
+
+const DEVICES: u32 = 1;
+const HOST: u32 = 2;
+
+/// Records the work of all streams, the waits between them, and the host's waits for them.
+///
+/// It puts a timed event on each side of each submission. On CUDA that costs about 4 µs of device
+/// time each, and lessens the overlap between streams. Dropping the recorder discards the record.
+#[derive(Debug)]
+#[must_use = "nothing is written until `finish` is called"]
+pub struct Recorder(());
+
+impl Recorder {
+    /// Starts recording. It keeps the first `capacity` entries, of about 200 bytes and two of the
+    /// device's events each, and then stops by itself.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if another recorder is running.
+    pub fn start(capacity: usize) -> Result<Self> {
+        match journal::start(capacity) {
+            true => Ok(Self(())),
+            false => Err(Error::invalid("recorder", "another one is running; finish it first")),
+        }
+    }
+
+    /// Stops recording, and writes Chrome's trace format. Work that has not ended well by now is
+    /// left out, so await it first. This blocks for as long as the writing takes.
+    pub fn finish(self, writer: impl Write) -> io::Result<()> {
+        // The drop would end a recording that another thread has begun since.
+        std::mem::forget(self);
+        let journal = journal::stop().expect("only the recorder stops its journal");
+        let notes = json!({ "truncated": journal.overflowed });
+        let mut writer = BufWriter::new(writer);
+        serde_json::to_writer(
+            &mut writer,
+            &json!({ "traceEvents": events(&journal), "otherData": notes }),
+        )?;
+        writer.flush()
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        journal::stop();
+    }
+}
+
+/// A piece of work, in microseconds since the recording began.
+struct Slice<'a> {
+    work: &'a WorkEntry,
+    start: f64,
+    duration: f64,
+}
+
+fn micros(journal: &Journal, time: Instant) -> f64 {
+    time.saturating_duration_since(journal.started).as_secs_f64() * 1e6
+}
+
+/// The finished work, by lane and place.
+fn slices(journal: &Journal) -> BTreeMap<(u64, u64), Slice<'_>> {
+    let mut by_device = HashMap::<_, Vec<_>>::new();
+    for entry in &journal.entries {
+        if let Entry::Work(work) = entry
+            && work.place.query() == Some(Ok(()))
+        {
+            by_device.entry(Arc::as_ptr(&work.track.roster)).or_default().push(work);
+        }
+    }
+    let mut all = BTreeMap::new();
+    for works in by_device.into_values() {
+        let (backend, origin) = (&works[0].track.roster.backend, &works[0].start);
+        let between =
+            |start, end| backend.elapsed_ms(start, end).ok().map(|ms| f64::from(ms) * 1e3);
+        let slices = works.iter().filter_map(|work| {
+            Some(Slice {
+                work,
+                start: between(origin, &work.start)?,
+                duration: between(&work.start, &work.end)?,
+            })
+        });
+        let slices: Vec<_> = slices.collect();
+        // The device has its own clock. The least shift by which no work starts before it was
+        // submitted is right to within the latency of a launch on an idle stream.
+        let shifts = slices.iter().map(|slice| micros(journal, slice.work.submitted) - slice.start);
+        let shift = shifts.fold(f64::MIN, f64::max);
+        for slice in slices {
+            let key = (slice.work.track.id, slice.work.place.number);
+            all.insert(key, Slice { start: slice.start + shift, ..slice });
+        }
+    }
+    all
+}
+
+fn events(journal: &Journal) -> Vec<Value> {
+    let slices = slices(journal);
+    let mut tracks = BTreeMap::<_, &Track>::new();
+    let mut events = Vec::new();
+    for (&(lane, _), Slice { work, start, duration }) in &slices {
+        tracks.insert(lane, &work.track);
+        events.push(json!({
+            "ph": "X", "cat": "device", "name": &*work.name, "pid": DEVICES, "tid": lane,
+            "ts": start, "dur": duration,
+        }));
+    }
+    for (id, entry) in journal.entries.iter().enumerate() {
+        match entry {
+            Entry::Work(_) => {}
+            // Asynchronous events, since waits for one stream may overlap.
+            Entry::HostWait { track, start, end } => events.extend([("b", start), ("e", end)].map(|(phase, time)| {
+                json!({
+                    "ph": phase, "cat": "host", "name": format!("wait for {}", track.title), "id": id,
+                    "pid": HOST, "tid": 0, "ts": micros(journal, *time),
+                })
+            })),
+            Entry::StreamWait { from, to } => {
+                let before = slices.range((from.0, 0)..=*from).next_back();
+                let Some((before, after)) = before.zip(slices.range(*to..=(to.0, u64::MAX)).next()) else {
+                    continue;
+                };
+                // An arrow attaches to the slice that encloses its time.
+                events.extend([("s", before, 0.99), ("f", after, 0.01)].map(|(phase, (key, slice), share)| {
+                    json!({
+                        "ph": phase, "cat": "order", "name": "wait", "id": id, "bp": "e",
+                        "pid": DEVICES, "tid": key.0, "ts": slice.start + slice.duration * share,
+                    })
+                }));
+            }
+        }
+    }
+    let label = |what, pid, tid, name: &str| json!({ "ph": "M", "name": what, "pid": pid, "tid": tid, "args": { "name": name } });
+    events.extend(
+        tracks.into_iter().map(|(lane, track)| label("thread_name", DEVICES, lane, &track.title)),
+    );
+    events.extend(
+        [(DEVICES, "streams"), (HOST, "host")]
+            .map(|(pid, name)| label("process_name", pid, 0, name)),
+    );
+    events
+}

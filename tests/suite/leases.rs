@@ -1,0 +1,47 @@
+//! Leasing streams from a pool.
+
+use gpu_futures::testing::{Gate, fault};
+use gpu_futures::{Device, Error, Stream, StreamPool};
+
+use crate::support::{Rig, poll_once};
+
+#[tokio::test]
+async fn a_lease_returns_when_its_work_is_done_to_whoever_asked_first() {
+    let rig = Rig::new().await;
+    let pool = StreamPool::new(Stream::builder(&rig.device), 1).unwrap();
+    let lease = pool.lease().await.unwrap();
+    let (stream, gate) = (lease.clone(), Gate::hold(&lease).unwrap());
+    drop(lease);
+
+    let [mut cancelled, mut first, mut second] = [(); 3].map(|()| Box::pin(pool.lease()));
+    for waiter in [&mut cancelled, &mut first, &mut second] {
+        assert!(poll_once(waiter).is_pending());
+    }
+    assert_eq!(pool.available(), 0);
+    drop(cancelled);
+    gate.open();
+    let lease = first.await.unwrap();
+    assert_eq!((&*lease, lease.query()), (&stream, Ok(true)));
+    assert!(poll_once(&mut second).is_pending());
+    drop(lease);
+    drop(second.await.unwrap());
+    assert_eq!(pool.available(), 1);
+}
+
+#[tokio::test]
+async fn a_faulted_stream_is_replaced() {
+    let pool =
+        StreamPool::new(Stream::builder(&Device::open("cpu:6").unwrap()).name("lane"), 1).unwrap();
+    fault(&pool.lease().await.unwrap()).unwrap();
+    let lease = pool.lease().await.unwrap();
+    assert_eq!(lease.launch_host(|| ()).unwrap().await, Ok(()));
+    assert_eq!(lease.to_string(), "cpu:6/lane");
+}
+
+#[test]
+fn a_pool_s_size_is_checked() {
+    for size in [0, 4097, usize::MAX] {
+        let refused = StreamPool::new(Stream::builder(&Device::open("cpu").unwrap()), size);
+        assert!(matches!(refused, Err(Error::Invalid { what: "pool size", .. })));
+    }
+}
