@@ -98,6 +98,8 @@ impl KernelBuilder {
     }
 
     fn load_blocking(&self, device: &Device) -> Result<Function> {
+        let _span = tracing::debug_span!("load", kernel = self.name, %device).entered();
+        tracing::debug!("loading");
         let inner = device.inner();
         let load = |code| inner.roster.note(inner.backend.load(&self.name, code));
         let lacks = |needs| Error::NoBody { kernel: self.name.clone(), needs };

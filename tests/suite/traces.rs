@@ -47,7 +47,7 @@ async fn submissions_compiles_and_faults_are_logged_with_names() {
     }
     let log = Log::install(Level::TRACE);
     let add = rig.add_kernel().instrument(tracing::info_span!("setup")).await;
-    assert_eq!(log.count(&["setup:load{", "kernel=\"add\"", &rig.device.to_string(), "loaded"]), 1);
+    assert_eq!(log.count(&["setup:load{", "kernel=\"add\"", &rig.device.to_string(), "loading"]), 1);
 
     let stream = Stream::builder(&rig.device).name("mine").build().unwrap();
     let _guard = stream.enter();
