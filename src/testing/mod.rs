@@ -1,8 +1,11 @@
-//! Tools for tests that hold work still, instead of sleeping.
+//! Tools for tests that hold work still, instead of sleeping, and a suite that tests a back end.
+
+mod conformance;
 
 use std::any::Any;
 use std::fmt;
 
+pub use conformance::{Conformance, conformance};
 use parking_lot::Mutex;
 
 use crate::backend::Hold;

@@ -1,6 +1,7 @@
 //! One suite for every back end. It runs on `Device::best()`, so the same binary tests a GPU.
 
 mod accounting;
+mod backends;
 mod buffers;
 mod faults;
 mod graphs;

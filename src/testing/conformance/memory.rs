@@ -1,0 +1,141 @@
+//! Fills, copies, and the order between streams that share memory.
+
+use half::{bf16, f16};
+
+use super::{assert_held, assert_same, checks, cpu_stream, two_streams};
+use crate::testing::Gate;
+use crate::{Buffer, Device, Element, Error, PinnedBuffer, Result, current_stream};
+
+checks! {
+    required: [
+        fills_touch_only_their_range,
+        copies_keep_every_byte,
+        pinned_memory_is_used_in_stream_order,
+        copies_cross_devices,
+        streams_do_not_race_on_a_buffer,
+        dropped_memory_is_reused_in_order,
+        too_large_an_allocation_is_refused,
+        graphs_replay,
+    ],
+    optional: [],
+}
+
+/// No stretch of it repeats at a power of two, so a misplaced chunk shows.
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251) as u8).collect()
+}
+
+async fn fills_touch_only_their_range(_: &Device) -> Result<()> {
+    async fn fill<T: Element>(value: T) -> Result<()> {
+        for (len, range) in [(0, 0..0), (3, 3..3), (3, 1..2), (100_003, 1..100_002)] {
+            let (mut buffer, mut expected) = (Buffer::zeros(len)?, vec![T::default(); len]);
+            buffer.view_mut(range.clone())?.fill(value)?;
+            expected[range].fill(value);
+            assert_same(&buffer.to_vec().await?, &expected);
+        }
+        Ok(())
+    }
+
+    macro_rules! each {
+        ($($value:expr),*) => { $(fill($value).await?;)* };
+    }
+    each!(true, -2i8, 2u8, -0x102i16, 0x102u16, -0x102_0304i32, 0x102_0304u32);
+    each!(i64::MIN + 1, u64::MAX - 1, f16::PI, bf16::PI, -0.1f32, -0.1f64);
+    Ok(())
+}
+
+async fn copies_keep_every_byte(_: &Device) -> Result<()> {
+    for len in [2, 1001, (9 << 20) + 5] {
+        let mut values = pattern(len);
+        let (from, mut to) = (Buffer::from_vec(values.clone()).await?, Buffer::<u8>::zeros(len)?);
+        assert_same(&from.to_vec().await?, &values);
+        to.view_mut(..len - 1)?.copy_from(&from.view(1..)?)?;
+        to.view_mut(len..)?.copy_from(&from.view(..0)?)?;
+        values.rotate_left(1);
+        assert_same(&to.view(1..)?.to_vec().await?, &values[1..]);
+    }
+    Ok(())
+}
+
+async fn pinned_memory_is_used_in_stream_order(_: &Device) -> Result<()> {
+    const LEN: usize = 300_001;
+    let values = Vec::from_iter(0..LEN as u32);
+    let (from, mut to) = (Buffer::from_slice(&values).await?, Buffer::<u32>::zeros(LEN)?);
+    let (mut first, mut second) =
+        (PinnedBuffer::zeros(LEN).await?, PinnedBuffer::zeros(LEN).await?);
+
+    // A device that reads or writes the host's memory at the call gets every one of these wrong.
+    let gate = Gate::hold(&current_stream()?)?;
+    first.copy_from(&from)?;
+    to.copy_from(&first)?;
+    second.copy_from(&first)?;
+    assert_held(&first.fill(0x0102_0304)?);
+    gate.open();
+    assert_same(&first.read().await?, &vec![0x0102_0304; LEN]);
+    assert_same(&second.read().await?, &values);
+    assert_same(&to.to_vec().await?, &values);
+    Ok(())
+}
+
+async fn copies_cross_devices(_: &Device) -> Result<()> {
+    let (cpu, values) = (cpu_stream()?, pattern((8 << 20) + 3));
+    let from = cpu.scope(Buffer::from_vec(values.clone())).await?;
+    let mut back = cpu.in_scope(|| Buffer::zeros(values.len()))?;
+    let mut here = Buffer::zeros(values.len())?;
+    let _guard = cpu.enter();
+    here.copy_from(&from)?;
+    back.copy_from(&here)?;
+    assert_same(&back.to_vec().await?, &values);
+    Ok(())
+}
+
+async fn streams_do_not_race_on_a_buffer(device: &Device) -> Result<()> {
+    let (reader, rewriter) = two_streams(device)?;
+    let (mut shared, mut copy) = (Buffer::<u16>::zeros(1000)?, Buffer::<u16>::zeros(1000)?);
+    let gate = Gate::hold(&current_stream()?)?;
+    shared.fill(1)?;
+    assert_held(&reader.in_scope(|| copy.copy_from(&shared))?);
+    assert_held(&rewriter.in_scope(|| shared.fill(2))?);
+    gate.open();
+    assert_same(&copy.to_vec().await?, &[1; 1000]);
+    assert_same(&shared.to_vec().await?, &[2; 1000]);
+    Ok(())
+}
+
+async fn dropped_memory_is_reused_in_order(device: &Device) -> Result<()> {
+    const LEN: usize = 5000;
+    let (held, free) = two_streams(device)?;
+    let mut kept = Buffer::zeros(8 * LEN)?;
+    let gate = Gate::hold(&held)?;
+    for turn in 0..8 {
+        let brief = held.in_scope(|| Buffer::full(LEN, turn))?;
+        held.in_scope(|| kept.view_mut(turn as usize * LEN..)?.view_mut(..LEN)?.copy_from(&brief))?;
+        drop(brief);
+        drop(free.in_scope(|| Buffer::full(LEN, u8::MAX))?);
+    }
+    gate.open();
+    assert_same(&kept.to_vec().await?, &Vec::from_iter((0..8).flat_map(|turn| [turn; LEN])));
+    drop(kept);
+    device.trim().await?;
+    assert_eq!(Buffer::full(1, 9u8)?.to_vec().await?, [9]);
+    Ok(())
+}
+
+async fn too_large_an_allocation_is_refused(_: &Device) -> Result<()> {
+    assert!(matches!(Buffer::<u8>::zeros(isize::MAX as usize), Err(Error::OutOfMemory { .. })));
+    assert_eq!(Buffer::full(1, 9u8)?.to_vec().await?, [9]);
+    Ok(())
+}
+
+async fn graphs_replay(_: &Device) -> Result<()> {
+    let (mut from, mut to) = (Buffer::full(100, 1u32)?, Buffer::<u32>::zeros(100)?);
+    let graph = current_stream()?.capture(|| {
+        to.copy_from(&from)?;
+        from.fill(2).map(drop)
+    })?;
+    for expected in 0..3 {
+        assert_same(&to.to_vec().await?, &[expected; 100]);
+        graph.launch()?;
+    }
+    Ok(())
+}

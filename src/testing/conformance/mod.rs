@@ -1,0 +1,131 @@
+//! What every device must do, as a suite that a back end's author can call.
+
+mod builtins;
+mod kernels;
+mod memory;
+mod streams;
+
+use std::fmt;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use futures::future::LocalBoxFuture;
+
+use crate::completion::Completion;
+use crate::device::Device;
+use crate::error::{Error, Result, catch_panic};
+use crate::stream::Stream;
+
+/// Only turns a hang into a failure.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy)]
+struct Check {
+    name: &'static str,
+    /// A device may answer [`Error::Unsupported`].
+    is_optional: bool,
+    run: fn(&Device) -> LocalBoxFuture<'_, Result<()>>,
+}
+
+macro_rules! checks {
+    (required: [$($required:ident),* $(,)?], optional: [$($optional:ident),* $(,)?] $(,)?) => {
+        pub(super) const CHECKS: &[super::Check] =
+            &[$(checks!($required, false),)* $(checks!($optional, true),)*];
+    };
+    ($name:ident, $is_optional:literal) => {
+        super::Check {
+            name: stringify!($name),
+            is_optional: $is_optional,
+            run: |device| Box::pin($name(device)),
+        }
+    };
+}
+use checks;
+
+/// How a device did in [`conformance`]. Its text form has a line for each check.
+#[derive(Clone, Debug, Default)]
+#[must_use = "look at `failed`"]
+#[non_exhaustive]
+pub struct Conformance {
+    /// The names of the checks that passed.
+    pub passed: Vec<&'static str>,
+    /// The checks of optional abilities that the device lacks, and what it said.
+    pub skipped: Vec<(&'static str, String)>,
+    /// The checks that failed, and how.
+    pub failed: Vec<(&'static str, String)>,
+}
+
+impl fmt::Display for Conformance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.passed.iter().try_for_each(|name| writeln!(f, "passed  {name}"))?;
+        self.skipped.iter().try_for_each(|(name, why)| writeln!(f, "skipped {name}: {why}"))?;
+        self.failed.iter().try_for_each(|(name, how)| writeln!(f, "FAILED  {name}: {how}"))
+    }
+}
+
+/// Checks that `device` behaves as every device must. It blocks, and needs no runtime.
+///
+/// Streams, holds, fills and copies are required. The checks of timing, random fills, operations
+/// and kernels are skipped if the device answers [`Error::Unsupported`]. A check that hangs fails
+/// after a minute, and ends the run.
+///
+/// The suite waits for the whole device, so leave no other stream of it held. It needs 8 streams
+/// and 64 MiB, and uses `cpu:0` as a reference. Later releases may add checks.
+///
+/// ```
+/// let report = gpu_futures::testing::conformance(&gpu_futures::Device::best()?);
+/// assert!(report.failed.is_empty(), "{report}");
+/// # Ok::<(), gpu_futures::Error>(())
+/// ```
+pub fn conformance(device: &Device) -> Conformance {
+    let mut report = Conformance::default();
+    for check in [streams::CHECKS, memory::CHECKS, builtins::CHECKS, kernels::CHECKS].concat() {
+        let ((sender, receiver), device) = (mpsc::channel(), device.clone());
+        std::thread::spawn(move || sender.send(catch_panic(|| check.block_on(&device))));
+        match receiver.recv_timeout(PATIENCE) {
+            Ok(Ok(Ok(()))) => report.passed.push(check.name),
+            Ok(Ok(Err(error @ Error::Unsupported { .. }))) if check.is_optional => {
+                report.skipped.push((check.name, error.to_string()));
+            }
+            Ok(Ok(Err(error))) => report.failed.push((check.name, error.to_string())),
+            Ok(Err(panic)) => report.failed.push((check.name, panic)),
+            Err(_) => {
+                report.failed.push((check.name, format!("it did not end within {PATIENCE:?}")));
+                break;
+            }
+        }
+    }
+    report
+}
+
+impl Check {
+    fn block_on(self, device: &Device) -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        let runtime = runtime.expect("a runtime without drivers needs nothing from the system");
+        runtime.block_on(Stream::new(device)?.scope((self.run)(device)))
+    }
+}
+
+fn two_streams(device: &Device) -> Result<(Stream, Stream)> {
+    Ok((Stream::new(device)?, Stream::new(device)?))
+}
+
+fn cpu_stream() -> Result<Stream> {
+    Stream::new(&Device::open("cpu:0")?)
+}
+
+/// Gives a faulty device time to run what it should not. A correct one passes at any speed.
+#[track_caller]
+fn assert_held(completion: &Completion) {
+    std::thread::sleep(Duration::from_millis(10));
+    assert_eq!(completion.query(), Ok(false), "work ended although it was held");
+}
+
+/// Names the first difference, instead of printing both.
+#[track_caller]
+fn assert_same<T: PartialEq + fmt::Debug>(found: &[T], expected: &[T]) {
+    assert_eq!(found.len(), expected.len());
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert_eq!(found, expected, "at element {index}");
+    }
+}

@@ -1,0 +1,112 @@
+//! Devices from outside the crate, and the suite that holds all devices to one behaviour.
+
+mod calling;
+mod polled;
+
+use gpu_futures::ops::{self, MatMulShape};
+use gpu_futures::testing::conformance;
+use gpu_futures::{Buffer, Device, Error, Event, Generator, Kernel, Stream};
+use polled::{Flaw, Polled};
+
+use crate::support::{Rig, isolated};
+
+fn names(checks: &[(&'static str, String)]) -> Vec<&'static str> {
+    checks.iter().map(|(name, _)| *name).collect()
+}
+
+#[test]
+fn the_best_device_conforms() {
+    let _rig = Rig::blocking();
+    if isolated() {
+        let report = conformance(&Device::best().unwrap());
+        assert!(report.failed.is_empty(), "{report}");
+        let is_cpu = Device::best().unwrap().to_string().starts_with("cpu");
+        assert!(report.skipped.is_empty() || !is_cpu, "{report}");
+    }
+}
+
+#[test]
+fn a_polled_device_with_the_least_conforms() {
+    let report = conformance(&Device::from_backend("polled", Polled(None)).unwrap());
+    assert!(report.failed.is_empty() && report.passed.len() >= 20, "{report}");
+    assert!(report.to_string().contains("skipped events_keep_time: this device does not support"));
+    assert!(names(&report.skipped).contains(&"matrices_multiply"));
+}
+
+#[test]
+fn a_device_that_calls_back_conforms() {
+    let report = conformance(&Device::from_backend("calling", calling::Calling).unwrap());
+    assert!(report.failed.is_empty(), "{report}");
+    let lacking = [
+        "integers_match_the_cpu",
+        "nonzero_fills_match_the_cpu_in_every_type",
+        "integer_arithmetic_wraps",
+        "integers_sum_exactly",
+    ];
+    assert_eq!(names(&report.skipped), lacking);
+}
+
+#[test]
+fn the_suite_finds_flaws() {
+    for (flaw, check) in [
+        (Flaw::CopiesTooLittle, "copies_keep_every_byte"),
+        (Flaw::FillsTooLittle, "fills_touch_only_their_range"),
+        (Flaw::CannotCopy, "copies_keep_every_byte"),
+    ] {
+        let report = conformance(&Device::from_backend("flawed", Polled(Some(flaw))).unwrap());
+        assert!(names(&report.failed).contains(&check), "{report}");
+    }
+}
+
+#[tokio::test]
+async fn what_a_device_lacks_is_unsupported_and_leaves_it_usable() {
+    let device = Device::from_backend("polled", Polled(None)).unwrap();
+    let _guard = device.default_stream().enter();
+    let mut buffer = Buffer::full(2, 1.0f32).unwrap();
+    let errors = [
+        Event::timed().record().unwrap_err(),
+        Generator::new(0).normal(&mut buffer, 0.0, 1.0).unwrap_err(),
+        Kernel::builder("any").cpu(|| ()).load(&device).await.unwrap_err(),
+        device.target().unwrap_err(),
+    ];
+    assert!(errors.iter().all(|error| matches!(error, Error::Unsupported { .. })), "{errors:?}");
+    assert_eq!(buffer.to_vec().await.unwrap(), [1.0; 2]);
+}
+
+#[tokio::test]
+async fn a_registered_type_opens_by_name_and_times_its_work() {
+    if !isolated() {
+        return;
+    }
+    assert!(matches!(Device::open("npu:0"), Err(Error::UnknownDevice { .. })));
+    let open = |index| match index {
+        0 | 1 => Ok(calling::Calling),
+        _ => Err(Error::DeviceUnavailable { device: format!("npu:{index}"), reason: "two".into() }),
+    };
+    Device::register("NPU", open).unwrap();
+    for taken_or_malformed in ["npu", "cpu", "gpu", "", "a:b"] {
+        assert!(matches!(Device::register(taken_or_malformed, open), Err(Error::Invalid { .. })));
+    }
+    assert_eq!(Device::types(), ["cpu", "cuda", "npu"]);
+    assert!(Device::open("xpu:0").unwrap_err().to_string().contains("cpu, cuda, npu"));
+    assert!(matches!(Device::open("npu:2"), Err(Error::DeviceUnavailable { .. })));
+    let device = Device::open("npu:1").unwrap();
+    assert_eq!((device.to_string(), &device), ("npu:1".into(), &" Npu:1".parse().unwrap()));
+    assert_ne!(device, Device::open("npu").unwrap());
+
+    let _guard = Stream::new(&device).unwrap().enter();
+    for side in [1000, 2048] {
+        let (start, end) = (Event::timed(), Event::timed());
+        let [mut x, mut product] = [(); 2].map(|()| Buffer::zeros(side * side).unwrap());
+        start.record().unwrap();
+        Generator::new(3).normal(&mut x, 0.0f32, 1.0).unwrap();
+        // A thin product, since the toy's is the schoolbook's.
+        let (thin, shape) =
+            (x.view(..side * 4).unwrap(), MatMulShape { rows: side, inner: 4, columns: side });
+        ops::matmul(&mut product, &thin, &thin, shape).unwrap();
+        let mean = ops::mean(&product).unwrap();
+        end.record().unwrap();
+        assert!(start.await_elapsed_ms(&end).await.unwrap() > 0.0);
+        assert!(mean.await.unwrap().abs() < 0.1);
+    }
+}
