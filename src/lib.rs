@@ -15,6 +15,8 @@ mod number;
 mod offload;
 pub mod ops;
 mod random;
+#[cfg(feature = "remote")]
+pub mod remote;
 mod stream;
 mod stream_pool;
 pub mod testing;

@@ -12,6 +12,8 @@ mod graph;
 mod memory;
 mod progress;
 pub(crate) mod recipe;
+#[cfg(feature = "remote")]
+pub(crate) mod remote;
 mod work;
 
 use std::any::Any;

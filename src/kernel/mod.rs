@@ -118,11 +118,7 @@ impl Kernel {
         config: LaunchConfig,
         list: &List<'_>,
     ) -> Result<Completion> {
-        let kernel = || self.name().to_owned();
-        self.check_shape(config)
-            .map_err(|reason| Error::LaunchShape { kernel: kernel(), reason })?;
-        self.check_args(&list.args)
-            .map_err(|reason| Error::Arguments { kernel: kernel(), reason })?;
+        self.check(config, &list.args)?;
         for (number, used) in (1..).zip(&list.uses) {
             let what = format_args!("buffer {number} of the launch");
             self.device().check_same(&used.allocation.device, what)?;
@@ -130,6 +126,26 @@ impl Kernel {
         let (function, args) = (Cow::Borrowed(&self.0.function), Cow::Borrowed(&list.args[..]));
         // SAFETY: the caller's promise, and the checks above.
         unsafe { stream.submit(&Work::Launch { function, config, args }, &list.uses) }
+    }
+
+    /// The sizes of the parameters as device code receives them, if they are known.
+    #[cfg(feature = "remote")]
+    pub(crate) fn parameter_sizes(&self) -> Option<Vec<usize>> {
+        let size = |kind: &Kind| match *kind {
+            Kind::Scalar(element) => element.size(),
+            Kind::Bytes(bytes) => bytes,
+            Kind::Read(_) | Kind::Write(_) => size_of::<u64>(),
+        };
+        let of_body = || Some(self.0.kinds.as_ref()?.iter().map(size).collect());
+        self.0.function.parameter_sizes().map(<[_]>::to_vec).or_else(of_body)
+    }
+
+    /// Refuses a shape or arguments that the kernel is known not to take.
+    pub(crate) fn check(&self, config: LaunchConfig, args: &[Arg]) -> Result<()> {
+        let kernel = || self.name().to_owned();
+        self.check_shape(config)
+            .map_err(|reason| Error::LaunchShape { kernel: kernel(), reason })?;
+        self.check_args(args).map_err(|reason| Error::Arguments { kernel: kernel(), reason })
     }
 
     fn check_shape(&self, config: LaunchConfig) -> Result<(), String> {

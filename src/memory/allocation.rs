@@ -90,9 +90,16 @@ impl Uses {
         }
     }
 
-    fn pending(self) -> SmallVec<[Place; 2]> {
-        let all = self.inherited.into_iter().chain(self.write).chain(self.reads);
-        all.filter(|place| !place.has_passed()).collect()
+    /// Forgets the work that has passed, and with it any fault that later uses would inherit.
+    #[cfg(feature = "remote")]
+    pub(crate) fn forget_passed(&mut self) {
+        self.write.take_if(|write| write.has_passed());
+        self.reads.retain(|read| !read.has_passed());
+    }
+
+    pub(crate) fn pending(&self) -> SmallVec<[Place; 2]> {
+        let all = self.inherited.iter().chain(&self.write).chain(&self.reads);
+        all.filter(|place| !place.has_passed()).cloned().collect()
     }
 }
 
@@ -244,7 +251,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let uses = std::mem::take(self.uses.get_mut()).pending();
+        let uses = self.uses.get_mut().pending();
         let block = self.block.take().map(|block| Block { uses, ..block });
         pool(&self.device, self.is_pinned).put(self.bytes, block);
     }

@@ -1,0 +1,213 @@
+//! What a client and a server say to each other.
+//!
+//! A connection is one gRPC call. The client sends [`Batch`]es, and the server answers with a
+//! [`Welcome`] and then with [`Report`]s. The version and the token travel as headers, so that a
+//! stranger is turned away before any message is read.
+
+use bytes::Bytes;
+use prost::{Enumeration, Message, Oneof};
+
+pub const VERSION: u32 = 1;
+pub const PATH: &str = "/gpu_futures.Remote/Attach";
+pub const VERSION_HEADER: &str = "gpu-futures-version";
+pub const TOKEN_HEADER: &str = "gpu-futures-token-bin";
+
+/// The most that one upload or download carries.
+pub const CHUNK: usize = 256 << 10;
+/// The most that a stream's unreported uploads and downloads add up to.
+pub const WINDOW: usize = 16 * CHUNK;
+/// The largest message. A batch is cut once it has passed [`CHUNK`].
+pub const MAX_MESSAGE: usize = 2 * CHUNK + 1024;
+/// The least that an allocation counts for, which bounds their number.
+pub const MIN_CHARGE: u64 = 256;
+/// The largest allocation.
+pub const MAX_ALLOCATION: u64 = 1 << 40;
+
+/// HTTP/2's window and largest frame. Its defaults would throttle copies.
+pub const HTTP_WINDOW: u32 = 2 * WINDOW as u32;
+pub const HTTP_FRAME: u32 = MAX_MESSAGE as u32;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Batch {
+    #[prost(message, repeated, tag = "1")]
+    pub commands: Vec<Command>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Command {
+    /// The allocation for `Alloc` and `Free`, and otherwise the stream. The client picks both.
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(oneof = "Action", tags = "2, 3, 4, 5, 6, 7, 8, 9")]
+    pub action: Option<Action>,
+}
+
+/// Those from `Work` on are a stream's steps, which reports count.
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Action {
+    /// Holds the size in bytes.
+    #[prost(uint64, tag = "2")]
+    Alloc(u64),
+    #[prost(message, tag = "3")]
+    Free(()),
+    /// Holds whether the priority is high.
+    #[prost(bool, tag = "4")]
+    Open(bool),
+    #[prost(message, tag = "5")]
+    Close(()),
+    #[prost(message, tag = "6")]
+    Work(Work),
+    #[prost(message, tag = "7")]
+    Upload(Upload),
+    #[prost(message, tag = "8")]
+    Download(Region),
+    #[prost(message, tag = "9")]
+    Timestamp(()),
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Region {
+    #[prost(uint32, tag = "1")]
+    pub memory: u32,
+    /// In bytes.
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    /// In elements.
+    #[prost(uint64, tag = "3")]
+    pub len: u64,
+    #[prost(uint32, tag = "4")]
+    pub element: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Upload {
+    #[prost(uint32, tag = "1")]
+    pub memory: u32,
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub data: Bytes,
+}
+
+/// Built-in work has the same form as a launch, so that one piece of code checks all operands.
+#[derive(Clone, PartialEq, Message)]
+pub struct Work {
+    #[prost(enumeration = "Kind", tag = "1")]
+    pub kind: i32,
+    #[prost(message, repeated, tag = "2")]
+    pub operands: Vec<Operand>,
+    /// Whatever else the kind needs.
+    #[prost(uint64, repeated, tag = "3")]
+    pub numbers: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+pub enum Kind {
+    Unknown = 0,
+    Fill = 1,
+    Copy = 2,
+    /// The numbers are the kernel's place in the welcome, the grid, the block and the shared bytes.
+    Launch = 3,
+    /// The numbers of the three random fills are the seed and the position.
+    Uniform = 4,
+    Normal = 5,
+    Integers = 6,
+    Add = 7,
+    Multiply = 8,
+    Scale = 9,
+    Sum = 10,
+    /// The numbers are the rows, the inner dimension and the columns.
+    MatMul = 11,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Operand {
+    #[prost(oneof = "Value", tags = "1, 2, 3, 4")]
+    pub value: Option<Value>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Value {
+    #[prost(message, tag = "1")]
+    Scalar(Scalar),
+    #[prost(bytes = "vec", tag = "2")]
+    Bytes(Vec<u8>),
+    #[prost(message, tag = "3")]
+    Read(Region),
+    #[prost(message, tag = "4")]
+    Write(Region),
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Scalar {
+    #[prost(uint32, tag = "1")]
+    pub element: u32,
+    #[prost(uint64, tag = "2")]
+    pub bits: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Reply {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub welcome: Option<Box<Welcome>>,
+    #[prost(message, optional, tag = "2")]
+    pub report: Option<Report>,
+}
+
+/// What the server offers to this client.
+#[derive(Clone, PartialEq, Message)]
+pub struct Welcome {
+    #[prost(uint32, tag = "1")]
+    pub version: u32,
+    /// In bytes.
+    #[prost(uint64, tag = "2")]
+    pub memory: u64,
+    #[prost(uint32, tag = "3")]
+    pub streams: u32,
+    /// How many of a stream's steps may be unreported.
+    #[prost(uint32, tag = "4")]
+    pub steps: u32,
+    #[prost(bool, tag = "5")]
+    pub keeps_time: bool,
+    #[prost(message, repeated, tag = "6")]
+    pub kernels: Vec<Kernel>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Kernel {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Absent if the server does not know them.
+    #[prost(message, optional, tag = "2")]
+    pub parameters: Option<Parameters>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Parameters {
+    #[prost(uint32, repeated, tag = "1")]
+    pub sizes: Vec<u32>,
+}
+
+/// Says that a stream's first `passed` steps are over.
+#[derive(Clone, PartialEq, Message)]
+pub struct Report {
+    #[prost(uint32, tag = "1")]
+    pub stream: u32,
+    #[prost(uint64, tag = "2")]
+    pub passed: u64,
+    /// That of the last of those steps. The others since the previous report had none.
+    #[prost(oneof = "Outcome", tags = "3, 4, 5")]
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Outcome {
+    #[prost(bytes = "bytes", tag = "3")]
+    Data(Bytes),
+    /// Milliseconds since the connection's first timestamp.
+    #[prost(double, tag = "4")]
+    Time(f64),
+    /// This step has failed, and all later ones are skipped.
+    #[prost(string, tag = "5")]
+    Fault(String),
+}

@@ -1,0 +1,111 @@
+//! Turning work into steps and messages.
+
+use prost::Message;
+
+use super::pipe::{Span, Step, Transfer};
+use super::wire::{self, Kind, Operand, Value};
+use super::{KernelIndex, heap};
+use crate::backend::{Arg, BinaryOp, Distribution, ElementType, Region, Scalar, Work};
+use crate::error::{Error, Result};
+
+/// The largest piece of work, which is twice the parameters that CUDA allows a kernel.
+const MAX_WORK: usize = 64 << 10;
+
+/// The element types, in the order of their codes on the wire.
+pub(crate) const ELEMENTS: [ElementType; 13] = {
+    use ElementType::*;
+    [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64]
+};
+
+pub(crate) fn element_code(element: ElementType) -> u32 {
+    ELEMENTS.iter().position(|&known| known == element).map_or(u32::MAX, |code| code as u32)
+}
+
+/// Returns `None` if there is nothing to do.
+pub(super) fn step(work: &Work<'_>) -> Result<Option<Step>> {
+    let (host, transfer) = match *work {
+        Work::Fill { to, value, .. } if to.on_host => (to, Transfer::Fill(value)),
+        Work::Copy { to, from, .. } => match (to.on_host, from.on_host) {
+            (true, true) => (to, Transfer::CopyFrom(from.address)),
+            (true, false) => (to, Transfer::Download(from.address)),
+            (false, true) => (from, Transfer::Upload(to.address)),
+            (false, false) => return message(work).map(Some),
+        },
+        _ => return message(work).map(Some),
+    };
+    let span = Span { address: host.address, len: host.byte_len() };
+    Ok((span.len > 0).then_some(Step::Transfer(span, transfer)))
+}
+
+fn message(work: &Work<'_>) -> Result<Step> {
+    use Arg::{Read, Scalar, Write};
+
+    let work = match *work {
+        Work::Fill { to, value, .. } => encode(Kind::Fill, &[Write(to), Scalar(value)], &[]),
+        Work::Copy { to, from, .. } => encode(Kind::Copy, &[Write(to), Read(from)], &[]),
+        Work::Launch { ref function, config, ref args, .. } => {
+            let index = function.handle::<KernelIndex>().expect("this device loaded the function");
+            let shape = config.grid.into_iter().chain(config.block).chain([config.shared_bytes]);
+            let numbers = [index.0 as u64].into_iter().chain(shape.map(u64::from));
+            encode(Kind::Launch, args, &numbers.collect::<Vec<_>>())
+        }
+        Work::Random { to, seed, position, distribution, .. } => {
+            let (kind, first, second) = match distribution {
+                Distribution::Uniform { low, high, .. } => (Kind::Uniform, low, high),
+                Distribution::Normal { mean, std, .. } => (Kind::Normal, mean, std),
+                Distribution::Integers { low, high, .. } => (Kind::Integers, low, high),
+            };
+            encode(kind, &[Write(to), Scalar(first), Scalar(second)], &[seed, position])
+        }
+        Work::Binary { op, to, left, right, .. } => {
+            let kind = match op {
+                BinaryOp::Add => Kind::Add,
+                BinaryOp::Multiply => Kind::Multiply,
+            };
+            encode(kind, &[Write(to), Read(left), Read(right)], &[])
+        }
+        Work::Scale { to, from, factor, .. } => {
+            encode(Kind::Scale, &[Write(to), Read(from), Scalar(factor)], &[])
+        }
+        Work::Sum { to, from, .. } => encode(Kind::Sum, &[Write(to), Read(from)], &[]),
+        Work::MatMul { to, left, right, shape, .. } => {
+            let numbers = [shape.rows, shape.inner, shape.columns].map(|number| number as u64);
+            encode(Kind::MatMul, &[Write(to), Read(left), Read(right)], &numbers)
+        }
+    }?;
+    if work.encoded_len() > MAX_WORK {
+        let reason = format!("they take more than {MAX_WORK} bytes");
+        return Err(Error::Invalid { what: "arguments", reason });
+    }
+    Ok(Step::Work(work))
+}
+
+fn encode(kind: Kind, operands: &[Arg], numbers: &[u64]) -> Result<wire::Work> {
+    let operands = operands.iter().map(operand).collect::<Result<_>>()?;
+    Ok(wire::Work { kind: kind.into(), operands, numbers: numbers.to_vec() })
+}
+
+fn operand(arg: &Arg) -> Result<Operand> {
+    let value = match arg {
+        Arg::Scalar(value) => Value::Scalar(scalar(value)),
+        Arg::Bytes(bytes) => Value::Bytes(bytes.to_vec()),
+        Arg::Read(read) => Value::Read(region(read)?),
+        Arg::Write(written) => Value::Write(region(written)?),
+    };
+    Ok(Operand { value: Some(value) })
+}
+
+fn scalar(value: &Scalar) -> wire::Scalar {
+    let mut bits = [0; 8];
+    bits[..value.bytes().len()].copy_from_slice(value.bytes());
+    wire::Scalar { element: element_code(value.element()), bits: u64::from_le_bytes(bits) }
+}
+
+fn region(region: &Region) -> Result<wire::Region> {
+    if region.on_host {
+        return Err(Error::unsupported("pinned memory in anything but fills and copies"));
+    }
+    let (memory, offset) = heap::locate(region.address);
+    let (len, element) = (region.len as u64, element_code(region.element));
+    Ok(wire::Region { memory, offset, len, element })
+}

@@ -1,0 +1,91 @@
+//! Connecting to a server.
+
+use std::time::Duration;
+
+use tonic::codegen::http::uri::Authority;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+
+use super::{TIMEOUT, Token, check_timeout};
+use crate::backend::remote::{Destination, root_cause};
+use crate::device::Device;
+use crate::error::{Error, Result};
+
+/// The settings of connections to a [`Server`](super::Server).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Client {
+    address: String,
+    token: Option<Token>,
+    authority: Option<Certificate>,
+    timeout: Duration,
+}
+
+impl Client {
+    /// Starts on a connection to `HOST:PORT`.
+    pub fn new(address: impl ToString) -> Self {
+        let address = address.to_string().trim().to_owned();
+        Self { address, token: None, authority: None, timeout: TIMEOUT }
+    }
+
+    /// Sets the token that the server asks for. Spaces around it do not count.
+    pub fn token(mut self, token: impl AsRef<str>) -> Self {
+        self.token = Some(Token::new(token.as_ref()));
+        self
+    }
+
+    /// Uses TLS, and trusts only the certificates in `authority`, which is PEM. The server's
+    /// certificate must name the host of the address.
+    pub fn tls(mut self, authority: impl AsRef<[u8]>) -> Self {
+        self.authority = Some(Certificate::from_pem(authority));
+        self
+    }
+
+    /// Sets how long connecting may take, and how long the server may be silent before all waiters
+    /// fail with [`Error::DeviceLost`]. Long work is not silence. The default is 10 seconds.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Connects, and returns the server's device. It needs no runtime, and outlives this one.
+    ///
+    /// Each call makes a device of its own. The connection closes once that device's handles,
+    /// streams and buffers are dropped and its work has ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for a bad setting. [`Error::DeviceUnavailable`] if the server cannot be
+    /// reached or trusted, refuses the token, is full, or speaks another version of the protocol.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. If it is dropped, the connection is closed as soon as it is made.
+    pub async fn connect(&self) -> Result<Device> {
+        check_timeout(self.timeout)?;
+        let name = format!("remote:{}", self.address);
+        let destination = Destination {
+            name: name.clone(),
+            endpoint: self.endpoint()?,
+            token: self.token.as_ref().map(Token::checked).transpose()?.map(str::to_owned),
+            timeout: self.timeout,
+        };
+        Device::from_backend(name, destination.connect().await?)
+    }
+
+    fn endpoint(&self) -> Result<Endpoint> {
+        let malformed =
+            || Error::invalid("address", format!("{:?} is not HOST:PORT", self.address));
+        let address: Authority = self.address.parse().map_err(|_| malformed())?;
+        if address.port().is_none() || address.host().is_empty() || self.address.contains('@') {
+            return Err(malformed());
+        }
+        let scheme = if self.authority.is_some() { "https" } else { "http" };
+        let endpoint = Endpoint::from_shared(format!("{scheme}://{address}"));
+        let endpoint = endpoint.map_err(|_| malformed())?;
+        let Some(authority) = self.authority.clone() else { return Ok(endpoint) };
+        // The brackets of an IPv6 address are no part of a certificate's name.
+        let tls = ClientTlsConfig::new().domain_name(address.host().trim_matches(['[', ']']));
+        let secured = endpoint.tls_config(tls.ca_certificate(authority));
+        secured.map_err(|error| Error::invalid("TLS settings", root_cause(&error)))
+    }
+}

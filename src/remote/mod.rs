@@ -1,0 +1,71 @@
+//! A device in another process or on another machine. Needs the `remote` feature.
+//!
+//! A [`Server`] offers one of its devices, and a [`Client`] connects and gets an ordinary
+//! [`Device`](crate::Device).
+//!
+//! ```
+//! use gpu_futures::remote::{Client, Server};
+//! use gpu_futures::{Buffer, Device, Result};
+//!
+//! # #[tokio::main] async fn main() -> Result<()> {
+//! let server = Server::builder(&Device::best()?).start().await?;
+//!
+//! let device = Client::new(server.address()).connect().await?;
+//! let _guard = device.default_stream().enter();
+//! assert_eq!(Buffer::full(3, 7u8)?.to_vec().await?, [7, 7, 7]);
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod decode;
+mod memory;
+mod offer;
+mod reporter;
+mod server;
+mod service;
+mod session;
+
+use std::time::Duration;
+
+pub use client::Client;
+pub use offer::Usage;
+pub use server::{Server, ServerBuilder};
+
+use crate::error::{Error, Result};
+
+/// How long a peer may be silent, unless a builder says otherwise.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+fn check_timeout(timeout: Duration) -> Result<()> {
+    if (Duration::from_millis(10)..=Duration::from_secs(86_400)).contains(&timeout) {
+        return Ok(());
+    }
+    Err(Error::invalid("timeout", format!("{timeout:?} is not between 10 ms and a day")))
+}
+
+/// Text that `Debug` does not show.
+#[derive(Clone)]
+struct Secret<T>(T);
+
+impl<T> std::fmt::Debug for Secret<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
+}
+
+/// A token as both sides compare it: without the line end of the file that it was read from.
+#[derive(Clone, Debug)]
+struct Token(Secret<String>);
+
+impl Token {
+    fn new(text: &str) -> Self {
+        Self(Secret(text.trim().to_owned()))
+    }
+
+    fn checked(&self) -> Result<&str> {
+        match self.0.0.len() {
+            1..=1024 => Ok(&self.0.0),
+            len => Err(Error::invalid("token", format!("it has {len} bytes, and needs 1 to 1024"))),
+        }
+    }
+}

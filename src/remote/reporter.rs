@@ -1,0 +1,137 @@
+//! Telling a client how far one of its streams has got.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tonic::Status;
+
+use crate::backend::ElementType;
+use crate::backend::remote::wire::{Outcome, Reply, Report};
+use crate::completion::{Completion, Place, WaitMode};
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::memory::allocation::Allocation;
+
+/// An interval is an `f32`, which keeps a fraction of a microsecond for this many milliseconds.
+const ANCHOR_MS: f32 = 1000.0;
+/// The most of a fault's message that is sent.
+const MAX_FAULT: usize = 4096;
+
+pub(super) type Replies = mpsc::Sender<Result<Reply, Status>>;
+
+/// A step of a stream, and the place at which it is over.
+pub(super) struct Pending {
+    pub(super) place: Place,
+    pub(super) step: Step,
+}
+
+pub(super) enum Step {
+    Plain,
+    Upload { _room: OwnedSemaphorePermit },
+    Download(Staged),
+    Timestamp(Event),
+    Refused(Error),
+}
+
+/// Pinned memory that a download is copied into, and its share of the stream's window.
+pub(super) struct Staged {
+    pub(super) block: Arc<Allocation>,
+    pub(super) len: usize,
+    pub(super) _room: OwnedSemaphorePermit,
+}
+
+/// A download whose copy has succeeded.
+struct Landed(Staged);
+
+impl AsRef<[u8]> for Landed {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the block's only work has passed, and nobody else has it.
+        unsafe { self.0.block.region(ElementType::U8, 0, self.0.len).slice() }
+    }
+}
+
+/// Turns a session's events into times. It holds a recent event, and that event's time.
+#[derive(Default)]
+pub(super) struct Clock(Mutex<Option<(Event, f64)>>);
+
+impl Clock {
+    fn read(&self, event: Event) -> Result<f64> {
+        let mut anchor = self.0.lock();
+        let (since, base) = anchor.get_or_insert_with(|| (event.clone(), 0.0));
+        let elapsed = since.elapsed_ms(&event)?;
+        let time = *base + f64::from(elapsed);
+        if elapsed > ANCHOR_MS {
+            *anchor = Some((event, time));
+        }
+        Ok(time)
+    }
+}
+
+/// Reports each step once it has passed, until `steps` or the connection is closed.
+pub(super) async fn run(
+    stream: u32,
+    mut steps: mpsc::Receiver<Pending>,
+    clock: Arc<Clock>,
+    replies: Replies,
+) {
+    let (mut passed, mut faulted, mut next) = (0, false, None);
+    loop {
+        let pending = if next.is_some() { next } else { steps.recv().await };
+        let Some(Pending { place, step }) = pending else { return };
+        let ended = settled(place).await;
+        let outcome = match ended.and_then(|()| outcome(step, &clock)) {
+            Err(error @ Error::DeviceLost { .. }) => {
+                return drop(replies.send(Err(Status::internal(error.to_string()))).await);
+            }
+            _ if faulted => None,
+            Ok(outcome) => outcome,
+            Err(error) => {
+                faulted = true;
+                Some(Outcome::Fault(describe(error)))
+            }
+        };
+        passed += 1;
+        next = steps.try_recv().ok();
+        // One report stands for all the steps before it.
+        if outcome.is_none() && next.as_ref().is_some_and(|next| next.place.has_passed()) {
+            continue;
+        }
+        let report = Some(Report { stream, passed, outcome });
+        if replies.send(Ok(Reply { welcome: None, report })).await.is_err() {
+            return;
+        }
+    }
+}
+
+fn outcome(step: Step, clock: &Clock) -> Result<Option<Outcome>> {
+    match step {
+        Step::Plain | Step::Upload { .. } => Ok(None),
+        Step::Download(staged) => Ok(Some(Outcome::Data(Bytes::from_owner(Landed(staged))))),
+        Step::Timestamp(event) => clock.read(event).map(|time| Some(Outcome::Time(time))),
+        Step::Refused(error) => Err(error),
+    }
+}
+
+fn describe(error: Error) -> String {
+    let message = match error {
+        Error::Fault { message } => message,
+        error => format!("the server refused the work: {error}"),
+    };
+    message.chars().take(MAX_FAULT).collect()
+}
+
+/// Waits until `place` has passed, even if it has failed before that.
+pub(super) async fn settled(place: Place) -> Result<()> {
+    if place.succeeded() {
+        return Ok(());
+    }
+    let ended = Completion::new(place.clone(), WaitMode::Adaptive).await;
+    if !place.has_passed() {
+        let (sender, receiver) = oneshot::channel::<()>();
+        place.after(|| drop(sender));
+        let _ = receiver.await;
+    }
+    ended
+}
