@@ -56,11 +56,27 @@ impl Philox {
     pub(super) fn batch_avx2(&self, position: u64, attempt: u32, words: &mut Batch) {
         use std::arch::x86_64::*;
 
-        /// Vectors of blocks in flight, to hide the multiply's latency.
-        const WAYS: usize = 4;
+        /// Vectors of blocks in flight, to hide the multiply's latency. More would spill registers.
+        const WAYS: usize = 2;
 
         let splat = |word: u32| _mm256_set1_epi32(word as i32);
         let (m0, m1) = (splat(MULTIPLIERS[0]), splat(MULTIPLIERS[1]));
+        let mut keys = [[splat(0); 2]; ROUNDS];
+        for (key, [k0, k1]) in keys.iter_mut().zip(self.0) {
+            *key = [splat(k0), splat(k1)];
+        }
+        let round = |mut ways: [[__m256i; 4]; WAYS], round: usize| {
+            let [k0, k1] = keys[round];
+            let mix = |product, word, key| {
+                _mm256_xor_si256(_mm256_srli_epi64::<32>(product), _mm256_xor_si256(word, key))
+            };
+            for way in &mut ways {
+                let [c0, c1, c2, c3] = *way;
+                let (p0, p1) = (_mm256_mul_epu32(c0, m0), _mm256_mul_epu32(c2, m1));
+                *way = [mix(p1, c1, k0), p1, mix(p0, c3, k1), p0];
+            }
+            ways
+        };
         // In this order, the unpacking below leaves the blocks in sequence.
         let lanes = _mm256_setr_epi64x(0, 2, 1, 3);
         let mut positions = _mm256_add_epi64(_mm256_set1_epi64x(position as i64), lanes);
@@ -70,17 +86,9 @@ impl Philox {
                 *way = [positions, _mm256_srli_epi64::<32>(positions), splat(attempt), splat(0)];
                 positions = _mm256_add_epi64(positions, _mm256_set1_epi64x(4));
             }
-            for [k0, k1] in self.0 {
-                for way in &mut ways {
-                    let [c0, c1, c2, c3] = *way;
-                    let (p0, p1) = (_mm256_mul_epu32(c0, m0), _mm256_mul_epu32(c2, m1));
-                    let mix = |product, word, key| {
-                        let high = _mm256_srli_epi64::<32>(product);
-                        _mm256_xor_si256(high, _mm256_xor_si256(word, splat(key)))
-                    };
-                    *way = [mix(p1, c1, k0), p1, mix(p0, c3, k1), p0];
-                }
-            }
+            // Written out, so that the compiler can hoist what the first rounds have in common.
+            let ways = round(round(round(round(round(ways, 0), 1), 2), 3), 4);
+            let ways = round(round(round(round(round(ways, 5), 6), 7), 8), 9);
             for ([c0, c1, c2, c3], out) in ways.into_iter().zip(group.as_chunks_mut::<16>().0) {
                 let join =
                     |low, high| _mm256_blend_epi32::<0xAA>(low, _mm256_slli_epi64::<32>(high));

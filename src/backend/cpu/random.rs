@@ -3,7 +3,7 @@
 //! All that makes values of words is inlined into both [`Piece::portable`] and `Piece::avx2`, so
 //! one source is compiled for two instruction sets.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -107,17 +107,20 @@ fn floats<R: Real>(out: &mut [R], words: &Batch, recipe: &Recipe) {
             let max = |value: R, floor: R| if value > floor { value } else { floor };
             let shape = |z: R| max(min(mean + z * std, limit), -limit);
             // Two short loops rather than one long one let the processor overlap their iterations.
-            let (words, mut radii) = (words.as_chunks::<2>().0, [R::zeroed(); BATCH_WORDS / 2]);
-            for (radius, &[word, _]) in radii.iter_mut().zip(words) {
-                *radius = R::radius(word);
+            let mut radii = [R::zeroed(); BATCH_WORDS / 2];
+            let mut angles = [R::Word::zeroed(); BATCH_WORDS / 2];
+            for ((radius, angle), pair) in
+                radii.iter_mut().zip(&mut angles).zip(words.as_chunks::<2>().0)
+            {
+                (*radius, *angle) = (R::radius(pair[0]), pair[1]);
             }
             let (pairs, odd) = out.as_chunks_mut::<2>();
-            for ((pair, &radius), &[_, word]) in pairs.iter_mut().zip(&radii).zip(words) {
-                let [cos, sin] = R::direction(word);
+            for ((pair, &radius), &angle) in pairs.iter_mut().zip(&radii).zip(&angles) {
+                let [cos, sin] = R::direction(angle);
                 *pair = [shape(radius * cos), shape(radius * sin)];
             }
             if let [last] = odd {
-                *last = shape(radii[pairs.len()] * R::direction(words[pairs.len()][1])[0]);
+                *last = shape(radii[pairs.len()] * R::direction(angles[pairs.len()])[0]);
             }
         }
         Recipe::Integers { .. } => unreachable!("the recipe was made for these elements"),
