@@ -5,5 +5,6 @@
 #[path = "../stand_in/harness/mod.rs"]
 mod stand_in;
 
+mod blas;
 mod model;
 mod support;
