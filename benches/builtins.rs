@@ -1,0 +1,144 @@
+//! Random fills and the built-in operations, at 10240² elements.
+//!
+//!     cargo bench --bench builtins [-- random ops matmul]
+
+mod support;
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use gpu_futures::ops::{self, MatMulShape};
+use gpu_futures::{Buffer, Device, Event, Generator, Result, Stream, Target};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use rand_distr::{Distribution, Normal};
+use support::Goal::{AtLeast, AtMost};
+use support::{quantile, report, wanted};
+
+const LEN: usize = 10240 * 10240;
+const ROUNDS: usize = 5;
+
+/// PyTorch's times over a constant fill's, all on one H200: 0.187, 0.27 and 0.26 ms against 0.10.
+/// They stand in for PyTorch, which does not run here, and hold only for a GPU like that one.
+const TORCH_UNIFORM: f64 = 1.87;
+const TORCH_INTEGERS: f64 = 2.7;
+const TORCH_NORMAL: f64 = 2.6;
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let device = Device::best()?;
+    let _guard = Stream::new(&device)?.enter();
+    let bench = Bench { is_gpu: matches!(device.target(), Ok(Target::Cuda { .. })) };
+    println!("on {device}, the median of {ROUNDS} rounds");
+    if wanted("random") {
+        bench.random().await?;
+    }
+    if wanted("ops") {
+        bench.ops().await?;
+    }
+    if wanted("matmul") {
+        match ops::prepare_matmul(&device).await {
+            Ok(()) => bench.matmul().await?,
+            Err(error) => println!("no matrix product: {error}"),
+        }
+    }
+    Ok(())
+}
+
+struct Bench {
+    is_gpu: bool,
+}
+
+impl Bench {
+    /// The milliseconds, on the device's clock, of the work that `queue` queues.
+    async fn time<T>(&self, what: &str, mut queue: impl FnMut() -> Result<T>) -> Result<f64> {
+        // On a GPU, enough in a row to hide the first launch's latency.
+        let repeats = if self.is_gpu { 20 } else { 1 };
+        let (start, end, mut samples) = (Event::timed(), Event::timed(), Vec::new());
+        for _ in 0..=ROUNDS {
+            start.record()?;
+            let _results = (0..repeats).map(|_| queue()).collect::<Result<Vec<_>>>()?;
+            end.record()?;
+            end.completed().await?;
+            samples.push(f64::from(start.elapsed_ms(&end)?) / f64::from(repeats));
+        }
+        Ok(median_after_warm_up(what, samples))
+    }
+
+    async fn random(&self) -> Result<()> {
+        let (mut floats, mut ints) = (Buffer::<f32>::zeros(LEN)?, Buffer::<i32>::zeros(LEN)?);
+        let mut rng = Generator::new(1);
+        let fill = self.time("constant fill", || floats.fill(0.3)).await?;
+        let uniform = self.time("uniform", || rng.uniform(&mut floats, 0.0..1.0)).await?;
+        let normal = self.time("normal", || rng.normal(&mut floats, 3.0, 4.0)).await?;
+        let integers = self.time("integers", || rng.integers(&mut ints, -127..128)).await?;
+        self.time("integers, half rejected", || rng.integers(&mut ints, -1..)).await?;
+
+        if self.is_gpu {
+            report("uniform: time over a constant fill's", uniform / fill, AtMost(1.25));
+            report("integers: time over a constant fill's", integers / fill, AtMost(1.25));
+            for (what, time, torch, goal) in [
+                ("uniform", uniform, TORCH_UNIFORM, 1.5),
+                ("integers", integers, TORCH_INTEGERS, 1.5),
+                ("normal", normal, TORCH_NORMAL, 1.6),
+            ] {
+                let what = format!("{what}: speed over PyTorch's, as recorded on an H200");
+                report(&what, torch * fill / time, AtLeast(goal));
+            }
+        } else {
+            let bell = Normal::new(3.0f32, 4.0).expect("the deviation is finite");
+            let std_uniform = time_loop("a loop over StdRng", |rng| rng.random());
+            let std_normal = time_loop("the same with rand_distr::Normal", |rng| bell.sample(rng));
+            report("uniform: speed over StdRng's", std_uniform / uniform, AtLeast(3.0));
+            report("normal: speed over StdRng's with Normal", std_normal / normal, AtLeast(4.0));
+        }
+        Ok(())
+    }
+
+    async fn ops(&self) -> Result<()> {
+        let (mut a, mut b, mut to) =
+            (Buffer::<f32>::zeros(LEN)?, Buffer::zeros(LEN)?, Buffer::zeros(LEN)?);
+        Generator::new(1).fill_nonzero(&mut a)?;
+        Generator::new(2).fill_nonzero(&mut b)?;
+        // Bandwidths, in buffers read or written per millisecond.
+        let copy = 2.0 / self.time("copy", || to.copy_from(&a)).await?;
+        let add = 3.0 / self.time("add", || ops::add(&mut to, &a, &b)).await?;
+        let sum = 1.0 / self.time("sum", || ops::sum(&a)).await?;
+        for (what, bandwidth) in [("add", add), ("sum", sum)] {
+            let what = format!("{what}: bandwidth over a copy's");
+            match self.is_gpu {
+                true => report(&what, bandwidth / copy, AtLeast(0.9)),
+                false => println!("{what:<72} {:>9.3}", bandwidth / copy),
+            }
+        }
+        Ok(())
+    }
+
+    async fn matmul(&self) -> Result<()> {
+        const SIDE: usize = 2048;
+        let (mut from, mut to) = (Buffer::<f32>::zeros(SIDE * SIDE)?, Buffer::zeros(SIDE * SIDE)?);
+        Generator::new(1).fill_nonzero(&mut from)?;
+        let shape = MatMulShape { rows: SIDE, inner: SIDE, columns: SIDE };
+        let time = self.time("2048² matmul", || ops::matmul(&mut to, &from, &from, shape)).await?;
+        println!("{:<72} {:>9.3}", "matmul: GFLOP/s", 2.0 * SIDE.pow(3) as f64 / time / 1e6);
+        Ok(())
+    }
+}
+
+/// The milliseconds that one thread takes to fill memory that it has touched before.
+fn time_loop(what: &str, draw: impl Fn(&mut StdRng) -> f32) -> f64 {
+    let (mut rng, mut values) = (StdRng::seed_from_u64(1), vec![0.0; LEN]);
+    let samples = (0..=ROUNDS).map(|_| {
+        let start = Instant::now();
+        values.iter_mut().for_each(|value| *value = draw(&mut rng));
+        black_box(&mut values);
+        start.elapsed().as_secs_f64() * 1e3
+    });
+    median_after_warm_up(what, samples.collect())
+}
+
+fn median_after_warm_up(what: &str, mut samples: Vec<f64>) -> f64 {
+    let median = quantile(&mut samples[1..], 0.5);
+    println!("{what:<72} {median:>9.3} ms");
+    median
+}
