@@ -86,10 +86,13 @@ fn combine<T: Arithmetic>(op: BinaryOp, to: &mut [u8], left: &[u8], right: Right
     }
 }
 
+/// Writes the words of one partial sum.
+type PartialSum = fn(&mut [u64], &[u8]);
+
 /// Each partial sum takes one run of elements, whichever worker gets it.
 pub(super) fn sum(element: ElementType, to: &mut [u64], from: &[u8], workers: &Workers) {
     use ElementType::*;
-    let (words, sum): (usize, fn(&mut [u64], &[u8])) = match element {
+    let (words, sum): (usize, PartialSum) = match element {
         I8 => (2, sum_narrow::<i8>),
         Bool | U8 => (2, sum_narrow::<u8>),
         I16 => (2, sum_narrow::<i16>),

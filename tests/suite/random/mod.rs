@@ -101,7 +101,7 @@ async fn short_and_unaligned_views_get_a_prefix_and_spare_their_neighbours() {
     let _rig = Rig::new().await;
     for_types!(nonzero: bool, i8, u16, i32, u64, f16, bf16, f32, f64);
     for_types!(normal: f16, bf16, f32, f64);
-    assert_eq!(drawn::<f64>(0, |rng, to| rng.normal(to, 0.0, 1.0)).await, []);
+    assert!(drawn::<f64>(0, |rng, to| rng.normal(to, 0.0, 1.0)).await.is_empty());
 }
 
 #[tokio::test]
