@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaStream;
@@ -39,6 +41,8 @@ pub(crate) struct CudaQueue {
     doorbell: fn(),
     /// Never held during a driver call, so that a blocked submitter cannot hold up the reactor.
     markers: Mutex<Markers>,
+    /// The driver refused the last marker. Only the submitter whose turn it is uses this.
+    is_unmarked: AtomicBool,
 }
 
 #[derive(Default)]
@@ -59,8 +63,8 @@ enum Marker {
 
 impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
-        let (wrapper, markers) = (OnceLock::new(), Mutex::default());
-        Self { gpu, raw, origin, wrapper, doorbell: progress.doorbell(), markers }
+        let (wrapper, markers, is_unmarked) = Default::default();
+        Self { gpu, raw, origin, wrapper, doorbell: progress.doorbell(), markers, is_unmarked }
     }
 
     pub(super) fn pooled(
@@ -136,6 +140,19 @@ impl CudaQueue {
         }
         Ok(event)
     }
+
+    /// Makes up for refused markers before anything else is queued. Until then their work ends when
+    /// the stream idles, which a hold that waits for that very work would prevent for good.
+    fn mend(&self) -> Result<()> {
+        if self.is_unmarked.load(Relaxed) {
+            let event = self.record(false)?;
+            let pending = &mut self.markers.lock().pending;
+            let missing = pending.iter_mut().rev().take_while(|marker| marker.is_none());
+            missing.for_each(|marker| *marker = Some(Arc::clone(&event)));
+            self.is_unmarked.store(false, Relaxed);
+        }
+        Ok(())
+    }
 }
 
 /// Owns nothing and only signals: a callback may never come, and may not call CUDA even through a
@@ -165,16 +182,17 @@ pub(crate) unsafe fn refuse_capturing(stream: CUstream) -> Result<()> {
 unsafe impl Queue for CudaQueue {
     fn begin(&self) -> Result<()> {
         if !self.is_shared() {
-            return Ok(());
+            return self.mend();
         }
         let _entered = self.gpu.context.enter()?;
         let Origin::PerThread(fork) = &self.origin else {
             // SAFETY: the stream is live.
-            return unsafe { refuse_capturing(self.raw.0) };
+            return unsafe { refuse_capturing(self.raw.0) }.and_then(|()| self.mend());
         };
         // SAFETY: every thread has that stream.
         unsafe { refuse_capturing(PER_THREAD) }?;
-        // SAFETY: as above.
+        self.mend()?;
+        // SAFETY: every thread has that stream.
         unsafe { fork.record(PER_THREAD) }?;
         // SAFETY: the stream is live.
         unsafe { fork.hold_back(self.raw.0) }
@@ -217,6 +235,8 @@ unsafe impl Queue for CudaQueue {
     }
 
     fn hold(&self) -> Result<Hold> {
+        // A submission may have been split since it began.
+        self.mend()?;
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the stream is live.
         unsafe { hold::hold(self.raw.0) }
@@ -224,6 +244,9 @@ unsafe impl Queue for CudaQueue {
 
     fn mark(&self, _: u64, ring: bool) {
         let event = self.record(ring).ok();
+        if event.is_none() {
+            self.is_unmarked.store(true, Relaxed);
+        }
         self.markers.lock().pending.push_back(event);
     }
 
