@@ -7,6 +7,7 @@ use cudarc::driver::sys::{CUgraphExec, CUstream};
 
 use super::driver::{Context, Raw, cu};
 use super::event::OwnedEvent;
+use super::queue::refuse_capturing;
 use super::{Gpu, work};
 use crate::backend::{Node, Priority, strands};
 use crate::error::Result;
@@ -48,6 +49,11 @@ impl Executable {
         let captured = unsafe { borrowed.capture(nodes, &strands) };
         // SAFETY: the pointer is to a local. This ends a capture that has failed, too.
         let ended = unsafe { cu!(cuStreamEndCapture(origin, &mut graph)) };
+        if ended.is_err() {
+            // A stream that is still capturing would swallow its next owner's work.
+            // SAFETY: pooled streams are never destroyed.
+            borrowed.streams.retain(|raw| unsafe { refuse_capturing(raw.0) }.is_ok());
+        }
         let made = captured.and(ended).and_then(|()| {
             // SAFETY: the graph is live, and the pointer is to a local.
             unsafe { cu!(cuGraphInstantiateWithFlags(&mut raw, graph, 0)) }
