@@ -6,5 +6,12 @@
 mod stand_in;
 
 mod blas;
+mod economy;
+mod faults;
+mod libraries;
 mod model;
+mod neighbours;
+mod refusals;
+mod stalls;
 mod support;
+mod workload;

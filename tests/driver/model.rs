@@ -1,5 +1,6 @@
 //! The stand-in itself: other tests pass for nothing unless it computes, and objects, as it should.
 
+use cudarc::cublas::{CudaBlas, Gemm, GemmConfig, sys::cublasOperation_t::*};
 use cudarc::driver::{CudaContext, DevicePtr, result, sys};
 use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Kernel, LaunchConfig, cuda, f16};
@@ -61,6 +62,21 @@ fn half_conversions_agree_with_the_half_crate() {
 }
 
 #[test]
+fn cublas_multiplies_by_columns() {
+    stand_in::run(async {
+        let stream = CudaContext::new(0).unwrap().default_stream();
+        let [a, b, mut c] = [&[1., 2., 3., 4., 5., 6.][..], &[1., 10., 100.], &[1f32, 2.]]
+            .map(|values| stream.clone_htod(values).unwrap());
+        let (transa, transb, [m, n, k], [lda, ldb, ldc]) =
+            (CUBLAS_OP_N, CUBLAS_OP_N, [2, 1, 3], [2, 3, 2]);
+        let config = GemmConfig { transa, transb, m, n, k, alpha: 2., lda, ldb, beta: -1., ldc };
+        // SAFETY: the matrices have those sizes.
+        unsafe { CudaBlas::new(stream.clone()).unwrap().gemm(config, &a, &b, &mut c) }.unwrap();
+        assert_eq!(stream.clone_dtoh(&c).unwrap(), [2. * 531. - 1., 2. * 642. - 2.]);
+    });
+}
+
+#[test]
 fn undefined_behaviour_aborts() {
     extern "C" fn calls_the_driver(_: *mut std::ffi::c_void) {
         let _ = result::device::get_count();
@@ -88,7 +104,15 @@ fn undefined_behaviour_aborts() {
         gate.open();
         held.synchronize().unwrap();
     }
-    let cases: [(fn(), _); 3] = [
+    fn held_at_exit() {
+        let stream = CudaContext::new(0).unwrap().default_stream();
+        let word = stream.alloc_zeros::<u32>(1).unwrap();
+        stream.synchronize().unwrap();
+        // SAFETY: the word is never freed.
+        unsafe { sys::cuStreamWaitValue32_v2(stream.cu_stream(), word.leak(), 1, 0) };
+    }
+    let cases: [(fn(), _); 4] = [
+        (held_at_exit, "still waits for a value"),
         (destroyed_event, "is no live"),
         (call_in_callback, "a callback called the driver"),
         (use_after_free, "which is Freed"),

@@ -1,6 +1,23 @@
 //! What the tests share.
 
-use gpu_futures::{Device, Stream};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use gpu_futures::{Device, Kernel, Stream, WaitMode};
+
+use crate::stand_in::{self, Counts, PATIENCE};
+
+pub const MODES: [WaitMode; 4] =
+    [WaitMode::Adaptive, WaitMode::Spin, WaitMode::Poll, WaitMode::Callback];
+
+/// One source for most tests, so that it is compiled once.
+pub const KERNELS: &str = r#"
+    extern "C" __global__ void trap() { __trap(); }
+    extern "C" __global__ void add(const int* in, int* out, int amount, unsigned n) {
+        unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+        if (i < n) out[i] = in[i] + amount;
+    }"#;
 
 pub fn gpu() -> Device {
     Device::open("cuda:0").unwrap()
@@ -8,4 +25,47 @@ pub fn gpu() -> Device {
 
 pub fn streams<const N: usize>() -> [Stream; N] {
     std::array::from_fn(|_| Stream::new(&gpu()).unwrap())
+}
+
+pub fn stream_in(mode: WaitMode) -> Stream {
+    Stream::builder(&gpu()).wait_mode(mode).build().unwrap()
+}
+
+pub async fn kernel(name: &str) -> Kernel {
+    Kernel::builder(name).cuda(KERNELS).load(&gpu()).await.unwrap()
+}
+
+pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
+    Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+/// Waits for something that another thread does with no future to show for it.
+pub async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE / 4, "never true: {what}");
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Makes even a panic that is caught end the process, as it does under `panic = "abort"`.
+pub fn abort_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        std::process::abort();
+    }));
+}
+
+/// Trims until the live handles are `expected`. Helper threads may still be dropping things.
+pub async fn settle_at(expected: &Counts, after: &str) {
+    let start = Instant::now();
+    loop {
+        gpu().trim().await.unwrap();
+        let live = stand_in::live();
+        if live == *expected {
+            return;
+        }
+        assert!(start.elapsed() < PATIENCE / 4, "after {after}: {live:?}, not {expected:?}");
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
 }

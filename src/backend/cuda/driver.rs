@@ -23,8 +23,8 @@ macro_rules! cu {
 }
 pub(crate) use cu;
 
-const REQUIRED: &str = "cuCtxGetCurrent cuCtxGetDevice cuCtxGetStreamPriorityRange cuCtxSetCurrent \
-    cuDeviceGet cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetMemPool cuDevicePrimaryCtxRetain \
+const REQUIRED: &str = "cuCtxGetCurrent cuCtxGetStreamPriorityRange cuCtxSetCurrent cuDeviceGet \
+    cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetMemPool cuDevicePrimaryCtxRetain \
     cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 cuEventQuery \
     cuEventRecord cuFuncGetAttribute cuFuncSetAttribute cuGraphDestroy cuGraphExecDestroy \
     cuGraphInstantiateWithFlags cuGraphLaunch cuInit cuIpcGetEventHandle cuIpcOpenEventHandle \

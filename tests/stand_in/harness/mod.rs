@@ -15,7 +15,7 @@ use std::{env, fs, thread};
 pub use controls::*;
 
 /// Only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 const CASE: &str = "GPU_FUTURES_STAND_IN_CASE";
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 

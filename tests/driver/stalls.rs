@@ -1,0 +1,104 @@
+//! Nothing holds up a worker or the reactor.
+
+use std::pin::pin;
+
+use gpu_futures::testing::Gate;
+use gpu_futures::{Buffer, Kernel, WaitMode};
+
+use crate::stand_in;
+use crate::support::*;
+use crate::workload::workload;
+
+/// The stand-in also aborts if one of the workload's callbacks calls it.
+#[test]
+fn stalling_calls_are_made_on_helper_threads_only() {
+    stand_in::run(async {
+        gpu();
+        let opening = stand_in::stalls();
+        let work = async {
+            workload().await?;
+            Buffer::from_slice(&vec![1u8; 3 << 20]).await?.to_vec().await?;
+            drop(streams::<64>());
+            gpu().trim().await
+        };
+        tokio::spawn(work).await.unwrap().unwrap();
+
+        let mut stalls = stand_in::stalls();
+        stalls.retain(|key, count| opening.get(key) != Some(count));
+        assert!(stalls.keys().all(|key| key.ends_with(" on gpu-helper")), "{stalls:?}");
+        for call in ["nvrtcCompile", "cuModuleLoad", "cuMemHostAlloc", "cuMemFreeHost"] {
+            assert!(stalls.keys().any(|key| key.starts_with(call)), "no {call} in {stalls:?}");
+        }
+        assert!(stand_in::calls("cuStreamAddCallback") > 0);
+    });
+}
+
+#[test]
+fn waits_go_on_while_a_load_stalls_the_driver() {
+    stand_in::run(async {
+        let [held, other] = [WaitMode::Poll; 2].map(stream_in);
+        let [gate, other_gate] = [&held, &other].map(|stream| Gate::hold(stream).unwrap());
+        let (builder, device) = (Kernel::builder("add").cuda(KERNELS), gpu());
+        let mut load = pin!(builder.load(&device));
+        assert!(poll_once(&mut load).is_pending());
+        let is_stalled = || stand_in::stalls().contains_key("cuModuleLoadDataEx on gpu-helper");
+        eventually("the load stalls", is_stalled).await;
+
+        let (end, ()) = tokio::join!(biased; other.completed(), async { other_gate.open() });
+        end.unwrap();
+        assert!(poll_once(&mut load).is_pending());
+        gate.open();
+        load.await.unwrap();
+    });
+}
+
+#[test]
+fn ready_keeps_a_producer_from_blocking() {
+    stand_in::run_each(&MODES, async |mode| {
+        let stream = stream_in(mode);
+        let mut buffer = stream.in_scope(|| Buffer::<i32>::zeros(1)).unwrap();
+        let gate = Gate::hold(&stream).unwrap();
+        let mut producer = pin!(stream.scope(async {
+            for value in 0..3000 {
+                if value % 100 == 0 {
+                    stream.ready().await?;
+                }
+                buffer.fill(value)?;
+            }
+            buffer.to_vec().await
+        }));
+        assert!(poll_once(&mut producer).is_pending());
+        gate.open();
+        assert_eq!(producer.await.unwrap(), [2999]);
+        assert!(!stand_in::stalls().keys().any(|key| key.starts_with("cuLaunchKernel")));
+    });
+}
+
+#[test]
+fn a_blocked_submitter_holds_up_neither_waiters_nor_the_reactor() {
+    stand_in::run(async {
+        let [full, other] = [WaitMode::Poll; 2].map(stream_in);
+        let mut buffer = full.in_scope(|| Buffer::<i32>::zeros(1)).unwrap();
+        let gate = Gate::hold(&full).unwrap();
+        let flooded = full.clone();
+        let submitter = std::thread::spawn(move || {
+            let _guard = flooded.enter();
+            (0..2000).try_for_each(|value| buffer.fill(value).map(drop)).map(|()| buffer)
+        });
+        eventually("the submitter blocks", || stand_in::blocked() == 1).await;
+
+        // From here on the reactor looks at the full stream in each sweep.
+        let mut stuck = full.completed();
+        assert!(poll_once(&mut stuck).is_pending() && !gpu().query().unwrap());
+        for _ in 0..10 {
+            let gate = Gate::hold(&other).unwrap();
+            let (end, ()) = tokio::join!(biased; other.completed(), async { gate.open() });
+            end.unwrap();
+        }
+        assert_eq!(stand_in::blocked(), 1);
+
+        gate.open();
+        stuck.await.unwrap();
+        assert_eq!(submitter.join().unwrap().unwrap().to_vec().await.unwrap(), [1999]);
+    });
+}
