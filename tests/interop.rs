@@ -77,7 +77,8 @@ fn events_are_awaited_owned_borrowed_or_raw() {
         // SAFETY: the event outlives the future.
         let mut raw = unsafe { cuda::raw_event_completed(&device, event.cu_event()) };
         assert!(is_pending(&mut owned) && is_pending(&mut lent) && is_pending(&mut raw));
-        tokio::try_join!(biased; owned, lent, raw, async { Ok(gate.open()) })?;
+        gate.open();
+        tokio::try_join!(owned, lent, raw)?;
         Ok(())
     });
 }
@@ -93,8 +94,8 @@ fn a_leaked_wait_does_not_touch_a_borrowed_event_again() {
         std::mem::forget(wait);
         drop(event);
         // The reactor sweeps for this wait, and the stand-in aborts if it asks about the other.
-        tokio::try_join!(biased; stream.completed(), async { Ok(gate.open()) })?;
-        Ok(())
+        let (end, ()) = tokio::join!(biased; stream.completed(), async { gate.open() });
+        Ok(end?)
     });
 }
 

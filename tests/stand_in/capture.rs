@@ -131,7 +131,8 @@ export! {
         let stream = world.streams.get(origin)?;
         require(stream.capturing.is_none(), ILLEGAL_STATE)?;
         let (is_blocking, thread, nodes) = (stream.is_blocking, thread::current().id(), Vec::new());
-        let capture = Capture { context, is_blocking, origin, mode, thread, is_ruined: false, nodes };
+        let capture =
+            Capture { context, is_blocking, origin, mode, thread, is_ruined: false, nodes };
         let capture = world.captures.add(capture);
         world.streams.get(origin)?.capturing = Some(Tips { capture, nodes: BTreeSet::new() });
     }

@@ -100,6 +100,11 @@ export! {
         *out = world.controls.version.unwrap_or(13_000);
     }
 
+    // NVRTC 13 asks any driver that it finds for private tables, and crashes if this is missing.
+    fn cuGetExportTable(_, _out: usize, _id: usize) {
+        require(false, NOT_FOUND)?;
+    }
+
     fn cuDeviceGetCount(_, out: *mut i32) {
         *out = DEVICES;
     }
@@ -147,7 +152,7 @@ export! {
 
     fn cuDevicePrimaryCtxRelease_v2(_, _device: i32) {}
 
-    fn cuCtxCreate_v3(world, out: *mut Handle, _params: usize, _count: i32, _flags: u32, device: i32) {
+    fn cuCtxCreate_v3(world, out: *mut Handle, _list: usize, _len: i32, _flags: u32, device: i32) {
         *out = world.create_context(device, false)?;
         CURRENT.set(*out);
     }

@@ -113,7 +113,8 @@ impl World {
 export! {
     fn cuEventCreate(world, out: *mut Handle, flags: u32) {
         let context = world.current()?;
-        require(flags < 8 && flags & (INTERPROCESS | DISABLE_TIMING) != INTERPROCESS, INVALID_VALUE)?;
+        let is_shared_and_timed = flags & (INTERPROCESS | DISABLE_TIMING) == INTERPROCESS;
+        require(flags < 8 && !is_shared_and_timed, INVALID_VALUE)?;
         *out = world.events.add(Event { context, flags, latest: Record::Never, shared: None });
         if flags & INTERPROCESS != 0 {
             world.events.get(*out)?.shared = Some(IpcHandle::of(*out).map(true)?);
@@ -139,7 +140,8 @@ export! {
         }
         if let Some(shared) = shared {
             let number = shared.counts[0].fetch_add(1, SeqCst) + 1;
-            world.enqueue(stream, Op::update(move |_| _ = shared.counts[1].fetch_max(number, SeqCst)))?;
+            let pass = Op::update(move |_| _ = shared.counts[1].fetch_max(number, SeqCst));
+            world.enqueue(stream, pass)?;
         }
         let time = is_timed.then(|| Arc::new(OnceLock::new()));
         if let Some(time) = time.clone() {
@@ -173,7 +175,9 @@ export! {
             (Record::Captured(tips), _) => world.join_capture(stream, tips)?,
             (_, Some(own)) => return Err(world.ruin_one(own.capture, STREAM_CAPTURE_ISOLATION)),
             (Record::Queued(point, _), None) => world.enqueue(stream, Op::After(point))?,
-            (shared, None) => world.enqueue(stream, Op::Until(Arc::new(move |()| shared.has_passed())))?,
+            (shared, None) => {
+                world.enqueue(stream, Op::Until(Arc::new(move |()| shared.has_passed())))?;
+            }
         }
     }
 

@@ -66,7 +66,7 @@ export! {
         let value = |option| {
             (0..count as usize).find(|&i| *options.add(i) == option).map(|i| *values.add(i))
         };
-        if let (Some(buffer), Some(size @ 1..)) = (value(JIT_ERROR_LOG), value(JIT_ERROR_LOG_SIZE)) {
+        if let Some((buffer, size @ 1..)) = value(JIT_ERROR_LOG).zip(value(JIT_ERROR_LOG_SIZE)) {
             let (buffer, len) = (buffer as *mut u8, log.len().min(size - 1));
             buffer.copy_from(log.as_ptr(), len);
             *buffer.add(len) = 0;
@@ -102,7 +102,13 @@ export! {
         world.functions.get(function)?.most_shared = value;
     }
 
-    fn cuFuncGetParamInfo(world, function: Handle, index: usize, offset: *mut usize, size: *mut usize) {
+    fn cuFuncGetParamInfo(
+        world,
+        function: Handle,
+        index: usize,
+        offset: *mut usize,
+        size: *mut usize,
+    ) {
         let parameters = &world.functions.get(function)?.kernel.parameters;
         let mut end = 0usize;
         for parameter in parameters.get(..=index).ok_or(INVALID_VALUE)? {
@@ -122,11 +128,14 @@ export! {
         extra: usize,
     ) {
         let Function { context, kernel, most_shared } = world.functions.get(function)?.clone();
-        require(world.current()? == context && world.resolve(stream)?.1 == context, INVALID_HANDLE)?;
+        require([world.current()?, world.resolve(stream)?.1] == [context; 2], INVALID_HANDLE)?;
         let shape = Shape { grid: [gx, gy, gz], block: [bx, by, bz] };
-        let within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
+        let within = |sizes: [u32; 3], most: [u32; 3]| {
+            (0..3).all(|axis| (1..=most[axis]).contains(&sizes[axis]))
+        };
         require(within(shape.grid, MOST_GRID) && within(shape.block, MOST_BLOCK), INVALID_VALUE)?;
-        require(bx * by * bz <= MOST_THREADS && shared <= most_shared && extra == 0, INVALID_VALUE)?;
+        require(bx * by * bz <= MOST_THREADS && shared <= most_shared, INVALID_VALUE)?;
+        require(extra == 0, INVALID_VALUE)?;
 
         let (mut values, mut touches) = (Vec::new(), Vec::new());
         for (index, parameter) in kernel.parameters.iter().enumerate() {

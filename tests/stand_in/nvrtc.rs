@@ -103,7 +103,8 @@ export! {
     ) {
         let name = if name.is_null() { "default_program".to_owned() } else { text(name) };
         let headers = (0..count as usize).map(|i| (text(*names.add(i)), text(*headers.add(i))));
-        let source = Source { name, text: text(source), headers: headers.collect(), flags: Vec::new() };
+        let source =
+            Source { name, text: text(source), headers: headers.collect(), flags: Vec::new() };
         *out = world.programs.add(Program { source, log: vec![0], ..Program::default() });
     }
 

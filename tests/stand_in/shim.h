@@ -155,7 +155,9 @@ template <typename T> bool isinf(T x) { return __builtin_isinf(x); }
 template <typename T> bool isfinite(T x) { return __builtin_isfinite(x); }
 template <typename T> bool signbit(T x) { return __builtin_signbit(x); }
 template <typename T> T rsqrt(T x) { return 1 / sqrt(x); }
-template <typename T> void sincos(double x, T* sine, T* cosine) { *sine = sin(x), *cosine = cos(x); }
+template <typename T> void sincos(double x, T* sine, T* cosine) {
+  *sine = sin(x), *cosine = cos(x);
+}
 template <typename T> void sincospi(double x, T* sine, T* cosine) {
   sincos(x * 3.141592653589793, sine, cosine);
 }

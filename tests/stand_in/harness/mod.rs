@@ -68,7 +68,7 @@ pub fn block_on(test: impl Future<Output = ()>) {
 
 /// Writes past the test harness's capture, so that a skip is seen.
 pub fn skipped(why: &str) {
-    writeln!(std::io::stderr(), "skipped {}: {why}", test_name()).unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {}: {why}", test_name());
 }
 
 fn test_name() -> String {
@@ -82,8 +82,9 @@ fn passes(libraries: Libraries, case: usize) -> bool {
         status.success() && output.contains("running 1 test"),
         "case {case}: {status}\n{output}"
     );
-    if let Some(line) = output.lines().find_map(|line| line.split_once("skipped ")) {
-        writeln!(std::io::stderr(), "skipped {}", line.1).unwrap();
+    let notice = format!("skipped {}: ", test_name());
+    if let Some((_, why)) = output.lines().find_map(|line| line.split_once(&notice)) {
+        skipped(why);
     }
     true
 }
@@ -95,7 +96,7 @@ pub fn this_test() -> Command {
     command
 }
 
-/// Runs the calling test again, and returns how it ended and all it wrote. `None` if it was skipped.
+/// Runs the calling test again, and returns how it ended and all it wrote, unless it was skipped.
 pub fn rerun(libraries: Libraries, case: usize) -> Option<(ExitStatus, String)> {
     let built = built().inspect_err(|why| skipped(why)).ok()?;
     let scratch = tempfile::tempdir_in(built).unwrap();
