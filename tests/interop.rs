@@ -251,7 +251,7 @@ fn empty_memory_moves_both_ways() {
     on_cuda(async |device, context| {
         let theirs = context.new_stream()?;
         let buffer = cuda::from_slice(theirs.alloc_zeros::<f32>(0)?).map_err(|(error, _)| error)?;
-        assert_eq!(buffer.to_vec().await?, []);
+        assert!(buffer.to_vec().await?.is_empty());
         assert!(cuda::into_slice(buffer, &theirs).map_err(|(error, _)| error)?.is_empty());
         Ok(device.trim().await?)
     });

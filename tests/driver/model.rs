@@ -35,7 +35,7 @@ fn blocks_share_memory_and_warps_shuffle() {
         let config = LaunchConfig::new([105, 1, 1], [48, 2, 1]).shared_bytes(24);
         // SAFETY: the kernel stays within the length that it is given.
         unsafe { sum.launch(config, (&input, &mut total, 10_000u32)) }.unwrap();
-        assert_eq!(total.to_vec().await.unwrap(), [values.iter().sum()]);
+        assert_eq!(total.to_vec().await.unwrap(), [values.iter().sum::<u64>()]);
     });
 }
 
