@@ -14,8 +14,9 @@ pub const TOKEN_HEADER: &str = "gpu-futures-token-bin";
 
 /// The most that one upload or download carries.
 pub const CHUNK: usize = 256 << 10;
-/// The most that a stream's unreported uploads and downloads add up to.
-pub const WINDOW: usize = 16 * CHUNK;
+/// The most that a stream's unreported uploads and downloads add up to. With more, chunks arrive
+/// in bursts, whose buffers the allocator gives back to the system and faults in again each time.
+pub const WINDOW: usize = 4 * CHUNK;
 /// The largest message. A batch is cut once it has passed [`CHUNK`].
 pub const MAX_MESSAGE: usize = 2 * CHUNK + 1024;
 /// The least that an allocation counts for, which bounds their number.
@@ -24,7 +25,7 @@ pub const MIN_CHARGE: u64 = 256;
 pub const MAX_ALLOCATION: u64 = 1 << 40;
 
 /// HTTP/2's window and largest frame. Its defaults would throttle copies.
-pub const HTTP_WINDOW: u32 = 2 * WINDOW as u32;
+pub const HTTP_WINDOW: u32 = 8 << 20;
 pub const HTTP_FRAME: u32 = MAX_MESSAGE as u32;
 
 #[derive(Clone, PartialEq, Message)]
