@@ -20,12 +20,7 @@ async fn kernels_read_and_write_their_arguments(device: &Device) -> Result<()> {
     let body = |from: &[i32], to: &mut [i32], amount: i32, _: u32| {
         to.iter_mut().zip(from).for_each(|(to, from)| *to = from + amount);
     };
-    let kernel = match Kernel::builder("offset").cuda(OFFSET).cpu(body).load(device).await {
-        Err(Error::LibraryMissing { library, .. }) => {
-            return Err(Error::unsupported(format!("CUDA C without {library}")));
-        }
-        loaded => loaded?,
-    };
+    let kernel = Kernel::builder("offset").cuda(OFFSET).cpu(body).load(device).await?;
     let from = Buffer::from_vec(Vec::from_iter(0..LEN as i32)).await?;
     let (mut between, mut to) =
         (Buffer::<i32>::zeros(LEN)?, PinnedBuffer::<i32>::zeros(LEN).await?);

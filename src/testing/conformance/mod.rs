@@ -66,8 +66,8 @@ impl fmt::Display for Conformance {
 /// Checks that `device` behaves as every device must. It blocks, and needs no runtime.
 ///
 /// Streams, holds, fills and copies are required. The checks of timing, random fills, operations
-/// and kernels are skipped if the device answers [`Error::Unsupported`]. A check that hangs fails
-/// after a minute, and ends the run.
+/// and kernels are skipped if the device answers [`Error::Unsupported`] or
+/// [`Error::LibraryMissing`]. A check that hangs fails after a minute, and ends the run.
 ///
 /// The suite waits for the whole device, so leave no other stream of it held. It needs 8 streams
 /// and 64 MiB, and uses `cpu:0` as a reference. Later releases may add checks.
@@ -84,7 +84,9 @@ pub fn conformance(device: &Device) -> Conformance {
         std::thread::spawn(move || sender.send(catch_panic(|| check.block_on(&device))));
         match receiver.recv_timeout(PATIENCE) {
             Ok(Ok(Ok(()))) => report.passed.push(check.name),
-            Ok(Ok(Err(error @ Error::Unsupported { .. }))) if check.is_optional => {
+            Ok(Ok(Err(error @ (Error::Unsupported { .. } | Error::LibraryMissing { .. }))))
+                if check.is_optional =>
+            {
                 report.skipped.push((check.name, error.to_string()));
             }
             Ok(Ok(Err(error))) => report.failed.push((check.name, error.to_string())),
