@@ -83,6 +83,10 @@ impl Scalar {
         Self { element: T::TYPE, bytes }
     }
 
+    pub(crate) fn zero(element: ElementType) -> Self {
+        Self { element, bytes: [0; 8] }
+    }
+
     /// The value's type.
     pub fn element(&self) -> ElementType {
         self.element

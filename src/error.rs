@@ -152,6 +152,22 @@ pub enum Error {
         reason: String,
     },
 
+    /// A run's bindings do not match its program.
+    #[error("wrong binding of {name:?}: {reason}")]
+    Binding {
+        /// The input, output or parameter.
+        name: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// The compiler has no program of that key.
+    #[error("no program has the key {key}; register it, also after `clear`")]
+    UnknownProgram {
+        /// The key.
+        key: String,
+    },
+
     /// There is not enough memory for an allocation.
     #[error(
         "out of memory: cannot allocate {requested} bytes ({reason}); drop buffers or ask for less"

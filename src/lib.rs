@@ -14,6 +14,7 @@ mod memory;
 mod number;
 mod offload;
 pub mod ops;
+pub mod program;
 mod random;
 #[cfg(feature = "remote")]
 pub mod remote;
@@ -34,6 +35,7 @@ pub use error::{Error, Result};
 pub use event::{Event, EventBuilder};
 pub use graph::Graph;
 pub use half::{bf16, f16};
+pub use kernel::cache as kernel_cache;
 pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};
 pub use memory::{Buffer, PinnedBuffer, PinnedMut, PinnedRef, Readable, View, ViewMut, Writable};
 pub use number::{Float, Integer, Number};

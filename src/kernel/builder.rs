@@ -1,17 +1,21 @@
 //! Defining a kernel, and loading it on a device.
 
+use std::any::{Any, TypeId};
+use std::hash::Hash;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::Kernel;
 use super::body::CpuBody;
 use super::body::sealed::Kind;
-use crate::backend::cuda::nvrtc::{self, Source};
-use crate::backend::{Code, Function, HostBody, Target};
+use super::{Kernel, Loaded, cache, live};
+use crate::backend::cuda::nvrtc::Source;
+use crate::backend::{Code, HostBody, Target};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::offload;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 enum GpuCode {
     /// The text is in the builder's `source`.
     Cuda,
@@ -27,7 +31,15 @@ pub struct KernelBuilder {
     name: String,
     gpu: Option<GpuCode>,
     source: Source,
-    cpu: Option<(HostBody, Vec<Kind>)>,
+    cpu: Option<CpuCode>,
+}
+
+#[derive(Clone, Debug)]
+struct CpuCode {
+    body: HostBody,
+    kinds: Vec<Kind>,
+    /// The closure's type, and a serial number if it captures something.
+    identity: (TypeId, Option<u64>),
 }
 
 /// Text as a Windows editor saves it compiles, and is cached, like any other.
@@ -75,13 +87,38 @@ impl KernelBuilder {
     /// thread, and may use rayon. A panic in it faults the stream.
     ///
     /// Its parameters are checked against the arguments on every device.
-    pub fn cpu<Parameters>(mut self, body: impl CpuBody<Parameters>) -> Self {
-        self.cpu = Some(body.erase());
+    pub fn cpu<Parameters>(mut self, body: impl CpuBody<Parameters> + 'static) -> Self {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let serial = (size_of_val(&body) > 0).then(|| SERIALS.fetch_add(1, Relaxed));
+        let identity = (body.type_id(), serial);
+        let (body, kinds) = body.erase();
+        self.cpu = Some(CpuCode { body, kinds, identity });
         self
     }
 
-    /// Compiles the kernel if need be, and loads it on `device`. That happens on a helper thread,
-    /// but on CUDA loading stalls all launches until running kernels end, so load kernels early.
+    /// The kernel's GPU code for `target`, by way of the [kernel cache](crate::kernel_cache). This
+    /// needs no device, and the result can be given to [`cubin`](Self::cubin).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] for [`Target::Host`], [`Error::NoBody`], [`Error::Compile`], or
+    /// [`Error::LibraryMissing`] without NVRTC.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. Once started, it finishes even if the future is dropped.
+    pub async fn compile(&self, target: Target) -> Result<Arc<[u8]>> {
+        if target == Target::Host {
+            return Err(Error::unsupported("GPU code; name a CUDA target"));
+        }
+        let this = self.clone();
+        offload::run(move || this.image(target)).await
+    }
+
+    /// Compiles the kernel unless it is [cached](crate::kernel_cache), and loads it on `device`.
+    /// That happens on a helper thread, but on CUDA loading stalls all launches until running
+    /// kernels end, so load kernels early. A kernel that is identical to a live one is not loaded
+    /// again, and shares its `__device__` variables.
     ///
     /// # Errors
     ///
@@ -93,28 +130,58 @@ impl KernelBuilder {
     /// Starts at the first poll. If it is dropped, the kernel is still loaded, and then dropped.
     pub async fn load(&self, device: &Device) -> Result<Kernel> {
         let (this, on) = (self.clone(), device.clone());
-        let function = offload::run(move || this.load_blocking(&on)).await?;
-        Ok(Kernel::new(device, function, self.cpu.as_ref().map(|(_, kinds)| kinds.clone())))
+        offload::run(move || this.load_blocking(&on)).await
     }
 
-    fn load_blocking(&self, device: &Device) -> Result<Function> {
+    pub(crate) fn load_blocking(&self, device: &Device) -> Result<Kernel> {
         let _span = tracing::debug_span!("load", kernel = self.name, %device).entered();
         tracing::debug!("loading");
         let inner = device.inner();
         let load = |code| inner.roster.note(inner.backend.load(&self.name, code));
-        let lacks = |needs| Error::NoBody { kernel: self.name.clone(), needs };
         inner.roster.check()?;
-        match (inner.backend.target(), &self.gpu) {
-            (None, _) => load(Code::Named),
-            (Some(Target::Host), _) => {
-                load(Code::Host(&self.cpu.as_ref().ok_or_else(|| lacks("a `cpu` body"))?.0))
+        let (function, _lease) = match inner.backend.target() {
+            None => (load(Code::Named)?, None),
+            Some(Target::Host) => (load(Code::Host(self.body()?))?, None),
+            Some(target) => {
+                let (function, lease) = live::load(device, &self.name, &self.image(target)?)?;
+                (function, Some(lease))
             }
-            (Some(_), None) => Err(lacks("`cuda` source, `ptx` or a `cubin`")),
-            (Some(_), Some(GpuCode::Image(image))) => load(Code::Cuda(image)),
-            (Some(target), Some(GpuCode::Cuda)) => {
-                let cubin = nvrtc::compile(&self.name, &self.source, target)?;
-                inner.roster.note(inner.backend.load(&self.name, Code::Cuda(&cubin)))
-            }
+        };
+        let kinds = self.cpu.as_ref().map(|cpu| cpu.kinds.clone());
+        Ok(Kernel(Arc::new(Loaded { device: device.clone(), function, kinds, _lease })))
+    }
+
+    /// The same kernel, with nothing left to compile for `target`. Blocks.
+    pub(crate) fn compiled(&self, target: Target) -> Result<Self> {
+        let gpu = match target {
+            Target::Host => self.body().map(|_| None)?,
+            _ => Some(GpuCode::Image(self.image(target)?)),
+        };
+        Ok(Self { name: self.name.clone(), gpu, source: Source::default(), cpu: self.cpu.clone() })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// All that decides what the kernel does.
+    pub(crate) fn identity(&self) -> impl Hash {
+        (&self.name, &self.gpu, &self.source, self.cpu.as_ref().map(|cpu| cpu.identity))
+    }
+
+    fn body(&self) -> Result<&HostBody> {
+        self.cpu.as_ref().map(|cpu| &cpu.body).ok_or_else(|| self.lacks("a `cpu` body"))
+    }
+
+    fn image(&self, target: Target) -> Result<Arc<[u8]>> {
+        match &self.gpu {
+            None => Err(self.lacks("`cuda` source, `ptx` or a `cubin`")),
+            Some(GpuCode::Image(image)) => Ok(Arc::clone(image)),
+            Some(GpuCode::Cuda) => cache::cubin(&self.name, &self.source, target),
         }
+    }
+
+    fn lacks(&self, needs: &'static str) -> Error {
+        Error::NoBody { kernel: self.name.clone(), needs }
     }
 }

@@ -3,6 +3,8 @@
 mod args;
 mod body;
 mod builder;
+pub mod cache;
+mod live;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,7 +16,7 @@ pub use body::CpuBody;
 pub(crate) use body::sealed::Kind;
 pub use builder::KernelBuilder;
 
-use crate::backend::{Arg, Function, LaunchConfig, Work};
+use crate::backend::{Arg, Code, Function, HostBody, LaunchConfig, Work};
 use crate::completion::Completion;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -62,6 +64,7 @@ struct Loaded {
     function: Function,
     /// The parameters of the CPU body, if there is one.
     kinds: Option<Vec<Kind>>,
+    _lease: Option<live::Lease>,
 }
 
 impl Kernel {
@@ -70,8 +73,15 @@ impl Kernel {
         KernelBuilder::new(name)
     }
 
-    fn new(device: &Device, function: Function, kinds: Option<Vec<Kind>>) -> Self {
-        Self(Arc::new(Loaded { device: device.clone(), function, kinds }))
+    /// A kernel of the crate's own for a host target, which checks no arguments. Blocks.
+    pub(crate) fn from_body(device: &Device, name: &str, body: &HostBody) -> Result<Self> {
+        let inner = device.inner();
+        let function = inner.roster.note(inner.backend.load(name, Code::Host(body)))?;
+        Ok(Self(Arc::new(Loaded { device: device.clone(), function, kinds: None, _lease: None })))
+    }
+
+    pub(crate) fn function(&self) -> &Function {
+        &self.0.function
     }
 
     /// The name of the entry point.

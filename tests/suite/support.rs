@@ -72,6 +72,20 @@ pub fn is_gpu(device: &Device) -> bool {
     matches!(device.target(), Ok(Target::Cuda { .. }))
 }
 
+/// A target to compile for with no device.
+pub const SM_90: Target = Target::Cuda { major: 9, minor: 0 };
+
+/// Says that the test was skipped, unless NVRTC can be loaded.
+pub async fn skips_without_nvrtc() -> bool {
+    // This cannot compile, so it leaves nothing in the kernel cache.
+    let probe = Kernel::builder("probe").cuda("\0").compile(SM_90).await;
+    let is_missing = matches!(probe, Err(gpu_futures::Error::LibraryMissing { .. }));
+    if is_missing {
+        skipped("it needs NVRTC");
+    }
+    is_missing
+}
+
 /// Writes past the test harness's capture, so that a skip is seen.
 pub fn skipped(why: &str) {
     use std::io::Write;

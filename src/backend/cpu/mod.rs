@@ -30,6 +30,12 @@ pub(crate) struct Cpu {
     pub(crate) workers: Arc<Workers>,
 }
 
+impl Cpu {
+    pub(crate) fn workers(&self) -> Arc<Workers> {
+        Arc::clone(&self.workers)
+    }
+}
+
 /// The threads that share the built-in work of one device. Users' kernels never run on them,
 /// since one that blocked would hold up other streams.
 #[derive(Default)]
@@ -72,6 +78,16 @@ impl Workers {
             *pool = Self::build(0).ok();
         }
         pool.clone()
+    }
+
+    /// Calls `f` with each number below `count`, for a job as long as moving `bytes`.
+    pub(crate) fn for_each(&self, count: usize, bytes: usize, f: impl Fn(usize) + Sync) {
+        use rayon::prelude::*;
+
+        match (count > 1).then(|| self.for_job(bytes)).flatten() {
+            Some(pool) => pool.install(|| (0..count).into_par_iter().for_each(&f)),
+            None => (0..count).for_each(f),
+        }
     }
 
     /// Calls `f` with each piece of `chunk` elements of `out`, and the index of its first one.

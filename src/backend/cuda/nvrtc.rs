@@ -15,6 +15,7 @@ type Texts = *const *const c_char;
 
 functions! {
     struct Nvrtc {
+        fn nvrtcVersion(*mut c_int, *mut c_int);
         fn nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Texts, Texts);
         fn nvrtcCompileProgram(Handle, c_int, Texts);
         fn nvrtcGetProgramLogSize(Handle, *mut usize);
@@ -40,8 +41,40 @@ fn nvrtc() -> Result<&'static Nvrtc> {
     NVRTC.as_ref().map_err(Clone::clone)
 }
 
+/// Tells this compiler from any other, and is the same in every process.
+pub(crate) fn identity() -> Result<&'static str> {
+    static IDENTITY: LazyLock<Result<String>> = LazyLock::new(|| {
+        let (version, mut major, mut minor) = (nvrtc()?.nvrtcVersion, 0, 0);
+        // SAFETY: both pointers are to locals.
+        check("nvrtcVersion", unsafe { version(&mut major, &mut minor) })?;
+        // NVRTC does not tell its patch level, so the size of its file stands in for that.
+        let size = file_size(version as *const c_void).unwrap_or(0);
+        Ok(format!("NVRTC {major}.{minor}, {size} bytes"))
+    });
+    IDENTITY.as_deref().map_err(Clone::clone)
+}
+
+/// The size of the library that `function` is in.
+#[cfg(unix)]
+fn file_size(function: *const c_void) -> Option<u64> {
+    // SAFETY: it is all pointers, which may be null.
+    let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
+    // SAFETY: the second pointer is to a local, and the first is only compared.
+    if unsafe { libc::dladdr(function, &mut info) } == 0 || info.dli_fname.is_null() {
+        return None;
+    }
+    // SAFETY: it is a C string that lives as long as the library, which is never unloaded.
+    let path = unsafe { std::ffi::CStr::from_ptr(info.dli_fname) }.to_str().ok()?;
+    std::fs::metadata(path).ok().map(|file| file.len())
+}
+
+#[cfg(not(unix))]
+fn file_size(_: *const c_void) -> Option<u64> {
+    None
+}
+
 /// CUDA C, with all that decides what it compiles to.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(crate) struct Source {
     pub(crate) text: String,
     /// Names and contents.

@@ -1,0 +1,160 @@
+//! Entries on disk, a file each. There are no locks: a file appears whole, by a rename, and one
+//! that vanishes is a miss.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::key::Key;
+
+/// An entry is this line, the checksum, and the cubin.
+const FORMAT: &[u8] = b"gpu-futures kernel, format 1\n";
+const EXTENSION: &str = ".kernel";
+const UNFINISHED: &str = ".gpu-futures-unfinished-";
+/// An unfinished file of this age was left by a process that died.
+const ABANDONED: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub(super) struct Disk {
+    pub(super) directory: Option<PathBuf>,
+    pub(super) limit: u64,
+}
+
+/// Keyed, so that a sound entry under another's name is a miss too.
+fn checksum(key: &Key, cubin: &[u8]) -> [u8; blake3::OUT_LEN] {
+    blake3::keyed_hash(key.as_bytes(), cubin).into()
+}
+
+fn path(directory: &Path, key: &Key) -> PathBuf {
+    directory.join(format!("{key}{EXTENSION}"))
+}
+
+impl Disk {
+    pub(super) fn read(&self, key: &Key) -> Option<Arc<[u8]>> {
+        let path = path(self.directory.as_ref()?, key);
+        let size = fs::metadata(&path).ok().filter(|file| file.is_file())?.len();
+        if size > self.limit {
+            return None;
+        }
+        let (mut file, mut bytes) = (File::open(&path).ok()?, Vec::new());
+        file.read_to_end(&mut bytes).ok()?;
+        let entry = bytes.strip_prefix(FORMAT).and_then(<[u8]>::split_first_chunk);
+        let Some((_, cubin)) = entry.filter(|(sum, cubin)| **sum == checksum(key, cubin)) else {
+            tracing::warn!(path = %path.display(), "a cache entry is damaged, or of another format");
+            return None;
+        };
+        // For the order of eviction, which a read-only folder can do without.
+        let _ = file.set_modified(SystemTime::now());
+        Some(cubin.into())
+    }
+
+    /// A failure only costs a later compile.
+    pub(super) fn write(&self, key: &Key, cubin: &[u8]) {
+        let Some(directory) = &self.directory else { return };
+        let entry = [FORMAT, &checksum(key, cubin), cubin].concat();
+        let fits = entry.len() as u64 <= self.limit;
+        let written = if fits { store(directory, key, &entry) } else { Ok(()) };
+        if let Err(error) = written.and(self.evict()) {
+            tracing::debug!(directory = %directory.display(), %error, "cannot write the cache");
+        }
+    }
+
+    /// Removes the least recently used entries that pass the limit. Others' files are left alone.
+    pub(super) fn evict(&self) -> io::Result<()> {
+        let Some(directory) = &self.directory else { return Ok(()) };
+        let unless_gone = |error: io::Error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::NotADirectory => Ok(()),
+            kind => Err(io::Error::new(kind, format!("{}: {error}", directory.display()))),
+        };
+        let files = match fs::read_dir(directory) {
+            Ok(files) => files.flatten(),
+            Err(error) => return unless_gone(error),
+        };
+        let mut entries = Vec::new();
+        for file in files {
+            let (Ok(name), Ok(about)) = (file.file_name().into_string(), file.metadata()) else {
+                continue;
+            };
+            let used = about.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+            if name.strip_suffix(EXTENSION).is_some_and(|key| Key::from_hex(key).is_ok()) {
+                entries.push((used, about.len().max(1), file.path()));
+            } else if name.starts_with(UNFINISHED) && used.elapsed().is_ok_and(|t| t > ABANDONED) {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+        entries.sort_unstable();
+        let (mut total, mut outcome) = (0u64, Ok(()));
+        for (_, size, path) in entries.into_iter().rev() {
+            total = total.saturating_add(size);
+            if total > self.limit {
+                outcome = outcome.and(fs::remove_file(path).or_else(unless_gone));
+            }
+        }
+        outcome
+    }
+}
+
+/// Not synced: an entry that a crash leaves torn fails its checksum.
+fn store(directory: &Path, key: &Key, entry: &[u8]) -> io::Result<()> {
+    fs::create_dir_all(directory)?;
+    // With the usual permissions, so that one user can fill a folder for others.
+    let create = |path: &Path| File::create_new(path);
+    let mut file = tempfile::Builder::new().prefix(UNFINISHED).make_in(directory, create)?;
+    file.write_all(entry)?;
+    file.persist(path(directory, key)).map(drop).map_err(|refused| refused.error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn disk(folder: &tempfile::TempDir, limit: u64) -> Disk {
+        Disk { directory: Some(folder.path().to_owned()), limit }
+    }
+
+    #[test]
+    fn any_change_to_an_entry_is_a_miss() {
+        let folder = tempfile::tempdir().unwrap();
+        let (disk, key, other) = (disk(&folder, 1000), blake3::hash(b"a"), blake3::hash(b"b"));
+        disk.write(&key, b"a cubin");
+        assert_eq!(disk.read(&key).as_deref(), Some(&b"a cubin"[..]));
+
+        let file = path(folder.path(), &key);
+        let sound = fs::read(&file).unwrap();
+        for at in 0..sound.len() {
+            let mut altered = sound.clone();
+            altered[at] ^= 1;
+            for bytes in [&altered, &sound[..at], &[&sound[..], b"\0"].concat()] {
+                fs::write(&file, bytes).unwrap();
+                assert_eq!(disk.read(&key), None);
+            }
+        }
+        fs::write(path(folder.path(), &other), sound).unwrap();
+        assert_eq!(disk.read(&other), None);
+    }
+
+    #[test]
+    fn the_least_recently_used_and_the_abandoned_go() {
+        let folder = tempfile::tempdir().unwrap();
+        let (disk, keys) = (disk(&folder, 2500), [b"a", b"b", b"c"].map(|name| blake3::hash(name)));
+        let age = |path: &Path, hours| {
+            let file = File::options().append(true).create(true).open(path).unwrap();
+            file.set_modified(SystemTime::now() - ABANDONED * hours).unwrap();
+        };
+        for (key, hours) in keys.iter().zip([3, 2]) {
+            disk.write(key, &[0; 1000]);
+            age(&path(folder.path(), key), hours);
+        }
+        let others = [format!("{UNFINISHED}1"), format!("{UNFINISHED}2"), "my.kernel".to_owned()];
+        let others = others.map(|name| folder.path().join(name));
+        others.iter().zip([2, 0, 9]).for_each(|(path, hours)| age(path, hours));
+
+        disk.read(&keys[0]).unwrap();
+        disk.write(&keys[2], &[0; 1000]);
+        disk.write(&keys[1], &[0; 3000]);
+        assert_eq!(keys.map(|key| disk.read(&key).is_some()), [true, false, true]);
+        assert_eq!(others.map(|path| path.exists()), [false, true, true]);
+    }
+}

@@ -1,0 +1,163 @@
+//! What a run's names stand for.
+
+use std::fmt;
+
+use super::ir::{Ir, Port, Role};
+use crate::backend::{Region, Scalar};
+use crate::device::Device;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::memory::{Readable, Use, Writable};
+
+/// The buffers and parameters of a run, by name and in any order. It can serve several runs.
+///
+/// An output cannot be an input too:
+///
+/// ```compile_fail,E0502
+/// # fn f(mut x: gpu_futures::Buffer<f32>) {
+/// gpu_futures::program::Bindings::new().input("x", &x).output("y", &mut x);
+/// # }
+/// ```
+#[derive(Default)]
+pub struct Bindings<'a>(Vec<(&'a str, Bound<'a>)>);
+
+#[derive(Clone, Copy)]
+pub(super) enum Bound<'a> {
+    Memory(Region, Use<'a>),
+    Scalar(Scalar),
+}
+
+/// What is bound to each port, in the order of the ports.
+#[derive(Clone, Copy)]
+pub(super) struct Resolved<'a>(&'a [(&'a str, Bound<'a>)]);
+
+impl<'a> Resolved<'a> {
+    pub(super) fn at(self, port: usize) -> Bound<'a> {
+        self.0[port].1
+    }
+
+    pub(super) fn iter(self) -> impl Iterator<Item = Bound<'a>> {
+        self.0.iter().map(|&(_, bound)| bound)
+    }
+}
+
+impl<'a> Bindings<'a> {
+    /// No bindings yet.
+    #[inline]
+    pub fn new() -> Self {
+        Self(Vec::with_capacity(8))
+    }
+
+    /// Binds an input to a buffer, a pinned buffer or a view.
+    #[inline]
+    pub fn input(&mut self, name: &'a str, memory: &'a impl Readable) -> &mut Self {
+        let view = memory.as_view();
+        self.0.push((name, Bound::Memory(view.region(), view.read())));
+        self
+    }
+
+    /// Binds an output to a buffer, a pinned buffer or a mutable view.
+    #[inline]
+    pub fn output(&mut self, name: &'a str, memory: &'a mut impl Writable) -> &mut Self {
+        let view = memory.as_view_mut();
+        self.0.push((name, Bound::Memory(view.region(), view.write())));
+        self
+    }
+
+    /// Binds a parameter. Its type must be the declared one: write `2.0f32`, since `2.0` is `f64`.
+    #[inline]
+    pub fn parameter(&mut self, name: &'a str, value: impl Element) -> &mut Self {
+        self.0.push((name, Bound::Scalar(Scalar::new(value))));
+        self
+    }
+
+    /// The device of the first output.
+    pub(super) fn device(&self) -> Option<&'a Device> {
+        self.0.iter().find_map(|(_, bound)| match bound {
+            Bound::Memory(_, used) if used.writes => Some(&used.allocation.device),
+            _ => None,
+        })
+    }
+
+    /// Puts the bindings in the order of the ports, and checks them.
+    #[inline]
+    pub(super) fn resolve(&mut self, ir: &Ir, device: &Device) -> Result<Resolved<'_>> {
+        let names = self.0.iter().map(|(name, _)| *name);
+        if !names.eq(ir.ports.iter().map(|port| &*port.name)) {
+            self.sort(ir)?;
+        }
+        for (port, (_, bound)) in ir.ports.iter().zip(&self.0) {
+            check(port, bound, device)?;
+        }
+        Ok(Resolved(&self.0))
+    }
+
+    fn sort(&mut self, ir: &Ir) -> Result<()> {
+        // Each swap puts one binding in its place for good.
+        for index in 0..self.0.len() {
+            loop {
+                let name = self.0[index].0;
+                let port = *ir.port_named.get(name).ok_or_else(|| unknown(ir, name))?;
+                match self.0.get(port) {
+                    Some(_) if port == index => break,
+                    Some((other, _)) if *other == name => {
+                        return Err(wrong(name, "it is bound twice"));
+                    }
+                    Some(_) => self.0.swap(index, port),
+                    None => return Err(self.missing(ir)),
+                }
+            }
+        }
+        if self.0.len() < ir.ports.len() { Err(self.missing(ir)) } else { Ok(()) }
+    }
+
+    /// There are fewer bindings than ports.
+    fn missing(&self, ir: &Ir) -> Error {
+        let bound: std::collections::HashSet<_> = self.0.iter().map(|(name, _)| *name).collect();
+        let port = ir.ports.iter().find(|port| !bound.contains(&*port.name));
+        let port = port.expect("there are fewer names than ports");
+        wrong(&port.name, format!("this {} is not bound", port.role.noun()))
+    }
+}
+
+#[inline]
+fn check(port: &Port, bound: &Bound<'_>, device: &Device) -> Result<()> {
+    let (role, element, len, found) = match bound {
+        Bound::Scalar(value) => (Role::Parameter, value.element(), 1, device),
+        Bound::Memory(region, used) => {
+            let role = if used.writes { Role::Output } else { Role::Input };
+            (role, region.element, region.len, &used.allocation.device)
+        }
+    };
+    if (role, element, len, found) == (port.role, port.element, port.len, device) {
+        return Ok(());
+    }
+    let Port { name, .. } = port;
+    if role != port.role {
+        let (is, must) = (role.noun(), port.role.noun());
+        return Err(wrong(name, format!("it is bound with `{is}`, but must be with `{must}`")));
+    }
+    if element != port.element {
+        return Err(wrong(name, format!("it is {element}, but must be {}", port.element)));
+    }
+    let what = format!("the {} {name:?}", role.noun());
+    Error::check_len(&what, port.len, len).and(device.check_same(found, what))
+}
+
+fn wrong(name: &str, reason: impl Into<String>) -> Error {
+    Error::Binding { name: name.to_owned(), reason: reason.into() }
+}
+
+fn unknown(ir: &Ir, name: &str) -> Error {
+    const SHOWN: usize = 8;
+    let known: Vec<_> = ir.ports.iter().take(SHOWN).map(|p| format!("{:?}", p.name)).collect();
+    let more = if ir.ports.len() > SHOWN { " and more" } else { "" };
+    wrong(name, format!("the program has no such name, but has {}{more}", known.join(", ")))
+}
+
+impl fmt::Debug for Bindings<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.0.iter().map(|(name, _)| name).collect();
+        f.debug_tuple("Bindings").field(&names).finish()
+    }
+}

@@ -1,0 +1,224 @@
+//! Keeping programs by key, and compiling each once for a target.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+
+use super::bindings::Bindings;
+use super::builder::{Key, Program};
+use super::code::{self, Artifact};
+use super::executable::{Common, Executable, Scheduler};
+use super::plan::Plan;
+use crate::backend::Target;
+use crate::completion::Completion;
+use crate::context::current_device;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::offload;
+
+/// Keeps programs, and what they were compiled to. This is a cheap handle.
+#[derive(Clone, Default)]
+pub struct Compiler(Arc<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    programs: RwLock<FxHashMap<Key, Arc<Registered>>>,
+    compiles: AtomicU64,
+    hits: AtomicU64,
+    common: Arc<Common>,
+}
+
+struct Registered {
+    program: Program,
+    plan: OnceLock<Arc<Plan>>,
+    /// Held during a compile, so only helper threads take it.
+    compiled: Mutex<HashMap<Target, Arc<[Artifact]>>>,
+    /// A load that fails takes itself out, so that the next use tries again.
+    loads: Mutex<FxHashMap<Device, Load>>,
+}
+
+type Load = Shared<BoxFuture<'static, Result<Executable>>>;
+
+/// What a [`Compiler`] has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CompilerStats {
+    /// The programs that are registered now.
+    pub programs: usize,
+    /// How often a program was compiled for a target. The [kernel cache](crate::kernel_cache) may
+    /// have had its kernels.
+    pub compiles: u64,
+    /// How often a request found its program compiled, or being compiled.
+    pub hits: u64,
+    /// How many graphs [`Scheduler::Replay`] has made.
+    pub graphs: u64,
+}
+
+impl Compiler {
+    /// A compiler with no programs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Keeps `program`, unless an equal one is kept, and returns its key. Nothing is compiled yet.
+    pub fn register(&self, program: &Program) -> Key {
+        self.0.programs.write().entry(program.key()).or_insert_with(|| {
+            let (plan, compiled, loads) = Default::default();
+            Arc::new(Registered { program: program.clone(), plan, compiled, loads })
+        });
+        program.key()
+    }
+
+    /// Forgets all programs, whose keys are then unknown. Queued runs and [`Executable`]s are not
+    /// affected, and neither is the [kernel cache](crate::kernel_cache).
+    pub fn clear(&self) {
+        let programs = std::mem::take(&mut *self.0.programs.write());
+        drop(programs);
+        self.0.common.forks.clear();
+    }
+
+    /// The counters.
+    pub fn stats(&self) -> CompilerStats {
+        let Inner { programs, compiles, hits, common } = &*self.0;
+        CompilerStats {
+            programs: programs.read().len(),
+            compiles: compiles.load(Relaxed),
+            hits: hits.load(Relaxed),
+            graphs: common.graphs.load(Relaxed),
+        }
+    }
+
+    fn find(&self, key: Key) -> Result<Arc<Registered>> {
+        let found = self.0.programs.read().get(&key).cloned();
+        found.ok_or_else(|| Error::UnknownProgram { key: key.to_string() })
+    }
+
+    /// Compiles a program for `target` ahead of its first use. This needs no device, so it can
+    /// fill the [kernel cache](crate::kernel_cache) on a machine without a GPU.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownProgram`], or those of [`KernelBuilder::compile`](crate::KernelBuilder::compile).
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. Once started, it finishes even if the future is dropped.
+    pub async fn compile(&self, key: Key, target: Target) -> Result<()> {
+        let (inner, registered) = (Arc::clone(&self.0), self.find(key)?);
+        offload::run(move || inner.compile(&registered, target).map(drop)).await
+    }
+
+    /// A program, ready to run on `device`. The first use compiles and loads it on a helper
+    /// thread, and others that come meanwhile wait for that. On CUDA, loading stalls all launches
+    /// until running kernels end.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownProgram`], [`Error::Unsupported`] for a device without a target, or those
+    /// of loading and launching a [`Kernel`](crate::Kernel).
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. Once started, it finishes even if the future is dropped.
+    pub async fn load(&self, key: Key, device: &Device) -> Result<Executable> {
+        let registered = self.find(key)?;
+        let load = {
+            let mut loads = registered.loads.lock();
+            match loads.get(device) {
+                Some(load) => {
+                    self.0.hits.fetch_add(1, Relaxed);
+                    if let Some(loaded) = load.peek() {
+                        return loaded.clone();
+                    }
+                    load.clone()
+                }
+                None => {
+                    let load = self.start_load(&registered, device, device.target()?);
+                    loads.entry(device.clone()).or_insert(load).clone()
+                }
+            }
+        };
+        load.await
+    }
+
+    fn start_load(&self, registered: &Arc<Registered>, device: &Device, target: Target) -> Load {
+        let (inner, registered, device) = (self.0.clone(), registered.clone(), device.clone());
+        let job = move || {
+            let load = |artifacts: Arc<[Artifact]>| {
+                let kernels = code::load(&artifacts, &device)?;
+                let (program, plan) = (registered.program.clone(), registered.plan().clone());
+                Executable::new(program, plan, kernels, device.clone(), inner.common.clone())
+            };
+            let loaded = inner.compile(&registered, target).and_then(load);
+            loaded.inspect_err(|_| drop(registered.loads.lock().remove(&device)))
+        };
+        offload::run(job).boxed().shared()
+    }
+
+    /// [Loads](Self::load) a program on the device of its outputs, and [runs](Executable::run) it.
+    /// It is ready once the run is queued, and gives the run's completion.
+    ///
+    /// # Errors
+    ///
+    /// Those of the two steps. Wrong bindings are refused before anything is compiled.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. If it is dropped, nothing is queued, but a compile goes on.
+    pub async fn run(
+        &self,
+        key: Key,
+        scheduler: Scheduler,
+        bindings: &mut Bindings<'_>,
+    ) -> Result<Completion> {
+        let device = bindings.device().cloned().map_or_else(current_device, Ok)?;
+        let executable = match self.loaded(key, &device) {
+            Some(executable) => executable,
+            None => {
+                bindings.resolve(&self.find(key)?.program.ir, &device)?;
+                self.load(key, &device).await?
+            }
+        };
+        executable.run(scheduler, bindings)
+    }
+
+    fn loaded(&self, key: Key, device: &Device) -> Option<Executable> {
+        let loaded = self.0.programs.read().get(&key)?.loads.lock().get(device)?.peek()?.clone();
+        self.0.hits.fetch_add(1, Relaxed);
+        loaded.ok()
+    }
+}
+
+impl Registered {
+    /// Blocks the first time.
+    fn plan(&self) -> &Arc<Plan> {
+        self.plan.get_or_init(|| Arc::new(Plan::new(&self.program.ir)))
+    }
+}
+
+impl Inner {
+    /// Blocks.
+    fn compile(&self, registered: &Registered, target: Target) -> Result<Arc<[Artifact]>> {
+        let mut compiled = registered.compiled.lock();
+        if let Some(artifacts) = compiled.get(&target) {
+            self.hits.fetch_add(1, Relaxed);
+            return Ok(Arc::clone(artifacts));
+        }
+        let artifacts = code::compile(&registered.program.ir, registered.plan(), target)?;
+        self.compiles.fetch_add(1, Relaxed);
+        Ok(Arc::clone(compiled.entry(target).or_insert(artifacts.into())))
+    }
+}
+
+impl fmt::Debug for Compiler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Compiler").field(&self.stats()).finish()
+    }
+}

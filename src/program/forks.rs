@@ -1,0 +1,46 @@
+//! The streams that parallel runs fork onto.
+
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::device::lane::Lane;
+use crate::error::Result;
+use crate::stream::Stream;
+
+type Streams = SmallVec<[Stream; 3]>;
+
+/// Each calling stream has forks of its own, so that its backlog and its faults reach no other.
+#[derive(Default)]
+pub(super) struct Forks(Mutex<FxHashMap<u64, (Weak<Lane>, Streams)>>);
+
+impl Forks {
+    /// `count` forks of `root`.
+    pub(super) fn of(&self, root: &Stream, count: usize) -> Result<Streams> {
+        let lane = root.lane();
+        let known = |(_, forks): &(_, Streams)| forks.iter().take(count).cloned().collect();
+        let mut forks: Streams = self.0.lock().get(&lane.id).map(known).unwrap_or_default();
+        if forks.len() == count {
+            return Ok(forks);
+        }
+        // Dropped, and made, outside the lock: both may call the driver.
+        let orphans: Vec<_> =
+            self.0.lock().extract_if(|_, (of, _)| of.strong_count() == 0).collect();
+        drop(orphans);
+        let builder = Stream::builder(root.device());
+        let builder = builder.priority(root.priority()).wait_mode(root.wait_mode());
+        while forks.len() < count {
+            forks.push(builder.build()?);
+        }
+        let replaced = self.0.lock().insert(lane.id, (Arc::downgrade(lane), forks.clone()));
+        drop(replaced);
+        Ok(forks)
+    }
+
+    pub(super) fn clear(&self) {
+        let all = std::mem::take(&mut *self.0.lock());
+        drop(all);
+    }
+}

@@ -1,0 +1,97 @@
+//! Which nodes share a pass over memory.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashSet;
+
+use super::ir::{Ir, Kind, Operation, Pass};
+
+/// The caps on one pass. They keep compiles short, and its arguments within CUDA's 4 KiB.
+const MOST_NODES: usize = 256;
+const MOST_SOURCES: usize = 32;
+
+impl Ir {
+    /// The nodes that `node` needs.
+    pub(super) fn needs(&self, node: usize) -> impl Iterator<Item = usize> {
+        let (operands, args) = match &self.nodes[node].kind {
+            Kind::Operation(operation) => (operation.operands(), &[][..]),
+            Kind::Written(call) => (std::slice::from_ref(call), &[][..]),
+            Kind::Call(call) => (&[][..], &self.calls[*call].args[..]),
+            _ => (&[][..], &[][..]),
+        };
+        let read = |arg: &Pass<usize>| if let Pass::Read(node) = arg { Some(*node) } else { None };
+        operands.iter().copied().chain(args.iter().filter_map(read))
+    }
+
+    /// The number of elements that computing `node` passes over.
+    pub(super) fn span(&self, node: usize) -> usize {
+        match self.nodes[node].kind {
+            Kind::Operation(Operation::Sum(operand)) => self.nodes[operand].len,
+            _ => self.nodes[node].len,
+        }
+    }
+
+    /// Whether each element of `operand` can go straight into `user`.
+    fn flows(&self, operand: usize, user: usize) -> bool {
+        use Operation::Sum;
+        matches!(self.nodes[operand].kind, Kind::Operation(op) if !matches!(op, Sum(_)))
+            && matches!(self.nodes[user].kind, Kind::Operation(_))
+            && self.nodes[operand].len == self.span(user)
+    }
+}
+
+/// Sorts the operations and calls that the outputs need into groups, in an order in which they can
+/// run. A call is a group of its own.
+pub(super) fn groups(ir: &Ir) -> Vec<Vec<usize>> {
+    // How many passes must follow each node. Computing it as late as possible fuses the most.
+    let mut depths: Vec<_> = ir.nodes.iter().map(|node| node.output.map(|_| 0usize)).collect();
+    for user in (0..depths.len()).rev() {
+        let Some(depth) = depths[user] else { continue };
+        for operand in ir.needs(user) {
+            let least = depth + usize::from(!ir.flows(operand, user));
+            depths[operand] = depths[operand].max(Some(least));
+        }
+    }
+    let runs = |node: usize| matches!(ir.nodes[node].kind, Kind::Operation(_) | Kind::Call(_));
+    let live = (0..depths.len()).filter(|&node| depths[node].is_some() && runs(node));
+    let mut live: Vec<_> = live.collect();
+
+    // Only connected nodes are fused, so that independent branches can run side by side.
+    let mut parents: Vec<_> = (0..depths.len()).collect();
+    for &user in &live {
+        for operand in ir.needs(user).filter(|&operand| depths[operand] == depths[user]) {
+            let roots = [root(&mut parents, operand), root(&mut parents, user)];
+            parents[roots[0].max(roots[1])] = roots[0].min(roots[1]);
+        }
+    }
+    let roots: Vec<_> = (0..depths.len()).map(|node| root(&mut parents, node)).collect();
+    live.sort_by_key(|&node| (Reverse(depths[node]), roots[node]));
+    live.chunk_by(|&a, &b| roots[a] == roots[b]).flat_map(|nodes| split(ir, nodes)).collect()
+}
+
+fn root(parents: &mut [usize], mut node: usize) -> usize {
+    while parents[node] != node {
+        parents[node] = parents[parents[node]];
+        node = parents[node];
+    }
+    node
+}
+
+/// Cuts connected nodes, in rising order, into groups within the caps.
+fn split(ir: &Ir, nodes: &[usize]) -> Vec<Vec<usize>> {
+    let (mut groups, mut sources) = (Vec::new(), FxHashSet::default());
+    let mut group = Vec::new();
+    for &node in nodes {
+        if group.len() == MOST_NODES || sources.len() >= MOST_SOURCES {
+            groups.push(std::mem::take(&mut group));
+            sources.clear();
+        }
+        sources.extend(ir.needs(node).filter(|operand| {
+            !matches!(ir.nodes[*operand].kind, Kind::Constant(_))
+                && group.binary_search(operand).is_err()
+        }));
+        group.push(node);
+    }
+    groups.push(group);
+    groups
+}

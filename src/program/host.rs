@@ -1,0 +1,211 @@
+//! A fused pass on the CPU. It runs step by step over tiles small enough to stay in the cache, so
+//! memory is crossed once, and choosing the next step costs little beside its loop.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use super::ir::{self, Literal};
+use super::loops::{self, Loop};
+use super::plan::{Fused, Origin};
+use crate::backend::cpu::Workers;
+use crate::backend::{Arg, ElementType, HostBody};
+
+/// The elements in a tile.
+const TILE: usize = 512;
+
+/// Room for a tile of any type.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Register([u64; TILE]);
+
+thread_local! {
+    static REGISTERS: RefCell<Vec<Register>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Where the current tile of a step is.
+#[derive(Clone, Copy)]
+struct Location {
+    home: Home,
+    element: ElementType,
+}
+
+#[derive(Clone, Copy)]
+enum Home {
+    Argument(usize),
+    Register(usize),
+    /// One running sum, at the start of this register.
+    Total(usize),
+}
+
+enum Uniform {
+    Broadcast(usize),
+    Parameter(usize),
+    Constant(Literal),
+}
+
+struct Instruction {
+    run: Loop,
+    to: Location,
+    from: [Location; 3],
+}
+
+#[derive(Default)]
+pub(super) struct Routine {
+    registers: usize,
+    /// Registers that hold one value throughout.
+    uniforms: Vec<(Location, Uniform)>,
+    body: Vec<Instruction>,
+    /// Each moves a running sum to its share's element of an argument.
+    totals: Vec<Instruction>,
+}
+
+impl Routine {
+    pub(super) fn new(fused: &Fused) -> Self {
+        let mut last_users = vec![0; fused.steps.len()];
+        for (user, step) in fused.steps.iter().enumerate() {
+            if let Origin::Operation(operation) = step.origin {
+                operation.operands().iter().for_each(|&operand| last_users[operand] = user);
+            }
+        }
+        let (mut routine, mut locations) = (Self::default(), Vec::<Location>::new());
+        // The registers of operations, each with the last step that needs its value.
+        let mut scratch = Vec::<(usize, usize)>::new();
+        for (index, step) in fused.steps.iter().enumerate() {
+            let at = |home| Location { home, element: step.element };
+            let location = match step.origin {
+                Origin::Load(arg) => at(Home::Argument(arg)),
+                Origin::Broadcast(arg) => routine.hold(step.element, Uniform::Broadcast(arg)),
+                Origin::Parameter(arg) => routine.hold(step.element, Uniform::Parameter(arg)),
+                Origin::Constant(value) => routine.hold(step.element, Uniform::Constant(value)),
+                Origin::Operation(operation) => {
+                    let to = match step.store {
+                        Some(arg) if step.is_sum() => routine.total(at(Home::Argument(arg))),
+                        Some(arg) => at(Home::Argument(arg)),
+                        None => {
+                            let vacant = scratch.iter().position(|&(_, until)| until < index);
+                            let reused = vacant.map(|vacant| scratch.swap_remove(vacant).0);
+                            let register = reused.unwrap_or_else(|| routine.register());
+                            scratch.push((register, last_users[index]));
+                            at(Home::Register(register))
+                        }
+                    };
+                    let operands = operation.operands();
+                    let from = [0, 1, 2].map(|n| locations[operands[n % operands.len()]]);
+                    let run = loops::compile(operation, from[0].element, step.element);
+                    routine.body.push(Instruction { run, to, from });
+                    to
+                }
+            };
+            locations.push(location);
+        }
+        routine
+    }
+
+    fn register(&mut self) -> usize {
+        self.registers += 1;
+        self.registers - 1
+    }
+
+    fn hold(&mut self, element: ElementType, uniform: Uniform) -> Location {
+        let location = Location { home: Home::Register(self.register()), element };
+        self.uniforms.push((location, uniform));
+        location
+    }
+
+    fn total(&mut self, to: Location) -> Location {
+        let element = ir::accumulator(to.element);
+        let total = Location { home: Home::Total(self.register()), element };
+        let run = loops::cast(element, to.element);
+        self.totals.push(Instruction { run, to, from: [total; 3] });
+        total
+    }
+
+    /// The kernel's body. It must be given the arguments of the plan's stage.
+    pub(super) fn into_body(self: Arc<Self>, workers: Arc<Workers>) -> HostBody {
+        HostBody::new(move |args| {
+            let Some(Arg::Scalar(len)) = args.last() else { unreachable!("the length is last") };
+            let len = len.get::<u64>().unwrap_or_default() as usize;
+            let bytes = len.saturating_mul(self.body.len()).saturating_mul(4);
+            // SAFETY: the contract of `HostBody::call`, and each share is run once.
+            workers.for_each(ir::shares(len), bytes, |share| unsafe { self.run(args, len, share) });
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `args` are those of this routine's stage, in host memory that may be used as they say. No
+    /// other thread runs the same `share`.
+    unsafe fn run(&self, args: &[Arg], len: usize, share: usize) {
+        let size = len.div_ceil(ir::shares(len)).next_multiple_of(TILE);
+        let (start, end) = (len.min(share * size), len.min((share + 1) * size));
+        REGISTERS.with_borrow_mut(|registers| {
+            if registers.len() < self.registers {
+                registers.resize(self.registers, Register([0; TILE]));
+            }
+            let frame = Frame { args, registers: registers.as_mut_ptr() };
+            for (location, uniform) in &self.uniforms {
+                let value = match uniform {
+                    Uniform::Broadcast(arg) => {
+                        let first = Location { home: Home::Argument(*arg), ..*location };
+                        // SAFETY: the argument has one element, which is only read.
+                        unsafe { &*frame.tile(first, 0, 1) }
+                    }
+                    Uniform::Parameter(arg) => args[*arg].bytes(),
+                    Uniform::Constant(value) => value.0.bytes(),
+                };
+                // SAFETY: this thread's register, which nothing else borrows.
+                let tile = unsafe { &mut *frame.tile(*location, 0, TILE.min(end - start)) };
+                loops::splat(location.element, tile, value);
+            }
+            for total in &self.totals {
+                // SAFETY: as above.
+                unsafe { &mut *frame.tile(total.from[0], 0, 1) }.fill(0);
+            }
+            for at in (start..end).step_by(TILE) {
+                // SAFETY: the tile lies within this share.
+                self.body
+                    .iter()
+                    .for_each(|step| unsafe { frame.run(step, at, TILE.min(end - at)) });
+            }
+            // SAFETY: a sum's argument has an element for each share.
+            self.totals.iter().for_each(|total| unsafe { frame.run(total, share, 1) });
+        });
+    }
+}
+
+/// The memory of one share's run.
+struct Frame<'a> {
+    args: &'a [Arg],
+    registers: *mut Register,
+}
+
+impl Frame<'_> {
+    /// `len` elements of a value, from `start`.
+    #[inline]
+    fn tile(&self, location: Location, start: usize, len: usize) -> *mut [u8] {
+        let size = location.element.size();
+        let (first, len) = match location.home {
+            Home::Register(index) => (self.registers.wrapping_add(index).cast(), len),
+            Home::Total(index) => (self.registers.wrapping_add(index).cast(), 1),
+            Home::Argument(index) => match &self.args[index] {
+                Arg::Read(region) | Arg::Write(region) if start + len <= region.len => {
+                    (region.pointer::<u8>().wrapping_add(start * size), len)
+                }
+                _ => unreachable!("the bindings were checked against the plan"),
+            },
+        };
+        std::ptr::slice_from_raw_parts_mut(first, len * size)
+    }
+
+    /// # Safety
+    ///
+    /// `len` is at most a tile's, and no other thread uses that range of what is written.
+    #[inline]
+    unsafe fn run(&self, instruction: &Instruction, start: usize, len: usize) {
+        // SAFETY: the caller's promise. A step's target is never one of its operands.
+        let to = unsafe { &mut *self.tile(instruction.to, start, len) };
+        // SAFETY: as above.
+        let operand = |n: usize| unsafe { &*self.tile(instruction.from[n], start, len) };
+        (instruction.run)(to, [operand(0), operand(1), operand(2)]);
+    }
+}

@@ -1,0 +1,284 @@
+//! A program as a list of launches, which is the same for every target.
+
+use rustc_hash::FxHashMap;
+
+use super::fusion;
+use super::ir::{self, Ir, Kind, Literal, Node, Operation, Pass};
+use crate::backend::{ElementType, LaunchConfig, Scalar, strands};
+
+/// The most streams that one run uses.
+const WIDTH: usize = 4;
+/// The alignment of temporaries within one allocation.
+const ALIGN: usize = 256;
+
+/// One pass over memory. It holds no names and no lengths, so equal ones share their code.
+///
+/// Its arguments are numbered as its steps say, and the last one is the number of elements.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Fused {
+    pub(super) steps: Vec<Step>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Step {
+    pub(super) origin: Origin,
+    pub(super) element: ElementType,
+    /// The argument that the value is written to. A sum has one.
+    pub(super) store: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Origin {
+    /// The elements of this argument.
+    Load(usize),
+    /// The one element of this argument.
+    Broadcast(usize),
+    /// This argument, which is passed by value.
+    Parameter(usize),
+    Constant(Literal),
+    /// Its operands are earlier steps.
+    Operation(Operation),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Code {
+    Fused(Fused),
+    /// The kernel of this call.
+    Call(usize),
+}
+
+/// Where a value lives between launches.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Slot {
+    Port(usize),
+    Temporary(usize),
+}
+
+pub(super) enum Action {
+    /// Keeps a user's kernel from passing on stale bytes. Its one argument is a write.
+    Zero,
+    /// Launches this code.
+    Launch(usize, LaunchConfig),
+}
+
+pub(super) struct Stage {
+    pub(super) action: Action,
+    pub(super) args: Vec<Pass<Slot>>,
+    /// The earlier stages that it must follow when temporaries are at their offsets.
+    pub(super) after: Vec<usize>,
+    /// Its stream in a parallel run. Strand 0 is the caller's.
+    pub(super) strand: usize,
+    /// The temporaries that it is the first to use.
+    pub(super) makes: Vec<usize>,
+    /// The temporaries that it is the last to use.
+    pub(super) drops: Vec<usize>,
+}
+
+pub(super) struct Temporary {
+    pub(super) element: ElementType,
+    pub(super) len: usize,
+    /// Its place when all temporaries share one allocation.
+    pub(super) offset: usize,
+    /// The stages that use it, in order.
+    users: Vec<usize>,
+}
+
+impl Temporary {
+    pub(super) fn bytes(&self) -> usize {
+        self.len.saturating_mul(self.element.size())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Plan {
+    pub(super) codes: Vec<Code>,
+    pub(super) stages: Vec<Stage>,
+    pub(super) temporaries: Vec<Temporary>,
+    /// The size of an allocation for all temporaries.
+    pub(super) arena_bytes: usize,
+    /// The number of strands.
+    pub(super) width: usize,
+}
+
+struct Planner<'a> {
+    ir: &'a Ir,
+    plan: Plan,
+    /// Whether each node is needed outside its group.
+    escapes: Vec<bool>,
+    slots: FxHashMap<usize, Slot>,
+    writers: FxHashMap<Slot, usize>,
+    codes: FxHashMap<Code, usize>,
+}
+
+impl Plan {
+    pub(super) fn new(ir: &Ir) -> Self {
+        let groups = fusion::groups(ir);
+        let mut escapes: Vec<_> = ir.nodes.iter().map(|node| node.output.is_some()).collect();
+        for group in &groups {
+            let needs = group.iter().flat_map(|&node| ir.needs(node));
+            needs.filter(|n| group.binary_search(n).is_err()).for_each(|n| escapes[n] = true);
+        }
+        let (plan, slots, writers, codes) = Default::default();
+        let mut planner = Planner { ir, plan, escapes, slots, writers, codes };
+        for group in &groups {
+            match ir.nodes[group[0]].kind {
+                Kind::Call(call) => planner.add_call(call),
+                _ => planner.add_fused(group),
+            }
+        }
+        let mut plan = planner.plan;
+        plan.spread();
+        plan.lay_out();
+        plan
+    }
+
+    fn spread(&mut self) {
+        let strands = strands(self.stages.iter().map(|stage| &stage.after[..]), WIDTH);
+        self.width = strands.iter().max().map_or(1, |last| last + 1);
+        self.stages.iter_mut().zip(strands).for_each(|(stage, strand)| stage.strand = strand);
+    }
+
+    /// Gives each temporary its lifetime and its offset. Room is reused only along a strand, so
+    /// that branches stay independent.
+    fn lay_out(&mut self) {
+        for (index, Temporary { users, .. }) in self.temporaries.iter().enumerate() {
+            self.stages[users[0]].makes.push(index);
+            self.stages[users[users.len() - 1]].drops.push(index);
+        }
+        let mut vacant = FxHashMap::<_, Vec<usize>>::default();
+        for stage in &mut self.stages {
+            for &new in &stage.makes {
+                let bytes = self.temporaries[new].bytes();
+                let mut offset = self.arena_bytes;
+                match vacant.entry((stage.strand, bytes)).or_default().pop() {
+                    Some(old) => {
+                        stage.after.extend(&self.temporaries[old].users);
+                        offset = self.temporaries[old].offset;
+                    }
+                    None => {
+                        let padded = bytes.div_ceil(ALIGN).saturating_mul(ALIGN);
+                        self.arena_bytes = offset.saturating_add(padded);
+                    }
+                }
+                self.temporaries[new].offset = offset;
+            }
+            for &old in &stage.drops {
+                vacant.entry((stage.strand, self.temporaries[old].bytes())).or_default().push(old);
+            }
+            stage.after.sort_unstable();
+            stage.after.dedup();
+        }
+    }
+}
+
+impl Planner<'_> {
+    fn slot(&mut self, node: usize) -> Slot {
+        let Node { kind, element, len, output } = self.ir.nodes[node];
+        if let (Kind::Input(port), _) | (_, Some(port)) = (kind, output) {
+            return Slot::Port(port);
+        }
+        *self.slots.entry(node).or_insert_with(|| {
+            self.plan.temporaries.push(Temporary { element, len, offset: 0, users: Vec::new() });
+            Slot::Temporary(self.plan.temporaries.len() - 1)
+        })
+    }
+
+    fn add(&mut self, action: Action, args: Vec<Pass<Slot>>) {
+        let (index, mut after) = (self.plan.stages.len(), Vec::new());
+        for arg in &args {
+            let (Pass::Read(slot) | Pass::Write(slot)) = *arg else { continue };
+            after.extend(self.writers.get(&slot));
+            if let Pass::Write(_) = arg {
+                self.writers.insert(slot, index);
+            }
+            if let Slot::Temporary(temporary) = slot {
+                self.plan.temporaries[temporary].users.push(index);
+            }
+        }
+        let (makes, drops) = Default::default();
+        self.plan.stages.push(Stage { action, args, after, strand: 0, makes, drops });
+    }
+
+    fn add_launch(&mut self, code: Code, config: LaunchConfig, args: Vec<Pass<Slot>>) {
+        let code = *self.codes.entry(code).or_insert_with_key(|code| {
+            self.plan.codes.push(code.clone());
+            self.plan.codes.len() - 1
+        });
+        self.add(Action::Launch(code, config), args);
+    }
+
+    fn add_call(&mut self, index: usize) {
+        let call = &self.ir.calls[index];
+        let args = call.args.iter().map(|&arg| match arg {
+            Pass::Read(node) => Pass::Read(self.slot(node)),
+            Pass::Write(node) => {
+                let write = Pass::Write(self.slot(node));
+                self.add(Action::Zero, vec![write]);
+                write
+            }
+            Pass::Parameter(port) => Pass::Parameter(port),
+            Pass::Constant(value) => Pass::Constant(value),
+        });
+        let args = args.collect();
+        self.add_launch(Code::Call(index), call.config, args);
+    }
+
+    fn add_fused(&mut self, group: &[usize]) {
+        let (ir, len) = (self.ir, self.ir.span(group[0]));
+        let (mut steps, mut args, mut step_of) = (Vec::new(), Vec::new(), FxHashMap::default());
+        let mut pass = |arg| {
+            args.push(arg);
+            args.len() - 1
+        };
+        for &node in group {
+            let Node { kind: Kind::Operation(operation), element, .. } = ir.nodes[node] else {
+                unreachable!("only operations are fused");
+            };
+            let origin = Origin::Operation(operation.renumber(|operand| {
+                *step_of.entry(operand).or_insert_with(|| {
+                    let source = ir.nodes[operand];
+                    let read = if source.len == len { Origin::Load } else { Origin::Broadcast };
+                    let origin = match source.kind {
+                        Kind::Constant(value) => Origin::Constant(value),
+                        Kind::Parameter(port) => Origin::Parameter(pass(Pass::Parameter(port))),
+                        _ => read(pass(Pass::Read(self.slot(operand)))),
+                    };
+                    steps.push(Step { origin, element: source.element, store: None });
+                    steps.len() - 1
+                })
+            }));
+            let store = self.escapes[node].then(|| pass(Pass::Write(self.slot(node))));
+            step_of.insert(node, steps.len());
+            steps.push(Step { origin, element, store });
+        }
+        pass(Pass::Constant(Literal(Scalar::new(len as u64))));
+
+        let fused = Fused { steps };
+        let config = match fused.sums().next() {
+            Some(_) => LaunchConfig::new([ir::shares(len) as u32, 1, 1], [Fused::BLOCK, 1, 1]),
+            // The kernel strides over what a grid this large leaves.
+            None => LaunchConfig::for_len(len.div_ceil(Fused::PACK).min(1 << 28)),
+        };
+        self.add_launch(Code::Fused(fused), config, args);
+    }
+}
+
+impl Fused {
+    /// The kernel's entry point.
+    pub(super) const NAME: &str = "fused";
+    /// The threads in a block of a pass with sums.
+    pub(super) const BLOCK: u32 = 256;
+    /// The elements that a GPU thread takes at a time.
+    pub(super) const PACK: usize = 4;
+
+    /// Each sum's step, with its number.
+    pub(super) fn sums(&self) -> impl Iterator<Item = (usize, &Step)> {
+        self.steps.iter().enumerate().filter(|(_, step)| step.is_sum())
+    }
+}
+
+impl Step {
+    pub(super) fn is_sum(&self) -> bool {
+        matches!(self.origin, Origin::Operation(Operation::Sum(_)))
+    }
+}
