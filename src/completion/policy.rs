@@ -61,6 +61,8 @@ struct Window {
 pub(crate) struct Forecast {
     /// The oldest first.
     recent: SmallVec<[Duration; HISTORY]>,
+    /// The latest, if the windows do not reflect it yet.
+    unlearned: Option<Duration>,
     /// The earliest first.
     windows: SmallVec<[Window; 4]>,
     /// The latest wait ended in a window, so there is little point in looking between them.
@@ -73,6 +75,7 @@ impl Default for Forecast {
     fn default() -> Self {
         Self {
             recent: SmallVec::new(),
+            unlearned: None,
             windows: smallvec::smallvec![Window { start: Duration::ZERO, end: BRIEF }],
             on_track: false,
             wake_cost: [micros(35), micros(80), micros(200)],
@@ -84,7 +87,9 @@ impl Forecast {
     /// Decides a wait that is `elapsed` old. With `may_spin` off, `Adaptive` leaves even the
     /// windows to the reactor.
     pub(crate) fn step(&self, mode: WaitMode, elapsed: Duration, may_spin: bool) -> Step {
-        let nap = (elapsed / 28).clamp(SHORTEST_NAP, LONGEST_NAP);
+        let longest =
+            if elapsed < Duration::from_millis(500) { LONGEST_NAP } else { LONGEST_NAP * 2 };
+        let nap = (elapsed / 28).clamp(SHORTEST_NAP, longest);
         let window = match mode {
             WaitMode::Spin => return Step::Spin,
             WaitMode::Callback => return Step::Sleep { nap: FAULT_CHECK, alarm: None },
@@ -111,6 +116,13 @@ impl Forecast {
             self.recent.remove(0);
         }
         self.recent.push(took);
+        self.unlearned = Some(took);
+    }
+
+    /// Brings the windows up to date. This is left to the start of the next wait, when the device
+    /// is busy and the time is free.
+    pub(crate) fn learn(&mut self) {
+        let Some(took) = self.unlearned.take() else { return };
 
         let mut sorted = self.recent.clone();
         sorted.sort_unstable();
@@ -141,7 +153,7 @@ impl Forecast {
 
     /// How far ahead of `end` to wake. The cap bounds the share of a wait that is spun.
     fn lead(&self, end: Duration) -> Duration {
-        (self.wake_cost[sleep_class(end)] * 3 / 2 + micros(10)).min(micros(70) + end / 16)
+        (self.wake_cost[sleep_class(end)] * 5 / 4 + micros(5)).min(micros(70) + end / 16)
     }
 }
 

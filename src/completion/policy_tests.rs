@@ -43,6 +43,7 @@ fn simulate(
         }
     }
     forecast.ended(now);
+    forecast.learn();
     (now - work + if asleep { wake_cost(now) } else { Duration::ZERO }, busy)
 }
 
@@ -120,6 +121,7 @@ fn a_wait_of_seconds_costs_little_in_the_sleeping_modes() {
 fn only_spin_spins_in_a_crowd() {
     let mut forecast = Forecast::default();
     (0..20).for_each(|_| forecast.ended(micros(500)));
+    forecast.learn();
     for elapsed in (0..1000).map(micros) {
         assert!(matches!(
             forecast.step(WaitMode::Adaptive, elapsed, false),

@@ -313,6 +313,18 @@ impl Timeline {
         true
     }
 
+    /// Keeps a waiter's turn but forgets its waker. It must register again before it sleeps.
+    pub(crate) fn mute(&self, key: Key) {
+        let noop = Waker::noop().clone();
+        let waker = self
+            .state
+            .lock()
+            .tasks
+            .get_mut(&key)
+            .map(|task| std::mem::replace(&mut task.waker, noop));
+        drop(waker);
+    }
+
     /// Removes a waiter. Returns when it was woken, if it was.
     pub(crate) fn deregister(self: &Arc<Self>, key: Key) -> Option<Instant> {
         let mut state = self.state.lock();

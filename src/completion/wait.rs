@@ -13,7 +13,7 @@ use super::watchdog::Watchdog;
 use crate::error::Result;
 
 /// The longest that one poll spins.
-const SLICE: Duration = Duration::from_micros(20);
+const SLICE: Duration = Duration::from_micros(40);
 /// After a slice in vain, no other wait spins on that thread for this long.
 const CLAIM: Duration = Duration::from_micros(100);
 
@@ -108,7 +108,8 @@ impl Wait {
 
     fn should_spin(&mut self, elapsed: Duration) -> bool {
         let timeline = &self.place.timeline;
-        let forecast = timeline.forecast.lock();
+        let mut forecast = timeline.forecast.lock();
+        forecast.learn();
         if timeline.reporting() == Reporting::Pushed && self.mode == WaitMode::Adaptive {
             // Such a device wakes its waiters itself, and may need the core.
             return *HAS_CORES && forecast.is_brief(elapsed);
@@ -126,6 +127,8 @@ impl Wait {
         if CLAIMED.get().is_some_and(|(who, until)| who != self.spinner() && start < until) {
             return None;
         }
+        // Otherwise the query that ends the wait would wake this task, which costs microseconds.
+        self.key.inspect(|&key| self.place.timeline.mute(key));
         loop {
             if let Some(outcome) = self.place.query() {
                 return Some(outcome);

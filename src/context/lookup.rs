@@ -51,12 +51,14 @@ struct Shard {
 }
 
 impl Shard {
+    #[inline(never)]
     fn of(task: Id) -> &'static Self {
         static SHARDS: LazyLock<[Shard; 64]> =
             LazyLock::new(|| std::array::from_fn(|_| Shard::default()));
         &SHARDS[(FxBuildHasher.hash_one(task) >> 20) as usize % SHARDS.len()]
     }
 
+    #[inline(never)]
     fn find(&self, task: Id, create: bool) -> Option<Arc<Context>> {
         if !create && self.len.load(Relaxed) == 0 {
             return None;

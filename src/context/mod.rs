@@ -35,7 +35,12 @@ pub fn current_device() -> Result<Device> {
 /// As [`current_device`].
 #[inline]
 pub fn current_stream() -> Result<Stream> {
-    read(|choices| choices.current()).resolve()
+    #[inline(never)]
+    fn search() -> Result<Stream> {
+        read(|choices| choices.current()).resolve()
+    }
+
+    lookup::with(false, |context| context.stack.lock().top()).flatten().map_or_else(search, Ok)
 }
 
 /// Makes `device` current until the innermost guard or scope ends, and returns the device that

@@ -57,7 +57,6 @@ pub(super) enum Found {
 }
 
 impl Found {
-    #[inline]
     pub(super) fn resolve(self) -> Result<Stream> {
         match self {
             Self::Stream(stream) => Ok(stream),
@@ -81,11 +80,7 @@ impl<'a> Choices<'a> {
     }
 
     /// The current stream of the current device.
-    #[inline]
     pub(super) fn current(self) -> Found {
-        if let Some((_, Choice::Both(stream))) = self.0.last() {
-            return Found::Stream(stream.clone());
-        }
         match self.latest_first().find_map(Choice::device) {
             Some(device) => Found::Stream(self.stream_on(device)),
             None => {
@@ -110,6 +105,16 @@ impl<'a> Choices<'a> {
 impl Stack {
     pub(super) fn all(&self) -> Choices<'_> {
         Choices(&self.entries)
+    }
+
+    /// The current stream, in the usual case that the latest choice settles it.
+    #[inline]
+    pub(super) fn top(&self) -> Option<Stream> {
+        if let (_, Choice::Both(stream)) = self.entries.last()? {
+            Some(stream.clone())
+        } else {
+            None
+        }
     }
 
     /// What was chosen before `guard`.
