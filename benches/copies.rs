@@ -1,0 +1,105 @@
+//! Copies beside the driver's own, and what tracking adds to a launch.
+//!
+//! `cargo bench --bench copies`
+
+mod support;
+
+use std::time::Instant;
+
+use gpu_futures::cuda::cudarc::driver::CudaContext;
+use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, PinnedBuffer, Result, Stream, Target};
+use support::Goal::{AtLeast, AtMost};
+use support::{median_seconds, quantile, report};
+
+const BYTES: usize = 256 << 20;
+const ROUNDS: usize = 7;
+const WAYS: [&str; 4] = ["pinned upload", "pinned download", "from_vec", "to_vec"];
+
+/// The seconds of each of `WAYS`.
+async fn ours(stream: &Stream) -> Result<[f64; 4]> {
+    let (mut pinned, mut buffer) = (PinnedBuffer::<u8>::zeros(BYTES).await?, Buffer::zeros(BYTES)?);
+    let up =
+        median_seconds(ROUNDS, async || buffer.copy_from(&pinned).unwrap().await.unwrap()).await;
+    let down =
+        median_seconds(ROUNDS, async || pinned.copy_from(&buffer).unwrap().await.unwrap()).await;
+    let (mut from_vec, mut to_vec) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        let (values, start) = (vec![1u8; BYTES], Instant::now());
+        let uploaded = Buffer::from_vec(values).await?;
+        stream.await?;
+        from_vec.push(start.elapsed().as_secs_f64());
+        let start = Instant::now();
+        let _values = uploaded.to_vec().await?;
+        to_vec.push(start.elapsed().as_secs_f64());
+    }
+    Ok([up, down, quantile(&mut from_vec, 0.5), quantile(&mut to_vec, 0.5)])
+}
+
+/// The same through cudarc. As in `to_vec`, a download makes its vector.
+async fn drivers() -> Result<[f64; 4]> {
+    let context = CudaContext::new(0)?;
+    let (stream, pageable) = (context.new_stream()?, vec![1u8; BYTES]);
+    // SAFETY: the host never reads it. The flags are zero, so that it is not write-combined.
+    let mut pinned = unsafe { context.alloc_pinned_with_flags::<u8>(BYTES, 0) }?;
+    let (mut slice, mut kept) = (stream.alloc_zeros::<u8>(BYTES)?, Vec::new());
+    let finish =
+        |queued: std::result::Result<(), _>| queued.and_then(|()| stream.synchronize()).unwrap();
+    Ok([
+        median_seconds(ROUNDS, async || finish(stream.memcpy_htod(&pinned, &mut slice))).await,
+        median_seconds(ROUNDS, async || finish(stream.memcpy_dtoh(&slice, &mut pinned))).await,
+        median_seconds(ROUNDS, async || finish(stream.memcpy_htod(&pageable, &mut slice))).await,
+        median_seconds(ROUNDS, async || finish(stream.clone_dtoh(&slice).map(|v| kept.push(v))))
+            .await,
+    ])
+}
+
+/// The seconds of a launch with three buffers, and of one with three numbers of the same size.
+async fn launches(stream: &Stream) -> Result<(f64, f64)> {
+    const LAUNCHES: usize = 20_000;
+    let idle =
+        Kernel::builder("idle").cuda(r#"extern "C" __global__ void idle(void*, void*, void*) {}"#);
+    let tracked =
+        idle.clone().cpu(|_: &[u8], _: &[u8], _: &mut [u8]| ()).load(stream.device()).await?;
+    let plain = idle.cpu(|_: u64, _: u64, _: u64| ()).load(stream.device()).await?;
+    let (a, b, mut c) = (Buffer::<u8>::zeros(1)?, Buffer::<u8>::zeros(1)?, Buffer::<u8>::zeros(1)?);
+    let config = LaunchConfig::for_len(1);
+    let time = async |launch: &mut dyn FnMut()| {
+        let batch = async || {
+            (0..LAUNCHES).for_each(|_| launch());
+            stream.await.unwrap();
+        };
+        median_seconds(21, batch).await / LAUNCHES as f64
+    };
+    // SAFETY: the kernel does nothing.
+    let tracked =
+        time(&mut || drop(unsafe { tracked.launch(config, (&a, &b, &mut c)) }.unwrap())).await;
+    // SAFETY: as above.
+    let plain =
+        time(&mut || drop(unsafe { plain.launch(config, (0u64, 0u64, 0u64)) }.unwrap())).await;
+    Ok((tracked, plain))
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let stream = Stream::new(&Device::best()?)?;
+    let _guard = stream.enter();
+    let (ours, (tracked, plain)) = (ours(&stream).await?, launches(&stream).await?);
+    for (way, seconds) in WAYS.iter().zip(ours) {
+        println!(
+            "{way} of 256 MiB on {}: {:.1} GB/s",
+            stream.device(),
+            BYTES as f64 / seconds / 1e9
+        );
+    }
+    println!("a launch: {:.0} ns with three buffers, {:.0} ns without", tracked * 1e9, plain * 1e9);
+    if !matches!(stream.device().target()?, Target::Cuda { .. }) {
+        println!("No GPU: the comparisons with the driver are skipped.");
+        return Ok(());
+    }
+    for (index, theirs) in drivers().await?.into_iter().enumerate() {
+        let goal = AtLeast(if index < 2 { 0.95 } else { 3.0 });
+        report(&format!("{}: rate over the driver's", WAYS[index]), theirs / ours[index], goal);
+    }
+    report("a launch with three buffers: time over one without", tracked / plain, AtMost(1.05));
+    Ok(())
+}
