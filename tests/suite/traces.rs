@@ -26,7 +26,8 @@ impl std::io::Write for Log {
 
 impl Log {
     fn install(level: Level) -> Self {
-        let (log, subscriber) = (Self::default(), tracing_subscriber::fmt().with_ansi(false).with_max_level(level));
+        let (log, subscriber) =
+            (Self::default(), tracing_subscriber::fmt().with_ansi(false).with_max_level(level));
         let writer = log.clone();
         subscriber.with_writer(move || writer.clone()).init();
         log
@@ -47,7 +48,10 @@ async fn submissions_compiles_and_faults_are_logged_with_names() {
     }
     let log = Log::install(Level::TRACE);
     let add = rig.add_kernel().instrument(tracing::info_span!("setup")).await;
-    assert_eq!(log.count(&["setup:load{", "kernel=\"add\"", &rig.device.to_string(), "loading"]), 1);
+    assert_eq!(
+        log.count(&["setup:load{", "kernel=\"add\"", &rig.device.to_string(), "loading"]),
+        1
+    );
 
     let stream = Stream::builder(&rig.device).name("mine").build().unwrap();
     let _guard = stream.enter();
