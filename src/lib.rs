@@ -1,4 +1,37 @@
 //! Wait for GPU work the way you wait for a socket.
+//!
+//! [`Stream`]s and [`Event`]s are futures, a launch returns a [`Completion`] to await, and the
+//! current stream belongs to the task. It runs on CUDA, and on a CPU device where there is no GPU.
+//!
+//! ```
+//! use gpu_futures::{Buffer, Device, Result, Stream};
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<()> {
+//!     let device = Device::best()?;
+//!     let (a, b) = (Stream::new(&device)?, Stream::new(&device)?);
+//!     let ones = a.in_scope(|| Buffer::full(1 << 20, 1.0f32))?;
+//!     // `b` waits for the fill on the device, and this worker runs other tasks meanwhile.
+//!     assert_eq!(b.scope(ones.to_vec()).await?[0], 1.0);
+//!     Ok(())
+//! }
+//! ```
+//!
+//! # Promises
+//!
+//! 1. **Waiting does not hold a worker.** No `poll` or `Drop` waits for the device.
+//! 2. **Every wait ends, truthfully.** A fault reaches every waiter as an [`Error`].
+//! 3. **Dropping or leaking a future ends the wait, not the work.** Memory that the device may
+//!    still touch is released afterwards, with no further call.
+//! 4. **Safe code cannot race**, across streams too.
+//! 5. **The same program runs without a GPU.**
+//!
+//! A plain function queues its work at the call, so program order is stream order. An `async fn`
+//! starts at its first poll.
+//!
+//! # Features
+//!
+//! `remote` adds a device on another machine, and its server.
 
 pub mod backend;
 mod completion;
@@ -42,3 +75,33 @@ pub use number::{Float, Integer, Number};
 pub use random::Generator;
 pub use stream::{Stream, StreamBuilder};
 pub use stream_pool::{StreamLease, StreamPool};
+
+/// Runs the code of the README and of the manual as doctests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($(#[$condition:meta])? $name:ident $path:literal,)*) => {$(
+            $(#[$condition])?
+            #[doc = include_str!($path)]
+            mod $name {}
+        )*};
+    }
+
+    pages! {
+        readme "../README.md",
+        backends "../docs/backends.md",
+        cudarc "../docs/cudarc.md",
+        current_stream "../docs/current-stream.md",
+        errors "../docs/errors.md",
+        graphs "../docs/graphs.md",
+        guide "../docs/guide.md",
+        kernel_cache "../docs/kernel-cache.md",
+        memory "../docs/memory.md",
+        operations "../docs/operations.md",
+        programs "../docs/programs.md",
+        random "../docs/random.md",
+        tracing "../docs/tracing.md",
+        #[cfg(feature = "remote")]
+        remote "../docs/remote.md",
+    }
+}
