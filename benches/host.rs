@@ -44,7 +44,7 @@ async fn host_functions() {
     report("launch_host pipelined: rate over spawn_blocking's", theirs / ours, AtLeast(2.0));
 }
 
-/// This thread's nanoseconds for each call, so that sharing a core does not count.
+/// This thread's nanoseconds for each call, in the best of nine runs, so that sharing a core does not count.
 fn nanos_each(mut f: impl FnMut()) -> f64 {
     const CALLS: u32 = 200_000;
     let mut samples = [0.0; 9].map(|_| {
@@ -52,7 +52,7 @@ fn nanos_each(mut f: impl FnMut()) -> f64 {
         (0..CALLS).for_each(|_| f());
         micros(start.elapsed()) * 1e3 / f64::from(CALLS)
     });
-    quantile(&mut samples, 0.5)
+    quantile(&mut samples, 0.0)
 }
 
 /// The cost of a guard and of a read, with a stream already current.

@@ -42,7 +42,7 @@ def output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> str:
 
 def compile_ptx(nvrtc: ctypes.CDLL, source: Path) -> str:
     program = ctypes.c_void_p()
-    text, name = source.read_text().encode(), source.name.encode()
+    text, name = source.read_text(encoding="utf-8").encode(), source.name.encode()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), text, name, 0, None, None)
     options = (ctypes.c_char_p * len(OPTIONS))(*(option.encode() for option in OPTIONS))
     if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), options) != 0:

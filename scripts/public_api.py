@@ -32,7 +32,7 @@ def text(markup: str) -> str:
 
 
 def signatures(page: Path) -> Iterator[str]:
-    markup = page.read_text().split('id="blanket-implementations"')[0]
+    markup = page.read_text(encoding="utf-8").split('id="blanket-implementations"')[0]
     for declaration in DECLARATION.findall(markup):
         yield text(declaration).split(" {")[0]
     for anchor, classes, signature in SIGNATURE.findall(markup):
@@ -44,7 +44,7 @@ def signatures(page: Path) -> Iterator[str]:
 
 
 def current() -> set[str]:
-    pages = re.findall(r'<li><a href="([^"#]+\.html)">([^<]+)</a>', (PAGES / "all.html").read_text())
+    pages = re.findall(r'<li><a href="([^"#]+\.html)">([^<]+)</a>', (PAGES / "all.html").read_text(encoding="utf-8"))
     return {f"{path}: {signature}" for page, path in pages for signature in signatures(PAGES / page)}
 
 

@@ -150,9 +150,9 @@ impl Stream {
 
     /// Runs `function` in stream order on a thread of the crate's. Later work waits for it.
     ///
-    /// It may block, and may queue work. On CUDA the stream occupies one of a few hardware queues
-    /// meanwhile, so waiting inside it for another stream can deadlock. If the stream has faulted
-    /// by then, `function` is dropped instead.
+    /// It may block. On CUDA it should not call into its own device or wait for another stream of
+    /// it: a full queue, a loading kernel or a shared hardware queue would then wait for this stream,
+    /// which waits for the function. If the stream has faulted, `function` is dropped instead.
     ///
     /// # Errors
     ///

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::completion::Place;
 use crate::error::{Error, Result};
+use crate::offload;
 use crate::stream::{Stream, StreamBuilder};
 
 const MOST_STREAMS: usize = 4096;
@@ -99,11 +101,19 @@ impl Drop for StreamLease {
     fn drop(&mut self) {
         let (stream, pool, permit) =
             (self.stream.clone(), Arc::clone(&self.pool), self.permit.take());
-        let end = self.stream.lane().real_end();
-        end.query();
-        end.after(move || {
-            pool.idle.lock().push(stream);
-            drop(permit);
+        let give_back = |end: Place, stream| {
+            end.query();
+            end.after(move || {
+                pool.idle.lock().push(stream);
+                drop(permit);
+            });
+        };
+        if !stream.lane().queue.is_shared() {
+            return give_back(stream.lane().last(), stream);
+        }
+        // Other code's work needs a new marker, and a submission can block.
+        offload::spawn(|| {
+            give_back(stream.lane().end().unwrap_or_else(|_| stream.lane().last()), stream)
         });
     }
 }

@@ -4,7 +4,7 @@
 //! cost of watching grows with busy streams, never with waiters.
 
 use std::any::Any;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
@@ -96,8 +96,8 @@ struct State {
     due: Option<Instant>,
     /// When a task was last woken by progress.
     woke_at: Option<Instant>,
-    /// Other timelines' places that this one's work is ordered behind, and which have not passed.
-    debts: usize,
+    /// The places that wait for another timeline's work which has not passed, in order.
+    debts: VecDeque<u64>,
     lost: bool,
 }
 
@@ -180,22 +180,32 @@ impl Timeline {
         self.settle(state);
     }
 
-    /// Keeps a loss from passing places until [`repay`](Self::repay). A buffer's later use stands
-    /// for its earlier ones, so it must not pass while those still run on another device.
-    pub(crate) fn borrow(&self) {
-        self.state.lock().debts += 1;
+    /// Keeps a loss from passing `place`, the latest, until [`repay`](Self::repay). A buffer's later
+    /// use stands for its earlier ones, so it must not pass while those run on another device.
+    pub(crate) fn borrow(&self, place: u64) -> Result<()> {
+        let mut state = self.state.lock();
+        if let Some(error) = state.fault.as_ref().filter(|_| state.lost) {
+            return Err(error.clone());
+        }
+        state.debts.push_back(place);
+        Ok(())
     }
 
-    pub(crate) fn repay(self: &Arc<Self>) {
+    pub(crate) fn repay(self: &Arc<Self>, place: u64) {
         let mut state = self.state.lock();
-        state.debts -= 1;
+        if let Ok(index) = state.debts.binary_search(&place) {
+            state.debts.remove(index);
+        }
         self.settle(state);
     }
 
     fn settle(self: &Arc<Self>, state: MutexGuard<'_, State>) {
-        let end = if state.lost && state.debts == 0 { u64::MAX } else { 0 };
-        drop(state);
-        self.advance(end);
+        if state.lost {
+            // The places before a debt must pass, since its lender may be waiting for them.
+            let end = state.debts.front().map_or(u64::MAX, |first| first - 1);
+            drop(state);
+            self.advance(end);
+        }
     }
 
     fn record_fault(&self, state: &mut State, from: u64, error: Error) {

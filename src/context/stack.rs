@@ -148,6 +148,14 @@ impl Stack {
     /// Removes one of a guard's choices, and says whether it has more.
     #[inline]
     pub(super) fn pop(&mut self, guard: u64) -> (Option<Choice>, bool) {
+        if let Some((_, choice)) = self.entries.pop_if(|(owner, _)| *owner == guard) {
+            return (Some(choice), self.entries.last().is_some_and(|(owner, _)| *owner == guard));
+        }
+        self.pop_out_of_order(guard)
+    }
+
+    #[cold]
+    fn pop_out_of_order(&mut self, guard: u64) -> (Option<Choice>, bool) {
         let Some(index) = self.entries.iter().rposition(|(owner, _)| *owner == guard) else {
             return (None, false);
         };

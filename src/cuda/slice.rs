@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use super::{adopt_stream, gpu};
+use crate::completion::{Place, Reporting, Timeline};
 use crate::device::pool::Block;
 use crate::element::Element;
 use crate::error::{Error, Result};
@@ -40,13 +41,22 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
         let gpu = gpu(stream.device())?;
         let _entered = gpu.context.enter()?;
         let mut submission = stream.lane().begin()?;
+        let mut forked = Ok(());
         let allocation = Allocation::adopt(stream.device(), size, || {
             let slice = slice.take().expect("this runs once");
             let address = past_deferred_error(owner.context(), || slice.leak());
+            // cudarc has just queued waits, which a per-thread stream's stand-in must follow too.
+            forked = submission.queue(|queue| queue.begin());
             // SAFETY: the slice has given it up.
             let memory = unsafe { gpu.own(address) };
             Block { memory, size, home: u64::MAX, uses: smallvec::smallvec![submission.split()] }
         })?;
+        if let Err(error) = forked {
+            // The slice is gone, so the error goes to the buffer's first user.
+            let failed = Timeline::new(Reporting::Pushed, Arc::default());
+            failed.lose(error);
+            allocation.uses.lock().note(&Place { timeline: failed, number: 1 }, true);
+        }
         Ok(Buffer::from_allocation(allocation, len))
     };
     take_over().map_err(|error| (error, slice.expect("only success takes it")))

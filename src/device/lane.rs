@@ -78,8 +78,8 @@ pub(crate) struct Lane {
     slot: usize,
     /// The latest place. It rises under `turn`, once that place is marked.
     submitted: AtomicU64,
-    /// The latest place that waits through the host, and may yet fail by it. The device knows
-    /// nothing of such a failure, so until then others must wait for this stream through the host.
+    /// The latest place that waits through the host. The device knows nothing of what it waits
+    /// for, or of its failure, so until it passes others must wait for this stream through the host.
     bridged: AtomicU64,
     /// Held for a whole submission, which may block on a full queue.
     turn: Mutex<Waits>,
@@ -160,11 +160,6 @@ impl Lane {
             return Ok(captured);
         }
         if self.queue.is_shared() { Ok(self.begin()?.finish()) } else { Ok(self.last()) }
-    }
-
-    /// Like [`end`](Self::end), for those who cannot fail and are not part of a capture.
-    pub(crate) fn real_end(&self) -> Place {
-        self.end().ok().filter(|end| end.is_on(&self.timeline)).unwrap_or_else(|| self.last())
     }
 
     pub(crate) fn completion(&self, place: Place) -> Completion {
@@ -272,7 +267,7 @@ impl Submission<'_> {
         let may_fail = other.timeline.passed() < other.bridged.load(Acquire)
             || other.timeline.failed_from().is_some();
         let on_device = Arc::ptr_eq(&other.roster, &self.lane.roster)
-            && (!may_fail || faults == Faults::Ignore)
+            && !may_fail
             && self.queue(|queue| queue.wait(&*other.queue, place.number))?;
         if !on_device {
             self.bridge(place, faults)?;
@@ -290,16 +285,14 @@ impl Submission<'_> {
     fn bridge(&mut self, place: &Place, faults: Faults) -> Result<()> {
         let hold = self.hold()?;
         let here = self.place();
-        if faults == Faults::Inherit {
-            self.lane.bridged.store(self.number, Release);
-        }
-        here.timeline.borrow();
+        here.timeline.borrow(here.number)?;
+        self.lane.bridged.store(self.number, Release);
         place.then(move |outcome| {
             if let (Err(error), Faults::Inherit) = (outcome, faults) {
                 here.timeline.fail(here.number, inherited(error));
             }
             drop(hold);
-            here.timeline.repay();
+            here.timeline.repay(here.number);
         });
         Ok(())
     }

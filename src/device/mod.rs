@@ -20,7 +20,7 @@ pub(crate) use registry::default_device;
 pub use registry::set_default_device;
 
 use crate::backend::cpu::Cpu;
-use crate::backend::{Backend, Memory, Priority, QueueOptions, Target};
+use crate::backend::{Backend, Priority, QueueOptions, Target};
 use crate::completion::Completion;
 use crate::error::{Error, Result};
 use crate::offload;
@@ -65,7 +65,7 @@ impl Inner {
         let settings = Settings { name: Some("default".to_owned()), ..Settings::default() };
         let default_lane =
             Lane::new(&roster, settings, |progress| backend.queue(options, progress))?;
-        let (memory, pinned) = (Pool::new(backend.capacity()), Pool::new(Memory::physical()));
+        let (memory, pinned) = (Pool::device(backend.capacity()), Pool::pinned());
         Ok(Self { roster, default_lane, memory, pinned, backend })
     }
 }
@@ -121,7 +121,15 @@ impl Device {
     /// The end of the work queued so far on all of this device's streams that the crate knows,
     /// dropped ones included.
     pub fn completed(&self) -> Completion {
-        Completion::all(self.0.roster.lanes().iter().map(|lane| lane.completed()).collect())
+        let end = |lane: &Arc<Lane>| {
+            let end = lane.completed();
+            if lane.queue.is_shared() {
+                // That marked a new place, which a dropped stream must stay for.
+                lane.drain(());
+            }
+            end
+        };
+        Completion::all(self.0.roster.lanes().iter().map(end).collect())
     }
 
     /// Whether the work queued so far has finished. See [`Completion::query`].

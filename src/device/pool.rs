@@ -4,7 +4,7 @@
 //! work. So a drop makes no driver call, holds up no stream, and is safe during a capture.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Range};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -17,8 +17,9 @@ use crate::error::{Error, Result};
 /// How many of a stream's blocks may be busy on other streams before it waits for one of them
 /// rather than take more memory.
 const RUN_AHEAD: usize = 3;
-/// How many blocks of a suitable size are considered.
-const CANDIDATES: usize = 32;
+/// How many blocks of a suitable size are considered, from either end: the latest may be the
+/// taker's own, and the oldest are the likeliest to be idle.
+const CANDIDATES: usize = 1024;
 /// Spare memory up to this size, or up to the peak in use, is not given back to make room.
 const SLACK: usize = 64 << 20;
 
@@ -102,21 +103,27 @@ pub(crate) struct Pool {
 
 #[derive(Default)]
 struct State {
+    /// The largest step between sizes.
+    coarsest: usize,
     spare: BTreeMap<Key, Block>,
     spare_bytes: usize,
     drops: u64,
     stats: MemoryStats,
 }
 
-/// Rounds up by at most an eighth, or 2 MiB, so that similar sizes share blocks.
-fn class(bytes: usize) -> usize {
-    bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).clamp(256, 2 << 20))
-}
-
 impl Pool {
-    pub(crate) fn new(limit: usize) -> Self {
+    pub(crate) fn device(limit: usize) -> Self {
+        Self::new(limit, 2 << 20)
+    }
+
+    /// Its blocks are rarely freed, so it has few sizes.
+    pub(crate) fn pinned() -> Self {
+        Self::new(Memory::physical(), usize::MAX)
+    }
+
+    fn new(limit: usize, coarsest: usize) -> Self {
         let stats = MemoryStats { limit, ..MemoryStats::default() };
-        Self { state: Mutex::new(State { stats, ..State::default() }) }
+        Self { state: Mutex::new(State { coarsest, stats, ..State::default() }) }
     }
 
     pub(crate) fn stats(&self) -> MemoryStats {
@@ -162,22 +169,32 @@ impl Pool {
             Taker::Host => block.is_idle(),
             Taker::Stream(lane) => block.suits(lane),
         };
+        let find = |state: &State| {
+            let sized = state.sized(bytes);
+            let mut ends = sized.clone().take(CANDIDATES).chain(sized.rev().take(CANDIDATES));
+            ends.find(|(_, block)| suits(block)).map(|(key, _)| *key)
+        };
         let mut state = self.state.lock();
-        let found = state.candidates(bytes).find(|(_, block)| suits(block)).map(|(key, _)| *key);
-        if let Some(key) = found {
+        if let Some(key) = find(&state) {
             return state.remove(key);
         }
-        let uses = state.candidates(bytes).flat_map(|(_, block)| block.uses.iter().cloned());
-        let uses: Vec<_> = uses.collect();
+        // Work may have ended unobserved. Each stream is asked about its oldest use.
+        let mut oldest = SmallVec::<[Place; 4]>::new();
+        for place in state.sized(bytes).rev().take(CANDIDATES).flat_map(|(_, block)| &block.uses) {
+            if !place.has_passed() && !oldest.iter().any(|other| other.is_on(&place.timeline)) {
+                oldest.push(place.clone());
+            }
+        }
         drop(state);
-        uses.iter().for_each(|place| _ = place.query());
+        oldest.iter().for_each(|place| _ = place.query());
 
         let mut state = self.state.lock();
-        let found = state.candidates(bytes).find(|(_, block)| suits(block)).or_else(|| {
+        let key = find(&state).or_else(|| {
             let Taker::Stream(lane) = taker else { return None };
-            state.candidates(bytes).filter(|(_, block)| block.home == lane.id).nth(RUN_AHEAD - 1)
-        });
-        let key = *found?.0;
+            let own =
+                state.sized(bytes).take(CANDIDATES).filter(|(_, block)| block.home == lane.id);
+            own.map(|(key, _)| *key).nth(RUN_AHEAD - 1)
+        })?;
         state.remove(key)
     }
 
@@ -193,7 +210,7 @@ impl Pool {
         let MemoryStats { reserved, limit, peak, .. } = state.stats;
         let kept = reserved - if lane.is_some() { state.spare_bytes } else { 0 };
         let fits = |size: &usize| kept.saturating_add(*size) <= limit;
-        let sizes = [class(bytes), bytes.max(1)];
+        let sizes = [state.class(bytes), bytes.max(1)];
         let size = sizes.into_iter().find(fits).ok_or_else(|| over_limit(bytes, kept, limit))?;
 
         let mut evicted = Vec::new();
@@ -250,9 +267,15 @@ impl Drop for Pool {
 }
 
 impl State {
-    fn candidates(&self, bytes: usize) -> impl Iterator<Item = (&Key, &Block)> {
-        let largest = class(bytes).saturating_add(bytes / 2);
-        self.spare.range((bytes, Reverse(u64::MAX))..=(largest, Reverse(0))).take(CANDIDATES)
+    /// Rounds up by at most an eighth, so that similar sizes share blocks.
+    fn class(&self, bytes: usize) -> usize {
+        bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 16).clamp(256, self.coarsest))
+    }
+
+    /// The spare blocks that hold `bytes` without too much waste.
+    fn sized(&self, bytes: usize) -> Range<'_, Key, Block> {
+        let largest = self.class(bytes).saturating_add(bytes / 2);
+        self.spare.range((bytes, Reverse(u64::MAX))..=(largest, Reverse(0)))
     }
 
     fn remove(&mut self, key: Key) -> Option<Block> {

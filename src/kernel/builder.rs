@@ -76,8 +76,8 @@ impl KernelBuilder {
         self.cubin(clean(ptx.as_ref()))
     }
 
-    /// A cubin or fat binary with code for the device's architecture. The driver trusts its
-    /// headers, so it must be whole.
+    /// A cubin or fat binary with code for the device's architecture. One that is cut short
+    /// is refused; beyond that the driver trusts it, as the system trusts a shared library.
     pub fn cubin(mut self, cubin: impl AsRef<[u8]>) -> Self {
         self.gpu = Some(GpuCode::Image(cubin.as_ref().into()));
         self

@@ -70,7 +70,7 @@ impl Uses {
     }
 
     /// Notes a use that has waited for its hazards.
-    pub(super) fn note(&mut self, place: &Place, writes: bool) {
+    pub(crate) fn note(&mut self, place: &Place, writes: bool) {
         let same_stream = match writes {
             true => self.write.as_mut().filter(|write| write.is_on(&place.timeline)),
             false => self.reads.iter_mut().find(|read| read.is_on(&place.timeline)),
@@ -186,7 +186,12 @@ impl Allocation {
         Self::new(device, true, bytes, |pool| match pool.take(bytes, taker) {
             Some(block) => Ok(Block { home, ..block }),
             None => {
-                let (inner, vacancy) = (device.inner(), pool.vacate(bytes, None, false)?);
+                let vacancy = pool.vacate(bytes, None, false).or_else(|_| {
+                    // Freeing pinned memory stalls the device, but it is that or failing.
+                    pool.drain_idle().into_iter().for_each(Block::release);
+                    pool.vacate(bytes, None, false)
+                })?;
+                let inner = device.inner();
                 let memory = inner.roster.note(inner.backend.alloc_pinned(vacancy.size))?;
                 Ok(vacancy.fill(memory, home))
             }

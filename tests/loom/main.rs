@@ -104,14 +104,14 @@ fn an_action_runs_once_and_only_after_a_lost_timeline_s_debts() {
             Arc::new(AtomicU64::new(0)),
             Arc::new(AtomicBool::new(false)),
         );
-        timeline.borrow();
+        timeline.borrow(1).unwrap();
         let (loser, lender, flag) =
             (Arc::clone(&timeline), Arc::clone(&timeline), Arc::clone(&repaid));
         let threads = [
             thread::spawn(move || loser.lose(fault())),
             thread::spawn(move || {
                 flag.store(true, Relaxed);
-                lender.repay();
+                lender.repay(1);
             }),
         ];
         let counter = Arc::clone(&runs);

@@ -182,3 +182,41 @@ async fn staging_is_bounded_behind_a_held_stream() {
     assert!(copy.await.unwrap().unwrap().iter().all(|&value| value == 1));
     assert!(rig.device.pinned_stats().reserved <= 48 * MIB, "{:?}", rig.device.pinned_stats());
 }
+
+#[tokio::test]
+async fn a_steady_backlog_of_uploads_reuses_its_staging() {
+    const BACKLOG: usize = 80;
+    let rig = Rig::new().await;
+    if !isolated() {
+        return;
+    }
+    let stream = rig.stream();
+    let _guard = stream.enter();
+    let (mut buffer, mut backlog) =
+        (Buffer::<u8>::zeros(1024).unwrap(), std::collections::VecDeque::new());
+    for round in 0..=255 {
+        let gate = Gate::hold(&stream).unwrap();
+        buffer.copy_from_slice(&[round; 1024]).await.unwrap();
+        backlog.push_back((gate, stream.completed()));
+        if backlog.len() == BACKLOG {
+            let (gate, copied) = backlog.pop_front().unwrap();
+            gate.open();
+            copied.await.unwrap();
+        }
+    }
+    assert_eq!(rig.device.pinned_stats().reserved, BACKLOG * 1024);
+}
+
+#[tokio::test]
+async fn many_streams_far_ahead_each_reuse_their_own_block() {
+    let _rig = Rig::new().await;
+    if !isolated() {
+        return;
+    }
+    let streams = [(); 100].map(|()| crate::support::cpu_stream(1));
+    let _gates = streams.each_ref().map(|stream| Gate::hold(stream).unwrap());
+    for stream in streams.iter().cycle().take(1000) {
+        stream.in_scope(|| Buffer::<u8>::zeros(1024)).unwrap();
+    }
+    assert_eq!(streams[0].device().memory_stats().reserved, 100 * 1024);
+}

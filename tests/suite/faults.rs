@@ -108,11 +108,19 @@ async fn a_trap_on_a_gpu_reaches_every_waiter() {
         event.record_on(&stream).unwrap();
         event
     });
+    // A CPU stream and this one wait for each other in turn, and neither may stay stuck.
+    let cpu = cpu_stream(1);
+    cpu.wait_stream(&stream).unwrap();
+    stream.wait_stream(&cpu).unwrap();
+    let (kept, released) = tokio::sync::oneshot::channel::<()>();
+    stream.keep_alive(kept).unwrap();
     assert!(waiters.iter_mut().all(|waiter| poll_once(waiter).is_pending()));
     gate.open();
     for waiter in waiters {
         assert!(matches!(waiter.await, Err(Error::DeviceLost { code: Some(_), .. })));
     }
+    assert_fault(tokio::time::timeout(PATIENCE, cpu.completed()).await.unwrap(), "lost");
+    tokio::time::timeout(PATIENCE, released).await.unwrap().unwrap_err();
     assert!(matches!(buffer.to_vec().await, Err(Error::DeviceLost { .. })));
     assert!(matches!(Stream::new(&rig.device), Err(Error::DeviceLost { .. })));
 }

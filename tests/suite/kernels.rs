@@ -125,6 +125,13 @@ async fn bad_device_code_is_explained() {
     );
     assert!(matches!(load(k().cuda("\0")).await, Err(Error::Compile { .. })));
     assert!(load(k().ptx("not PTX")).await.is_err());
+    let fat_binary = [0x50, 0xED, 0x55, 0xBA, 1, 0, 16, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    for cut_short in [&b"\x7fELF\x02\x01\x01"[..], &fat_binary, &fat_binary[..5]] {
+        assert!(matches!(
+            load(k().cubin(cut_short)).await,
+            Err(Error::Invalid { what: "cubin", .. })
+        ));
+    }
     let error = load(k().cuda("__global__ void k() {}")).await.unwrap_err();
     assert!(
         matches!(error, Error::EntryNotFound { .. }) && error.to_string().contains("extern \"C\"")

@@ -45,3 +45,21 @@ fn a_pool_s_size_is_checked() {
         assert!(matches!(refused, Err(Error::Invalid { what: "pool size", .. })));
     }
 }
+
+#[tokio::test]
+async fn a_shared_stream_s_lease_can_be_dropped_inside_a_foreign_call() {
+    let rig = Rig::new().await;
+    if rig.skips_without_gpu() {
+        return;
+    }
+    let pool = StreamPool::new(Stream::builder(&rig.device), 1).unwrap();
+    let lease = pool.lease().await.unwrap();
+    let stream = lease.clone();
+    let drop_it = |_: &_| {
+        drop(lease);
+        Ok::<(), Error>(())
+    };
+    // SAFETY: the call queues nothing.
+    unsafe { gpu_futures::cuda::ForeignCall::new(&stream).unwrap().queue(drop_it) }.unwrap();
+    assert_eq!(*pool.lease().await.unwrap(), stream);
+}

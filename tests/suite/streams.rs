@@ -236,3 +236,20 @@ async fn ready_pushes_back_on_a_long_queue() {
     stream.ready().await.unwrap();
     assert_eq!(buffer.to_vec().await.unwrap(), [queued]);
 }
+
+#[tokio::test]
+async fn a_device_s_completion_outlives_a_dropped_shared_stream() {
+    let rig = Rig::new().await;
+    if rig.skips_without_gpu() || !isolated() {
+        return;
+    }
+    let stream = rig.stream();
+    gpu_futures::cuda::raw_stream(&stream).unwrap();
+    let gate = Gate::hold(&stream).unwrap();
+    let last = stream.completed();
+    drop(stream);
+    let all = rig.device.completed();
+    gate.open();
+    last.await.unwrap();
+    tokio::time::timeout(PATIENCE, all).await.unwrap().unwrap();
+}

@@ -30,6 +30,7 @@ use event::OwnedEvent;
 use graph::Executable;
 use memory::DeviceMemory;
 use module::{Module, Retired};
+use parking_lot::Mutex;
 use queue::CudaQueue;
 use streams::StreamPool;
 
@@ -48,6 +49,8 @@ pub(crate) struct Gpu {
     capacity: usize,
     limits: LaunchLimits,
     streams: StreamPool,
+    /// The markers of dropped streams.
+    spare_events: Mutex<Vec<Arc<OwnedEvent>>>,
     janitor: Raw<CUstream>,
     builtins: Builtins,
     blas: Blas,
@@ -143,6 +146,7 @@ impl Gpu {
             builtins,
             blas: Blas::default(),
             retired,
+            spare_events: Mutex::default(),
             cudarc: OnceLock::new(),
         })))
     }

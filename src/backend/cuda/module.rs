@@ -33,6 +33,9 @@ pub(super) struct Entry {
 impl Module {
     /// Loads PTX or a cubin. Stalls all launches until running kernels end.
     pub(super) fn load(name: &str, image: &[u8], retired: &Retired) -> Result<Arc<Self>> {
+        if is_truncated(image) {
+            return Err(Error::invalid("cubin", format!("that of kernel {name:?} is cut short")));
+        }
         // PTX must end in a zero, and a cubin must be aligned.
         let mut padded = vec![0u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut padded)[..image.len()].copy_from_slice(image);
@@ -66,6 +69,21 @@ impl Module {
             Err(error) => Err(error),
         }
     }
+}
+
+/// The driver takes no length, and reads as far as an image's header says.
+fn is_truncated(image: &[u8]) -> bool {
+    const FAT_BINARY: [u8; 4] = 0xBA55_ED50u32.to_le_bytes();
+    if image.starts_with(&elf::abi::ELFMAGIC) {
+        // A cubin ends with its tables of sections and segments.
+        return elf::ElfBytes::<elf::endian::AnyEndian>::minimal_parse(image).is_err();
+    }
+    let length = |header: &[u8]| {
+        let rest = bytemuck::pod_read_unaligned::<u64>(&header[8..16]);
+        rest.saturating_add(bytemuck::pod_read_unaligned::<u16>(&header[6..8]).into())
+    };
+    image.starts_with(&FAT_BINARY)
+        && image.get(..16).is_none_or(|header| length(header) > image.len() as u64)
 }
 
 impl Drop for Module {

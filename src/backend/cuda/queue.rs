@@ -121,6 +121,7 @@ impl CudaQueue {
     fn record(&self, ring: bool) -> Result<Arc<OwnedEvent>> {
         let _entered = self.gpu.context.enter()?;
         let spare = self.markers.lock().spare.pop();
+        let spare = spare.or_else(|| self.gpu.spare_events.lock().pop());
         let event = match spare.filter(|event| Arc::strong_count(event) == 1) {
             Some(event) => event,
             None => Arc::new(OwnedEvent::new(self.gpu.context, OwnedEvent::UNTIMED)?),
@@ -291,6 +292,9 @@ unsafe impl Queue for CudaQueue {
 
 impl Drop for CudaQueue {
     fn drop(&mut self) {
+        // This may be the reactor, whose only driver calls are queries.
+        let Markers { pending, spare, .. } = std::mem::take(self.markers.get_mut());
+        self.gpu.spare_events.lock().extend(spare.into_iter().chain(pending.into_iter().flatten()));
         let wrapper = self.wrapper.take();
         match self.origin {
             Origin::Pooled(priority) => self.gpu.streams.put(self.raw, priority, wrapper),
