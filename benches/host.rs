@@ -1,6 +1,6 @@
 //! What needs no GPU: host functions, guards, and very many waiters.
 //!
-//! `cargo bench --bench host -- [functions] [guards] [waiters]`
+//! `cargo bench --bench host -- [functions] [guards] [waiters] [tracing]`
 
 mod support;
 
@@ -96,6 +96,23 @@ async fn guards() {
     }
 }
 
+/// What a launch pays for tracing and the recorder when neither is on: two loads.
+async fn tracing_off() {
+    let (stream, recording) = (cpu_stream(), std::sync::atomic::AtomicBool::new(false));
+    let is_on = || black_box(&recording).load(std::sync::atomic::Ordering::Relaxed);
+    let checks = nanos_each(|| _ = black_box(is_on() || tracing::enabled!(tracing::Level::WARN)));
+    let kernel =
+        gpu_futures::Kernel::builder("idle").cpu(|| ()).load(stream.device()).await.unwrap();
+    let (_guard, config) = (stream.enter(), gpu_futures::LaunchConfig::for_len(1));
+    // SAFETY: a CPU body.
+    let launch = nanos_each(|| drop(unsafe { kernel.launch(config, ()) }));
+    report(
+        &format!("tracing with no subscriber: per cent of a launch ({launch:.0} ns)"),
+        100.0 * checks / launch,
+        AtMost(2.0),
+    );
+}
+
 /// A figure of this process from Linux, or NaN elsewhere.
 fn status(field: &str) -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -151,6 +168,9 @@ async fn main() {
     }
     if wanted("functions") {
         host_functions().await;
+    }
+    if wanted("tracing") {
+        tracing_off().await;
     }
     if wanted("guards") {
         guards().await;

@@ -12,7 +12,7 @@ use crate::error::{Error, Result, catch_panic};
 use crate::offload;
 
 /// CUDA blocks a stream's 1,022nd pending entry, and a submission can take two.
-const READY_BELOW: u64 = 384;
+const READY_BELOW: u64 = 256;
 
 /// A queue of work that runs in order, and concurrently with other streams.
 ///

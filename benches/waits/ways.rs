@@ -50,7 +50,7 @@ impl Bench {
         let (best, spin) = (Device::best().unwrap(), Kernel::builder("spin").cuda(SPIN));
         let (device, gpu) = match best.target().unwrap() {
             target @ Target::Cuda { .. } => {
-                (best, Some(Gpu::open(format!("{target}").into_bytes())))
+                (best, Some(Gpu::open(spin.compile(target).await.unwrap().to_vec())))
             }
             _ => (Device::from_backend("model", Model).unwrap(), None),
         };

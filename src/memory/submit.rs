@@ -72,9 +72,9 @@ impl Stream {
         if recording::claims(Some(self.lane()), uses) {
             return recording::record(self.lane(), std::iter::once(work), uses);
         }
-        // SAFETY: the caller's promise; `ordered` keeps other streams off the memory, and the pool
-        // keeps it allocated.
         self.ordered(work.name(), uses, |submission| {
+            // SAFETY: the caller's promise; `ordered` keeps other streams off the memory, and the
+            // pool keeps it allocated.
             submission.queue(|queue| unsafe { queue.submit(work) })
         })
     }

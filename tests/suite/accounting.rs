@@ -126,7 +126,7 @@ async fn interrupt(stream: &Stream, kind: usize, len: usize, wakes: usize, endin
     }
     match ending {
         Ending::Timeout => {
-            drop(tokio::time::timeout(std::time::Duration::ZERO, future).await.unwrap_err())
+            assert!(tokio::time::timeout(std::time::Duration::ZERO, future).await.is_err())
         }
         Ending::Forget => std::mem::forget(future),
         Ending::Abort => {

@@ -1,6 +1,6 @@
 //! `Send`, `Sync` and `Unpin` are part of the API. A change to one fails to compile here.
 
-use std::pin::Pin;
+use futures::future::BoxFuture;
 
 use gpu_futures::*;
 
@@ -20,18 +20,17 @@ each!(portable: PinnedRef<'static, f32>, PinnedMut<'static, f32>, StreamLease, t
 each!(portable: StreamGuard, OptionalStreamGuard, MultiStreamGuard, DeviceGuard, backend::Progress);
 
 /// The futures of `async fn`s have no names, so they are pinned by being used in one that is `Send`.
-const _: fn(Stream, StreamPool) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> =
-    |stream, pool| {
-        Box::pin(async move {
-            let mut buffer =
-                Buffer::from_vec(Buffer::from_slice(&[1.0f32]).await?.to_vec().await?).await?;
-            buffer.view_mut(..)?.copy_from_slice(&[2.0]).await?;
-            let mut pinned = PinnedBuffer::<f32>::zeros(1).await?;
-            pinned.write().await?[0] = ops::sum(&buffer)?.await? as f32;
-            pinned.read().await?;
-            Kernel::builder("k").load(stream.device()).await?;
-            Event::timed().await_elapsed_ms(&Event::timed()).await?;
-            pool.lease().await?.ready().await?;
-            stream.device().trim().await
-        })
-    };
+const _: fn(Stream, StreamPool) -> BoxFuture<'static, Result<()>> = |stream, pool| {
+    Box::pin(async move {
+        let mut buffer =
+            Buffer::from_vec(Buffer::from_slice(&[1.0f32]).await?.to_vec().await?).await?;
+        buffer.view_mut(..)?.copy_from_slice(&[2.0]).await?;
+        let mut pinned = PinnedBuffer::<f32>::zeros(1).await?;
+        pinned.write().await?[0] = ops::sum(&buffer)?.await? as f32;
+        pinned.read().await?;
+        Kernel::builder("k").load(stream.device()).await?;
+        Event::timed().await_elapsed_ms(&Event::timed()).await?;
+        pool.lease().await?.ready().await?;
+        stream.device().trim().await
+    })
+};

@@ -90,7 +90,7 @@ pub async fn skips_without_nvrtc() -> bool {
 pub fn skipped(why: &str) {
     use std::io::Write;
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "skipped {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("skipped {test}: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn cpu_stream(index: usize) -> Stream {
