@@ -101,37 +101,63 @@ arithmetic!(i32, i64: {
     Operation::Sum(_) => sum::<Self, i64>(i64::wrapping_add),
 });
 
+/// Compiles `f` twice, and picks the form with the widest vectors that this processor has.
+fn widest(f: impl Fn(&mut [u8], [&[u8]; 3]) + Send + Sync + 'static) -> Loop {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2(f: &impl Fn(&mut [u8], [&[u8]; 3]), to: &mut [u8], from: [&[u8]; 3]) {
+            f(to, from);
+        }
+        // SAFETY: the processor has AVX2.
+        return Box::new(move |to, from| unsafe { with_avx2(&f, to, from) });
+    }
+    Box::new(f)
+}
+
 fn unary<A: Pod, R: Pod>(f: impl Fn(A) -> R + Send + Sync + 'static) -> Loop {
-    Box::new(move |to, [a, ..]| {
-        cast_slice_mut(to).iter_mut().zip(cast_slice(a)).for_each(|(to, &a)| *to = f(a));
-    })
+    widest(
+        #[inline(always)]
+        move |to, [a, ..]| {
+            cast_slice_mut(to).iter_mut().zip(cast_slice(a)).for_each(|(to, &a)| *to = f(a));
+        },
+    )
 }
 
 fn binary<A: Pod, R: Pod>(f: impl Fn(A, A) -> R + Send + Sync + 'static) -> Loop {
-    Box::new(move |to, [a, b, _]| {
-        let operands = cast_slice(a).iter().zip(cast_slice(b));
-        cast_slice_mut(to).iter_mut().zip(operands).for_each(|(to, (&a, &b))| *to = f(a, b));
-    })
+    widest(
+        #[inline(always)]
+        move |to, [a, b, _]| {
+            let operands = cast_slice(a).iter().zip(cast_slice(b));
+            cast_slice_mut(to).iter_mut().zip(operands).for_each(|(to, (&a, &b))| *to = f(a, b));
+        },
+    )
 }
 
 fn select<T: Pod>(f: impl Fn(T) -> T + Send + Sync + 'static) -> Loop {
-    Box::new(move |to, [conditions, yes, no]| {
-        let operands = conditions.iter().zip(cast_slice(yes).iter().zip(cast_slice(no)));
-        for (to, (&condition, (&yes, &no))) in cast_slice_mut(to).iter_mut().zip(operands) {
-            *to = f(if condition != 0 { yes } else { no });
-        }
-    })
+    widest(
+        #[inline(always)]
+        move |to, [conditions, yes, no]| {
+            let operands = conditions.iter().zip(cast_slice(yes).iter().zip(cast_slice(no)));
+            for (to, (&condition, (&yes, &no))) in cast_slice_mut(to).iter_mut().zip(operands) {
+                *to = f(if condition != 0 { yes } else { no });
+            }
+        },
+    )
 }
 
 fn sum<A: Pod, W: Pod + From<A>>(add: impl Fn(W, W) -> W + Send + Sync + 'static) -> Loop {
-    Box::new(move |to, [a, ..]| {
-        // Several running sums, since floats may not be reordered into them for us.
-        let mut sums = [W::zeroed(); 8];
-        let (rows, rest) = cast_slice::<u8, A>(a).as_chunks::<8>();
-        for row in rows {
-            sums.iter_mut().zip(row).for_each(|(sum, &a)| *sum = add(*sum, a.into()));
-        }
-        let total = bytemuck::from_bytes_mut(to);
-        *total = sums.into_iter().chain(rest.iter().map(|&a| a.into())).fold(*total, &add);
-    })
+    widest(
+        #[inline(always)]
+        move |to, [a, ..]| {
+            // Several running sums, since floats may not be reordered into them for us.
+            let mut sums = [W::zeroed(); 8];
+            let (rows, rest) = cast_slice::<u8, A>(a).as_chunks::<8>();
+            for row in rows {
+                sums.iter_mut().zip(row).for_each(|(sum, &a)| *sum = add(*sum, a.into()));
+            }
+            let total = bytemuck::from_bytes_mut(to);
+            *total = sums.into_iter().chain(rest.iter().map(|&a| a.into())).fold(*total, &add);
+        },
+    )
 }

@@ -72,7 +72,7 @@ async fn the_key_covers_source_headers_options_and_architecture() -> Result<()> 
         (kernel(1), sm_80),
         (kernel(1).header("a.h", ""), SM_90),
         (kernel(1).header("a.h", "// b"), SM_90),
-        (kernel(1).option("-DA"), SM_90),
+        (kernel(1).option("-DUNUSED"), SM_90),
     ] {
         assert_eq!(cost(kernel.compile(target)).await, COMPILED);
     }

@@ -273,7 +273,7 @@ async fn a_users_kernel_is_a_node() -> Result<()> {
     let key = |kernel: KernelBuilder| mirrored(&kernel, four).unwrap().key();
     let capturing = |value| mirror().cpu(move |out: &mut [f32]| out.fill(value));
     assert_eq!(key(mirror()), executable.key());
-    assert_ne!(key(mirror().option("-DA")), executable.key());
+    assert_ne!(key(mirror().option("-DUNUSED")), executable.key());
     assert_ne!(key(capturing(1.0)), key(capturing(2.0)));
 
     let mistyped = load(&mirrored(&mirror(), KernelArg::constant(4u64))?, &rig.device).await;

@@ -118,7 +118,8 @@ pub(super) fn cubin(kernel: &str, source: &Source, target: Target) -> Result<Arc
     let compiler = nvrtc::identity()?;
     let compile = || {
         CACHE.lock().stats.compiles += 1;
-        tracing::debug!(kernel, %target, "compile");
+        let _span = tracing::debug_span!("compile", kernel, %target).entered();
+        tracing::debug!("compiling");
         nvrtc::compile(kernel, source, target).map(Arc::<[u8]>::from)
     };
     let Some(key) = key::of(source, target, compiler) else { return compile() };
