@@ -9,10 +9,7 @@ mod guards;
 mod kernel_cache;
 mod kernels;
 mod leases;
-<<<<<<< HEAD
 mod markers;
-=======
->>>>>>> ace32dc (Use AVX2 in programs' loops where the processor has it)
 mod ops;
 mod ordering;
 mod program_results;
