@@ -22,6 +22,8 @@ LISTING = ROOT / "api.txt"
 SIGNATURE = re.compile(r'<section id="([^"]+)" class="([^"]+)">.*?class="code-header">(.*?)</h[34]>', re.S)
 FIELD = re.compile(r'<span id="((?:variant\.\w+\.field|structfield)\.\w+)".*?<code>(.*?)</code>', re.S)
 DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.S)
+# The methods of a `Deref` target are not ours to keep.
+BORROWED = re.compile(r'id="deref-methods.*?id="trait-implementations"', re.S)
 # Auto traits that come and go with private fields, or with the compiler.
 UNPROMISED = re.compile(r"\b(Freeze|UnwindSafe|RefUnwindSafe|UnsafeUnpin|StructuralPartialEq)\b|!(Send|Sync|Unpin)")
 
@@ -33,6 +35,7 @@ def text(markup: str) -> str:
 
 def signatures(page: Path) -> Iterator[str]:
     markup = page.read_text(encoding="utf-8").split('id="blanket-implementations"')[0]
+    markup = BORROWED.sub("", markup)
     for declaration in DECLARATION.findall(markup):
         yield text(declaration).split(" {")[0]
     for anchor, classes, signature in SIGNATURE.findall(markup):

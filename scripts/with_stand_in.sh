@@ -7,6 +7,8 @@ set -eu
 folder=$("$(dirname "$0")/../tests/stand_in/build.sh")
 export LD_LIBRARY_PATH="$folder/all${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 export GPU_FUTURES_DEVICE=cuda:0 GPU_FUTURES_STAND_IN=1
+# What the stand-in compiles is of no use to a real driver.
+export GPU_FUTURES_CACHE="$folder/cache"
 # As on a GPU, loading a kernel waits for every stream, including one that another test holds.
 export RUST_TEST_THREADS=1
 exec "$@"

@@ -12,11 +12,11 @@
 //! ```
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
-use serde_json::{Value, json};
+use miniserde::Serialize;
 
 pub use crate::completion::set_slow_wait_age;
 use crate::device::journal::{self, Entry, Journal, Track, WorkEntry};
@@ -49,16 +49,12 @@ impl Recorder {
 
     /// Stops recording, and writes Chrome's trace format. Work that has not ended well by now is
     /// left out, so await it first. This blocks for as long as the writing takes.
-    pub fn finish(self, writer: impl Write) -> io::Result<()> {
+    pub fn finish(self, mut writer: impl Write) -> io::Result<()> {
         // The drop would end a recording that another thread has begun since.
         std::mem::forget(self);
         let journal = journal::stop().expect("only the recorder stops its journal");
-        let notes = json!({ "truncated": journal.overflowed });
-        let mut writer = BufWriter::new(writer);
-        serde_json::to_writer(
-            &mut writer,
-            &json!({ "traceEvents": events(&journal), "otherData": notes }),
-        )?;
+        let (events, notes) = (events(&journal), Notes { truncated: journal.overflowed });
+        writer.write_all(miniserde::json::to_string(&Trace { events, notes }).as_bytes())?;
         writer.flush()
     }
 }
@@ -115,49 +111,71 @@ fn slices(journal: &Journal) -> BTreeMap<(u64, u64), Slice<'_>> {
     all
 }
 
-fn events(journal: &Journal) -> Vec<Value> {
+#[derive(Serialize)]
+struct Trace {
+    #[serde(rename = "traceEvents")]
+    events: Vec<Event>,
+    #[serde(rename = "otherData")]
+    notes: Notes,
+}
+
+#[derive(Serialize)]
+struct Notes {
+    truncated: bool,
+}
+
+/// One of the format's events, whose fields depend on its phase.
+type Event = BTreeMap<&'static str, Box<dyn Serialize>>;
+
+macro_rules! event {
+    ($($field:ident: $value:expr),* $(,)?) => {
+        Event::from([$((stringify!($field), Box::new($value) as Box<dyn Serialize>)),*])
+    };
+}
+
+fn events(journal: &Journal) -> Vec<Event> {
     let slices = slices(journal);
     let mut tracks = BTreeMap::<_, &Track>::new();
     let mut events = Vec::new();
-    for (&(lane, _), Slice { work, start, duration }) in &slices {
+    for (&(lane, _), &Slice { work, start, duration }) in &slices {
         tracks.insert(lane, &work.track);
-        events.push(json!({
-            "ph": "X", "cat": "device", "name": &*work.name, "pid": DEVICES, "tid": lane,
-            "ts": start, "dur": duration,
-        }));
+        let name = work.name.to_string();
+        events.push(
+            event! { ph: "X", name: name, pid: DEVICES, tid: lane, ts: start, dur: duration },
+        );
     }
     for (id, entry) in journal.entries.iter().enumerate() {
         match entry {
             Entry::Work(_) => {}
             // Asynchronous events, since waits for one stream may overlap.
-            Entry::HostWait { track, start, end } => events.extend([("b", start), ("e", end)].map(|(phase, time)| {
-                json!({
-                    "ph": phase, "cat": "host", "name": format!("wait for {}", track.title), "id": id,
-                    "pid": HOST, "tid": 0, "ts": micros(journal, *time),
-                })
-            })),
+            Entry::HostWait { track, start, end } => {
+                for (phase, time) in [("b", start), ("e", end)] {
+                    events.push(event! {
+                        ph: phase, cat: "host", name: format!("wait for {}", track.title), id: id,
+                        pid: HOST, tid: 0, ts: micros(journal, *time),
+                    });
+                }
+            }
             Entry::StreamWait { from, to } => {
                 let before = slices.range((from.0, 0)..=*from).next_back();
-                let Some((before, after)) = before.zip(slices.range(*to..=(to.0, u64::MAX)).next()) else {
-                    continue;
-                };
+                let after = slices.range(*to..=(to.0, u64::MAX)).next();
+                let Some((before, after)) = before.zip(after) else { continue };
                 // An arrow attaches to the slice that encloses its time.
-                events.extend([("s", before, 0.99), ("f", after, 0.01)].map(|(phase, (key, slice), share)| {
-                    json!({
-                        "ph": phase, "cat": "order", "name": "wait", "id": id, "bp": "e",
-                        "pid": DEVICES, "tid": key.0, "ts": slice.start + slice.duration * share,
-                    })
-                }));
+                for (phase, (key, slice), share) in [("s", before, 0.99), ("f", after, 0.01)] {
+                    events.push(event! {
+                        ph: phase, cat: "order", name: "wait", id: id, bp: "e",
+                        pid: DEVICES, tid: key.0, ts: slice.start + slice.duration * share,
+                    });
+                }
             }
         }
     }
-    let label = |what, pid, tid, name: &str| json!({ "ph": "M", "name": what, "pid": pid, "tid": tid, "args": { "name": name } });
-    events.extend(
-        tracks.into_iter().map(|(lane, track)| label("thread_name", DEVICES, lane, &track.title)),
-    );
-    events.extend(
-        [(DEVICES, "streams"), (HOST, "host")]
-            .map(|(pid, name)| label("process_name", pid, 0, name)),
-    );
+    let mut label = |what: &'static str, pid: u32, tid: u64, name: &str| {
+        let args = event! { name: name.to_owned() };
+        events.push(event! { ph: "M", name: what, pid: pid, tid: tid, args: args });
+    };
+    tracks.into_iter().for_each(|(lane, track)| label("thread_name", DEVICES, lane, &track.title));
+    label("process_name", DEVICES, 0, "streams");
+    label("process_name", HOST, 0, "host");
     events
 }

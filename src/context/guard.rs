@@ -52,7 +52,7 @@ impl fmt::Debug for Entry {
     }
 }
 
-/// Makes a stream and its device current until it is dropped.
+/// Makes a stream and its device current until it is dropped. [`Stream::enter`] gives one.
 ///
 /// Like all guards it is `Send`, may be held across `.await`, is never seen by another tokio task,
 /// and may be dropped in any order. Branches of one task that have no [scope](Stream::scope) of
@@ -70,11 +70,6 @@ impl Stream {
 }
 
 impl StreamGuard {
-    /// The same as [`Stream::enter`].
-    pub fn new(stream: &Stream) -> Self {
-        stream.enter()
-    }
-
     /// Undoes this guard's choice, and makes `stream` and its device current instead.
     pub fn reset_stream(&mut self, stream: &Stream) {
         self.0.reset(Choice::Both(stream.clone()));

@@ -9,7 +9,7 @@ use crate::compiler::{self, Source};
 use crate::control::text;
 
 /// Starts one of our cubins. The length of a shared object follows, and then its bytes.
-const MAGIC: &[u8] = b"\x7fELFhost";
+const MAGIC: &[u8] = b"\x7fHOSTBIN";
 /// Starts our PTX, which only names a shared object.
 const OBJECT: &str = "// Stand-in object: ";
 

@@ -66,7 +66,7 @@ fn everywhere<F: Future<Output = Grid> + Send + 'static>(test: fn(Grid) -> F) {
 #[test]
 fn a_stream_guard_sets_reports_and_resets() {
     everywhere(|grid| async {
-        let mut guard = StreamGuard::new(&grid.0[1][2]);
+        let mut guard = grid.0[1][2].enter();
         for (d, s, streams) in [
             (1, 2, [0, 2, 0]),
             (1, 3, [0, 3, 0]),

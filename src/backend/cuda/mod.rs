@@ -231,6 +231,8 @@ unsafe impl Backend for &'static Gpu {
         let (gpu, modules) = (*self, std::mem::take(&mut *self.retired.lock()));
         Box::new(move || {
             let _entered = gpu.context.enter()?;
+            let events = std::mem::take(&mut *gpu.spare_events.lock());
+            drop(events);
             unload(modules)?;
             // SAFETY: the stream is live. The pool sees frees only once they are waited for.
             unsafe { cu!(cuStreamSynchronize(gpu.janitor.0)) }?;
