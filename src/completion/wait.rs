@@ -21,8 +21,8 @@ const CLAIM: Duration = Duration::from_micros(100);
 static HAS_CORES: LazyLock<bool> =
     LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
 
-/// A timeline's address and a place on it.
-type Spinner = (usize, u64);
+/// Tells waits apart: a timeline's address, and when the wait began.
+type Spinner = (usize, Option<Instant>);
 
 thread_local! {
     /// The one wait that may spin on this thread, and when its claim lapses.
@@ -143,14 +143,15 @@ impl Wait {
     }
 
     fn spinner(&self) -> Spinner {
-        (Arc::as_ptr(&self.place.timeline).addr(), self.place.number)
+        (Arc::as_ptr(&self.place.timeline).addr(), self.since)
     }
 
     fn finish(&mut self) {
+        let spinner = self.spinner();
         let Some(since) = self.since.take() else { return };
         self.place.timeline.waited(since);
         let woken = self.key.take().and_then(|key| self.place.timeline.deregister(key));
-        if CLAIMED.get().is_some_and(|(who, _)| who == self.spinner()) {
+        if CLAIMED.get().is_some_and(|(who, _)| who == spinner) {
             CLAIMED.set(None);
         }
         if self.led && self.mode == WaitMode::Adaptive {

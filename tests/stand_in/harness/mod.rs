@@ -103,10 +103,9 @@ pub fn rerun(libraries: Libraries, case: usize) -> Option<(ExitStatus, String)> 
     let path = env::join_paths(library_path(libraries, built, scratch.path())).unwrap();
     let mut log = tempfile::tempfile().unwrap();
     let mut command = this_test();
-    command
-        .env(CASE, case.to_string()) // A hit on disk would hide the compiles that tests count.
-        .env("GPU_FUTURES_CACHE", "off")
-        .env("LD_LIBRARY_PATH", path);
+    command.env(CASE, case.to_string()).env("LD_LIBRARY_PATH", path);
+    // A hit on disk would hide the compiles that tests count.
+    command.env("GPU_FUTURES_CACHE", "off");
     command.env("GPU_FUTURES_STAND_IN", "1").env_remove("GPU_FUTURES_DEVICE");
     command.env_remove("CUDA_VISIBLE_DEVICES");
     command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
