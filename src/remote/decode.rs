@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::memory::Table;
 use super::offer::Offered;
-use super::session::{Refusal, breach};
+use super::visit::{Refusal, breach};
 use crate::backend::remote::wire::{self, Kind, Operand, Value};
 use crate::backend::remote::work::ELEMENTS;
 use crate::backend::{
@@ -35,7 +35,7 @@ pub(super) fn submit(
     };
     work.check().map_err(|error| Refusal::Breach(error.to_string()))?;
     // SAFETY: `operands` has checked the regions and listed their uses, `check` that they agree,
-    // and only this session has its allocations.
+    // and only this visit has its allocations.
     unsafe { stream.submit(&work, &list.uses) }?;
     Ok(())
 }
@@ -94,7 +94,7 @@ fn launch(
         .unwrap_or_else(Err)
         .map_err(|reason| Error::Arguments { kernel: kernel.name().to_owned(), reason })?;
     // SAFETY: the promise made for `check`; `operands` has checked the regions, and only this
-    // session has its allocations.
+    // visit has its allocations.
     unsafe { kernel.launch_list(stream, config, list) }?;
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use super::decode;
-use super::session::{Refusal, breach};
+use super::visit::{Refusal, breach};
 use crate::backend::remote::wire::{self, MIN_CHARGE};
 use crate::backend::{ElementType, Region, Scalar, Work};
 use crate::completion::Place;

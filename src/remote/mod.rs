@@ -23,7 +23,7 @@ mod offer;
 mod reporter;
 mod server;
 mod service;
-mod session;
+mod visit;
 
 use std::time::Duration;
 

@@ -52,7 +52,7 @@ impl AsRef<[u8]> for Landed {
     }
 }
 
-/// Turns a session's events into times. It holds a recent event, and that event's time.
+/// Turns a visit's events into times. It holds a recent event, and that event's time.
 #[derive(Default)]
 pub(super) struct Clock(Mutex<Option<(Event, f64)>>);
 

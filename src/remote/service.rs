@@ -1,4 +1,4 @@
-//! The gRPC service, which decides who gets a session.
+//! The gRPC service, which decides who gets a visit.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use tonic_prost::ProstCodec;
 use tracing::Instrument;
 
 use super::offer::{Offer, Seat, Usage};
-use super::session;
+use super::visit;
 use crate::backend::remote::version_mismatch;
 use crate::backend::remote::wire::{self, Batch, Reply};
 
@@ -75,8 +75,8 @@ impl StreamingService<Batch> for Service {
         ready(seat.map(|seat| {
             let (replies, mut receiver) = mpsc::channel(BACKLOG);
             let (offer, stopped) = (Arc::clone(&self.offer), self.stopped.clone());
-            let session = session::run(offer, seat, request.into_inner(), replies, stopped);
-            tokio::spawn(session.instrument(span));
+            let visit = visit::run(offer, seat, request.into_inner(), replies, stopped);
+            tokio::spawn(visit.instrument(span));
             Response::new(futures::stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed())
         }))
     }

@@ -46,7 +46,7 @@ fn upload(offset: u64, len: usize) -> Action {
 }
 
 #[tokio::test]
-async fn each_breach_ends_the_session_and_is_named() {
+async fn each_breach_ends_the_visit_and_is_named() {
     use Value::{Read, Write};
 
     let builder = Turnstile::server(&cpu()).await.1.memory_limit(MIB).stream_limit(1);
@@ -245,11 +245,11 @@ async fn generated_requests_harm_no_one_else() {
     for round in 0..600 {
         let raw = Raw::connect(server.address(), wire::VERSION).await.unwrap();
         raw.requests.unbounded_send(mangler.message()).unwrap();
-        // Closing the stream waits for its work, and the empty command then ends the session.
+        // Closing the stream waits for its work, and the empty command then ends the visit.
         let last = vec![command(0, Action::Close(())), Command { id: 0, action: None }];
         let _ =
             raw.requests.unbounded_send(Verbatim(Batch { commands: last }.encode_to_vec().into()));
-        // A session that panicked would end without a status.
+        // A visit that panicked would end without a status.
         let status = raw.end().await.expect_err(&format!("round {round}"));
         *if status.message().contains("is empty") { &mut accepted } else { &mut refused } += 1;
     }

@@ -1,6 +1,6 @@
 //! One client, from its welcome until all that it held is freed.
 //!
-//! A client that keeps to its limits never makes its session wait for a stream. One that does not
+//! A client that keeps to its limits never makes its visit wait for a stream. One that does not
 //! is simply read no faster than its work ends.
 
 use std::collections::HashMap;
@@ -26,7 +26,7 @@ use crate::stream::Stream;
 
 /// Why a command was not carried out.
 pub(super) enum Refusal {
-    /// No correct client sends it. This ends the session.
+    /// No correct client sends it. This ends the visit.
     Breach(String),
     /// The device or a kernel's check would not have it. For a step, this faults its stream.
     Failure(Error),
@@ -69,7 +69,7 @@ impl Drop for Open {
     }
 }
 
-struct Session {
+struct Visit {
     offer: Arc<Offer>,
     streams: HashMap<u32, Open>,
     memory: Table,
@@ -91,20 +91,20 @@ pub(super) async fn run(
         Err(error) => return drop(replies.send(Err(Refusal::from(error).into())).await),
     };
     let (streams, clock) = Default::default();
-    let mut session = Session { offer, streams, memory, clock, replies: replies.clone(), seat };
+    let mut visit = Visit { offer, streams, memory, clock, replies: replies.clone(), seat };
     let ended = tokio::select! {
-        ended = session.serve(batches) => ended,
+        ended = visit.serve(batches) => ended,
         () = replies.closed() => Ok(()),
         _ = stopped.changed() => Err(Status::unavailable("the server has stopped")),
     };
     tracing::info!(?ended, "disconnected");
-    let timeout = session.offer.timeout;
+    let timeout = visit.offer.timeout;
     let goodbye = async move {
         if let Err(status) = ended {
             let _ = replies.send_timeout(Err(status), timeout).await;
         }
     };
-    tokio::join!(session.end(), goodbye);
+    tokio::join!(visit.end(), goodbye);
 }
 
 /// On CUDA a stream beyond the pool stalls the thread that creates it.
@@ -113,7 +113,7 @@ async fn new_stream(offer: &Offer, priority: Priority) -> Result<Stream> {
     offload::run(move || builder.build()).await
 }
 
-impl Session {
+impl Visit {
     async fn serve(&mut self, mut batches: Streaming<Batch>) -> Result<(), Status> {
         let keeps_time = Event::timed().record_on(&self.memory.cleaner).is_ok();
         let welcome = Some(Box::new(self.offer.welcome(keeps_time)));
@@ -171,7 +171,7 @@ impl Session {
         let Some(open) = self.streams.get_mut(&id) else {
             return breach!("there is no stream {id}");
         };
-        // The reporter stops only with the connection, whose end the session is about to see.
+        // The reporter stops only with the connection, whose end the visit is about to see.
         let Ok(slot) = open.steps.reserve().await else { return Ok(()) };
         let (stream, memory) = (&open.stream, &self.memory);
         // It may need zeroing, and a full queue would block.
@@ -235,7 +235,7 @@ impl Open {
         // SAFETY: the block is idle, and nobody else has it.
         unsafe { from.slice_mut::<u8>() }.copy_from_slice(&data);
         let uses = [written, Use { allocation: &block, writes: false }];
-        // SAFETY: both are that many bytes, and only this session has their allocations.
+        // SAFETY: both are that many bytes, and only this visit has their allocations.
         unsafe { self.stream.submit(&Work::Copy { to, from }, &uses) }?;
         Ok(Step::Upload { _room })
     }
@@ -248,7 +248,7 @@ impl Open {
         let (from, read) = table.resolve(&from, false)?;
         let to = block.region(ElementType::U8, 0, from.len);
         let uses = [Use { allocation: &block, writes: true }, read];
-        // SAFETY: both are that many bytes, and only this session has their allocations.
+        // SAFETY: both are that many bytes, and only this visit has their allocations.
         unsafe { self.stream.submit(&Work::Copy { to, from }, &uses) }?;
         Ok(Step::Download(Staged { block, len: from.len, _room }))
     }
