@@ -7,6 +7,8 @@ mod policy;
 mod policy_tests;
 mod reactor;
 mod sync;
+#[cfg(test)]
+mod tests;
 mod timeline;
 mod wait;
 mod watchdog;

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Error, PinnedBuffer, Stream};
 
-use crate::support::{Rig, eventually, isolated, poll_once};
+use crate::support::{Rig, cpu_stream, eventually, isolated, poll_once};
 
 const MIB: usize = 1 << 20;
 
@@ -213,10 +213,60 @@ async fn many_streams_far_ahead_each_reuse_their_own_block() {
     if !isolated() {
         return;
     }
-    let streams = [(); 100].map(|()| crate::support::cpu_stream(1));
+    let streams = [(); 100].map(|()| cpu_stream(1));
     let _gates = streams.each_ref().map(|stream| Gate::hold(stream).unwrap());
     for stream in streams.iter().cycle().take(1000) {
         stream.in_scope(|| Buffer::<u8>::zeros(1024)).unwrap();
     }
     assert_eq!(streams[0].device().memory_stats().reserved, 100 * 1024);
+}
+
+#[tokio::test]
+async fn memory_that_is_freed_to_make_room_waits_for_its_readers() {
+    let rig = Rig::new().await;
+    if !isolated() {
+        return;
+    }
+    let [own, reader] = rig.streams();
+    let _guard = own.enter();
+    rig.device.set_memory_limit(4 * MIB);
+    let (source, mut copy) = (Buffer::full(MIB, 1u8).unwrap(), Buffer::zeros(MIB).unwrap());
+    let gate = Gate::hold(&reader).unwrap();
+    reader.in_scope(|| copy.copy_from(&source)).unwrap();
+    drop(source);
+    let _large = Buffer::full(3 * MIB, 2u8).unwrap();
+    // It only gives a stream that fails to wait the time to show it.
+    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    assert_eq!(own.query(), Ok(false));
+    gate.open();
+    assert!(copy.to_vec().await.unwrap() == [1; MIB]);
+}
+
+#[tokio::test]
+async fn reused_memory_waits_for_its_old_readers_without_taking_their_fault() {
+    if !isolated() {
+        return;
+    }
+    for faults in [false, true] {
+        let (own, reader) = (cpu_stream(0), cpu_stream(0));
+        let mut copies = [(); 4].map(|()| own.in_scope(|| Buffer::zeros(MIB)).unwrap());
+        let gate = Gate::hold(&reader).unwrap();
+        if faults {
+            gpu_futures::testing::fault(&reader).unwrap();
+        }
+        for (copy, value) in copies.iter_mut().zip(1u8..) {
+            let source = own.in_scope(|| Buffer::full(MIB, value)).unwrap();
+            reader.in_scope(|| copy.copy_from(&source)).unwrap();
+        }
+        // It only gives a stream that fails to wait the time to show it.
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        assert_eq!(own.query(), Ok(false), "the fourth source has the memory of the first");
+        gate.open();
+        assert_eq!(own.completed().await, Ok(()));
+        if !faults {
+            assert!(own.scope(copies[0].to_vec()).await.unwrap() == [1; MIB]);
+        }
+        drop(copies);
+        own.device().trim().await.unwrap();
+    }
 }

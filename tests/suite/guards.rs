@@ -161,6 +161,8 @@ fn guards_drop_in_any_order_on_any_thread_and_in_a_panic() {
 fn setters_return_what_was_and_end_with_their_guard() {
     everywhere(|grid| async {
         let _guard = grid.0[0][1].enter();
+        grid.0[2][2].in_scope(|| set_stream(&grid.0[0][3])).unwrap();
+        grid.expect(0, [1, 0, 0]).await;
         assert_eq!(set_stream(&grid.0[1][2]), Ok(grid.0[0][1].clone()));
         grid.expect(1, [1, 2, 0]).await;
         assert_eq!(set_device(&grid.device(2)), Ok(grid.device(1)));
