@@ -47,12 +47,15 @@ async fn a_fault_spreads_along_waits_and_buffers() {
     fault(&source).unwrap();
     near.wait_stream(&source).unwrap();
     far.wait_stream(&near).unwrap();
+    let (ran, answer) = tokio::sync::oneshot::channel();
+    near.launch_host(|| ran.send(()).unwrap()).unwrap();
     let tainted = far.in_scope(|| Buffer::full(4, 1u8)).unwrap();
     gate.open();
 
     assert_fault(far.completed().await, "injected");
     assert_fault(near.completed().await, "injected");
     assert_fault(reader.scope(tainted.to_vec()).await, "injected");
+    assert!(answer.await.is_err(), "a host function behind a fault is dropped");
     drop(tainted);
     let reused = bystander.scope(async { Buffer::full(4, 2u8)?.to_vec().await });
     assert_eq!(reused.await, Ok(vec![2; 4]));
