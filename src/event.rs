@@ -199,7 +199,7 @@ impl Interval {
             return Err(Error::NotReady);
         }
         let inner = self.device.inner();
-        inner.roster.note(inner.backend.elapsed_ms(start, end))
+        inner.roster.note(inner.roster.backend.elapsed_ms(start, end))
     }
 }
 

@@ -115,7 +115,7 @@ impl Replay {
         let (inner, nodes) = (device.inner(), Arc::<[_]>::from(nodes));
         let native = match nodes.is_empty() {
             true => None,
-            false => inner.roster.note(inner.backend.graph(&nodes))?,
+            false => inner.roster.note(inner.roster.backend.graph(&nodes))?,
         };
         Ok(Self { native, nodes })
     }

@@ -3,6 +3,7 @@
 //! tokio's blocking pool will not do, since the crate works without a runtime and outlives them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -28,6 +29,13 @@ pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) {
     let mut pool = POOL.lock();
     pool.jobs.push_back(Box::new(job));
     summon(pool);
+}
+
+/// Lets go of `handle`. If it was the last, the value's destructor runs on another thread.
+pub(crate) fn drop_if_last<T: Send + 'static>(handle: Option<Arc<T>>) {
+    if let Some(last) = handle.and_then(Arc::into_inner) {
+        spawn(|| drop(last));
+    }
 }
 
 /// Starts `job` on another thread now, and returns its result.

@@ -285,7 +285,7 @@ impl StreamBuilder {
     pub fn build(&self) -> Result<Stream> {
         let inner = self.device.inner();
         let options = QueueOptions { priority: self.settings.priority, is_default: false };
-        let queue = |progress| inner.backend.queue(options, progress);
+        let queue = |progress| inner.roster.backend.queue(options, progress);
         Ok(Stream::from_lane(&self.device, Lane::new(&inner.roster, self.settings.clone(), queue)?))
     }
 }

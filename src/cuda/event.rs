@@ -153,9 +153,7 @@ struct LastAside<T: Send + Sync + 'static>(Option<Arc<T>>);
 
 impl<T: Send + Sync> Drop for LastAside<T> {
     fn drop(&mut self) {
-        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
-            offload::spawn(|| drop(last));
-        }
+        offload::drop_if_last(self.0.take());
     }
 }
 

@@ -44,7 +44,6 @@ pub(crate) struct Inner {
     pub(crate) default_lane: Arc<Lane>,
     pub(crate) memory: Pool,
     pub(crate) pinned: Pool,
-    pub(crate) backend: Arc<dyn Backend>,
 }
 
 impl Deref for Handle {
@@ -66,7 +65,7 @@ impl Inner {
         let default_lane =
             Lane::new(&roster, settings, |progress| backend.queue(options, progress))?;
         let (memory, pinned) = (Pool::device(backend.capacity()), Pool::pinned());
-        Ok(Self { roster, default_lane, memory, pinned, backend })
+        Ok(Self { roster, default_lane, memory, pinned })
     }
 }
 
@@ -96,7 +95,7 @@ impl Device {
     }
 
     pub(crate) fn backend<B: Backend>(&self) -> Option<&B> {
-        (&*self.0.backend as &dyn Any).downcast_ref()
+        (&*self.0.roster.backend as &dyn Any).downcast_ref()
     }
 
     /// Refuses `what`, which is on `other`, unless that is this device.
@@ -115,7 +114,7 @@ impl Device {
     /// [`Error::Unsupported`] if the device takes no code.
     pub fn target(&self) -> Result<Target> {
         let none = || Error::unsupported(format!("compiled code: {self} has no target"));
-        self.0.backend.target().ok_or_else(none)
+        self.0.roster.backend.target().ok_or_else(none)
     }
 
     /// The end of the work queued so far on all of this device's streams that the crate knows,
@@ -180,7 +179,7 @@ impl Device {
     ///
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn trim(&self) -> Result<()> {
-        let (device, finish) = (self.clone(), self.0.backend.trim());
+        let (device, finish) = (self.clone(), self.0.roster.backend.trim());
         let mut pending = self.0.memory.pending_uses();
         pending.extend(self.0.pinned.pending_uses());
         pending.extend(self.0.roster.lanes().iter().map(|lane| lane.last()));

@@ -35,7 +35,7 @@ pub(super) fn load(device: &Device, name: &str, image: &[u8]) -> Result<(Functio
     let function = match &mut *lease.lock() {
         Some(function) => function.clone(),
         vacant => {
-            let function = inner.roster.note(inner.backend.load(name, Code::Cuda(image)))?;
+            let function = inner.roster.note(inner.roster.backend.load(name, Code::Cuda(image)))?;
             cache::count_load();
             vacant.insert(function).clone()
         }

@@ -158,7 +158,7 @@ impl Allocation {
                 None => match grow(pool, lane, bytes, false) {
                     // The system may have less than our limit allows, and our spare blocks are in the way.
                     Err(Error::OutOfMemory { .. })
-                        if bytes <= stream.device().inner().backend.capacity() =>
+                        if bytes <= stream.device().inner().roster.backend.capacity() =>
                     {
                         grow(pool, lane, bytes, true)
                     }
@@ -192,7 +192,7 @@ impl Allocation {
                     pool.vacate(bytes, None, false)
                 })?;
                 let inner = device.inner();
-                let memory = inner.roster.note(inner.backend.alloc_pinned(vacancy.size))?;
+                let memory = inner.roster.note(inner.roster.backend.alloc_pinned(vacancy.size))?;
                 Ok(vacancy.fill(memory, home))
             }
         })

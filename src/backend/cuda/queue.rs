@@ -300,11 +300,7 @@ impl Drop for CudaQueue {
             Origin::Pooled(priority) => self.gpu.streams.put(self.raw, priority, wrapper),
             Origin::PerThread(_) => self.gpu.streams.put(self.raw, Priority::Normal, wrapper),
             // This may be the reactor, which must not run cudarc's destructor.
-            Origin::Foreign => {
-                if let Some(last) = wrapper.and_then(Arc::into_inner) {
-                    offload::spawn(|| drop(last));
-                }
-            }
+            Origin::Foreign => offload::drop_if_last(wrapper),
         }
     }
 }
