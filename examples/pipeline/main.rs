@@ -108,6 +108,11 @@ async fn main() -> Result<()> {
     let path = options.file.map_or_else(std::env::current_exe, Ok)?;
     let cannot_count = || format!("cannot count {}", path.display());
     let file = File::open(&path).with_context(cannot_count)?;
+    if let Some(timeline) = &options.timeline {
+        // A file that does not exist yet is not the input.
+        let is_input = same_file::is_same_file(&path, timeline).unwrap_or(false);
+        ensure!(!is_input, "the timeline would overwrite {}; name another file", path.display());
+    }
     let source = Arc::new(Mutex::new(Source { file, expected: [0; 256] }));
 
     let device = Device::best()?;

@@ -18,6 +18,7 @@
 
 mod client;
 mod decode;
+mod listener;
 mod memory;
 mod offer;
 mod reporter;

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
 
+use super::listener::Listener;
 use super::offer::{Offer, Offered, Usage};
 use super::service::Service;
 use super::{Secret, TIMEOUT, Token, check_timeout};
@@ -92,7 +93,8 @@ impl ServerBuilder {
     }
 
     /// Sets how long a client may be silent before it is disconnected. An idle client is not
-    /// silent. The default is 10 seconds.
+    /// silent. A connection that has not become a client by then is closed too. The default is 10
+    /// seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.offer.timeout = timeout;
         self
@@ -182,6 +184,7 @@ impl ServerBuilder {
         let (usage, (running, mut stopped)) = (Arc::default(), watch::channel(()));
         let service = Service::new(self.offer.clone(), Arc::clone(&usage), stopped.clone());
         let stop = async move { _ = stopped.changed().await };
+        let incoming = Listener::new(incoming, timeout).connections();
         runtime.spawn(transport.serve_with_incoming_shutdown(service, incoming, stop));
         tracing::info!(%address, device = %self.offer.device, "serving");
         Ok(Server { address, usage, _running: running })

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use futures::StreamExt;
 use futures::future::{BoxFuture, Ready, ready};
 use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::{mpsc, watch};
@@ -14,10 +14,12 @@ use tonic::body::Body;
 use tonic::codegen::http;
 use tonic::metadata::MetadataMap;
 use tonic::server::{Grpc, StreamingService};
+use tonic::transport::server::TlsConnectInfo;
 use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
 use tracing::Instrument;
 
+use super::listener::Peer;
 use super::offer::{Offer, Seat, Usage};
 use super::visit;
 use crate::backend::remote::version_mismatch;
@@ -69,14 +71,18 @@ impl StreamingService<Batch> for Service {
     type Future = Ready<Result<Response<Self::ResponseStream>, Status>>;
 
     fn call(&mut self, request: Request<Streaming<Batch>>) -> Self::Future {
-        let span = tracing::info_span!("client", address = ?request.remote_addr());
+        let secured = || request.extensions().get().map(TlsConnectInfo::get_ref);
+        let peer = request.extensions().get::<Arc<Peer>>().or_else(secured).cloned();
+        let address = peer.as_ref().and_then(|peer| peer.address);
+        let span = tracing::info_span!("client", ?address);
         let seat = self.admit(request.metadata());
         let seat = seat.inspect_err(|status| tracing::info!(parent: &span, %status, "turned away"));
         ready(seat.map(|seat| {
             let (replies, mut receiver) = mpsc::channel(BACKLOG);
             let (offer, stopped) = (Arc::clone(&self.offer), self.stopped.clone());
             let visit = visit::run(offer, seat, request.into_inner(), replies, stopped);
-            tokio::spawn(visit.instrument(span));
+            let admission = peer.map(Peer::admit);
+            tokio::spawn(visit.instrument(span).map(|()| drop(admission)));
             Response::new(futures::stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed())
         }))
     }

@@ -7,6 +7,7 @@ mod device;
 mod failures;
 mod limits;
 mod rig;
+mod strangers;
 #[allow(dead_code, reason = "it is the main suite's")]
 #[path = "../suite/support.rs"]
 mod support;

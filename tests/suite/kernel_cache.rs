@@ -162,8 +162,10 @@ async fn the_folder_can_be_moved_bounded_unwritable_or_off() -> Result<()> {
 
 #[test]
 fn the_environment_can_switch_the_disk_off() {
-    if isolated_with(&[("GPU_FUTURES_CACHE", "off")]) {
-        assert_eq!(kernel_cache::directory(), None);
+    for spelling in ["off", "off ", " OFF\r\n"] {
+        if isolated_with(&[("GPU_FUTURES_CACHE", spelling)]) {
+            assert_eq!(kernel_cache::directory(), None);
+        }
     }
 }
 

@@ -47,7 +47,9 @@ pub struct Stats {
 }
 
 fn default_directory() -> Option<PathBuf> {
-    match std::env::var_os("GPU_FUTURES_CACHE").filter(|value| !value.is_empty()) {
+    let value = std::env::var_os("GPU_FUTURES_CACHE");
+    let value = value.map(|value| value.to_str().map_or(value.clone(), |text| text.trim().into()));
+    match value.filter(|value| !value.is_empty()) {
         Some(value) if value.eq_ignore_ascii_case("off") => None,
         Some(value) => Some(absolute(value.into())),
         None => Some(dirs::cache_dir()?.join("gpu-futures")),
