@@ -59,10 +59,11 @@ pub enum Error {
         message: String,
     },
 
-    /// Work failed on this stream, or on a stream that it waited for.
-    #[error("the stream has faulted and its later work is void; use a new stream: {message}")]
+    /// Work failed on this stream, on a stream that it waited for, or before it could write a
+    /// buffer that this stream read. See [`Stream::clear_fault`](crate::Stream::clear_fault).
+    #[error("the stream has faulted, and its later work is void until `clear_fault`: {message}")]
     Fault {
-        /// The message of the kernel's panic.
+        /// The stream and the kernel where the fault began, and the way that it took from there.
         message: String,
     },
 
@@ -274,7 +275,8 @@ fn panic_message(payload: Box<dyn Any + Send>) -> String {
     if let Some(message) = payload.downcast_ref::<&str>() {
         return (*message).to_owned();
     }
-    // The destructor of an unknown payload may panic in turn.
-    let _ = catch_panic(|| drop(payload));
+    // The destructor of an unknown payload may panic in turn, and so may that of its payload.
+    let dropped = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(payload)));
+    std::mem::forget(dropped);
     "a panic without a message".to_owned()
 }

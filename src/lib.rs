@@ -41,6 +41,7 @@ mod device;
 mod element;
 mod error;
 mod event;
+mod fork;
 mod graph;
 mod kernel;
 mod memory;

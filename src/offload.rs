@@ -1,7 +1,9 @@
 //! Threads for whatever may block: CPU streams, host functions, compilers and users' destructors.
 //!
 //! tokio's blocking pool will not do, since the crate works without a runtime and outlives them.
+//! There are three pools, so that a job never queues behind one that is waiting for it.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread;
@@ -11,24 +13,37 @@ use futures::channel::oneshot;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Error, Result, catch_panic};
+use crate::fork;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Pool {
-    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
-    /// A thread is on its way to `jobs`. Only one is called at a time, and it calls the next if
-    /// jobs remain: a burst of short jobs needs few threads, yet none waits behind a blocked one.
-    summoned: bool,
+/// Users' code, which may wait for anything.
+pub(crate) static USER: Pool = Pool::new("gpu-helper", 256);
+/// The crate's own jobs. The driver may stall them until a host function has ended.
+static OWN: Pool = Pool::new("gpu-helper", 64);
+/// The news of drivers' callbacks. These jobs end stalls, so they make no driver call.
+pub(crate) static CALLBACKS: Pool = Pool::new("gpu-callback", 8);
+
+thread_local!(static MAY_BLOCK: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is the crate's, so that blocking it holds up no executor.
+pub(crate) fn may_block() -> bool {
+    MAY_BLOCK.get()
 }
 
-static POOL: Mutex<Pool> = Mutex::new(Pool { jobs: VecDeque::new(), summoned: false });
-static IDLE: Condvar = Condvar::new();
+/// Starts a thread of the crate's.
+pub(crate) fn start_thread(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    fork::watch();
+    let thread = thread::Builder::new().name(name.to_owned()).spawn(|| {
+        MAY_BLOCK.set(true);
+        run();
+    });
+    thread.map(drop)
+}
 
-/// Runs `job` on another thread.
+/// Runs one of the crate's own jobs on another thread.
 pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) {
-    let mut pool = POOL.lock();
-    pool.jobs.push_back(Box::new(job));
-    summon(pool);
+    OWN.spawn(job);
 }
 
 /// Lets go of `handle`. If it was the last, the value's destructor runs on another thread.
@@ -51,37 +66,80 @@ where
 }
 
 /// The result of a job, which drops its sender only if it panics.
-pub(crate) async fn received<T>(receiver: oneshot::Receiver<Result<T>>) -> Result<T> {
-    receiver.await.map_err(|_| Error::HostPanic { message: "on a helper thread".to_owned() })?
+pub(crate) async fn received<T>(mut receiver: oneshot::Receiver<Result<T>>) -> Result<T> {
+    let panicked = |_| Error::HostPanic { message: "on a helper thread".to_owned() };
+    std::future::poll_fn(|cx| {
+        fork::check()?;
+        std::pin::Pin::new(&mut receiver).poll(cx).map(|answer| answer.map_err(panicked)?)
+    })
+    .await
 }
 
-fn summon(mut pool: MutexGuard<'_, Pool>) {
-    if pool.summoned || pool.jobs.is_empty() {
-        return;
-    }
-    pool.summoned = true;
-    if IDLE.notify_one() {
-        return;
-    }
-    drop(pool);
-    if let Err(error) = thread::Builder::new().name("gpu-helper".to_owned()).spawn(work) {
-        tracing::error!(%error, "cannot start a thread; jobs wait for a running one");
-        POOL.lock().summoned = false;
-    }
+/// Threads that are started as jobs need them. Once all are busy, jobs wait in line.
+pub(crate) struct Pool {
+    name: &'static str,
+    most_threads: usize,
+    state: Mutex<State>,
+    idle: Condvar,
 }
 
-fn work() {
-    let mut pool = POOL.lock();
-    pool.summoned = false;
-    loop {
-        if let Some(job) = pool.jobs.pop_front() {
-            summon(pool);
-            let _ = catch_panic(job);
-            pool = POOL.lock();
-        } else if !IDLE.wait_for(&mut pool, IDLE_TIMEOUT).timed_out() {
-            pool.summoned = false;
-        } else if pool.jobs.is_empty() {
+struct State {
+    jobs: VecDeque<Box<dyn FnOnce() + Send>>,
+    threads: usize,
+    /// A thread is on its way to `jobs`. Only one is called at a time, and it calls the next if
+    /// jobs remain: a burst of short jobs needs few threads, yet none waits behind a blocked one.
+    summoned: bool,
+}
+
+impl Pool {
+    const fn new(name: &'static str, most_threads: usize) -> Self {
+        let state = Mutex::new(State { jobs: VecDeque::new(), threads: 0, summoned: false });
+        Self { name, most_threads, state, idle: Condvar::new() }
+    }
+
+    pub(crate) fn spawn(&'static self, job: impl FnOnce() + Send + 'static) {
+        if fork::is_child() {
+            return std::mem::forget(job);
+        }
+        let mut state = self.state.lock();
+        state.jobs.push_back(Box::new(job));
+        self.summon(state);
+    }
+
+    fn summon(&'static self, mut state: MutexGuard<'_, State>) {
+        if state.summoned || state.jobs.is_empty() {
             return;
+        }
+        state.summoned = self.idle.notify_one();
+        if state.summoned || state.threads == self.most_threads {
+            return;
+        }
+        state.summoned = true;
+        state.threads += 1;
+        drop(state);
+        if let Err(error) = start_thread(self.name, || self.work()) {
+            let mut state = self.state.lock();
+            state.summoned = false;
+            state.threads -= 1;
+            drop(state);
+            tracing::error!(%error, "cannot start a thread; jobs wait for a running one");
+        }
+    }
+
+    fn work(&'static self) {
+        let mut state = self.state.lock();
+        state.summoned = false;
+        loop {
+            if let Some(job) = state.jobs.pop_front() {
+                self.summon(state);
+                let _ = catch_panic(job);
+                state = self.state.lock();
+            } else if !self.idle.wait_for(&mut state, IDLE_TIMEOUT).timed_out() {
+                state.summoned = false;
+            } else if state.jobs.is_empty() {
+                state.threads -= 1;
+                return;
+            }
         }
     }
 }

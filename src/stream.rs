@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 
 use crate::backend::{HostFn, Priority, QueueOptions};
 use crate::completion::{Completion, Place, WaitMode};
-use crate::device::lane::{Faults, Lane, Settings};
+use crate::device::lane::{Lane, Settings};
+use crate::device::submission::Reason;
 use crate::device::{Device, capture};
 use crate::error::{Error, Result, catch_panic};
 use crate::offload;
@@ -125,7 +126,35 @@ impl Stream {
 
     pub(crate) fn wait_place(&self, place: &Place) -> Result<()> {
         let lane = self.lane();
-        capture::wait(lane, place).unwrap_or_else(|| lane.begin()?.wait(place, Faults::Inherit))
+        capture::wait(lane, place).unwrap_or_else(|| lane.begin()?.wait(place, Reason::Wait))
+    }
+
+    /// Lets the work that is queued from now on run, even if earlier work has failed or is yet to.
+    /// The caller does not wait.
+    ///
+    /// Earlier completions stay failed, and so does reading a buffer that the failed work should
+    /// have written, until all of it is overwritten.
+    ///
+    /// ```
+    /// # use gpu_futures::{Buffer, Device, Result, testing};
+    /// # #[tokio::main] async fn main() -> Result<()> {
+    /// let stream = Device::open("cpu")?.default_stream();
+    /// let _guard = stream.enter();
+    /// testing::fault(&stream)?;
+    /// let mut buffer = Buffer::full(2, 1)?;
+    /// assert!(stream.completed().await.is_err());
+    ///
+    /// stream.clear_fault()?;
+    /// buffer.fill(2)?;
+    /// assert_eq!(buffer.to_vec().await?, [2, 2]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::DeviceLost`], or a fault that the stream's back end cannot recover from.
+    pub fn clear_fault(&self) -> Result<()> {
+        self.lane().clear_fault()
     }
 
     /// Waits until the queue has room for a few hundred more submissions.
@@ -139,18 +168,19 @@ impl Stream {
     pub async fn ready(&self) -> Result<()> {
         let lane = self.lane();
         loop {
+            lane.roster.check()?;
             let last = lane.last().number;
             if last.saturating_sub(lane.timeline.passed()) < READY_BELOW {
-                return lane.roster.check();
+                return Ok(());
             }
             // Aiming lower than needed lets a whole batch follow one wake-up.
-            Completion::new(lane.place(last - READY_BELOW * 3 / 4), WaitMode::Poll).await?;
+            lane.wait_for_room(last - READY_BELOW * 3 / 4).await?;
         }
     }
 
     /// Runs `function` in stream order on a thread of the crate's. Later work waits for it.
     ///
-    /// It may block. On CUDA it should not call into its own device or wait for another stream of
+    /// It may block, though with 256 blocked at once the others, and CPU streams, wait. On CUDA it should not call into its own device or wait for another stream of
     /// it: a full queue, a loading kernel or a shared hardware queue would then wait for this stream,
     /// which waits for the function. If the stream has faulted, `function` is dropped instead.
     ///
@@ -169,25 +199,23 @@ impl Stream {
         let lane = self.lane();
         let mut submission = lane.begin()?;
         submission.name("host function");
-        let place = match submission.queue(|queue| Ok(queue.run_on_host(function)))? {
-            None => submission.finish(),
-            Some(function) => {
-                // Other code's work needs a marker of its own.
-                let before = if lane.queue.is_shared() { submission.split() } else { lane.last() };
-                let hold = submission.hold();
-                // Ended first, since an error drops the user's function, which may submit.
-                let (place, hold) = (submission.finish(), hold?);
-                before.then(move |outcome| {
-                    offload::spawn(move || {
-                        let _hold = hold;
-                        if outcome.is_ok() {
-                            function();
-                        }
-                    });
+        if let Some(function) = submission.queue(|queue| Ok(queue.run_on_host(function)))? {
+            let (before, hold) = match submission.hold_behind() {
+                Ok(held) => held,
+                Err(error) => {
+                    // Ended first, since dropping the user's function may submit.
+                    drop(submission);
+                    return Err(error);
+                }
+            };
+            before.then(move |outcome| {
+                offload::USER.spawn(move || {
+                    let _hold = hold;
+                    if outcome.is_ok() { function() } else { drop(function) }
                 });
-                place
-            }
-        };
+            });
+        }
+        let place = submission.finish();
         Ok(Completion::fallible(place, self.wait_mode(), error))
     }
 
@@ -201,7 +229,7 @@ impl Stream {
         let lane = self.lane();
         let end = capture::refuse(lane, "capture `keep_alive`").and_then(|()| lane.end());
         let place = end.clone().unwrap_or_else(|_| lane.last());
-        place.after(|| offload::spawn(|| drop(value)));
+        place.after(|| offload::USER.spawn(|| drop(value)));
         end.map(drop)
     }
 }

@@ -8,8 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::completion::Place;
 use crate::error::{Error, Result};
-use crate::offload;
 use crate::stream::{Stream, StreamBuilder};
+use crate::{fork, offload};
 
 const MOST_STREAMS: usize = 4096;
 
@@ -67,9 +67,10 @@ impl StreamPool {
     /// It joins the line at the first poll, and dropping it gives up its turn. Leaking it while
     /// it waits loses the pool a stream.
     pub async fn lease(&self) -> Result<StreamLease> {
+        fork::check()?;
         let permit = Arc::clone(&self.0.permits).acquire_owned().await.expect("it is never closed");
         let idle = self.0.idle.lock().pop();
-        let healthy = idle.filter(|stream| stream.lane().timeline.failed_from().is_none());
+        let healthy = idle.filter(|stream| !stream.lane().timeline.is_faulted());
         let stream = healthy.map_or_else(|| self.0.builder.build(), Ok)?;
         Ok(StreamLease { stream, pool: Arc::clone(&self.0), permit: Some(permit) })
     }

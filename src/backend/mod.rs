@@ -152,8 +152,19 @@ pub unsafe trait Queue: Any + Send + Sync {
     fn hold(&self) -> Result<Hold>;
 
     /// Ends a submission as `place`. Places count up from 1. With `ring`, a polled queue should
-    /// call [`Progress::doorbell`] when the place has passed.
+    /// call [`Progress::doorbell`] or [`Progress::reach`] when the place has passed.
     fn mark(&self, place: u64, ring: bool);
+
+    /// Ends a submission with a hold, for a [`Gate`](crate::testing::Gate). Nobody can release it
+    /// before this returns, so a queue whose `mark` may wait for held work needs another way.
+    fn hold_and_mark(&self, place: u64, ring: bool) -> Result<Hold> {
+        self.hold().inspect(|_| self.mark(place, ring))
+    }
+
+    /// Says that a hold is released when a marked place has passed. A polled queue whose
+    /// [`has_passed`](Self::has_passed) may wait for held work should call [`Progress::reach`]
+    /// then. Called from any thread at any time.
+    fn watch(&self, _place: u64) {}
 
     /// Whether a marked place has passed. Must not block. Only polled back ends are asked.
     fn has_passed(&self, _place: u64) -> Result<bool> {

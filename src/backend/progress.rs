@@ -8,9 +8,10 @@ use crate::error::Error;
 /// The receiving end of [`Progress`].
 pub(crate) trait Report: Send + Sync + 'static {
     fn reach(&self, place: u64);
-    fn fail(&self, from: u64, error: Error);
+    fn fault(&self, from: u64, error: Error);
+    fn fail_for_good(&self, from: u64, error: Error);
     fn lose(&self, error: Error);
-    fn failed_from(&self) -> Option<u64>;
+    fn has_failed(&self, place: u64) -> bool;
 }
 
 /// A queue's line to its waiters.
@@ -36,17 +37,25 @@ impl Progress {
     /// Reports that `from` and all later places have failed. Their waiters get `error` now, but
     /// the queue must still report each place as it passes.
     pub fn fail(&self, from: u64, error: Error) {
-        self.report.fail(from, error);
+        self.report.fail_for_good(from, error);
     }
 
-    /// Reports that the queue has failed for good, and will never touch memory again.
+    /// Like [`fail`](Self::fail), up to the next [`clear_fault`](crate::Stream::clear_fault). The
+    /// queue must go on to run the work of every place for which [`has_failed`](Self::has_failed)
+    /// does not hold.
+    pub fn fail_until_cleared(&self, from: u64, error: Error) {
+        self.report.fault(from, error);
+    }
+
+    /// Reports that the queue has failed for good, and will never touch memory again. With
+    /// [`Error::DeviceLost`], later calls on any stream of the device get that error too.
     pub fn lose(&self, error: Error) {
         self.report.lose(error);
     }
 
     /// Whether `place` has failed, here or on a stream that it waited for. Its work may be skipped.
     pub fn has_failed(&self, place: u64) -> bool {
-        self.report.failed_from().is_some_and(|from| from <= place)
+        self.report.has_failed(place)
     }
 
     /// A function that has polled queues asked again now. It only signals a thread.

@@ -1,5 +1,7 @@
 //! Waiting for work to finish. Nothing here knows what kind of device does the work.
 
+mod actions;
+mod faults;
 mod future;
 mod place;
 mod policy;
@@ -35,17 +37,34 @@ impl Report for Arc<Timeline> {
         self.advance(place);
     }
 
-    fn fail(&self, from: u64, error: Error) {
-        watchdog::fault(self, &error);
-        Timeline::fail(self, from, error);
+    fn fault(&self, from: u64, error: Error) {
+        self.fail(from, began(self, error));
+    }
+
+    fn fail_for_good(&self, from: u64, error: Error) {
+        Timeline::fail_for_good(self, from, began(self, error));
     }
 
     fn lose(&self, error: Error) {
-        watchdog::fault(self, &error);
-        Timeline::lose(self, error);
+        self.losing(&error);
+        Timeline::lose(self, began(self, error));
     }
 
-    fn failed_from(&self) -> Option<u64> {
-        Timeline::failed_from(self)
+    fn has_failed(&self, place: u64) -> bool {
+        Timeline::has_failed(self, place)
+    }
+}
+
+/// Logs an error that a back end reports, and has a fault name the stream where it began.
+fn began(timeline: &Timeline, error: Error) -> Error {
+    let subject = timeline.subject();
+    if !timeline.is_faulted() {
+        watchdog::fault(&subject, &error);
+    }
+    match error {
+        Error::Fault { message } => {
+            Error::Fault { message: format!("on {}, {message}", subject.stream) }
+        }
+        other => other,
     }
 }

@@ -2,8 +2,13 @@
 
 use std::sync::Arc;
 
+use futures::channel::oneshot;
+
+use super::faults::Fault;
 use super::timeline::Timeline;
+use super::{Completion, WaitMode, actions};
 use crate::error::Result;
+use crate::{fork, offload};
 
 /// The end of one submission, and so of all before it on the same stream.
 #[derive(Clone)]
@@ -22,9 +27,24 @@ impl Place {
         self.number <= self.timeline.passed()
     }
 
+    /// Whether the work is known to have failed.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.timeline.has_failed(self.number)
+    }
+
     /// Whether the work is known to have ended well.
     pub(crate) fn succeeded(&self) -> bool {
-        self.has_passed() && self.timeline.failed_from().is_none_or(|from| self.number < from)
+        self.has_passed() && !self.has_failed()
+    }
+
+    /// Whether its stream's faults have been cleared since, so that later places there can succeed
+    /// where this one fails.
+    pub(crate) fn is_cleared(&self) -> bool {
+        self.number <= self.timeline.cleared()
+    }
+
+    pub(crate) fn fault(&self) -> Option<Fault> {
+        self.timeline.fault(self.number)
     }
 
     pub(crate) fn outcome(&self) -> Option<Result<()>> {
@@ -33,13 +53,31 @@ impl Place {
 
     /// Like [`outcome`](Self::outcome), but asks the device.
     pub(crate) fn query(&self) -> Option<Result<()>> {
+        if fork::is_child() {
+            return Some(fork::check());
+        }
+        // The next action may let a held stream go, so this one must not wait for a driver.
+        if actions::is_running() {
+            return self.outcome();
+        }
         let asked = self.timeline.refresh(self.number, self.number);
         self.outcome().or(asked.err().map(Err))
     }
 
     /// See [`Timeline::after`].
     pub(crate) fn after(&self, action: impl FnOnce() + Send + 'static) {
-        self.timeline.after(self.number, action);
+        match fork::is_child() {
+            true => std::mem::forget(action),
+            false => self.timeline.after(self.number, action),
+        }
+    }
+
+    /// Like [`after`](Self::after), once all of `places` have passed.
+    pub(crate) fn after_all(mut places: Vec<Self>, action: impl FnOnce() + Send + 'static) {
+        match places.pop() {
+            Some(place) => place.after(|| Self::after_all(places, action)),
+            None => action(),
+        }
     }
 
     /// Like [`after`](Self::after), for an action that wants to know how the work ended.
@@ -48,10 +86,16 @@ impl Place {
         self.after(move || action(place.outcome().unwrap_or(Ok(()))));
     }
 
-    /// Blocks until the place has passed, even if it has failed before that.
-    pub(crate) fn block_until_passed(&self) {
-        let (sender, receiver) = std::sync::mpsc::channel::<()>();
-        self.after(|| drop(sender));
-        let _ = receiver.recv();
+    /// Like awaiting a completion, but goes on until the place has passed, even if it fails first.
+    pub(crate) async fn settled(&self, mode: WaitMode) -> Result<()> {
+        if self.succeeded() {
+            return Ok(());
+        }
+        if Completion::new(self.clone(), mode).await.is_ok() {
+            return Ok(());
+        }
+        let (sender, receiver) = oneshot::channel();
+        self.then(|outcome| drop(sender.send(outcome)));
+        offload::received(receiver).await
     }
 }

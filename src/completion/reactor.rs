@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::sync::{Condvar, Mutex, now, start_reactor};
+use super::sync::{Condvar, Mutex, drop_aside, now, start_reactor};
 use super::timeline::Timeline;
 use crate::error::Result;
 
@@ -100,12 +100,14 @@ impl Reactor {
         let started = now();
         let mut young = 0;
         let mut next = None::<Instant>;
-        watched.retain(|timeline| {
-            let Some(look) = timeline.look(rung) else { return false };
+        let is_over = |timeline: &mut Arc<Timeline>| {
+            let Some(look) = timeline.look(rung) else { return true };
             young += usize::from(look.since.is_some_and(|since| started < since + YOUNG));
             next = Some(next.map_or(look.due, |next| next.min(look.due)));
-            true
-        });
+            false
+        };
+        // A timeline may own a driver's handle, whose destruction can block.
+        watched.extract_if(.., is_over).for_each(drop_aside);
         self.crowded.store(young > CROWD, Relaxed);
         if let Some(due) = next {
             self.hasten(&mut self.inbox.lock(), due);

@@ -1,14 +1,17 @@
-//! What the timeline and the reactor need from the system. `tests/loom.rs` swaps this file for
+//! What the timeline and the reactor need from the system. `tests/loom` swaps this file for
 //! loom's models, and keeps the rest.
 
-use std::sync::LazyLock;
 pub(crate) use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
 
+pub(crate) use super::actions::run;
 use super::reactor::Reactor;
+use super::timeline::Timeline;
 use crate::error::{Error, Result};
+use crate::offload;
 
 pub(crate) fn now() -> Instant {
     Instant::now()
@@ -17,6 +20,10 @@ pub(crate) fn now() -> Instant {
 pub(crate) fn reactor() -> &'static Reactor {
     static REACTOR: LazyLock<Reactor> = LazyLock::new(Reactor::new);
     &REACTOR
+}
+
+pub(crate) fn drop_aside(timeline: Arc<Timeline>) {
+    offload::drop_if_last(Some(timeline));
 }
 
 pub(crate) fn start_reactor() -> Result<()> {
@@ -32,8 +39,6 @@ pub(crate) fn start_reactor() -> Result<()> {
             reactor().turn(&mut watched);
         }
     };
-    match std::thread::Builder::new().name("gpu-reactor".to_owned()).spawn(run) {
-        Ok(_) => Ok(()),
-        Err(error) => Err(Error::Fault { message: format!("cannot start the reactor: {error}") }),
-    }
+    offload::start_thread("gpu-reactor", run)
+        .map_err(|error| Error::Fault { message: format!("cannot start the reactor: {error}") })
 }

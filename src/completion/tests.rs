@@ -61,3 +61,29 @@ fn work_that_ends_between_the_query_and_the_registration_is_seen() {
     let mut wait = Wait::new(Place { timeline: Arc::clone(&timeline), number: 1 }, WaitMode::Poll);
     assert!(matches!(wait.poll(&waker), Status::Ready(Ok(()))));
 }
+
+#[test]
+fn a_chain_of_actions_needs_no_stack_and_outlasts_a_panic() {
+    const LINKS: u64 = 100_000;
+    let pair = [timeline(), timeline()];
+    pair[0].after(1, || std::panic::resume_unwind(Box::new("on purpose")));
+    for link in 1..LINKS {
+        let next = Arc::clone(&pair[link as usize % 2]);
+        pair[(link as usize + 1) % 2].after(link, move || next.advance(link + 1));
+    }
+    pair[0].advance(1);
+    assert_eq!(pair[1].passed(), LINKS);
+
+    let (passed, runs) = (Place { timeline: timeline(), number: 0 }, Arc::new(AtomicUsize::new(0)));
+    let counter = Arc::clone(&runs);
+    Place::after_all(vec![passed; LINKS as usize], move || _ = counter.fetch_add(1, Relaxed));
+    assert_eq!(runs.load(Relaxed), 1);
+}
+
+#[test]
+fn no_clear_ends_a_fault_that_lasts() {
+    let timeline = timeline();
+    timeline.clear(1).unwrap();
+    timeline.fail_for_good(1, fault());
+    assert_eq!((timeline.outcome(2), timeline.clear(2)), (Some(Err(fault())), Err(fault())));
+}

@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use super::faults::{Fault, Faults};
 use super::policy::{Forecast, LONGEST_NAP, Step, WaitMode};
-use super::sync::{AtomicU64, Mutex, MutexGuard, now, reactor};
+use super::sync::{AtomicU64, Mutex, MutexGuard, now, reactor, run};
 use crate::error::{Error, Result, catch_panic};
 
 /// The most waiters taken under the lock at once, and woken by the reactor before it moves on.
@@ -32,6 +33,9 @@ pub(crate) trait Source: Any + Send + Sync {
 
     /// Told of each wait that found its work pending, when it ends.
     fn waited(&self, _since: Instant) {}
+
+    /// Told that a back end is about to lose this timeline.
+    fn losing(&self, _error: &Error) {}
 }
 
 /// What a timeline is of, for logs.
@@ -66,6 +70,12 @@ pub(crate) struct Task {
     pub(crate) overdue: Option<Instant>,
 }
 
+impl Task {
+    fn take_waker(&mut self) -> Waker {
+        std::mem::replace(&mut self.waker, Waker::noop().clone())
+    }
+}
+
 struct Action {
     run: Box<dyn FnOnce() + Send>,
     since: Instant,
@@ -74,8 +84,10 @@ struct Action {
 pub(crate) struct Timeline {
     /// The device is finished with the memory of all places up to this one, failed or not.
     passed: AtomicU64,
-    /// This place and all later ones have failed. Stored before `passed` moves over it.
-    failed_from: AtomicU64,
+    /// No later place has failed. Stored before `passed` moves over a place that has.
+    last_failed: AtomicU64,
+    /// The last place before the latest [`clear`](Self::clear).
+    cleared: AtomicU64,
     reporting: Reporting,
     source: OnceLock<Box<dyn Source>>,
     /// Locked after `state`, never before it.
@@ -86,7 +98,7 @@ pub(crate) struct Timeline {
 
 #[derive(Default)]
 struct State {
-    fault: Option<Error>,
+    faults: Faults,
     /// Woken once their place has passed or failed.
     tasks: BTreeMap<Key, Task>,
     /// Run once their place has passed.
@@ -112,7 +124,8 @@ impl Timeline {
     pub(crate) fn new(reporting: Reporting, forecast: Arc<Mutex<Forecast>>) -> Arc<Self> {
         Arc::new(Self {
             passed: AtomicU64::new(0),
-            failed_from: AtomicU64::new(u64::MAX),
+            last_failed: AtomicU64::new(0),
+            cleared: AtomicU64::new(0),
             reporting,
             source: OnceLock::new(),
             forecast,
@@ -142,22 +155,43 @@ impl Timeline {
         self.source.get().inspect(|source| source.waited(since));
     }
 
+    pub(crate) fn losing(&self, error: &Error) {
+        self.source.get().inspect(|source| source.losing(error));
+    }
+
     pub(crate) fn passed(&self) -> u64 {
         self.passed.load(Acquire)
     }
 
-    pub(crate) fn failed_from(&self) -> Option<u64> {
-        Some(self.failed_from.load(Acquire)).filter(|&place| place != u64::MAX)
+    pub(crate) fn cleared(&self) -> u64 {
+        self.cleared.load(Acquire)
+    }
+
+    pub(crate) fn has_failed(&self, place: u64) -> bool {
+        self.may_have_failed(place) && self.state.lock().faults.covers(place)
+    }
+
+    /// Whether a place that is submitted now would fail.
+    pub(crate) fn is_faulted(&self) -> bool {
+        self.last_failed.load(Acquire) == u64::MAX
+    }
+
+    pub(crate) fn fault(&self, place: u64) -> Option<Fault> {
+        self.may_have_failed(place).then(|| self.state.lock().faults.at(place))?
+    }
+
+    fn may_have_failed(&self, place: u64) -> bool {
+        (1..=self.last_failed.load(Acquire)).contains(&place)
     }
 
     /// How `place` ended, as far as is known without asking the device.
     pub(crate) fn outcome(&self, place: u64) -> Option<Result<()>> {
         // In this order: a place that is seen to have passed is also seen to have failed.
         let passed = self.passed();
-        if place >= self.failed_from.load(Acquire) {
-            return self.state.lock().fault.clone().map(Err);
+        match self.fault(place) {
+            Some(fault) => Some(Err(fault.into_error())),
+            None => (place <= passed).then_some(Ok(())),
         }
-        (place <= passed).then_some(Ok(()))
     }
 
     /// Notes that all places up to `place` have passed.
@@ -166,16 +200,41 @@ impl Timeline {
         while self.release_batch() {}
     }
 
-    /// Fails `from` and all later places. They still pass only when the device gets there.
-    pub(crate) fn fail(self: &Arc<Self>, from: u64, error: Error) {
-        self.record_fault(&mut self.state.lock(), from, error);
+    /// Fails `from` and the later places up to the next [`clear`](Self::clear). They still pass
+    /// only when the device gets there.
+    pub(crate) fn fail(self: &Arc<Self>, from: u64, fault: impl Into<Fault>) {
+        self.change_faults(|faults, next| faults.record(from.max(next), fault.into()));
+    }
+
+    /// Like [`fail`](Self::fail), and no clear ends it.
+    pub(crate) fn fail_for_good(self: &Arc<Self>, from: u64, error: Error) {
+        self.change_faults(|faults, next| faults.record_lasting(from.max(next), error.into()));
+    }
+
+    /// Keeps the faults of the places up to `last`, the latest, from those after it.
+    pub(crate) fn clear(self: &Arc<Self>, last: u64) -> Result<()> {
+        self.change_faults(|faults, next| {
+            faults.lasting().map_or(Ok(()), Err)?;
+            faults.clear(last, next - 1);
+            self.cleared.store(last, Release);
+            Ok(())
+        })
+    }
+
+    /// `change` is given the first place that has not passed.
+    fn change_faults<T>(self: &Arc<Self>, change: impl FnOnce(&mut Faults, u64) -> T) -> T {
+        let mut state = self.state.lock();
+        let value = change(&mut state.faults, self.passed().saturating_add(1));
+        self.last_failed.store(state.faults.last(), Release);
+        drop(state);
         while self.release_batch() {}
+        value
     }
 
     /// Fails all that has not passed, on a device that will never touch memory again.
     pub(crate) fn lose(self: &Arc<Self>, error: Error) {
+        self.fail_for_good(0, error);
         let mut state = self.state.lock();
-        self.record_fault(&mut state, 0, error);
         state.lost = true;
         self.settle(state);
     }
@@ -184,8 +243,8 @@ impl Timeline {
     /// use stands for its earlier ones, so it must not pass while those run on another device.
     pub(crate) fn borrow(&self, place: u64) -> Result<()> {
         let mut state = self.state.lock();
-        if let Some(error) = state.fault.as_ref().filter(|_| state.lost) {
-            return Err(error.clone());
+        if let Some(error) = state.faults.lasting().filter(|_| state.lost) {
+            return Err(error);
         }
         state.debts.push_back(place);
         Ok(())
@@ -205,14 +264,6 @@ impl Timeline {
             let end = state.debts.front().map_or(u64::MAX, |first| first - 1);
             drop(state);
             self.advance(end);
-        }
-    }
-
-    fn record_fault(&self, state: &mut State, from: u64, error: Error) {
-        let from = from.max(self.passed().saturating_add(1));
-        if from < self.failed_from.load(Acquire) {
-            state.fault = Some(error);
-            self.failed_from.store(from, Release);
         }
     }
 
@@ -256,7 +307,7 @@ impl Timeline {
         let mut actions = SmallVec::<[_; 4]>::new();
         let mut wakers = SmallVec::<[_; 4]>::new();
         let mut state = self.state.lock();
-        let (passed, failed_from) = (self.passed(), self.failed_from.load(Acquire));
+        let passed = self.passed();
         while actions.len() < BATCH {
             let Some(entry) = state.actions.first_entry().filter(|e| e.key().0 <= passed) else {
                 break;
@@ -266,10 +317,8 @@ impl Timeline {
         while wakers.len() < BATCH {
             if let Some(entry) = state.tasks.first_entry().filter(|e| e.key().0 <= passed) {
                 wakers.push(entry.remove().waker);
-            } else if let Some(entry) =
-                state.tasks.last_entry().filter(|e| e.key().0 >= failed_from)
-            {
-                wakers.push(entry.remove().waker);
+            } else if let Some(task) = state.take_failed(passed) {
+                wakers.push(task.waker);
             } else {
                 break;
             }
@@ -281,18 +330,25 @@ impl Timeline {
         self.schedule(state);
 
         let more = actions.len() == BATCH || wakers.len() == BATCH;
-        actions.into_iter().for_each(|run| run());
-        wakers.into_iter().for_each(wake);
+        if actions.is_empty() {
+            wakers.into_iter().for_each(wake);
+        } else {
+            // As one, so that a task which is woken finds the actions of its place done.
+            run(|| {
+                actions.into_iter().for_each(|action| _ = catch_panic(action));
+                wakers.into_iter().for_each(wake);
+            });
+        }
         more
     }
 
     /// Runs `action` once `place` has passed, on whichever thread notices. It must be brief, and
-    /// must neither block nor submit work.
+    /// must not block, call a driver or submit work.
     pub(crate) fn after(self: &Arc<Self>, place: u64, action: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
         if place <= self.passed() {
             drop(state);
-            return action();
+            return run(action);
         }
         let key = state.key(place);
         state.actions.insert(key, Action { run: Box::new(action), since: now() });
@@ -313,7 +369,7 @@ impl Timeline {
         task: Task,
     ) -> bool {
         let mut state = self.state.lock();
-        if place <= self.passed() || place >= self.failed_from.load(Acquire) {
+        if place <= self.passed() || state.faults.covers(place) {
             return false;
         }
         let key = *key.get_or_insert_with(|| state.key(place));
@@ -325,13 +381,7 @@ impl Timeline {
 
     /// Keeps a waiter's turn but forgets its waker. It must register again before it sleeps.
     pub(crate) fn mute(&self, key: Key) {
-        let noop = Waker::noop().clone();
-        let waker = self
-            .state
-            .lock()
-            .tasks
-            .get_mut(&key)
-            .map(|task| std::mem::replace(&mut task.waker, noop));
+        let waker = self.state.lock().tasks.get_mut(&key).map(Task::take_waker);
         drop(waker);
     }
 
@@ -353,7 +403,7 @@ impl Timeline {
         let is_new = state.due.replace(due).is_none();
         drop(state);
         if let Err(error) = reactor().call(is_new.then(|| Arc::clone(self)), due) {
-            self.fail(0, error);
+            self.fail_for_good(0, error);
         }
     }
 
@@ -395,19 +445,21 @@ impl Timeline {
         let wanted = state.wanted();
         drop(state);
 
-        let answer = wanted.map_or(Ok(false), |(first, last)| self.search(first, last));
+        let answer = catch_panic(|| wanted.map(|(first, last)| self.search(first, last)));
         let more = self.release_batch();
 
         let mut state = self.state.lock();
         let now = now();
-        // A waiter that asks for itself gets the error of a failed query for itself.
-        let must_ask = answer.is_err() || self.reporting == Reporting::ByWaiter;
+        // A waiter that asks for itself gets the error, or the panic, of a failed query for itself.
+        let must_ask =
+            matches!(answer, Err(_) | Ok(Some(Err(_)))) || self.reporting == Reporting::ByWaiter;
         let roused = state.tasks.values_mut().next().and_then(|task| {
             let spins = self.reporting == Reporting::Polled
                 && self.step(task.mode, task.since, now) == Step::Spin;
             let starts = !std::mem::replace(&mut task.spinning, spins) && spins;
             let is_overdue = task.overdue.take_if(|overdue| *overdue <= now).is_some();
-            (starts || must_ask || is_overdue).then(|| task.waker.clone())
+            // A clone would run someone else's code under the lock. The task registers again.
+            (starts || must_ask || is_overdue).then(|| task.take_waker())
         });
         state.due = if more { Some(now) } else { self.next_look(&state) };
         let look = state.due.map(|due| self.planned(&state, due));
@@ -421,6 +473,15 @@ impl State {
     fn key(&mut self, place: u64) -> Key {
         self.tickets += 1;
         (place, self.tickets)
+    }
+
+    /// Removes a task whose place has failed.
+    fn take_failed(&mut self, passed: u64) -> Option<Task> {
+        let key = self.faults.ranges_from(passed).find_map(|places| {
+            let keys = (*places.start(), 0)..=(*places.end(), u64::MAX);
+            self.tasks.range(keys).next().map(|(key, _)| *key)
+        })?;
+        self.tasks.remove(&key)
     }
 
     /// The first and the last place that anyone waits for.

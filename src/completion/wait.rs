@@ -11,6 +11,7 @@ use super::sync::reactor;
 use super::timeline::{Key, Reporting, Task};
 use super::watchdog::Watchdog;
 use crate::error::Result;
+use crate::fork;
 
 /// The longest that one poll spins.
 const SLICE: Duration = Duration::from_micros(40);
@@ -55,6 +56,9 @@ impl Wait {
     }
 
     pub(crate) fn poll(&mut self, waker: &Waker) -> Status {
+        if fork::is_child() {
+            return Status::Ready(fork::check());
+        }
         self.time_alarm();
         let status = match self.place.query() {
             Some(outcome) => Status::Ready(outcome),
@@ -169,7 +173,7 @@ impl Clone for Wait {
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        if let Some(key) = self.key {
+        if let Some(key) = self.key.filter(|_| !fork::is_child()) {
             self.place.timeline.deregister(key);
         }
     }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use tracing::{Level, Span};
 
 use super::place::Place;
-use super::timeline::{Subject, Timeline};
-use crate::error::Error;
+use super::timeline::Subject;
+use crate::error::{Error, catch_panic};
 
 static AGE_MICROS: AtomicU64 = AtomicU64::new(10_000_000);
 
@@ -67,9 +67,7 @@ impl Watchdog {
 }
 
 /// Logs the fault with which a back end fails a stream.
-pub(super) fn fault(timeline: &Timeline, error: &Error) {
-    if tracing::enabled!(Level::ERROR) && timeline.failed_from().is_none() {
-        let Subject { device, stream, work } = timeline.subject();
-        tracing::error!(device, stream, work, %error, "fault");
-    }
+pub(super) fn fault(Subject { device, stream, work }: &Subject, error: &Error) {
+    // A subscriber's panic must not keep the fault from its waiters.
+    let _ = catch_panic(|| tracing::error!(device, stream, work, %error, "fault"));
 }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::hash::BuildHasher;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Weak};
@@ -84,32 +85,57 @@ struct Local {
     /// The context of the task that last asked on this thread.
     task: Option<Arc<Context>>,
     thread: Option<Arc<Context>>,
+    /// Stands in for `thread` once nothing would drop that. Only its guards keep it.
+    exiting: Weak<Context>,
+}
+
+/// Empties `LOCAL` when its thread ends.
+struct Exit;
+
+impl Drop for Exit {
+    fn drop(&mut self) {
+        drop(LOCAL.with_borrow_mut(|local| (local.task.take(), local.thread.take())));
+    }
 }
 
 thread_local! {
-    static LOCAL: RefCell<Local> = const { RefCell::new(Local { scope: None, task: None, thread: None }) };
+    /// It has no destructor, so that scopes and guards work in those of other thread-locals.
+    static LOCAL: RefCell<ManuallyDrop<Local>> = const {
+        let local = Local { scope: None, task: None, thread: None, exiting: Weak::new() };
+        RefCell::new(ManuallyDrop::new(local))
+    };
+    static EXIT: Exit = const { Exit };
 }
 
 /// Calls `f` with the context that applies here. There is none if it would be empty and `create`
-/// is off, or while the thread is exiting.
+/// is off.
 #[inline]
 pub(super) fn with<R>(create: bool, f: impl FnOnce(&Arc<Context>) -> R) -> Option<R> {
     let task = tokio::task::try_id();
-    let found = LOCAL.try_with(|local| {
-        let local = &mut *local.borrow_mut();
+    let is_exiting = || EXIT.try_with(|_| ()).is_err();
+    LOCAL.with_borrow_mut(|local| {
+        let local = &mut **local;
         let context = match (&local.scope, task) {
             (Some((owner, context)), _) if *owner == task => context,
+            (_, None) if is_exiting() => {
+                let context = local.exiting.upgrade().or_else(|| create.then(Arc::default))?;
+                local.exiting = Arc::downgrade(&context);
+                return Some(f(&context));
+            }
             (_, None) => local.thread.get_or_insert_default(),
             (_, Some(id)) => {
                 if local.task.as_ref().is_none_or(|context| context.task != task) {
-                    local.task = Some(Shard::of(id).find(id, create)?);
+                    let context = Shard::of(id).find(id, create)?;
+                    if is_exiting() {
+                        return Some(f(&context));
+                    }
+                    local.task = Some(context);
                 }
                 local.task.as_ref()?
             }
         };
         Some(f(context))
-    });
-    found.ok().flatten()
+    })
 }
 
 /// Runs `f` with `context` as the innermost scope.
@@ -123,7 +149,7 @@ pub(super) fn install<R>(context: &Arc<Context>, f: impl FnOnce() -> R) -> R {
     }
 
     fn swap(scope: Installed) -> Installed {
-        LOCAL.try_with(|local| std::mem::replace(&mut local.borrow_mut().scope, scope)).ok()?
+        LOCAL.with_borrow_mut(|local| std::mem::replace(&mut local.scope, scope))
     }
 
     let _restore = Restore(swap(Some((tokio::task::try_id(), Arc::clone(context)))));

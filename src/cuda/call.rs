@@ -82,7 +82,7 @@ impl<'a> ForeignCall<'a> {
         memory: &'a mut W,
     ) -> Result<ForeignSliceMut<'a, W::Element>> {
         let view = memory.as_view_mut();
-        self.add(view.write(), view.region()).map(ForeignSliceMut)
+        self.add(view.update(), view.region()).map(ForeignSliceMut)
     }
 
     fn add<T>(&mut self, used: Use<'a>, region: Region) -> Result<ForeignSlice<'a, T>> {

@@ -10,7 +10,7 @@ use crate::device::pool::Block;
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::allocation::Allocation;
-use crate::memory::{Buffer, Use, Writable};
+use crate::memory::{Access, Buffer, Use, Writable};
 
 /// Runs calls of cudarc's that would otherwise take, and act on, an error that it has stored for
 /// somebody else.
@@ -55,7 +55,7 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
             // The slice is gone, so the error goes to the buffer's first user.
             let failed = Timeline::new(Reporting::Pushed, Arc::default());
             failed.lose(error);
-            allocation.uses.lock().note(&Place { timeline: failed, number: 1 }, true);
+            allocation.uses.lock().note(&Place { timeline: failed, number: 1 }, Access::Update);
         }
         Ok(Buffer::from_allocation(allocation, len))
     };
@@ -85,7 +85,7 @@ pub fn into_slice<T: Element>(
         let gpu = gpu(adopted.device())?;
         Ok((gpu, gpu.context.enter()?))
     };
-    let (gpu, _entered) = match prepare(buffer.as_view_mut().write()) {
+    let (gpu, _entered) = match prepare(buffer.as_view_mut().update()) {
         Ok(prepared) => prepared,
         Err(error) => return Err((error, buffer)),
     };

@@ -5,11 +5,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::lane::{Lane, Roster};
+use super::lane::Lane;
+use super::roster::Roster;
 use crate::backend::{Node, Work};
 use crate::completion::{Place, Reporting, Source, Timeline};
 use crate::error::{Error, Result};
@@ -17,7 +19,9 @@ use crate::error::{Error, Result};
 thread_local! {
     /// All that a submission reads while nothing is being captured.
     static ACTIVE: Cell<bool> = const { Cell::new(false) };
-    static ORDER: RefCell<Option<Order>> = const { RefCell::new(None) };
+    /// It is empty outside a capture. With no destructor, it works in those of other thread-locals.
+    static ORDER: RefCell<ManuallyDrop<Option<Order>>> =
+        const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
 /// The nodes that whatever comes next must follow.
@@ -71,20 +75,21 @@ impl Capture {
         timeline.lose(Error::Capture { what: "wait for captured work, which has not run" });
         let (roster, lanes) = (Arc::clone(&root.roster), [(root.id, Vec::new())]);
         let lanes = lanes.into_iter().collect();
-        ORDER.set(Some(Order { roster, timeline, places: Vec::new(), lanes, nodes: Vec::new() }));
+        let order = Order { roster, timeline, places: Vec::new(), lanes, nodes: Vec::new() };
+        ORDER.set(ManuallyDrop::new(Some(order)));
         ACTIVE.set(true);
         Ok(Self(PhantomData))
     }
 
     pub(crate) fn finish(self) -> Vec<Node> {
-        ORDER.take().map_or_else(Vec::new, |order| order.nodes)
+        ORDER.with_borrow_mut(|order| order.take()).map_or_else(Vec::new, |order| order.nodes)
     }
 }
 
 impl Drop for Capture {
     fn drop(&mut self) {
         ACTIVE.set(false);
-        drop(ORDER.take());
+        drop(ORDER.with_borrow_mut(|order| order.take()));
     }
 }
 

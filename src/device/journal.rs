@@ -8,7 +8,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use smol_str::SmolStr;
 
-use super::lane::{Lane, Roster};
+use super::lane::Lane;
+use super::roster::Roster;
 use crate::backend::Opaque;
 use crate::completion::Place;
 

@@ -6,6 +6,8 @@ pub(crate) mod lane;
 mod observe;
 pub(crate) mod pool;
 mod registry;
+pub(crate) mod roster;
+pub(crate) mod submission;
 
 use std::any::Any;
 use std::fmt;
@@ -13,17 +15,19 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use lane::{Lane, Roster, Settings};
+use futures::channel::oneshot;
+use lane::{Lane, Settings};
 pub use pool::MemoryStats;
 use pool::Pool;
 pub(crate) use registry::default_device;
 pub use registry::set_default_device;
+use roster::Roster;
 
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Priority, QueueOptions, Target};
-use crate::completion::Completion;
+use crate::completion::{Completion, Place};
 use crate::error::{Error, Result};
-use crate::offload;
+use crate::{fork, offload};
 
 /// A GPU, a CPU device, or a device of another back end.
 ///
@@ -120,6 +124,9 @@ impl Device {
     /// The end of the work queued so far on all of this device's streams that the crate knows,
     /// dropped ones included.
     pub fn completed(&self) -> Completion {
+        if let Err(error) = fork::check() {
+            return Completion::ready(Err(error));
+        }
         let end = |lane: &Arc<Lane>| {
             let end = lane.completed();
             if lane.queue.is_shared() {
@@ -179,16 +186,18 @@ impl Device {
     ///
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn trim(&self) -> Result<()> {
+        fork::check()?;
         let (device, finish) = (self.clone(), self.0.roster.backend.trim());
         let mut pending = self.0.memory.pending_uses();
         pending.extend(self.0.pinned.pending_uses());
         pending.extend(self.0.roster.lanes().iter().map(|lane| lane.last()));
-        offload::run(move || {
-            pending.iter().for_each(|place| place.block_until_passed());
+        let (sender, receiver) = oneshot::channel();
+        let release = move || {
             drop((device.0.memory.drain_idle(), device.0.pinned.drain_idle()));
-            device.0.roster.note(finish())
-        })
-        .await
+            let _ = sender.send(device.0.roster.note(finish()));
+        };
+        Place::after_all(pending, || offload::spawn(release));
+        offload::received(receiver).await
     }
 }
 

@@ -58,10 +58,8 @@ impl Block {
 
     /// Frees it once its uses have passed.
     pub(crate) fn release(mut self) {
-        match self.uses.pop() {
-            Some(place) => place.after(|| self.release()),
-            None => crate::offload::spawn(|| drop(self)),
-        }
+        let uses = std::mem::take(&mut self.uses).into_vec();
+        Place::after_all(uses, || crate::offload::spawn(|| drop(self)));
     }
 }
 

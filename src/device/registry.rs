@@ -14,6 +14,7 @@ use crate::backend::Backend;
 use crate::backend::cpu::{self, Cpu};
 use crate::backend::cuda::{self, Gpu};
 use crate::error::{Error, Result};
+use crate::fork;
 
 const VARIABLE: &str = "GPU_FUTURES_DEVICE";
 
@@ -73,6 +74,7 @@ impl Device {
     /// [`Error::UnknownDevice`], [`Error::DeviceUnavailable`], or [`Error::LibraryMissing`]
     /// without a driver. It never falls back to another device.
     pub fn open(name: &str) -> Result<Self> {
+        fork::check()?;
         let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
         let kind = canonical(kind);
         let found = TYPES.lock().get(&kind).cloned();
@@ -91,6 +93,7 @@ impl Device {
     pub fn best() -> Result<Self> {
         static FOUND: OnceLock<Result<Device>> = OnceLock::new();
 
+        fork::check()?;
         let named = std::env::var_os(VARIABLE).unwrap_or_default();
         let named = named.to_string_lossy();
         if !named.trim().is_empty() {
@@ -160,6 +163,7 @@ pub fn set_default_device(device: &Device) {
 pub(crate) fn default_device() -> Result<Device> {
     thread_local!(static SEEN: RefCell<Option<(u64, Device)>> = const { RefCell::new(None) });
 
+    fork::check()?;
     let generation = GENERATION.load(Acquire);
     let seen = SEEN.try_with(|seen| seen.borrow().clone().filter(|seen| seen.0 == generation));
     if let Ok(Some((_, device))) = seen {

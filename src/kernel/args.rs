@@ -67,7 +67,7 @@ arguments! {
     };
     impl[T: Element] for ViewMut<'a, T>, |view, list| {
         list.args.push(Arg::Write(view.region()));
-        list.uses.push(view.write())
+        list.uses.push(view.update())
     };
     impl[T: Element] for &'a Buffer<T>, |memory, list| memory.as_view().push(list);
     impl[T: Element] for &'a PinnedBuffer<T>, |memory, list| memory.as_view().push(list);

@@ -4,110 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use super::Use;
+use super::uses::Uses;
 use crate::backend::{ElementType, Memory, Region, Scalar, Work};
-use crate::completion::{Completion, Place, WaitMode};
-use crate::device::lane::{Faults, Lane, Submission};
+use crate::completion::{Completion, WaitMode};
+use crate::device::lane::Lane;
 use crate::device::pool::{Block, Pool, Taker};
+use crate::device::submission::{Reason, Submission};
 use crate::device::{Device, capture};
 use crate::error::{Error, Result};
-use crate::offload;
 use crate::stream::Stream;
+use crate::{fork, offload};
 
 /// A task that keeps taking pinned memory waits once this much of what it dropped is still busy.
 const PINNED_BACKLOG: usize = 256 << 20;
-
-/// The work that later uses of an allocation must wait for.
-#[derive(Default)]
-pub(crate) struct Uses {
-    /// That of earlier owners. Cleared by the first write, which has waited for it.
-    inherited: SmallVec<[Place; 2]>,
-    write: Option<Place>,
-    /// Each stream's last read since the write, which each of them has waited for.
-    reads: SmallVec<[Place; 2]>,
-    pub(super) host: HostUses,
-}
-
-/// How many borrows of pinned memory the host holds, or is waiting for.
-#[derive(Default)]
-pub(super) struct HostUses {
-    reads: usize,
-    writes: usize,
-}
-
-impl HostUses {
-    pub(super) fn count(&mut self, writes: bool) -> &mut usize {
-        if writes { &mut self.writes } else { &mut self.reads }
-    }
-
-    pub(super) fn conflicts(&self, writes: bool) -> bool {
-        self.writes > 0 || (writes && self.reads > 0)
-    }
-}
-
-impl Uses {
-    /// Lists what a use on `lane`, or on the host, must wait for.
-    pub(super) fn hazards(
-        &self,
-        lane: Option<&Lane>,
-        writes: bool,
-        mut found: impl FnMut(&Place, Faults),
-    ) {
-        let is_ours = |place: &Place| lane.is_some_and(|lane| place.is_on(&lane.timeline));
-        let mut report = |place: &Place, faults| {
-            if !is_ours(place) {
-                found(place, faults);
-            }
-        };
-        self.inherited.iter().for_each(|place| report(place, Faults::Ignore));
-        if writes && !self.reads.is_empty() {
-            self.reads.iter().for_each(|place| report(place, Faults::Inherit));
-        } else if !self.reads.iter().any(is_ours) {
-            self.write.iter().for_each(|place| report(place, Faults::Inherit));
-        }
-    }
-
-    /// Notes a use that has waited for its hazards.
-    pub(crate) fn note(&mut self, place: &Place, writes: bool) {
-        let same_stream = match writes {
-            true => self.write.as_mut().filter(|write| write.is_on(&place.timeline)),
-            false => self.reads.iter_mut().find(|read| read.is_on(&place.timeline)),
-        };
-        match same_stream {
-            // Two threads may get here in another order than they submitted in.
-            Some(last) => last.number = last.number.max(place.number),
-            None if writes => self.write = Some(place.clone()),
-            None => {
-                self.reads.retain(|read| !read.succeeded());
-                self.reads.push(place.clone());
-            }
-        }
-        if writes {
-            self.reads.clear();
-            self.inherited.clear();
-        }
-    }
-
-    /// Forgets the work that has passed, and with it any fault that later uses would inherit.
-    #[cfg(feature = "remote")]
-    pub(crate) fn forget_passed(&mut self) {
-        self.write.take_if(|write| write.has_passed());
-        self.reads.retain(|read| !read.has_passed());
-    }
-
-    pub(crate) fn pending(&self) -> SmallVec<[Place; 2]> {
-        let all = self.inherited.iter().chain(&self.write).chain(&self.reads);
-        all.filter(|place| !place.has_passed()).cloned().collect()
-    }
-}
 
 pub(crate) struct Allocation {
     pub(crate) device: Device,
     pub(crate) is_pinned: bool,
     address: u64,
-    bytes: usize,
+    pub(super) bytes: usize,
     /// `None` once it has been given up.
     block: Option<Block>,
     pub(crate) uses: Mutex<Uses>,
@@ -129,10 +46,11 @@ impl Allocation {
         bytes: usize,
         find: impl FnOnce(&Pool) -> Result<Block>,
     ) -> Result<Arc<Self>> {
+        fork::check()?;
         let pool = pool(device, is_pinned);
         pool.admit(bytes)?;
         let mut block = find(pool).inspect_err(|_| pool.put(bytes, None))?;
-        let uses = Uses { inherited: std::mem::take(&mut block.uses), ..Uses::default() };
+        let uses = Uses::new(bytes, std::mem::take(&mut block.uses));
         let (device, address) = (device.clone(), block.memory.address());
         Ok(Arc::new(Self {
             device,
@@ -173,7 +91,7 @@ impl Allocation {
     fn zeroed(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         let allocation = Self::on_device(stream, bytes)?;
         let (to, value) = (allocation.region(ElementType::U8, 0, bytes), Scalar::new(0u8));
-        let uses = [Use { allocation: &allocation, writes: true }];
+        let uses = [Use::overwrite(&allocation)];
         // SAFETY: nobody else has it, and the value has the region's type.
         unsafe { stream.submit_at(&Work::Fill { to, value }, &uses) }?;
         Ok(allocation)
@@ -256,6 +174,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if fork::is_child() {
+            return std::mem::forget(self.block.take());
+        }
         let uses = self.uses.get_mut().pending();
         let block = self.block.take().map(|block| Block { uses, ..block });
         pool(&self.device, self.is_pinned).put(self.bytes, block);
@@ -276,7 +197,7 @@ fn grow(pool: &Pool, lane: &Lane, bytes: usize, squeeze: bool) -> Result<Block> 
 }
 
 fn free(submission: &mut Submission<'_>, block: Block) {
-    if block.uses.iter().try_for_each(|place| submission.wait(place, Faults::Ignore)).is_err() {
+    if block.uses.iter().try_for_each(|place| submission.wait(place, Reason::Order)).is_err() {
         return block.release();
     }
     // SAFETY: the stream has just been ordered behind all of the block's uses.

@@ -8,11 +8,13 @@ mod pinned;
 pub(crate) mod recording;
 mod staging;
 mod submit;
+mod uses;
 mod view;
 
 pub use buffer::Buffer;
 pub use pinned::{PinnedBuffer, PinnedMut, PinnedRef};
 pub(crate) use submit::Use;
+pub(crate) use uses::Access;
 pub use view::{Readable, View, ViewMut, Writable};
 
 use crate::backend::Target;

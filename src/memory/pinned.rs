@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use super::allocation::Allocation;
+use super::uses::Hazard;
 use super::{Readable, Use, View, ViewMut, Writable, recording, staging};
 use crate::completion::{Completion, WaitMode};
 use crate::context::current_device;
@@ -13,7 +14,7 @@ use crate::device::lane::Lane;
 use crate::device::pool::Taker;
 use crate::element::{self, Element, byte_len};
 use crate::error::Result;
-use crate::offload;
+use crate::{fork, offload};
 
 /// Elements in page-locked host memory, from a pool.
 ///
@@ -60,6 +61,7 @@ impl<T: Element> PinnedBuffer<T> {
     /// Starts at the first poll. If it is dropped, the memory goes to the pool.
     pub async fn zeros(len: usize) -> Result<Self> {
         let (device, bytes) = (current_device()?, byte_len::<T>(len)?);
+        fork::check()?;
         Allocation::pinned_backlog(&device).await;
         let zeroed = move |allocation: Arc<Allocation>| {
             // SAFETY: the block is idle, and nobody else has it.
@@ -87,7 +89,7 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// Starts at the first poll. Dropping it ends only the wait.
     pub async fn read(&self) -> Result<PinnedRef<'_, T>> {
-        let access = HostAccess::acquire(&self.allocation, false).await?;
+        let access = HostAccess::acquire(Use::read(&self.allocation)).await?;
         // SAFETY: all writes have passed, and `&self` and `access` keep out new ones.
         let bytes = unsafe { self.as_view().region().slice() };
         Ok(PinnedRef { values: element::checked(bytes)?, _access: access })
@@ -97,13 +99,13 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// # Errors
     ///
-    /// The fault of that work.
+    /// The fault of the work that writes it, until it is overwritten by a fill or a copy.
     ///
     /// # Cancel safety
     ///
     /// Starts at the first poll. Dropping it ends only the wait.
     pub async fn write(&mut self) -> Result<PinnedMut<'_, T>> {
-        let access = HostAccess::acquire(&self.allocation, true).await?;
+        let access = HostAccess::acquire(Use::update(&self.allocation)).await?;
         // SAFETY: all uses have passed, and `&mut self` and `access` keep out new ones.
         let bytes = unsafe { self.as_view().region().slice_mut() };
         element::checked::<T>(bytes)?;
@@ -116,8 +118,9 @@ impl<T: Element> PinnedBuffer<T> {
 struct HostAccess<'a>(Use<'a>);
 
 impl<'a> HostAccess<'a> {
-    async fn acquire(allocation: &'a Arc<Allocation>, writes: bool) -> Result<Self> {
-        let used = Use { allocation, writes };
+    async fn acquire(used: Use<'a>) -> Result<Self> {
+        let (allocation, writes) = (used.allocation, used.writes());
+        fork::check()?;
         recording::refuse(None, &[used], "wait for captured work, which has not run")?;
         // Counted before the wait, so that a stream of replays cannot starve it.
         *allocation.uses.lock().host.count(writes) += 1;
@@ -127,10 +130,16 @@ impl<'a> HostAccess<'a> {
             tokio::task::yield_now().await;
         }
         let mut hazards = Vec::new();
-        allocation.uses.lock().hazards(None, writes, |place, _| hazards.push(place.clone()));
-        for place in hazards {
+        allocation.uses.lock().hazards(None, used.access, &mut hazards);
+        for Hazard { place, is_source } in hazards {
             let mode = Lane::of(&place).map_or(WaitMode::Poll, |lane| lane.settings.mode);
-            Completion::new(place, mode).await?;
+            if is_source {
+                Completion::new(place, mode).await?;
+            } else {
+                let _ = place.settled(mode).await;
+                // Only a fork ends that wait before the place has passed.
+                fork::check()?;
+            }
         }
         Ok(access)
     }
@@ -138,7 +147,7 @@ impl<'a> HostAccess<'a> {
 
 impl Drop for HostAccess<'_> {
     fn drop(&mut self) {
-        *self.0.allocation.uses.lock().host.count(self.0.writes) -= 1;
+        *self.0.allocation.uses.lock().host.count(self.0.writes()) -= 1;
     }
 }
 

@@ -2,31 +2,64 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Use;
 use super::allocation::Allocation;
+use super::{Access, Use};
 use crate::backend::{Node, Work};
 use crate::completion::Place;
 use crate::device::capture::{self, Capture};
 use crate::device::lane::Lane;
 use crate::error::{Error, Result};
 
+type AllTouched = BTreeMap<*const Allocation, Touched>;
+
 thread_local! {
-    static TOUCHED: RefCell<BTreeMap<*const Allocation, Touched>> =
-        const { RefCell::new(BTreeMap::new()) };
+    /// It is empty outside a capture. With no destructor, it works in those of other thread-locals.
+    static TOUCHED: RefCell<ManuallyDrop<AllTouched>> =
+        const { RefCell::new(ManuallyDrop::new(BTreeMap::new())) };
+}
+
+fn take_touched() -> AllTouched {
+    ManuallyDrop::into_inner(TOUCHED.take())
 }
 
 /// An allocation that a graph keeps alive.
 pub(crate) struct Held {
     allocation: Arc<Allocation>,
     writes: bool,
+    /// The graph reads some of what the allocation held before.
+    reads: bool,
+    /// The graph overwrites the bytes up to this one.
+    overwritten: usize,
 }
 
 impl Held {
+    fn new(allocation: &Arc<Allocation>) -> Self {
+        Self { allocation: Arc::clone(allocation), writes: false, reads: false, overwritten: 0 }
+    }
+
+    fn add(&mut self, access: Access) {
+        self.writes |= access.writes();
+        match access {
+            Access::Overwrite { start, end } if start <= self.overwritten => {
+                self.overwritten = self.overwritten.max(end);
+            }
+            Access::Overwrite { .. } => {}
+            Access::Read | Access::Update => self.reads |= self.overwritten < self.allocation.bytes,
+        }
+    }
+
+    /// All of the graph's uses as one.
     pub(crate) fn as_use(&self) -> Use<'_> {
-        Use { allocation: &self.allocation, writes: self.writes }
+        let access = match (self.writes, self.reads) {
+            (false, _) => Access::Read,
+            (true, true) => Access::Update,
+            (true, false) => Access::Overwrite { start: 0, end: self.overwritten },
+        };
+        Use { allocation: &self.allocation, access }
     }
 }
 
@@ -44,13 +77,13 @@ pub(crate) fn run(root: &Lane, f: impl FnOnce() -> Result<()>) -> Result<(Vec<No
 
     impl Drop for Forget {
         fn drop(&mut self) {
-            drop(TOUCHED.take());
+            drop(take_touched());
         }
     }
 
     let (capture, _forget) = (Capture::begin(root)?, Forget);
     f()?;
-    Ok((capture.finish(), TOUCHED.take().into_values().map(|touched| touched.held).collect()))
+    Ok((capture.finish(), take_touched().into_values().map(|touched| touched.held).collect()))
 }
 
 /// The recorded nodes that `uses` would race with.
@@ -59,7 +92,7 @@ fn hazards(uses: &[Use<'_>]) -> Vec<usize> {
         let mut nodes = Vec::new();
         for used in uses {
             let Some(touched) = all.get(&Arc::as_ptr(used.allocation)) else { continue };
-            match used.writes && !touched.reads.is_empty() {
+            match used.writes() && !touched.reads.is_empty() {
                 true => nodes.extend(touched.reads.values().flatten()),
                 false => nodes.extend(&touched.write),
             }
@@ -93,12 +126,12 @@ pub(crate) fn record<'a>(
             // Whoever conflicts with this use learns of it through the end of the user's borrow.
             used.allocation.is_replayed.store(true, Relaxed);
             let touched = all.entry(Arc::as_ptr(used.allocation)).or_insert_with(|| Touched {
-                held: Held { allocation: Arc::clone(used.allocation), writes: false },
+                held: Held::new(used.allocation),
                 write: Vec::new(),
                 reads: BTreeMap::new(),
             });
-            if used.writes {
-                touched.held.writes = true;
+            touched.held.add(used.access);
+            if used.writes() {
                 touched.write.clone_from(&end);
                 touched.reads.clear();
             } else {

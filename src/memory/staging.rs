@@ -13,7 +13,7 @@ use super::allocation::Allocation;
 use super::copy::hop;
 use super::{Buffer, View, ViewMut, recording};
 use crate::backend::Memory;
-use crate::completion::{Completion, Place, WaitMode};
+use crate::completion::Place;
 use crate::device::capture;
 use crate::device::pool::Taker;
 use crate::element::{self, Element};
@@ -47,7 +47,7 @@ async fn room(stream: &Stream) -> Result<()> {
             staged.first().filter(|_| total >= BUDGET).map(|&(place, _)| place)
         };
         let Some(oldest) = oldest else { return Ok(()) };
-        Completion::new(lane.place(oldest), WaitMode::Poll).await?;
+        lane.wait_for_room(oldest).await?;
     }
 }
 

@@ -1,5 +1,6 @@
 //! Queueing work behind exactly the earlier uses of its memory that it could race with.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,10 +8,11 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 
 use super::allocation::Allocation;
-use super::recording;
+use super::uses::Hazard;
+use super::{Access, recording};
 use crate::backend::Work;
 use crate::completion::{Completion, Place};
-use crate::device::lane::Submission;
+use crate::device::submission::{Reason, Submission};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -18,12 +20,31 @@ use crate::stream::Stream;
 #[derive(Clone, Copy)]
 pub struct Use<'a> {
     pub(crate) allocation: &'a Arc<Allocation>,
-    pub(crate) writes: bool,
+    pub(crate) access: Access,
+}
+
+impl<'a> Use<'a> {
+    pub(crate) fn read(allocation: &'a Arc<Allocation>) -> Self {
+        Self { allocation, access: Access::Read }
+    }
+
+    pub(crate) fn update(allocation: &'a Arc<Allocation>) -> Self {
+        Self { allocation, access: Access::Update }
+    }
+
+    /// A write of every byte.
+    pub(crate) fn overwrite(allocation: &'a Arc<Allocation>) -> Self {
+        Self { allocation, access: Access::Overwrite { start: 0, end: allocation.bytes } }
+    }
+
+    pub(crate) fn writes(&self) -> bool {
+        self.access.writes()
+    }
 }
 
 impl std::fmt::Debug for Use<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Use").field("writes", &self.writes).finish_non_exhaustive()
+        f.debug_struct("Use").field("access", &self.access).finish_non_exhaustive()
     }
 }
 
@@ -36,11 +57,11 @@ fn is_replayed(used: &Use<'_>) -> bool {
 fn take_turns<'a>(uses: &[Use<'a>]) -> Result<SmallVec<[MutexGuard<'a, ()>; 4]>> {
     let mut shared: SmallVec<[_; 4]> = uses.iter().copied().filter(is_replayed).collect();
     // By address, so that two submissions cannot deadlock. Of equals, a write is the one kept.
-    shared.sort_unstable_by_key(|used| (Arc::as_ptr(used.allocation), !used.writes));
+    shared.sort_unstable_by_key(|used| (Arc::as_ptr(used.allocation), !used.writes()));
     shared.dedup_by_key(|used| Arc::as_ptr(used.allocation));
-    let take = |Use { allocation, writes }: Use<'a>| {
+    let take = |Use { allocation, access }: Use<'a>| {
         let turn = allocation.turn.lock();
-        if allocation.is_pinned && allocation.uses.lock().host.conflicts(writes) {
+        if allocation.is_pinned && allocation.uses.lock().host.conflicts(access.writes()) {
             let reason =
                 "the host is using a pinned buffer of it; drop what `read` or `write` gave";
             return Err(Error::invalid("launch of a graph", reason));
@@ -87,23 +108,24 @@ impl Stream {
         queue: impl FnOnce(&mut Submission<'_>) -> Result<()>,
     ) -> Result<Place> {
         let lane = self.lane();
+        lane.roster.check()?;
         recording::refuse(Some(lane), uses, "capture another library's work")?;
         let _turns = uses.iter().any(is_replayed).then(|| take_turns(uses)).transpose()?;
-        // Collected first: a wait can block on a full queue, and must not hold a buffer's lock.
-        let mut hazards = SmallVec::<[_; 4]>::new();
-        for used in uses {
-            let found = |place: &Place, faults| hazards.push((place.clone(), faults));
-            used.allocation.uses.lock().hazards(Some(lane), used.writes, found);
-        }
-        // The latest first, which makes waits for earlier places of the same stream needless.
-        hazards.sort_unstable_by_key(|(place, _)| std::cmp::Reverse(place.number));
-
         let mut submission = lane.begin()?;
-        hazards.iter().try_for_each(|(place, faults)| submission.wait(place, *faults))?;
+        // Collected first: a wait can block on a full queue, and must not hold a buffer's lock.
+        let mut hazards = SmallVec::<[Hazard; 4]>::new();
+        for used in uses {
+            used.allocation.uses.lock().hazards(Some(lane), used.access, &mut hazards);
+        }
+        // Sources first, and the latest first, which makes many of the other waits needless.
+        hazards.sort_unstable_by_key(|hazard| Reverse((hazard.is_source, hazard.place.number)));
+        for Hazard { place, is_source } in &hazards {
+            submission.wait(place, if *is_source { Reason::Data(name) } else { Reason::Order })?;
+        }
         submission.name(name);
         queue(&mut submission)?;
         let place = submission.finish();
-        uses.iter().for_each(|used| used.allocation.uses.lock().note(&place, used.writes));
+        uses.iter().for_each(|used| used.allocation.uses.lock().note(&place, used.access));
         Ok(place)
     }
 }

@@ -6,7 +6,7 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use super::allocation::Allocation;
-use super::submit::Use;
+use super::{Access, Use};
 use crate::backend::Region;
 use crate::element::Element;
 use crate::error::{Error, Result};
@@ -55,7 +55,7 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     pub(crate) fn read(&self) -> Use<'a> {
-        Use { allocation: self.allocation, writes: false }
+        Use::read(self.allocation)
     }
 
     pub(crate) fn narrow(self, range: impl RangeBounds<usize>) -> Result<Self> {
@@ -85,8 +85,16 @@ impl<'a, T: Element> ViewMut<'a, T> {
         self.0.region()
     }
 
+    /// The use of work that writes every element, and reads none.
     pub(crate) fn write(&self) -> Use<'a> {
-        Use { allocation: self.0.allocation, writes: true }
+        let View { allocation, start, len, .. } = self.0;
+        let [start, end] = [start, start + len].map(|index| index * size_of::<T>());
+        Use { allocation, access: Access::Overwrite { start, end } }
+    }
+
+    /// The use of work that we do not know, which may read too.
+    pub(crate) fn update(&self) -> Use<'a> {
+        Use::update(self.0.allocation)
     }
 }
 

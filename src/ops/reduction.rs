@@ -77,14 +77,13 @@ fn reduce<T: Number, U>(
     let scratch = Allocation::on_device(&stream, bytes)?;
     let host = Allocation::pinned_now(stream.device(), bytes, Taker::Stream(stream.lane()))?;
     let [partials, copy]: [Region; 2] = [&scratch, &host].map(|at| at.region(element, 0, len));
-    let using = |allocation, writes| Use { allocation, writes };
 
     let sum = Work::Sum { to: partials, from: from.region() };
     // SAFETY: the target has the type and length that the sum needs, and nobody else has it.
-    unsafe { stream.submit(&sum, &[using(&scratch, true), from.read()]) }?;
+    unsafe { stream.submit(&sum, &[Use::overwrite(&scratch), from.read()]) }?;
     let download = Work::Copy { to: copy, from: partials };
     // SAFETY: the operands agree, and nobody else has the target.
-    unsafe { stream.submit(&download, &[using(&host, true), using(&scratch, false)]) }?;
+    unsafe { stream.submit(&download, &[Use::overwrite(&host), Use::read(&scratch)]) }?;
 
     let host = PinnedBuffer::<u64>::from_allocation(host, len);
     Ok(Reduction(Box::pin(async move { Ok(finish(Total::from_partials(&host.read().await?))) })))

@@ -74,7 +74,7 @@ impl<'a> Bindings<'a> {
     /// The device of the first output.
     pub(super) fn device(&self) -> Option<&'a Device> {
         self.0.iter().find_map(|(_, bound)| match bound {
-            Bound::Memory(_, used) if used.writes => Some(&used.allocation.device),
+            Bound::Memory(_, used) if used.writes() => Some(&used.allocation.device),
             _ => None,
         })
     }
@@ -125,7 +125,7 @@ fn check(port: &Port, bound: &Bound<'_>, device: &Device) -> Result<()> {
     let (role, element, len, found) = match bound {
         Bound::Scalar(value) => (Role::Parameter, value.element(), 1, device),
         Bound::Memory(region, used) => {
-            let role = if used.writes { Role::Output } else { Role::Input };
+            let role = if used.writes() { Role::Output } else { Role::Input };
             (role, region.element, region.len, &used.allocation.device)
         }
     };

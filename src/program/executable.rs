@@ -155,7 +155,7 @@ impl Loaded {
                     let Temporary { element, len, .. } = self.plan.temporaries[index];
                     let (allocation, offset) = temporary(index);
                     let region = allocation.region(element, offset / element.size(), len);
-                    Bound::Memory(region, Use { allocation, writes: true })
+                    Bound::Memory(region, Use::overwrite(allocation))
                 }
                 Pass::Constant(value) => Bound::Scalar(value.0),
             };
@@ -164,7 +164,8 @@ impl Loaded {
                 Bound::Memory(region, used) => {
                     let writes = matches!(arg, Pass::Write(_));
                     args.push(if writes { Arg::Write(region) } else { Arg::Read(region) });
-                    uses.push(Use { writes, ..used });
+                    // A user's kernel may read what it writes, but only the zeros that come first.
+                    uses.push(if writes { used } else { Use::read(used.allocation) });
                 }
             }
         }
@@ -229,7 +230,7 @@ impl Loaded {
         let (mut key, mut uses) = (SmallVec::<[u8; 128]>::new(), Uses::new());
         let whole = arena.as_ref().map(|allocation| {
             let start = allocation.region(ElementType::U8, 0, 0);
-            Bound::Memory(start, Use { allocation, writes: true })
+            Bound::Memory(start, Use::overwrite(allocation))
         });
         for value in bound.iter().chain(whole) {
             match value {

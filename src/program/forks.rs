@@ -32,7 +32,11 @@ impl Forks {
         let builder = Stream::builder(root.device());
         let builder = builder.priority(root.priority()).wait_mode(root.wait_mode());
         while forks.len() < count {
-            forks.push(builder.build()?);
+            let fork = builder.build()?;
+            let mut known = lane.forks.lock();
+            known.retain(|fork| fork.strong_count() > 0);
+            known.push(Arc::downgrade(fork.lane()));
+            forks.push(fork);
         }
         let replaced = self.0.lock().insert(lane.id, (Arc::downgrade(lane), forks.clone()));
         drop(replaced);

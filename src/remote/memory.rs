@@ -90,15 +90,15 @@ impl Table {
         // The client passes faults on itself. It alone knows when memory starts a new life.
         allocation.uses.lock().forget_passed();
         let region = allocation.region(element, (offset / size) as usize, len as usize);
-        Ok((region, Use { allocation, writes }))
+        Ok((region, if writes { Use::update(allocation) } else { Use::read(allocation) }))
     }
 
     fn zeroed(&self, bytes: usize) -> Result<Arc<Allocation>> {
         let allocation = Allocation::on_device(&self.cleaner, bytes)?;
         let to = allocation.region(ElementType::U8, 0, bytes);
-        let (work, writes) = (Work::Fill { to, value: Scalar::new(0u8) }, true);
+        let work = Work::Fill { to, value: Scalar::new(0u8) };
         // SAFETY: nobody else has the allocation, and the value has the region's type.
-        unsafe { self.cleaner.submit(&work, &[Use { allocation: &allocation, writes }]) }?;
+        unsafe { self.cleaner.submit(&work, &[Use::overwrite(&allocation)]) }?;
         Ok(allocation)
     }
 }

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tonic::Status;
 
 use crate::backend::ElementType;
 use crate::backend::remote::wire::{Outcome, Reply, Report};
-use crate::completion::{Completion, Place, WaitMode};
+use crate::completion::{Place, WaitMode};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::memory::allocation::Allocation;
@@ -80,7 +80,7 @@ pub(super) async fn run(
     loop {
         let pending = if next.is_some() { next } else { steps.recv().await };
         let Some(Pending { place, step }) = pending else { return };
-        let ended = settled(place).await;
+        let ended = place.settled(WaitMode::Adaptive).await;
         let outcome = match ended.and_then(|()| outcome(step, &clock)) {
             Err(error @ Error::DeviceLost { .. }) => {
                 return drop(replies.send(Err(Status::internal(error.to_string()))).await);
@@ -120,18 +120,4 @@ fn describe(error: Error) -> String {
         error => format!("the server refused the work: {error}"),
     };
     message.chars().take(MAX_FAULT).collect()
-}
-
-/// Waits until `place` has passed, even if it has failed before that.
-pub(super) async fn settled(place: Place) -> Result<()> {
-    if place.succeeded() {
-        return Ok(());
-    }
-    let ended = Completion::new(place.clone(), WaitMode::Adaptive).await;
-    if !place.has_passed() {
-        let (sender, receiver) = oneshot::channel::<()>();
-        place.after(|| drop(sender));
-        let _ = receiver.await;
-    }
-    ended
 }

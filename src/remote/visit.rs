@@ -13,10 +13,11 @@ use tonic::{Status, Streaming};
 use super::decode;
 use super::memory::Table;
 use super::offer::{Offer, Seat};
-use super::reporter::{self, Clock, Pending, Replies, Staged, Step, settled};
+use super::reporter::{self, Clock, Pending, Replies, Staged, Step};
 use crate::backend::remote::wire::{self, Action, Batch, CHUNK, Command, Reply, WINDOW};
 use crate::backend::remote::work::element_code;
 use crate::backend::{ElementType, Priority, Work};
+use crate::completion::WaitMode;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::memory::Use;
@@ -132,7 +133,7 @@ impl Visit {
             Some(Action::Alloc(bytes)) => self.memory.alloc(id, bytes)?,
             Some(Action::Free(())) => {
                 for place in self.memory.free(id)? {
-                    let _ = settled(place).await;
+                    let _ = place.settled(WaitMode::Adaptive).await;
                 }
             }
             Some(Action::Open(urgent)) => self.open(id, urgent).await?,
@@ -140,7 +141,7 @@ impl Visit {
                 let Some(open) = self.streams.get(&id) else {
                     return breach!("there is no stream {id}");
                 };
-                let _ = settled(open.stream.lane().last()).await;
+                let _ = open.stream.lane().last().settled(WaitMode::Adaptive).await;
                 self.streams.remove(&id);
             }
             Some(step) => return self.step(id, step).await,
@@ -210,7 +211,7 @@ impl Visit {
             ends.push(open.stream.lane().last());
         }
         for end in ends {
-            let _ = settled(end).await;
+            let _ = end.settled(WaitMode::Adaptive).await;
         }
     }
 }
@@ -234,7 +235,7 @@ impl Open {
         let from = block.region(ElementType::U8, 0, data.len());
         // SAFETY: the block is idle, and nobody else has it.
         unsafe { from.slice_mut::<u8>() }.copy_from_slice(&data);
-        let uses = [written, Use { allocation: &block, writes: false }];
+        let uses = [written, Use::read(&block)];
         // SAFETY: both are that many bytes, and only this visit has their allocations.
         unsafe { self.stream.submit(&Work::Copy { to, from }, &uses) }?;
         Ok(Step::Upload { _room })
@@ -247,7 +248,7 @@ impl Open {
         let (block, _room) = self.stage(from.len).await?;
         let (from, read) = table.resolve(&from, false)?;
         let to = block.region(ElementType::U8, 0, from.len);
-        let uses = [Use { allocation: &block, writes: true }, read];
+        let uses = [Use::overwrite(&block), read];
         // SAFETY: both are that many bytes, and only this visit has their allocations.
         unsafe { self.stream.submit(&Work::Copy { to, from }, &uses) }?;
         Ok(Step::Download(Staged { block, len: from.len, _room }))

@@ -36,7 +36,7 @@ impl Gate {
     pub fn hold(stream: &Stream) -> Result<Self> {
         let mut submission = stream.lane().begin()?;
         submission.name("gate");
-        Ok(Self(Mutex::new(Some(submission.hold()?))))
+        Ok(Self(Mutex::new(Some(submission.finish_held()?))))
     }
 
     /// Lets the stream go on. Opening it again does nothing.
@@ -52,8 +52,8 @@ impl fmt::Debug for Gate {
     }
 }
 
-/// Queues a fault on a CPU stream, as if a kernel had panicked there. All later work on the
-/// stream fails with [`Error::Fault`], as does that of streams which wait for it.
+/// Queues a fault on a CPU stream, as if a kernel had panicked there. Later work on the stream
+/// fails with [`Error::Fault`] until that is cleared, as does that of streams which wait for it.
 ///
 /// # Errors
 ///
@@ -63,7 +63,7 @@ pub fn fault(stream: &Stream) -> Result<()> {
     stream.lane().begin()?.queue(|queue| {
         let queue = (queue as &dyn Any).downcast_ref::<CpuQueue>();
         let queue = queue.ok_or_else(|| Error::unsupported("injected faults; use a CPU stream"))?;
-        queue.fault(Error::Fault { message: "a fault injected by `testing::fault`".to_owned() });
+        queue.fault("a fault was injected by `testing::fault`");
         Ok(())
     })
 }

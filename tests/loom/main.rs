@@ -4,6 +4,8 @@
 
 #[path = "../../src/error.rs"]
 mod error;
+#[path = "../../src/completion/faults.rs"]
+mod faults;
 #[path = "../../src/completion/policy.rs"]
 mod policy;
 #[path = "../../src/completion/reactor.rs"]
@@ -93,6 +95,24 @@ fn a_failed_place_never_looks_like_a_success() {
         assert_ne!(timeline.outcome(2), Some(Ok(())));
         assert_eq!(wait(&timeline, 2), Err(fault()));
         failing.join().and(earlier.join()).unwrap();
+    });
+}
+
+#[test]
+fn a_clear_ends_a_fault_whichever_comes_first() {
+    model(|| {
+        let timeline = timeline(Reporting::Pushed);
+        let device = Arc::clone(&timeline);
+        let failing = thread::spawn(move || {
+            device.fail(1, fault());
+            device.advance(1);
+        });
+        timeline.clear(1).unwrap();
+        assert_eq!(timeline.outcome(2), None);
+        assert_eq!(wait(&timeline, 1), Err(fault()));
+        failing.join().unwrap();
+        timeline.advance(2);
+        assert_eq!([1, 2].map(|place| wait(&timeline, place)), [Err(fault()), Ok(())]);
     });
 }
 

@@ -19,6 +19,13 @@ pub fn reactor() -> &'static Reactor {
     &REACTOR
 }
 
+/// loom's threads would share the real one's thread-local.
+pub fn run(action: impl FnOnce()) {
+    action();
+}
+
+pub fn drop_aside<T>(_: T) {}
+
 /// The models run the reactor's turns themselves.
 pub fn start_reactor() -> Result<()> {
     Ok(())

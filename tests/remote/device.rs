@@ -9,6 +9,7 @@ use gpu_futures::{
 use crate::rig::{
     MIB, Turnstile, assert_works, connect, cpu, launch, pair, patiently, until_empty,
 };
+use crate::support::assert_fault;
 use crate::support::{Rig, isolated};
 
 async fn assert_conforms(served: &Device) {
@@ -91,7 +92,9 @@ async fn a_fault_stays_on_its_stream_and_spares_the_next_owner_of_its_memory() {
         Event::timed().record().unwrap();
         buffer.to_vec().await.unwrap_err()
     };
-    assert_eq!(faulted.scope(body).await, Error::Fault { message: "on purpose".into() });
+    let error = faulted.scope(body).await;
+    assert_fault(Err::<(), _>(error.clone()), &format!("on {faulted}, its server says: on cpu:1/"));
+    assert_fault(Err::<(), _>(error), "kernel \"panics\" panicked: on purpose");
     // This waits until the failed work has passed.
     let (value, dropped) = tokio::sync::oneshot::channel::<()>();
     faulted.keep_alive(value).unwrap();
@@ -150,4 +153,26 @@ async fn the_connection_lasts_as_long_as_anything_of_the_device() {
     assert_eq!((usage.clients, usage.streams, usage.memory), (1, 1, MIB));
     drop(buffer);
     until_empty(&server).await;
+}
+
+#[tokio::test]
+async fn a_cleared_stream_runs_what_was_queued_before_its_fault_was_known() {
+    let (turnstile, builder) = Turnstile::server(&cpu()).await;
+    let (_server, device) = pair(builder.stream_limit(1)).await;
+    let stream = device.default_stream();
+    let _guard = stream.enter();
+    let [mut lost, mut good] = [(); 2].map(|()| Buffer::<u8>::zeros(2).unwrap());
+    turnstile.hold(&device).await;
+    for round in 1..=3 {
+        let failed = launch(&device, "panics", (&mut lost,)).await.unwrap();
+        stream.clear_fault().unwrap();
+        good.fill(round).unwrap();
+        turnstile.open();
+        assert_eq!(patiently(good.to_vec()).await, Ok(vec![round; 2]));
+        assert_fault(failed.await, "on purpose");
+        assert_fault(lost.to_vec().await, "on purpose");
+        stream.clear_fault().unwrap();
+        lost.fill(round).unwrap();
+        assert_eq!(patiently(lost.to_vec()).await, Ok(vec![round; 2]));
+    }
 }

@@ -202,3 +202,40 @@ async fn the_loss_of_the_served_device_reaches_its_clients() {
     let late = Client::new(server.address()).connect().await.unwrap_err();
     assert!(late.to_string().contains("the device is lost"), "{late}");
 }
+
+#[tokio::test]
+async fn a_loss_reaches_every_link_of_a_long_chain() {
+    let (server, device) = pair(Server::builder(&cpu())).await;
+    let streams = [(); 2].map(|()| Stream::new(&device).unwrap());
+    let _gate = Gate::hold(&streams[0]).unwrap();
+    let mut buffer = streams[0].in_scope(|| Buffer::<u8>::zeros(1)).unwrap();
+    let fill = |stream: &Stream| stream.in_scope(|| buffer.fill(1)).unwrap();
+    let fills: Vec<_> = streams.iter().cycle().take(100_000).map(fill).collect();
+    let (kept, released) = tokio::sync::oneshot::channel::<()>();
+    streams[1].keep_alive(kept).unwrap();
+    drop(server);
+    patiently(released).await.unwrap_err();
+    fills.iter().for_each(|fill| assert_lost(fill.query()));
+}
+
+#[tokio::test]
+async fn a_lost_device_gives_one_answer_on_busy_and_idle_streams() {
+    let (server, device) = pair(Server::builder(&cpu())).await;
+    let [first, idle, follower] = [(); 3].map(|()| Stream::new(&device).unwrap());
+    let _gate = Gate::hold(&first).unwrap();
+    follower.wait_stream(&first).unwrap();
+    let waiters = [first.completed(), follower.completed()];
+    drop(server);
+    for waiter in waiters {
+        assert_lost(patiently(waiter).await);
+    }
+    assert_lost(idle.query());
+    assert_lost(idle.ready().await);
+    assert_lost(idle.clear_fault());
+    assert_lost(device.default_stream().await);
+
+    let (server, device) = pair(Server::builder(&cpu())).await;
+    drop(server);
+    eventually("a device with no work is lost", || device.query().is_err()).await;
+    assert_lost(device.query());
+}

@@ -1,17 +1,9 @@
 //! A fault reaches every waiter, and nobody else.
 
 use gpu_futures::testing::{Gate, fault};
-use gpu_futures::{Buffer, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Result, Stream};
+use gpu_futures::{Buffer, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Stream};
 
-use crate::support::{MODES, PATIENCE, Rig, cpu_stream, isolated, poll_once};
-
-#[track_caller]
-fn assert_fault<T: std::fmt::Debug>(result: Result<T>, text: &str) {
-    assert!(
-        matches!(&result, Err(Error::Fault { message }) if message.contains(text)),
-        "{result:?}"
-    );
-}
+use crate::support::{MODES, PATIENCE, Rig, assert_fault, cpu_stream, isolated, poll_once};
 
 #[tokio::test]
 async fn a_kernel_s_panic_fails_what_follows_it_in_every_mode() {
@@ -126,4 +118,5 @@ async fn a_trap_on_a_gpu_reaches_every_waiter() {
     tokio::time::timeout(PATIENCE, released).await.unwrap().unwrap_err();
     assert!(matches!(buffer.to_vec().await, Err(Error::DeviceLost { .. })));
     assert!(matches!(Stream::new(&rig.device), Err(Error::DeviceLost { .. })));
+    assert!(matches!(stream.clear_fault(), Err(Error::DeviceLost { .. })));
 }

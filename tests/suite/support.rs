@@ -5,7 +5,7 @@ use std::process::Command;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use gpu_futures::{Device, Kernel, Stream, Target, WaitMode};
+use gpu_futures::{Device, Error, Kernel, Result, Stream, Target, WaitMode};
 use tokio::sync::{Mutex, MutexGuard};
 
 pub const MODES: [WaitMode; 4] =
@@ -79,7 +79,7 @@ pub const SM_90: Target = Target::Cuda { major: 9, minor: 0 };
 pub async fn skips_without_nvrtc() -> bool {
     // This cannot compile, so it leaves nothing in the kernel cache.
     let probe = Kernel::builder("probe").cuda("\0").compile(SM_90).await;
-    let is_missing = matches!(probe, Err(gpu_futures::Error::LibraryMissing { .. }));
+    let is_missing = matches!(probe, Err(Error::LibraryMissing { .. }));
     if is_missing {
         skipped("it needs NVRTC");
     }
@@ -95,6 +95,14 @@ pub fn skipped(why: &str) {
 
 pub fn cpu_stream(index: usize) -> Stream {
     Stream::new(&Device::open(&format!("cpu:{index}")).unwrap()).unwrap()
+}
+
+#[track_caller]
+pub fn assert_fault<T: std::fmt::Debug>(result: Result<T>, text: &str) {
+    assert!(
+        matches!(&result, Err(Error::Fault { message }) if message.contains(text)),
+        "{result:?}"
+    );
 }
 
 pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {

@@ -22,7 +22,7 @@ enum Step {
     Host(HostFn),
     Timestamp(Arc<OnceLock<Instant>>),
     Free(Memory),
-    Fault(Error),
+    Fault(&'static str),
     /// The flag is set, under the lock of the state, when the hold is released.
     Hold(Arc<AtomicBool>),
     Mark(u64),
@@ -58,8 +58,8 @@ impl CpuQueue {
         Self(Arc::new(Shared { progress, workers, state, marked: AtomicBool::new(false) }))
     }
 
-    pub(crate) fn fault(&self, error: Error) {
-        self.push(Step::Fault(error));
+    pub(crate) fn fault(&self, message: &'static str) {
+        self.push(Step::Fault(message));
     }
 
     fn push(&self, step: Step) {
@@ -72,7 +72,7 @@ impl Shared {
         if let Some(cursor) = state.cursor.take_if(|cursor| !cursor.is_held()) {
             drop(state);
             let this = Arc::clone(self);
-            offload::spawn(move || this.run(cursor));
+            offload::USER.spawn(move || this.run(cursor));
         }
     }
 
@@ -103,6 +103,12 @@ impl Shared {
 
     fn take(&self, step: Step, passed: &mut u64) {
         let place = *passed + 1;
+        let fail = |message| self.progress.fail_until_cleared(place, Error::Fault { message });
+        let run = |work: &Work<'_>| {
+            // SAFETY: `submit` or `replay` was promised that the work is sound when its turn comes.
+            catch_panic(|| unsafe { work::run(work, &self.workers) })
+                .map_err(|panic| format!("kernel {:?} panicked: {panic}", work.name()))
+        };
         // Dropping a step can run a user's destructor, so that is caught too.
         let caught = catch_panic(|| match step {
             Step::Mark(place) => {
@@ -112,19 +118,15 @@ impl Shared {
             Step::Hold(_) => {}
             Step::Free(memory) => drop(memory),
             _ if self.progress.has_failed(place) => {}
-            // SAFETY: `submit` was promised that the work is sound when its turn comes.
-            Step::Work(work) => unsafe { work::run(&work, &self.workers) },
+            Step::Work(work) => run(&work).unwrap_or_else(fail),
             Step::Graph(nodes) => {
-                // SAFETY: so was `replay`.
-                nodes.iter().for_each(|node| unsafe { work::run(&node.work, &self.workers) });
+                nodes.iter().try_for_each(|node| run(&node.work)).unwrap_or_else(fail);
             }
             Step::Host(function) => function(),
             Step::Timestamp(time) => _ = time.set(Instant::now()),
-            Step::Fault(error) => self.progress.fail(place, error),
+            Step::Fault(message) => fail(message.to_owned()),
         });
-        if let Err(message) = caught {
-            self.progress.fail(place, Error::Fault { message });
-        }
+        caught.unwrap_or_else(|panic| fail(format!("a destructor panicked: {panic}")));
     }
 }
 

@@ -151,7 +151,7 @@ impl State {
             let reason = format!("the server allows a client {limit}, the default one included");
             return Err(Error::Invalid { what: "number of streams", reason });
         }
-        let id = self.pipes.insert(Pipe::new(progress));
+        let id = self.pipes.insert(Pipe::new(progress, urgent));
         self.outbox.push_back(Command { id: id as u32, action: Some(Action::Open(urgent)) });
         Ok(id)
     }

@@ -95,7 +95,7 @@ pub(super) struct News {
 impl News {
     pub(super) fn tell(self) {
         if let Some((from, error)) = self.fault {
-            self.progress.fail(from, error);
+            self.progress.fail_until_cleared(from, error);
         }
         self.progress.reach(self.passed);
     }
@@ -134,11 +134,13 @@ pub(super) struct Pipe {
     marked: u64,
     /// The last place that waiters have been told of.
     told: u64,
+    /// The server skips this stream's steps.
     faulted: bool,
+    urgent: bool,
 }
 
 impl Pipe {
-    pub(super) fn new(progress: Progress) -> Self {
+    pub(super) fn new(progress: Progress, urgent: bool) -> Self {
         Self {
             progress,
             steps: VecDeque::new(),
@@ -149,6 +151,7 @@ impl Pipe {
             marked: 0,
             told: 0,
             faulted: false,
+            urgent,
         }
     }
 
@@ -158,13 +161,14 @@ impl Pipe {
             && let Some(step) = self.steps.pop_front()
         {
             let place = self.marked + 1;
-            let failed = self.faulted || self.progress.has_failed(place);
+            // This thread tells of each fault before it gets here again.
+            let failed = self.progress.has_failed(place);
             let waits = match &step {
                 Step::Mark(_) => false,
                 Step::Hold(released) => released.get().is_none(),
                 Step::Allocation(ticket) => !heap.has_granted(*ticket),
                 _ if failed => false,
-                _ if self.sent.len() >= depth => true,
+                _ if self.sent.len() >= depth || (self.faulted && !self.sent.is_empty()) => true,
                 Step::Transfer(span, transfer) => !self.may_start(span.chunk(), *transfer),
                 Step::Work(_) | Step::Timestamp(_) => false,
             };
@@ -183,10 +187,21 @@ impl Pipe {
                 Step::Transfer(span, transfer) => self.transfer(span, transfer, load),
             };
             if let Some((action, expects)) = sent {
+                if self.faulted {
+                    self.reopen(id, load);
+                }
                 load.push(Command { id, action: Some(action) });
                 self.sent.push_back(Sent { place, expects });
             }
         }
+    }
+
+    /// The fault has been cleared. The protocol has no word for that, so a new stream takes the id.
+    fn reopen(&mut self, id: u32, load: &mut Load) {
+        for action in [Action::Close(()), Action::Open(self.urgent)] {
+            load.push(Command { id, action: Some(action) });
+        }
+        (self.reported, self.faulted) = (0, false);
     }
 
     fn may_start(&self, span: Span, transfer: Transfer) -> bool {
@@ -263,6 +278,7 @@ impl Pipe {
                 outcome.take_if(|o| matches!(o, Outcome::Fault(_)))
                 && !std::mem::replace(&mut self.faulted, true)
             {
+                let message = format!("its server says: {message}");
                 fault = Some((place, Error::Fault { message }));
             }
             self.land(expects, outcome)?;

@@ -10,6 +10,10 @@ use polled::{Flaw, Polled};
 
 use crate::support::{Rig, isolated};
 
+pub fn polled_device() -> Device {
+    Device::from_backend("polled", Polled(None)).unwrap()
+}
+
 fn names(checks: &[(&'static str, String)]) -> Vec<&'static str> {
     checks.iter().map(|(name, _)| *name).collect()
 }
@@ -27,7 +31,7 @@ fn the_best_device_conforms() {
 
 #[test]
 fn a_polled_device_with_the_least_conforms() {
-    let report = conformance(&Device::from_backend("polled", Polled(None)).unwrap());
+    let report = conformance(&polled_device());
     assert!(report.failed.is_empty() && report.passed.len() >= 20, "{report}");
     assert!(report.to_string().contains("skipped events_keep_time: this device does not support"));
     assert!(names(&report.skipped).contains(&"matrices_multiply"));
@@ -60,7 +64,7 @@ fn the_suite_finds_flaws() {
 
 #[tokio::test]
 async fn what_a_device_lacks_is_unsupported_and_leaves_it_usable() {
-    let device = Device::from_backend("polled", Polled(None)).unwrap();
+    let device = polled_device();
     let _guard = device.default_stream().enter();
     let mut buffer = Buffer::full(2, 1.0f32).unwrap();
     let errors = [

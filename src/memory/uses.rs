@@ -1,0 +1,184 @@
+//! The work that has used an allocation: what later work must wait for, and whose faults it shares.
+
+use smallvec::SmallVec;
+
+use crate::completion::Place;
+use crate::device::lane::Lane;
+
+/// What work does with an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// It may read and write any of it, as a kernel may.
+    Update,
+    /// It writes all of these bytes, and reads none.
+    Overwrite {
+        start: usize,
+        end: usize,
+    },
+}
+
+impl Access {
+    pub(crate) fn writes(self) -> bool {
+        self != Self::Read
+    }
+
+    pub(super) fn reads(self) -> bool {
+        !matches!(self, Self::Overwrite { .. })
+    }
+}
+
+/// Earlier work that a use must wait for.
+pub(super) struct Hazard {
+    pub(super) place: Place,
+    /// The use reads what that work wrote, and so fails with it.
+    pub(super) is_source: bool,
+}
+
+pub(crate) struct Uses {
+    bytes: usize,
+    /// Those of earlier owners. Cleared by the first write, which has waited for them.
+    inherited: SmallVec<[Place; 2]>,
+    write: Option<Place>,
+    /// Earlier writes that may fail where `write` does not, the oldest first. Each comes with the
+    /// byte up to which it has been overwritten.
+    remains: Vec<(Place, usize)>,
+    /// Each stream's last read since the write, which each of them has waited for.
+    reads: SmallVec<[Place; 2]>,
+    pub(super) host: HostUses,
+}
+
+/// How many borrows of pinned memory the host holds, or is waiting for.
+#[derive(Default)]
+pub(super) struct HostUses {
+    reads: usize,
+    writes: usize,
+}
+
+impl HostUses {
+    pub(super) fn count(&mut self, writes: bool) -> &mut usize {
+        if writes { &mut self.writes } else { &mut self.reads }
+    }
+
+    pub(super) fn conflicts(&self, writes: bool) -> bool {
+        self.writes > 0 || (writes && self.reads > 0)
+    }
+}
+
+impl Uses {
+    pub(super) fn new(bytes: usize, inherited: SmallVec<[Place; 2]>) -> Self {
+        let (write, remains, reads, host) = Default::default();
+        Self { bytes, inherited, write, remains, reads, host }
+    }
+
+    /// Lists what a use on `lane`, or on the host, must wait for. The caller has the lane's turn.
+    pub(super) fn hazards(
+        &self,
+        lane: Option<&Lane>,
+        access: Access,
+        found: &mut impl Extend<Hazard>,
+    ) {
+        let is_ours = |place: &Place| lane.is_some_and(|lane| place.is_on(&lane.timeline));
+        let shares_fate = |place: &Place| is_ours(place) && !place.is_cleared();
+        let mut report = |place: &Place, is_source| {
+            let is_implied = if is_source { shares_fate(place) } else { is_ours(place) };
+            found.extend((!is_implied).then(|| Hazard { place: place.clone(), is_source }));
+        };
+        self.inherited.iter().for_each(|place| report(place, false));
+        if access.writes() {
+            self.reads.iter().for_each(|read| report(read, false));
+        }
+        if !access.reads() {
+            self.write.iter().filter(|_| self.reads.is_empty()).for_each(|w| report(w, false));
+        } else if !self.reads.iter().any(shares_fate) {
+            let remains = self.remains.iter().map(|(place, _)| place);
+            self.write.iter().chain(remains).for_each(|write| report(write, true));
+        }
+    }
+
+    /// Notes a use that has waited for its hazards.
+    pub(crate) fn note(&mut self, place: &Place, access: Access) {
+        match access {
+            Access::Read => {}
+            Access::Overwrite { start, end } if start > 0 || end < self.bytes => {
+                self.overwrite_part(place, start, end);
+            }
+            // It has inherited the earlier writes' faults, or leaves nothing of their data.
+            _ => self.remains.clear(),
+        }
+        let same_stream = match access.writes() {
+            true => self.write.as_mut().filter(|write| write.is_on(&place.timeline)),
+            false => self.reads.iter_mut().find(|read| read.is_on(&place.timeline)),
+        };
+        match same_stream {
+            // Two threads may get here in another order than they submitted in.
+            Some(last) => last.number = last.number.max(place.number),
+            None if access.writes() => self.write = Some(place.clone()),
+            None => {
+                self.reads.retain(|read| !read.has_passed());
+                self.reads.push(place.clone());
+            }
+        }
+        if access.writes() {
+            self.reads.clear();
+            self.inherited.clear();
+        }
+    }
+
+    /// Pieces that follow one another from the first byte to the last overwrite the whole.
+    fn overwrite_part(&mut self, place: &Place, start: usize, end: usize) {
+        let fails_with = |early: &Place, late: &Place| {
+            late.has_failed() || (early.is_on(&late.timeline) && !early.is_cleared())
+        };
+        if let Some(last) = self.write.as_ref().filter(|last| !last.succeeded()) {
+            // A later write has more left of it, so one that fails with it need not be kept.
+            self.remains.retain(|(early, _)| !fails_with(early, last));
+            if !last.is_on(&place.timeline) || last.is_cleared() {
+                self.remains.push((last.clone(), 0));
+            }
+        }
+        let latest_failure = self.remains.iter().rposition(|(write, _)| write.has_failed());
+        self.remains.drain(..latest_failure.unwrap_or(0));
+        self.remains.retain_mut(|(write, overwritten)| {
+            if (start..end).contains(overwritten) {
+                *overwritten = end;
+            }
+            *overwritten < self.bytes && !write.succeeded()
+        });
+    }
+
+    /// Forgets the work that has passed, and with it any fault that later uses would inherit.
+    #[cfg(feature = "remote")]
+    pub(crate) fn forget_passed(&mut self) {
+        self.write.take_if(|write| write.has_passed());
+        self.remains.retain(|(write, _)| !write.has_passed());
+        self.reads.retain(|read| !read.has_passed());
+    }
+
+    pub(crate) fn pending(&self) -> SmallVec<[Place; 2]> {
+        let all = self.inherited.iter().chain(&self.write).chain(&self.reads);
+        all.filter(|place| !place.has_passed()).cloned().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::completion::{Reporting, Timeline};
+    use crate::error::Error;
+
+    #[test]
+    fn failed_work_does_not_pile_up() {
+        for access in [Access::Read, Access::Overwrite { start: 1, end: 2 }] {
+            let mut uses = Uses::new(4, SmallVec::new());
+            for _ in 0..100 {
+                let timeline = Timeline::new(Reporting::Pushed, Arc::default());
+                uses.note(&Place { timeline: Arc::clone(&timeline), number: 1 }, access);
+                timeline.lose(Error::NotReady);
+            }
+            assert_eq!(uses.reads.len() + uses.remains.len(), 1);
+        }
+    }
+}
