@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compiles the built-in kernels to the PTX that ships in the crate. Needs no GPU.
+"""Compiles the built-in kernels, and those of the driver's tests, to PTX. Needs no GPU.
 
     scripts/build_ptx.py            rewrites the PTX files
     scripts/build_ptx.py --check    fails if one is out of date
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="compare instead of writing")
     check = parser.parse_args().check
     nvrtc = load_nvrtc()
-    for source in sorted(KERNELS.glob("*.cu")):
+    for source in [*sorted(KERNELS.glob("*.cu")), ROOT / "tests/driver/claims/kernels.cu"]:
         ptx, target = compile_ptx(nvrtc, source), source.with_suffix(".ptx")
         if not check:
             target.write_text(ptx)

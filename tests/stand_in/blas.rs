@@ -1,15 +1,40 @@
 //! As much of cuBLAS as a matrix product needs.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
 use crate::code::{Code, Result, require};
+use crate::context::{atexit, refuse_held_streams};
+use crate::control::violation;
+use crate::machine::architectures;
 use crate::worker::Op;
-use crate::world::{Handle, Locked};
+use crate::world::{Handle, Locked, Table};
 
 const NOT_INITIALIZED: Code = 1;
+const ALLOC_FAILED: Code = 3;
 const INVALID_VALUE: Code = 7;
+const ARCH_MISMATCH: Code = 8;
 const EXECUTION_FAILED: Code = 13;
 const NOT_SUPPORTED: Code = 15;
 
-#[derive(Clone, Copy)]
+/// The workspaces of the products that are running.
+static BUSY: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+
+#[derive(Default)]
+pub struct Blas {
+    pub handles: Table<Settings>,
+    /// The types whose kernels each context has loaded.
+    loaded: BTreeSet<(Handle, Type)>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Settings {
+    stream: Handle,
+    /// `None` stands for the default pool, and address 0 for no workspace.
+    workspace: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Type {
     F32,
     F64,
@@ -123,14 +148,25 @@ impl Locked {
         factors: [f64; 2],
         all: [Matrix; 3],
     ) -> Result {
-        let stream = *self.blas.get(handle)?;
+        let Settings { stream, workspace } = *self.blas.handles.get(handle)?;
         require(sizes.iter().all(|&size| size >= 0), INVALID_VALUE)?;
         let ([m, n, k], [alpha, beta], [a, b, c]) = (sizes.map(|size| size as usize), factors, all);
         for (matrix, rows, columns) in [(a, m, k), (b, k, n), (c, m, n)] {
             let inner = if matrix.is_transposed { columns } else { rows };
             require(matrix.stride >= inner.max(1) as i32, INVALID_VALUE)?;
         }
+        let (own_stream, context) = self.resolve(stream).or(Err(EXECUTION_FAILED))?;
+        // Under capture the default pool allocates in stream order, which needs memory pools.
+        let is_captured = self.tips(own_stream).or(Err(EXECUTION_FAILED))?.is_some();
+        require(workspace.is_some() || !is_captured || self.machine.has_pools, ALLOC_FAILED)?;
+        if self.blas.loaded.insert((context, c.element)) {
+            self.load_kernels(context).or(Err(EXECUTION_FAILED))?;
+        }
+        let workspace = workspace.unwrap_or(0);
         let run = move || unsafe {
+            if workspace != 0 && !BUSY.lock().unwrap().insert(workspace) {
+                violation("two products are running in one workspace".to_owned());
+            }
             let a = a.columns(m, k);
             for (j, weights) in b.columns(k, n).into_iter().enumerate() {
                 let mut sums = vec![0.0; m];
@@ -142,38 +178,53 @@ impl Locked {
                     c.element.write(c.at(i, j), alpha * sum + old);
                 }
             }
+            BUSY.lock().unwrap().remove(&workspace);
             Ok(())
         };
-        let op = Op::run(&all.map(|matrix| matrix.address), run);
+        let op = Op::run(&[a.address, b.address, c.address, workspace], run);
         self.launch(stream, &[op]).or(Err(EXECUTION_FAILED))
+    }
+
+    /// They are unloaded at exit, which waits for the device too.
+    fn load_kernels(&mut self, context: Handle) -> Result {
+        unsafe { atexit(refuse_held_streams) };
+        self.stall_everyone(context)
     }
 }
 
 export! {
+    fn cublasGetProperty(world, property: u32, out: *mut i32) {
+        let release = world.machine.toolkit() as i32;
+        *out = [release / 1000, release % 1000 / 10, 0][property as usize];
+    }
+
     fn cublasCreate_v2(world, out: *mut Handle) {
-        world.current().and_then(|_| world.check_capture_mode()).or(Err(NOT_INITIALIZED))?;
-        world.note_stall();
-        *out = world.blas.add(0);
+        let (machine, context) = (world.machine, world.current().or(Err(NOT_INITIALIZED))?);
+        world.check_capture_mode().or(Err(NOT_INITIALIZED))?;
+        require(machine.toolkit() / 1000 <= machine.driver / 1000, NOT_INITIALIZED)?;
+        require(machine.architecture >= architectures(machine.toolkit())[0], ARCH_MISMATCH)?;
+        world.load_kernels(context).or(Err(NOT_INITIALIZED))?;
+        *out = world.blas.handles.add(Settings::default());
     }
 
     fn cublasDestroy_v2(world, handle: Handle) {
-        world.blas.remove(handle)?;
+        world.blas.handles.remove(handle)?;
         let _ = world.current().and_then(|context| world.drain(context));
     }
 
     fn cublasSetStream_v2(world, handle: Handle, stream: Handle) {
-        *world.blas.get(handle)? = stream;
+        *world.blas.handles.get(handle)? = Settings { stream, workspace: None };
     }
 
     fn cublasSetMathMode(world, handle: Handle, mode: u32) {
-        world.blas.get(handle)?;
+        world.blas.handles.get(handle)?;
         require(mode & !16 <= 3, INVALID_VALUE)?;
     }
 
     fn cublasSetWorkspace_v2(world, handle: Handle, address: usize, bytes: usize) {
-        world.blas.get(handle)?;
         let fits = bytes == 0 || world.heap.holds(address, bytes);
         require(fits && address.is_multiple_of(256), INVALID_VALUE)?;
+        world.blas.handles.get(handle)?.workspace = Some(if bytes == 0 { 0 } else { address });
     }
 
     fn cublasSgemm_v2(

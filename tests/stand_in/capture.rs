@@ -1,11 +1,11 @@
-//! Stream capture, the calls that it forbids, and graphs.
+//! Stream capture, the calls that it forbids, and the graph that it gives.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use crate::code::*;
+use crate::graph::Graph;
 use crate::worker::Op;
 use crate::world::{Handle, World};
 
@@ -22,8 +22,7 @@ pub struct Capture {
     mode: u32,
     thread: ThreadId,
     is_ruined: bool,
-    /// Each with the nodes that it follows.
-    nodes: Vec<(Op, BTreeSet<usize>)>,
+    graph: Graph,
 }
 
 /// The nodes that a capturing stream's next work would follow.
@@ -31,28 +30,6 @@ pub struct Capture {
 pub struct Tips {
     pub capture: Handle,
     nodes: BTreeSet<usize>,
-}
-
-#[derive(Clone)]
-pub struct Graph(Arc<[Op]>);
-
-impl Capture {
-    /// What `tips` depend on, in a legal order that runs later branches first. The order of capture
-    /// would hide a missing dependency.
-    fn schedule(&self, tips: &Tips) -> Vec<Op> {
-        let (mut order, mut seen) = (Vec::new(), vec![false; self.nodes.len()]);
-        let mut stack: Vec<_> = tips.nodes.iter().map(|&node| (node, false)).collect();
-        while let Some((node, is_ready)) = stack.pop() {
-            let (op, earlier) = &self.nodes[node];
-            if is_ready {
-                order.push(op.clone());
-            } else if !std::mem::replace(&mut seen[node], true) {
-                stack.push((node, true));
-                stack.extend(earlier.iter().map(|&node| (node, false)));
-            }
-        }
-        order
-    }
 }
 
 impl World {
@@ -94,7 +71,7 @@ impl World {
 
     pub fn capture(&mut self, stream: Handle, op: Op) -> Result {
         let Tips { capture, nodes: earlier } = self.tips(stream)?.ok_or(ILLEGAL_STATE)?;
-        let nodes = &mut self.captures.get(capture)?.nodes;
+        let nodes = &mut self.captures.get(capture)?.graph.0;
         self.streams.get(stream)?.capturing = Some(Tips { capture, nodes: [nodes.len()].into() });
         nodes.push((op, earlier));
         Ok(())
@@ -130,9 +107,10 @@ export! {
         let (origin, context) = world.resolve(handle)?;
         let stream = world.streams.get(origin)?;
         require(stream.capturing.is_none(), ILLEGAL_STATE)?;
-        let (is_blocking, thread, nodes) = (stream.is_blocking, thread::current().id(), Vec::new());
+        let (is_blocking, thread) = (stream.is_blocking, thread::current().id());
+        let graph = Graph::default();
         let capture =
-            Capture { context, is_blocking, origin, mode, thread, is_ruined: false, nodes };
+            Capture { context, is_blocking, origin, mode, thread, is_ruined: false, graph };
         let capture = world.captures.add(capture);
         world.streams.get(origin)?.capturing = Some(Tips { capture, nodes: BTreeSet::new() });
     }
@@ -157,34 +135,8 @@ export! {
             stream.capturing.take_if(|own| own.capture == tips.capture);
         }
         require(!capture.is_ruined, STREAM_CAPTURE_INVALIDATED)?;
-        let order = capture.schedule(&tips);
-        require(order.len() == capture.nodes.len(), STREAM_CAPTURE_UNJOINED)?;
-        *out = world.graphs.add(Graph(order.into()));
-    }
-
-    fn cuGraphInstantiateWithFlags(world, out: *mut Handle, graph: Handle, _flags: u64) {
-        world.current()?;
-        let graph = world.graphs.get(graph)?.clone();
-        *out = world.executables.add(graph);
-    }
-
-    fn cuGraphUpload(world, executable: Handle, stream: Handle) {
-        world.executables.get(executable)?;
-        world.resolve(stream)?;
-    }
-
-    fn cuGraphLaunch(world, executable: Handle, handle: Handle) {
-        let Graph(ops) = world.executables.get(executable)?.clone();
-        let (stream, _) = world.resolve(handle)?;
-        world.refuse_capturing(stream)?;
-        world.launch(handle, &ops)?;
-    }
-
-    fn cuGraphDestroy(world, graph: Handle) {
-        world.graphs.remove(graph)?;
-    }
-
-    fn cuGraphExecDestroy(world, executable: Handle) {
-        world.executables.remove(executable)?;
+        let joined = capture.graph.schedule(tips.nodes.into_iter()).len();
+        require(joined == capture.graph.0.len(), STREAM_CAPTURE_UNJOINED)?;
+        *out = world.graphs.add(capture.graph);
     }
 }

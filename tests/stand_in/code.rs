@@ -22,6 +22,7 @@ codes! {
     INVALID_DEVICE = 101, c"invalid device ordinal";
     INVALID_IMAGE = 200, c"device kernel image is invalid";
     INVALID_CONTEXT = 201, c"invalid device context";
+    NO_BINARY_FOR_GPU = 209, c"no kernel image is available for execution on the device";
     INVALID_PTX = 218, c"a PTX JIT compilation failed";
     UNSUPPORTED_PTX_VERSION = 222, c"the provided PTX was compiled with an unsupported toolchain";
     INVALID_HANDLE = 400, c"invalid resource handle";
@@ -30,6 +31,7 @@ codes! {
     NOT_READY = 600, c"device not ready";
     ILLEGAL_ADDRESS = 700, c"an illegal memory access was encountered";
     LAUNCH_FAILED = 719, c"unspecified launch failure";
+    NOT_SUPPORTED = 801, c"operation not supported";
     STREAM_CAPTURE_UNSUPPORTED = 900, c"operation not permitted when stream is capturing";
     STREAM_CAPTURE_INVALIDATED = 901, c"operation failed due to a previous error during capture";
     STREAM_CAPTURE_MERGE = 902, c"operation would merge separate capture sequences";

@@ -26,20 +26,24 @@ pub fn cache() -> &'static Path {
     Path::new(option_env!("STAND_IN_CACHE").unwrap_or("target"))
 }
 
+/// A name that is never given twice.
+pub fn scratch_path() -> PathBuf {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    cache().join(format!("work-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)))
+}
+
 /// Makes a file of the cache once. Renaming keeps other processes from seeing half of it.
 fn cached(
     key: impl Hash,
     extension: &str,
     make: impl FnOnce(&Path) -> Result<(), String>,
 ) -> Result<PathBuf, String> {
-    static NEXT: AtomicUsize = AtomicUsize::new(0);
     let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(key);
     let file = cache().join(format!("{hash:016x}.{extension}"));
     if file.exists() {
         return Ok(file);
     }
-    let folder =
-        cache().join(format!("work-{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed)));
+    let folder = scratch_path();
     fs::create_dir_all(&folder).unwrap();
     let made = make(&folder).map(|()| fs::rename(folder.join("out"), &file).unwrap());
     fs::remove_dir_all(folder).unwrap();
@@ -61,11 +65,6 @@ fn cxx(folder: &Path, args: &[&str]) -> Result<String, String> {
     let output = command.output().map_err(|error| format!("cannot run c++: {error}"))?;
     let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
-}
-
-/// Puts a shared object where it can be loaded from.
-pub fn store(object: &[u8]) -> PathBuf {
-    cached(object, "so", |folder| write(folder, "out", object)).unwrap()
 }
 
 /// Fails with the compiler's log.

@@ -5,7 +5,7 @@ use std::ffi::c_char;
 
 use crate::code::*;
 use crate::control::{CALL, violation};
-use crate::memory::CAPACITY;
+use crate::hardware::{self, HardwareQueue};
 use crate::stream::Stream;
 use crate::world::{Handle, Locked, PROGRESS, World};
 
@@ -22,8 +22,9 @@ pub struct Context {
     pub device: i32,
     pub null_stream: Handle,
     pub streams_made: usize,
-    /// How many calls are holding up every thread's launches.
-    pub stalls: usize,
+    pub queues: Vec<HardwareQueue>,
+    /// How often a stream has been given one of them.
+    pub turns: usize,
     is_primary: bool,
     fault: Option<Code>,
 }
@@ -48,42 +49,29 @@ impl World {
 
     fn create_context(&mut self, device: i32, is_primary: bool) -> Result<Handle> {
         require((0..DEVICES).contains(&device), INVALID_DEVICE)?;
-        let context = self.contexts.add(Context { device, is_primary, ..Context::default() });
+        let queues = hardware::queues();
+        let context =
+            self.contexts.add(Context { device, is_primary, queues, ..Context::default() });
         self.contexts.get(context)?.null_stream = self.streams.add(Stream::built_in(context));
         Ok(context)
     }
 }
 
-impl Locked {
-    /// Waits for all the work that `context` has queued, be it running or held.
-    pub fn drain(&mut self, context: Handle) -> Result {
-        self.note_stall();
-        let streams = self.streams.0.values().filter(|stream| stream.context == context);
-        let ends: Vec<_> = streams.map(Stream::end).collect();
-        self.wait(context, |_| ends.iter().all(|end| end.has_passed()))
-    }
-
-    /// Like [`drain`](Self::drain), and no thread can launch meanwhile.
-    pub fn stall_everyone(&mut self, context: Handle) -> Result {
-        self.contexts.get(context)?.stalls += 1;
-        let drained = self.drain(context);
-        self.contexts.get(context)?.stalls -= 1;
-        PROGRESS.notify_all();
-        drained
-    }
+extern "C" fn at_exit() {
+    Locked::new().exiting = true;
+    refuse_held_streams();
 }
 
-extern "C" fn at_exit() {
+/// For handlers at exit, which may wait for the device.
+pub extern "C" fn refuse_held_streams() {
     CALL.set("exit");
-    let mut world = Locked::new();
-    world.exiting = true;
-    if world.streams.0.values().any(Stream::is_held) {
+    if Locked::new().streams.0.values().any(Stream::is_held) {
         violation("a stream still waits for a value, so the driver could hang".to_owned());
     }
 }
 
 unsafe extern "C" {
-    fn atexit(handler: extern "C" fn()) -> i32;
+    pub fn atexit(handler: extern "C" fn()) -> i32;
 }
 
 export! {
@@ -97,7 +85,7 @@ export! {
     }
 
     fn cuDriverGetVersion(world, out: *mut i32) {
-        *out = world.controls.version.unwrap_or(13_000);
+        *out = world.machine.driver as i32;
     }
 
     // NVRTC 13 asks any driver that it finds for private tables, and crashes if this is missing.
@@ -120,11 +108,11 @@ export! {
         out.copy_from(name.as_ptr().cast(), name.len());
     }
 
-    fn cuDeviceTotalMem_v2(_, out: *mut usize, _device: i32) {
-        *out = CAPACITY;
+    fn cuDeviceTotalMem_v2(world, out: *mut usize, _device: i32) {
+        *out = world.machine.memory;
     }
 
-    fn cuDeviceGetAttribute(_, out: *mut u32, attribute: u32, device: i32) {
+    fn cuDeviceGetAttribute(world, out: *mut u32, attribute: u32, device: i32) {
         require((0..DEVICES).contains(&device), INVALID_DEVICE)?;
         *out = match attribute {
             1 => MOST_THREADS,
@@ -133,11 +121,12 @@ export! {
             8 => DEFAULT_SHARED,
             10 => 32,             // threads in a warp
             16 => 3,              // multiprocessors: few, since blocks run one after another
-            19 | 41 | 115 => 1,   // mapped memory, unified addresses, memory pools
+            19 | 41 => 1,         // mapped memory, unified addresses
             39 => 2048,           // threads per multiprocessor
-            75 => 9,              // compute capability, major
-            76 => 0,              // and minor
+            75 => world.machine.architecture as u32 / 10,
+            76 => world.machine.architecture as u32 % 10,
             97 => MOST_SHARED,
+            115 => world.machine.has_pools.into(),
             _ => return Err(INVALID_VALUE),
         };
     }

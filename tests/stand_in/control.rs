@@ -1,7 +1,7 @@
 //! What tests can set and see, and the way in for every call.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_char};
 use std::fmt::Write as _;
 use std::io::Write as _;
@@ -11,21 +11,35 @@ use crate::world::{Locked, World};
 
 #[derive(Default)]
 pub struct Controls {
-    pub version: Option<i32>,
     pub callbacks_muted: bool,
     /// How many threads are waiting for room in a queue.
     pub blocked: usize,
+    /// How many threads are waiting for another's stall.
+    pub stalled: usize,
     calls: BTreeMap<&'static str, usize>,
-    /// By function and thread.
-    stalls: BTreeMap<(&'static str, String), usize>,
-    failure: Option<Failure>,
+    /// Both are by function and thread.
+    callers: BTreeSet<(&'static str, &'static str)>,
+    stalls: BTreeMap<(&'static str, &'static str), usize>,
+    failure: Option<(Trigger, Code)>,
+    stall: Option<Trigger>,
     failed: Option<&'static str>,
 }
 
-struct Failure {
+/// Picks the nth next call whose name has a prefix.
+struct Trigger {
     prefix: String,
     countdown: usize,
-    code: Code,
+}
+
+impl Trigger {
+    unsafe fn new(prefix: *const c_char, nth: usize) -> Option<Self> {
+        (nth > 0).then(|| Self { prefix: text(prefix), countdown: nth })
+    }
+
+    fn is_due(&mut self, call: &str) -> bool {
+        self.countdown -= usize::from(call.starts_with(&self.prefix));
+        self.countdown == 0
+    }
 }
 
 thread_local! {
@@ -45,18 +59,23 @@ pub fn call(name: &'static str, body: &mut dyn FnMut(&mut Locked) -> Result) -> 
         violation("a callback called the driver".to_owned());
     }
     let mut world = Locked::new();
-    world.admit(name).and_then(|()| body(&mut world)).err().unwrap_or(0)
+    // A query waits for a stall only if it finds its event finished.
+    if name != "cuEventQuery" && !name.starts_with("nvrtc") {
+        world.wait_for_stalls();
+    }
+    let code = world.admit(name).and_then(|()| body(&mut world)).err().unwrap_or(0);
+    if world.controls.stall.take_if(|stall| stall.is_due(name)).is_some() {
+        world.stall_in_background();
+    }
+    code
 }
 
 impl World {
     fn admit(&mut self, name: &'static str) -> Result {
         let controls = &mut self.controls;
         *controls.calls.entry(name).or_default() += 1;
-        let due = |failure: &mut Failure| {
-            failure.countdown -= usize::from(name.starts_with(&failure.prefix));
-            failure.countdown == 0
-        };
-        if let Some(Failure { code, .. }) = controls.failure.take_if(due) {
+        controls.callers.insert((name, thread_name()));
+        if let Some((_, code)) = controls.failure.take_if(|(trigger, _)| trigger.is_due(name)) {
             controls.failed = Some(name);
             if matches!(code, ILLEGAL_ADDRESS | LAUNCH_FAILED) {
                 let all: Vec<_> = self.contexts.0.keys().copied().collect();
@@ -64,7 +83,8 @@ impl World {
             }
             return Err(code);
         }
-        if name.starts_with("nvrtc") || matches!(name, "cuInit" | "cuDriverGetVersion") {
+        let needs_no_start = ["nvrtc", "cuInit", "cuDriverGetVersion", "cublasGetProperty"];
+        if needs_no_start.iter().any(|prefix| name.starts_with(prefix)) {
             return Ok(());
         }
         require(self.started, NOT_INITIALIZED)?;
@@ -73,21 +93,11 @@ impl World {
 
     /// Notes that the call in progress is one that can hold up its thread.
     pub fn note_stall(&mut self) {
-        unsafe extern "C" {
-            fn pthread_self() -> usize;
-            fn pthread_getname_np(thread: usize, name: *mut c_char, size: usize) -> i32;
-        }
-        // This library's own copy of `std` does not know the names of the program's threads.
-        let mut name = [0; 16];
-        let name = unsafe {
-            pthread_getname_np(pthread_self(), name.as_mut_ptr(), name.len());
-            text(name.as_ptr())
-        };
-        *self.controls.stalls.entry((CALL.get(), name)).or_default() += 1;
+        *self.controls.stalls.entry((CALL.get(), thread_name())).or_default() += 1;
     }
 
     fn report(&self) -> String {
-        let Controls { calls, stalls, blocked, failed, .. } = &self.controls;
+        let Controls { calls, callers, stalls, blocked, stalled, failed, .. } = &self.controls;
         let live = [
             ("context", self.contexts.0.len()),
             ("stream", self.streams.0.values().filter(|stream| stream.is_owned).count()),
@@ -96,21 +106,38 @@ impl World {
             ("graph", self.graphs.0.len()),
             ("executable", self.executables.0.len()),
             ("program", self.programs.0.len()),
-            ("blas", self.blas.0.len()),
+            ("blas", self.blas.handles.0.len()),
             ("memory", self.heap.count(false)),
             ("pinned", self.heap.count(true)),
         ];
-        let mut report = format!("blocked\t\t{blocked}\n");
+        let mut report = format!("blocked\t\t{blocked}\nstalled\t\t{stalled}\n");
         let mut row =
             |table, key: &str, count| writeln!(report, "{table}\t{key}\t{count}").unwrap();
         live.iter().for_each(|(kind, count)| row("live", kind, *count));
         calls.iter().for_each(|(name, count)| row("calls", name, *count));
+        callers.iter().for_each(|(name, thread)| row("callers", &format!("{name} on {thread}"), 1));
         failed.iter().for_each(|name| row("failed", name, 1));
         for ((name, thread), count) in stalls {
             row("stalls", &format!("{name} on {thread}"), *count);
         }
         report
     }
+}
+
+/// This library's own copy of `std` does not know the names of the program's threads.
+fn thread_name() -> &'static str {
+    unsafe extern "C" {
+        fn pthread_self() -> usize;
+        fn pthread_getname_np(thread: usize, name: *mut c_char, size: usize) -> i32;
+    }
+    thread_local! {
+        static NAME: &'static str = unsafe {
+            let mut name = [0; 16];
+            pthread_getname_np(pthread_self(), name.as_mut_ptr(), name.len());
+            text(name.as_ptr()).leak()
+        };
+    }
+    NAME.with(|name| *name)
 }
 
 pub unsafe fn text(pointer: *const c_char) -> String {
@@ -122,7 +149,7 @@ pub unsafe fn text(pointer: *const c_char) -> String {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn standInFail(prefix: *const c_char, nth: usize, code: Code) {
     let controls = &mut Locked::new().controls;
-    controls.failure = (nth > 0).then(|| Failure { prefix: text(prefix), countdown: nth, code });
+    controls.failure = Trigger::new(prefix, nth).map(|trigger| (trigger, code));
     controls.failed = None;
 }
 
@@ -131,9 +158,10 @@ pub extern "C" fn standInMuteCallbacks() {
     Locked::new().controls.callbacks_muted = true;
 }
 
+/// Has another thread start a stall just as the `nth` next such call returns.
 #[unsafe(no_mangle)]
-pub extern "C" fn standInSetVersion(version: i32) {
-    Locked::new().controls.version = Some(version);
+pub unsafe extern "C" fn standInStallAfter(prefix: *const c_char, nth: usize) {
+    Locked::new().controls.stall = Trigger::new(prefix, nth);
 }
 
 /// Lines of a table's name, a key and a count, between tabs. Valid until this thread asks again.

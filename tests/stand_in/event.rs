@@ -152,6 +152,7 @@ export! {
 
     fn cuEventQuery(world, handle: Handle) {
         require(world.observe(handle)?.0.has_passed(), NOT_READY)?;
+        world.wait_for_stalls();
     }
 
     fn cuEventSynchronize(world, handle: Handle) {

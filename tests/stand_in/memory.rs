@@ -8,13 +8,12 @@ use crate::control::{CALL, violation};
 use crate::worker::Op;
 use crate::world::{Handle, Locked, World};
 
-/// Of each device, and of pinned memory.
-pub const CAPACITY: usize = 4 << 30;
 /// Bytes behind each block, in which a write past its end shows.
 const GUARD: usize = 256;
 const FRESH: u8 = 0xA5;
 const FREED: u8 = 0xDD;
-/// How much freed memory keeps its addresses, so that a late use is recognized.
+/// How much freed memory keeps its addresses, so that a late use is recognized. No more than this
+/// of a block is filled either.
 const QUARANTINE: usize = 64 << 20;
 /// A pageable upload of this size waits for its stream.
 const LARGE_UPLOAD: usize = 64 << 20;
@@ -59,6 +58,10 @@ impl Heap {
 
     pub fn holds(&self, address: usize, bytes: usize) -> bool {
         self.find(address).is_some_and(|(start, block)| bytes <= start + block.size - address)
+    }
+
+    pub fn is_pinned(&self, address: usize) -> bool {
+        self.find(address).is_some_and(|(_, block)| block.device.is_none())
     }
 
     /// Unknown addresses pass, since a kernel may be given a pointer that it never follows.
@@ -116,12 +119,16 @@ impl Locked {
         if size == 0 {
             return Ok(0);
         }
+        let capacity = self.machine.memory;
         let used = self.heap.used.entry(device).or_default();
-        require(size <= CAPACITY - *used, OUT_OF_MEMORY)?;
+        require(size <= capacity - *used, OUT_OF_MEMORY)?;
         let start = unsafe { alloc(layout(size, device)) };
         require(!start.is_null(), OUT_OF_MEMORY)?;
         *used += size;
-        self.unlocked(|| unsafe { start.write_bytes(FRESH, size + GUARD) });
+        self.unlocked(|| unsafe {
+            start.write_bytes(FRESH, size.min(QUARANTINE));
+            start.add(size).write_bytes(FRESH, GUARD);
+        });
         self.heap.blocks.insert(start as usize, Block { size, device, state, is_owned: true });
         Ok(start as usize)
     }
@@ -156,20 +163,30 @@ impl Locked {
         if is_pageable[1] && bytes >= LARGE_UPLOAD {
             self.synchronize(stream)?;
         }
-        let source = || unsafe { std::slice::from_raw_parts(from as *const u8, bytes) };
-        let staged = is_pageable[1].then(|| source().to_vec());
-        let copy = move || {
-            let from = staged.as_ref().map_or(from as *const u8, Vec::as_ptr);
-            unsafe { from.copy_to(to as *mut u8, bytes) };
-            Ok(())
+        let op = if is_pageable[1] {
+            let staged = unsafe { std::slice::from_raw_parts(from as *const u8, bytes) }.to_vec();
+            Op::run(&[to], move || {
+                unsafe { staged.as_ptr().copy_to(to as *mut u8, bytes) };
+                Ok(())
+            })
+        } else {
+            copy_op(to, from, bytes)
         };
-        self.launch(stream, &[Op::run(&ends[..2 - usize::from(is_pageable[1])], copy)])?;
+        self.launch(stream, &[op])?;
         if is_pageable[0] { self.synchronize(stream) } else { Ok(()) }
     }
 }
 
+pub fn copy_op(to: usize, from: usize, bytes: usize) -> Op {
+    Op::run(&[to, from], move || {
+        unsafe { (from as *const u8).copy_to(to as *mut u8, bytes) };
+        Ok(())
+    })
+}
+
 export! {
     fn cuMemAllocAsync(world, out: *mut usize, size: usize, handle: Handle) {
+        require(world.machine.has_pools, NOT_SUPPORTED)?;
         let (stream, context) = world.resolve(handle)?;
         world.refuse_capturing(stream)?;
         let device = world.device_of(context)?;
@@ -179,6 +196,7 @@ export! {
     }
 
     fn cuMemFreeAsync(world, address: usize, handle: Handle) {
+        require(world.machine.has_pools, NOT_SUPPORTED)?;
         let (stream, _) = world.resolve(handle)?;
         require(world.tips(stream)?.is_none(), INVALID_VALUE)?;
         world.check_capture_mode()?;
@@ -206,7 +224,7 @@ export! {
     fn cuMemHostAlloc(world, out: *mut usize, size: usize, _flags: u32) {
         world.current()?;
         world.note_stall();
-        *out = world.allocate(size, None, State::Allocated)?;
+        *out = world.exclusively(|world| world.allocate(size, None, State::Allocated))?;
     }
 
     fn cuMemFreeHost(world, address: usize) {
@@ -215,14 +233,17 @@ export! {
 
     fn cuMemGetInfo_v2(world, free: *mut usize, total: *mut usize) {
         let device = world.current().and_then(|context| world.device_of(context))?;
-        (*free, *total) = (CAPACITY - world.heap.used.get(&device).unwrap_or(&0), CAPACITY);
+        *total = world.machine.memory;
+        *free = *total - world.heap.used.get(&device).unwrap_or(&0);
     }
 
-    fn cuDeviceGetMemPool(_, out: *mut Handle, device: i32) {
+    fn cuDeviceGetMemPool(world, out: *mut Handle, device: i32) {
+        require(world.machine.has_pools, NOT_SUPPORTED)?;
         *out = 0x100 + device as usize;
     }
 
-    fn cuDeviceGetDefaultMemPool(_, out: *mut Handle, device: i32) {
+    fn cuDeviceGetDefaultMemPool(world, out: *mut Handle, device: i32) {
+        require(world.machine.has_pools, NOT_SUPPORTED)?;
         *out = 0x100 + device as usize;
     }
 

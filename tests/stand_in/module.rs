@@ -31,7 +31,8 @@ impl Locked {
     unsafe fn load(&mut self, image: *const u8, log: &mut String) -> Result<Handle> {
         let context = self.current()?;
         self.check_capture_mode()?;
-        let kernels = self.unlocked(|| image::read(image)).map_err(|(code, why)| {
+        let machine = self.machine;
+        let kernels = self.unlocked(|| image::read(image, machine)).map_err(|(code, why)| {
             *log = why;
             code
         })?;
@@ -45,6 +46,38 @@ impl Locked {
         });
         let functions = functions.collect();
         Ok(self.modules.add(Module { context, functions }))
+    }
+
+    pub unsafe fn kernel_op(
+        &mut self,
+        function: Handle,
+        shape: Shape,
+        shared: u32,
+        args: *const *const u8,
+    ) -> Result<Op> {
+        let Function { context, kernel, most_shared } = self.functions.get(function)?.clone();
+        require(self.current()? == context, INVALID_HANDLE)?;
+        let within = |sizes: [u32; 3], most: [u32; 3]| {
+            (0..3).all(|axis| (1..=most[axis]).contains(&sizes[axis]))
+        };
+        require(within(shape.grid, MOST_GRID) && within(shape.block, MOST_BLOCK), INVALID_VALUE)?;
+        let threads: u32 = shape.block.iter().product();
+        require(threads <= MOST_THREADS && shared <= most_shared, INVALID_VALUE)?;
+
+        let (mut values, mut touches) = (Vec::new(), Vec::new());
+        for (index, parameter) in kernel.parameters.iter().enumerate() {
+            let arg = *args.add(index);
+            values.push(std::slice::from_raw_parts(arg, parameter.size).to_vec());
+            if parameter.is_pointer {
+                touches.push(arg.cast::<usize>().read_unaligned());
+            }
+        }
+        let run = move || {
+            let args: Vec<_> = values.iter().map(Vec::as_ptr).collect();
+            let code = kernel.code.as_ref();
+            require(code.is_none_or(|(run, _)| run(&shape, args.as_ptr())), LAUNCH_FAILED)
+        };
+        Ok(Op::run(&touches, run))
     }
 }
 
@@ -127,28 +160,10 @@ export! {
         args: *const *const u8,
         extra: usize,
     ) {
-        let Function { context, kernel, most_shared } = world.functions.get(function)?.clone();
-        require([world.current()?, world.resolve(stream)?.1] == [context; 2], INVALID_HANDLE)?;
-        let shape = Shape { grid: [gx, gy, gz], block: [bx, by, bz] };
-        let within = |sizes: [u32; 3], most: [u32; 3]| {
-            (0..3).all(|axis| (1..=most[axis]).contains(&sizes[axis]))
-        };
-        require(within(shape.grid, MOST_GRID) && within(shape.block, MOST_BLOCK), INVALID_VALUE)?;
-        require(bx * by * bz <= MOST_THREADS && shared <= most_shared, INVALID_VALUE)?;
         require(extra == 0, INVALID_VALUE)?;
-
-        let (mut values, mut touches) = (Vec::new(), Vec::new());
-        for (index, parameter) in kernel.parameters.iter().enumerate() {
-            let arg = *args.add(index);
-            values.push(std::slice::from_raw_parts(arg, parameter.size).to_vec());
-            if parameter.is_pointer {
-                touches.push(arg.cast::<usize>().read_unaligned());
-            }
-        }
-        let run = move || {
-            let args: Vec<_> = values.iter().map(Vec::as_ptr).collect();
-            require(kernel.run.is_none_or(|run| run(&shape, args.as_ptr())), LAUNCH_FAILED)
-        };
-        world.launch(stream, &[Op::run(&touches, run)])?;
+        require(world.resolve(stream)?.1 == world.current()?, INVALID_HANDLE)?;
+        let shape = Shape { grid: [gx, gy, gz], block: [bx, by, bz] };
+        let op = world.kernel_op(function, shape, shared, args)?;
+        world.launch(stream, &[op])?;
     }
 }

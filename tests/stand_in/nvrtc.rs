@@ -6,6 +6,7 @@ use crate::code::{Code, Result};
 use crate::compiler::{self, Source};
 use crate::control::text;
 use crate::image;
+use crate::machine::architectures;
 use crate::world::Handle;
 
 const INVALID_OPTION: Code = 5;
@@ -48,7 +49,7 @@ fn flag(option: &str) -> std::result::Result<Option<String>, String> {
 }
 
 impl Program {
-    fn compile(&mut self, options: &[String]) -> Result {
+    fn compile(&mut self, options: &[String], release: usize) -> Result {
         let mut fail = |code, log: String| {
             self.log = (log + "\0").into_bytes();
             code
@@ -57,11 +58,19 @@ impl Program {
         for option in options {
             source.flags.extend(flag(option).map_err(|log| fail(INVALID_OPTION, log))?);
         }
+        let known = architectures(release);
+        let named = options.iter().filter(|option| option.contains("arch"));
+        let named =
+            named.filter_map(|option| option.split_once('=')?.1.split_once('_')).next_back();
+        let number = named.map(|(_, number)| number.trim_end_matches(['a', 'f']).parse().ok());
+        let architecture = number.unwrap_or(Some(known[0])).filter(|number| known.contains(number));
+        let unknown = "nvrtc: error: invalid value for --gpu-architecture (-arch)";
+        let architecture = architecture.ok_or_else(|| fail(INVALID_OPTION, unknown.to_owned()))?;
         let object = compiler::compile(&source).map_err(|log| fail(COMPILATION, log))?;
-        self.ptx = image::ptx(&object);
+        self.ptx = image::ptx(&object, architecture, release);
         // As with NVRTC, only a real architecture gives a cubin.
-        if options.iter().any(|option| option.contains("=sm_")) {
-            self.cubin = image::cubin(&object);
+        if named.is_some_and(|(kind, _)| kind == "sm") {
+            self.cubin = image::cubin(&object, architecture, release);
         }
         Ok(())
     }
@@ -87,9 +96,19 @@ outputs! {
 }
 
 export! {
-    fn nvrtcVersion(_, major: *mut i32, minor: *mut i32) {
-        // No real version, so that a cache of real cubins is never given one of ours.
-        (*major, *minor) = (13, 99);
+    fn nvrtcVersion(world, major: *mut i32, minor: *mut i32) {
+        let release = world.machine.toolkit() as i32;
+        (*major, *minor) = (release / 1000, release % 1000 / 10);
+    }
+
+    fn nvrtcGetNumSupportedArchs(world, out: *mut i32) {
+        *out = architectures(world.machine.toolkit()).len() as i32;
+    }
+
+    fn nvrtcGetSupportedArchs(world, out: *mut i32) {
+        for (index, known) in architectures(world.machine.toolkit()).into_iter().enumerate() {
+            *out.add(index) = known as i32;
+        }
     }
 
     fn nvrtcCreateProgram(
@@ -112,7 +131,8 @@ export! {
         world.note_stall();
         let options: Vec<_> = (0..count as usize).map(|i| text(*options.add(i))).collect();
         let mut program = std::mem::take(world.programs.get(handle)?);
-        let compiled = world.unlocked(|| program.compile(&options));
+        let release = world.machine.toolkit();
+        let compiled = world.unlocked(|| program.compile(&options, release));
         *world.programs.get(handle)? = program;
         compiled?;
     }

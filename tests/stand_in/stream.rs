@@ -25,7 +25,9 @@ pub struct Stream {
     pub is_blocking: bool,
     /// With the launches that each counts as. The first stays until it is done.
     pub queue: VecDeque<(Op, usize)>,
-    pub launches: usize,
+    pub hardware_queue: Option<usize>,
+    /// The first of `queue` has been taken up.
+    pub is_busy: bool,
     pub done: Arc<AtomicU64>,
     pub has_worker: bool,
     pub bell: Arc<Condvar>,
@@ -117,11 +119,13 @@ impl World {
             Op::Update(change) if stream.queue.is_empty() => change(self),
             _ => {
                 stream.queue.push_back((op, launches));
-                stream.launches += launches;
                 stream.bell.notify_one();
                 if !std::mem::replace(&mut stream.has_worker, true) {
                     worker::start(handle);
                 }
+                let queue = self.join_queue(handle)?;
+                queue.waiting.push_back(handle);
+                queue.launches += launches;
             }
         }
         Ok(())
@@ -144,8 +148,10 @@ impl Locked {
         if self.streams.get(stream)?.capturing.is_some() {
             return ops.iter().try_for_each(|op| self.capture(stream, op.clone()));
         }
+        // The limit was measured on one stream. That it is the hardware queue's is the worse case.
         let has_room = |world: &mut World| {
-            world.streams.get(stream).is_ok_and(|stream| stream.launches < MOST_PENDING_LAUNCHES)
+            let queue = world.queue_of(stream).ok().flatten();
+            queue.is_none_or(|queue| queue.launches < MOST_PENDING_LAUNCHES)
         };
         if !has_room(self) {
             self.note_stall();
@@ -153,8 +159,8 @@ impl Locked {
             let waited = self.wait(context, has_room);
             self.controls.blocked -= 1;
             waited?;
+            self.wait_for_stalls();
         }
-        self.wait(context, |world| world.contexts.0[&context].stalls == 0)?;
         self.mark(stream)?;
         for (index, op) in ops.iter().enumerate() {
             self.push(stream, op.clone(), usize::from(index + 1 == ops.len()))?;

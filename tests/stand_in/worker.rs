@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::code::{Code, Result};
 use crate::control::{CALL, IN_CALLBACK};
+use crate::hardware::HardwareQueue;
 use crate::stream::Point;
 use crate::world::{Handle, Locked, PROGRESS, World};
 
@@ -58,6 +59,11 @@ impl Op {
         }
     }
 
+    /// Whether it keeps its hardware queue until it ends, rather than until it starts.
+    fn is_wait(&self) -> bool {
+        matches!(self, Self::After(_) | Self::Value { .. } | Self::Until(_))
+    }
+
     fn perform(&self, world: &mut Locked, context: Handle) -> Result {
         let health = world.healthy(context);
         match self {
@@ -92,6 +98,18 @@ pub fn start(stream: Handle) {
     thread.spawn(move || work(stream)).unwrap();
 }
 
+fn queue(world: &mut World, stream: Handle) -> &mut HardwareQueue {
+    world.queue_of(stream).unwrap().expect("a stream with work has one")
+}
+
+fn leave_line(world: &mut World, stream: Handle) {
+    let waiting = &mut queue(world, stream).waiting;
+    waiting.remove(waiting.iter().position(|&other| other == stream).unwrap());
+    if waiting.front().is_some_and(|&next| next != stream) {
+        PROGRESS.notify_all();
+    }
+}
+
 fn work(handle: Handle) -> Result {
     let mut world = Locked::new();
     let stream = world.streams.get(handle)?;
@@ -100,13 +118,28 @@ fn work(handle: Handle) -> Result {
         if world.streams.get(handle)?.queue.is_empty() {
             world.sleep(&bell, LINGER);
         }
-        let Some((op, _)) = world.streams.get(handle)?.queue.front().cloned() else { break };
+        let Some((op, launches)) = world.streams.get(handle)?.queue.front().cloned() else { break };
+        world.streams.get(handle)?.is_busy = true;
+        // After a fault nothing runs, and so nothing needs its turn.
+        let _ = world.wait(context, |world| queue(world, handle).waiting[0] == handle);
+        if !op.is_wait() {
+            leave_line(&mut world, handle);
+        }
         if let Err(code) = op.perform(&mut world, context) {
             world.fault(context, code);
         }
+        if op.is_wait() {
+            leave_line(&mut world, handle);
+        }
+        queue(&mut world, handle).launches -= launches;
         let stream = world.streams.get(handle)?;
-        stream.launches -= stream.queue.pop_front().map_or(0, |(_, launches)| launches);
+        stream.queue.pop_front();
+        stream.is_busy = false;
         stream.done.fetch_add(1, Release);
+        if stream.queue.is_empty() {
+            queue(&mut world, handle).streams -= 1;
+            world.streams.get(handle)?.hardware_queue = None;
+        }
         PROGRESS.notify_all();
     }
     world.streams.get(handle)?.has_worker = false;

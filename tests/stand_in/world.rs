@@ -7,11 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard};
 use std::time::Duration;
 
-use crate::capture::{Capture, Graph};
+use crate::blas::Blas;
+use crate::capture::Capture;
 use crate::code::{INVALID_HANDLE, Result};
 use crate::context::Context;
 use crate::control::{Controls, violation};
 use crate::event::Event;
+use crate::graph::{Executable, Graph};
+use crate::machine::Machine;
 use crate::memory::Heap;
 use crate::module::{Function, Module};
 use crate::nvrtc::Program;
@@ -23,6 +26,9 @@ pub type Handle = usize;
 pub struct World {
     pub started: bool,
     pub exiting: bool,
+    pub machine: Machine,
+    /// How many calls are holding up those of other threads.
+    pub stalls: usize,
     pub contexts: Table<Context>,
     pub streams: Table<Stream>,
     pub events: Table<Event>,
@@ -30,10 +36,9 @@ pub struct World {
     pub functions: Table<Function>,
     pub captures: Table<Capture>,
     pub graphs: Table<Graph>,
-    pub executables: Table<Graph>,
+    pub executables: Table<Executable>,
     pub programs: Table<Program>,
-    /// A cuBLAS handle is only its stream.
-    pub blas: Table<Handle>,
+    pub blas: Blas,
     pub heap: Heap,
     pub controls: Controls,
 }
@@ -94,10 +99,14 @@ impl Locked {
 
     /// Waits until `ready`, or until `context` faults.
     pub fn wait(&mut self, context: Handle, mut ready: impl FnMut(&mut World) -> bool) -> Result {
-        while self.healthy(context).map(|()| !ready(self))? {
+        self.wait_until(|world| world.healthy(context).is_err() || ready(world));
+        self.healthy(context)
+    }
+
+    pub fn wait_until(&mut self, mut ready: impl FnMut(&mut World) -> bool) {
+        while !ready(self) {
             self.0 = Some(PROGRESS.wait(self.0.take().unwrap()).unwrap());
         }
-        Ok(())
     }
 
     /// Like [`wait`](Self::wait), for memory that changes without notice.

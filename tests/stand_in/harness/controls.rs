@@ -12,7 +12,7 @@ pub type Counts = BTreeMap<String, usize>;
 unsafe fn control<F: Copy>(name: &str) -> F {
     static LIBRARY: LazyLock<libloading::Library> = LazyLock::new(|| {
         // SAFETY: loading the stand-in runs nothing.
-        unsafe { libloading::Library::new("libcuda.so") }.unwrap()
+        unsafe { libloading::Library::new("libcuda.so.1") }.unwrap()
     });
     // SAFETY: the caller's promise.
     *unsafe { LIBRARY.get::<F>(name) }.unwrap()
@@ -32,10 +32,35 @@ pub fn mute_callbacks() {
     (unsafe { control::<extern "C" fn()>("standInMuteCallbacks") })();
 }
 
-/// Sets the driver's version, which is 12040 for CUDA 12.4.
-pub fn set_version(version: i32) {
+/// Has another thread start a stall, as by loading a module, just as the `nth` next call whose name
+/// starts with `prefix` returns.
+pub fn stall_after(prefix: &str, nth: usize) {
     // SAFETY: that is its type.
-    (unsafe { control::<extern "C" fn(i32)>("standInSetVersion") })(version);
+    let stall = unsafe { control::<extern "C" fn(*const c_char, usize)>("standInStallAfter") };
+    stall(CString::new(prefix).unwrap().as_ptr(), nth);
+}
+
+fn set(name: &CStr, value: usize) {
+    // SAFETY: that is its type.
+    (unsafe { control::<extern "C" fn(*const c_char, usize)>("standInSet") })(name.as_ptr(), value);
+}
+
+/// Sets the driver's version, which is 12040 for CUDA 12.4. NVRTC and cuBLAS follow it.
+pub fn set_version(version: usize) {
+    set(c"driver", version);
+}
+
+/// Sets the compute capability, which is 90 for 9.0.
+pub fn set_architecture(architecture: usize) {
+    set(c"architecture", architecture);
+}
+
+pub fn set_memory(bytes: usize) {
+    set(c"memory", bytes);
+}
+
+pub fn remove_memory_pools() {
+    set(c"pools", 0);
 }
 
 fn report(table: &str) -> Counts {
@@ -57,6 +82,12 @@ pub fn calls(function: &str) -> usize {
     all_calls().get(function).copied().unwrap_or(0)
 }
 
+/// The functions that threads of this name have called.
+pub fn calls_on(thread: &str) -> Vec<String> {
+    let (callers, suffix) = (report("callers"), format!(" on {thread}"));
+    callers.keys().filter_map(|key| Some(key.strip_suffix(&suffix)?.to_owned())).collect()
+}
+
 /// Live handles by kind: `context`, `stream`, `event`, `module`, `graph`, `executable`, `program`,
 /// `blas`, `memory` and `pinned`.
 pub fn live() -> Counts {
@@ -72,6 +103,11 @@ pub fn stalls() -> Counts {
 /// How many threads are waiting for room in a stream's queue.
 pub fn blocked() -> usize {
     report("blocked")[""]
+}
+
+/// How many threads are waiting for another's stall.
+pub fn stalled() -> usize {
+    report("stalled")[""]
 }
 
 /// The function that the last [`fail`] has hit, if it has.

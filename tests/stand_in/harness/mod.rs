@@ -31,6 +31,12 @@ pub enum Libraries {
     /// The stand-in as the driver, and NVIDIA's NVRTC: the one that `scripts/build_ptx.py` has
     /// installed, or one on the library path.
     RealNvrtc,
+    /// The stand-in as the driver, and as these releases of NVRTC and cuBLAS. 12040 is 12.4.
+    Toolkits(&'static [usize]),
+    /// A toolkit's stub `libcuda.so`, ahead of the stand-in if there is one.
+    Stub { has_driver: bool },
+    /// The machine's own if `GPU_FUTURES_DEVICE` names a GPU, and otherwise the stand-in.
+    AnyDriver,
     /// Nothing, even on a machine with a GPU.
     None,
 }
@@ -52,6 +58,14 @@ pub fn run_each<C: Clone>(cases: &[C], test: impl AsyncFnOnce(C)) {
     match case() {
         Some(index) => block_on(test(cases[index].clone())),
         None => _ = (0..cases.len()).all(|index| passes(Libraries::All, index)),
+    }
+}
+
+/// Like [`run_each`], with libraries of each case's own.
+pub fn run_each_with<C: Clone>(cases: &[(Libraries, C)], test: impl AsyncFnOnce(C)) {
+    match case() {
+        Some(index) => block_on(test(cases[index].1.clone())),
+        None => _ = cases.iter().enumerate().all(|(index, case)| passes(case.0, index)),
     }
 }
 
@@ -98,16 +112,20 @@ pub fn this_test() -> Command {
 
 /// Runs the calling test again, and returns how it ended and all it wrote, unless it was skipped.
 pub fn rerun(libraries: Libraries, case: usize) -> Option<(ExitStatus, String)> {
-    let built = built().inspect_err(|why| skipped(why)).ok()?;
-    let scratch = tempfile::tempdir_in(built).unwrap();
-    let path = env::join_paths(library_path(libraries, built, scratch.path())).unwrap();
-    let mut log = tempfile::tempfile().unwrap();
-    let mut command = this_test();
-    command.env(CASE, case.to_string()).env("LD_LIBRARY_PATH", path);
+    let (mut command, mut log) = (this_test(), tempfile::tempfile().unwrap());
     // A hit on disk would hide the compiles that tests count.
-    command.env("GPU_FUTURES_CACHE", "off");
-    command.env("GPU_FUTURES_STAND_IN", "1").env_remove("GPU_FUTURES_DEVICE");
-    command.env_remove("CUDA_VISIBLE_DEVICES");
+    command.env(CASE, case.to_string()).env("GPU_FUTURES_CACHE", "off");
+    command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
+    let _scratch = if matches!(libraries, Libraries::AnyDriver) && named_gpu().is_some() {
+        None
+    } else {
+        let built = built().inspect_err(|why| skipped(why)).ok()?;
+        let scratch = tempfile::tempdir_in(built).unwrap();
+        let path = env::join_paths(library_path(libraries, built, scratch.path())).unwrap();
+        command.env("LD_LIBRARY_PATH", path).env("GPU_FUTURES_STAND_IN", "1");
+        command.env_remove("GPU_FUTURES_DEVICE").env_remove("CUDA_VISIBLE_DEVICES");
+        Some(scratch)
+    };
     command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
 
     let (mut child, start) = (command.spawn().unwrap(), Instant::now());
@@ -118,6 +136,11 @@ pub fn rerun(libraries: Libraries, case: usize) -> Option<(ExitStatus, String)> 
     let (status, mut output) = (child.wait().unwrap(), String::new());
     log.rewind().and_then(|()| log.read_to_string(&mut output)).unwrap();
     Some((status, output))
+}
+
+/// The ordinal of the GPU that `GPU_FUTURES_DEVICE` names, as the crate prints it.
+pub fn named_gpu() -> Option<usize> {
+    env::var("GPU_FUTURES_DEVICE").ok()?.strip_prefix("cuda:")?.parse().ok()
 }
 
 /// The stand-in's folder, or why this machine cannot build it.
@@ -142,8 +165,30 @@ fn library_path(libraries: Libraries, built: &Path, scratch: &Path) -> Vec<PathB
             fs::write(scratch.join(format!("lib{library}.so{version}")), "").unwrap();
         }
     };
+    let compile = |source: &str, file: &str, flags: &[&str]| {
+        let mut command = Command::new("c++");
+        command.args(["-shared", "-fPIC", "-x", "c"]);
+        command.arg(format!("{ROOT}/tests/stand_in/harness/{source}")).args(["-x", "none"]);
+        assert!(command.args(flags).arg("-o").arg(scratch.join(file)).status().unwrap().success());
+    };
     match libraries {
-        Libraries::All => return vec![built.join("all")],
+        Libraries::Toolkits(releases) => {
+            ["nvrtc", "cublas"].into_iter().for_each(hide);
+            for release in releases {
+                let [nvrtc, cublas] =
+                    ["nvrtc", "cublas"].map(|name| format!("lib{name}.so.{}", release / 1000));
+                let stand_in = built.join("libstand_in.so").display().to_string();
+                compile("toolkit.c", &nvrtc, &[&format!("-DRELEASE={release}"), &stand_in]);
+                fs::copy(scratch.join(nvrtc), scratch.join(cublas)).unwrap();
+            }
+        }
+        Libraries::Stub { has_driver } => {
+            if !has_driver {
+                hide("cuda");
+            }
+            compile("stub.c", "libcuda.so", &["-Wl,-soname,libcuda.so.1"]);
+        }
+        Libraries::All | Libraries::AnyDriver => return vec![built.join("all")],
         Libraries::Lacking(functions) => {
             let mut library = fs::read(built.join("libstand_in.so")).unwrap();
             functions.iter().for_each(|function| misspell(&mut library, function));

@@ -1,0 +1,53 @@
+//! The hardware queues that streams share. Each starts its entries strictly in order, so one that
+//! has to wait holds up those of other streams behind it.
+
+use std::collections::VecDeque;
+
+use crate::code::Result;
+use crate::world::{Handle, World};
+
+/// With more queues held than this, the driver was seen to put other streams behind them.
+const MOST_AVOIDED: usize = 4;
+
+#[derive(Clone, Default)]
+pub struct HardwareQueue {
+    /// The stream of each entry that has not started.
+    pub waiting: VecDeque<Handle>,
+    /// Those that have not ended.
+    pub launches: usize,
+    pub streams: usize,
+}
+
+pub fn queues() -> Vec<HardwareQueue> {
+    let count = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|n| n.parse().ok());
+    vec![HardwareQueue::default(); count.unwrap_or(8usize).clamp(1, 32)]
+}
+
+impl World {
+    /// The queue of a stream. It keeps one only for as long as it has work.
+    pub fn queue_of(&mut self, stream: Handle) -> Result<Option<&mut HardwareQueue>> {
+        let stream = self.streams.get(stream)?;
+        let queues = &mut self.contexts.get(stream.context)?.queues;
+        Ok(stream.hardware_queue.map(|index| &mut queues[index]))
+    }
+
+    pub fn join_queue(&mut self, handle: Handle) -> Result<&mut HardwareQueue> {
+        let stream = self.streams.get(handle)?;
+        let (known, context) = (stream.hardware_queue, self.contexts.get(stream.context)?);
+        let queues = &mut context.queues;
+        if let Some(index) = known {
+            return Ok(&mut queues[index]);
+        }
+        let is_held = |&index: &usize| {
+            queues[index].waiting.front().is_some_and(|first| self.streams.0[first].is_busy)
+        };
+        let (held, free): (Vec<_>, Vec<_>) = (0..queues.len()).partition(is_held);
+        let avoids_them = held.len() * 8 <= MOST_AVOIDED * queues.len();
+        let least_used = free.into_iter().min_by_key(|&index| queues[index].streams);
+        context.turns += 1;
+        let index = least_used.filter(|_| avoids_them).unwrap_or(context.turns % queues.len());
+        self.streams.get(handle)?.hardware_queue = Some(index);
+        queues[index].streams += 1;
+        Ok(&mut queues[index])
+    }
+}
