@@ -11,7 +11,8 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use parking_lot::Mutex;
 
 use super::gpu;
-use crate::backend::cuda::driver::{Context, Raw, driver};
+use crate::backend::cuda::context::Context;
+use crate::backend::cuda::driver::{self, Raw};
 use crate::backend::cuda::event::{self, OwnedEvent};
 use crate::backend::cuda::queue::refuse_capturing;
 use crate::completion::{Completion, Forecast, Place, Reporting, Source, Timeline, WaitMode};
@@ -46,7 +47,7 @@ mod sealed {
 ///
 /// `owner` outlives every copy of the result.
 unsafe fn context_of(owner: &CudaContext) -> Result<Context> {
-    driver()?;
+    driver::start()?;
     // SAFETY: the caller's promise.
     Ok(unsafe { Context::new(owner.cu_ctx()) })
 }
@@ -104,9 +105,8 @@ impl BorrowedEvent<'_> {
     }
 
     fn query(&self) -> Result<bool> {
-        let _entered = self.context.clone()?.enter()?;
         // SAFETY: the event is live.
-        unsafe { event::query(self.event.0) }
+        unsafe { event::query(self.context.clone()?, self.event.0) }
     }
 }
 
@@ -165,9 +165,8 @@ struct Watched<O> {
 
 impl<O: Send + Sync + 'static> Source for Watched<O> {
     fn has_passed(&self, _: u64) -> Result<bool> {
-        let _entered = self.context.enter()?;
         // SAFETY: the owner keeps the event.
-        unsafe { event::query(self.event.0) }
+        unsafe { event::query(self.context, self.event.0) }
     }
 }
 

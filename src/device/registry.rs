@@ -85,7 +85,7 @@ impl Device {
     }
 
     /// The device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU, else
-    /// `cpu:0`. Why no GPU was used is logged through `tracing`.
+    /// `cpu:0`. Passing over a GPU logs a warning through `tracing`, with the reason.
     ///
     /// # Errors
     ///
@@ -100,11 +100,19 @@ impl Device {
             return Self::open(&named);
         }
         let find = || {
-            let passed_over = |error: &Error| tracing::info!(%error, "passing over CUDA");
-            (0..cuda::count().inspect_err(passed_over).unwrap_or(0))
-                .find_map(|index| {
-                    Self::open(&format!("cuda:{index}")).inspect_err(passed_over).ok()
-                })
+            let count = cuda::count().unwrap_or_else(|error| {
+                match cuda::driver::hides_a_gpu(&error) {
+                    true => tracing::warn!(%error, "passing over this machine's GPUs"),
+                    false => tracing::info!(%error, "there is no GPU"),
+                }
+                0
+            });
+            let open = |device: String| {
+                let warn = |error: &Error| tracing::warn!(device, %error, "passing over a GPU");
+                Self::open(&device).inspect_err(warn).ok()
+            };
+            (0..count)
+                .find_map(|index| open(format!("cuda:{index}")))
                 .map_or_else(|| Self::open("cpu:0"), Ok)
         };
         FOUND.get_or_init(find).clone()

@@ -97,12 +97,13 @@ impl KernelBuilder {
     }
 
     /// The kernel's GPU code for `target`, by way of the [kernel cache](crate::kernel_cache). This
-    /// needs no device, and the result can be given to [`cubin`](Self::cubin).
+    /// needs no device, and the result can be given to [`cubin`](Self::cubin). It is PTX if `target`
+    /// is newer than NVRTC.
     ///
     /// # Errors
     ///
     /// [`Error::Unsupported`] for [`Target::Host`], [`Error::NoBody`], [`Error::Compile`], or
-    /// [`Error::LibraryMissing`] without NVRTC.
+    /// [`Error::LibraryMissing`] without an NVRTC that fits.
     ///
     /// # Cancel safety
     ///

@@ -10,8 +10,11 @@ use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
-/// The size of the pieces in which a copy between devices passes through pinned memory.
+/// The least size of the pieces in which a copy between devices passes through pinned memory.
 const FERRY_BYTES: usize = 8 << 20;
+/// All pieces are queued at once. Each takes up to three entries of a CUDA queue, which blocks at
+/// 1,022.
+const MOST_PIECES: usize = 128;
 
 /// `stream` is on the view's device.
 pub(super) fn fill<T: Element>(
@@ -62,7 +65,8 @@ fn ferry<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion
         Some(stream) => stream.clone(),
         None => Stream::new(&Device::open("cpu")?)?,
     };
-    let step = (FERRY_BYTES / size_of::<T>()).min(from.len).max(1);
+    let step = (FERRY_BYTES / size_of::<T>()).max(from.len.div_ceil(MOST_PIECES));
+    let step = step.min(from.len).max(1);
     // Two blocks a side let the hops overlap. Tracking orders their reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {
         let count = if end.is_host_memory() { 0 } else { from.len.div_ceil(step).min(2) };

@@ -1,8 +1,5 @@
 //! Machines whose libraries are missing, old or real.
 
-use std::collections::BTreeSet;
-use std::path::Path;
-
 use gpu_futures::{Buffer, Device, Error, Event, Kernel, LaunchConfig};
 
 use crate::stand_in::{self, Libraries};
@@ -133,31 +130,4 @@ fn real_nvrtc_gives_logs_and_cubins() {
         assert!(matches!(error, Error::EntryNotFound { .. }), "{error}");
         assert!(error.to_string().contains("extern \"C\""));
     });
-}
-
-fn sources(folder: &Path) -> String {
-    let read = |path: &Path| match path.extension() {
-        None if path.is_dir() => sources(path),
-        Some(extension) if extension == "rs" => std::fs::read_to_string(path).unwrap(),
-        _ => String::new(),
-    };
-    folder.read_dir().unwrap().map(|entry| read(&entry.unwrap().path())).collect()
-}
-
-/// cudarc panics on a function that the driver lacks, so all must be looked for at the start.
-#[test]
-fn every_driver_function_in_use_is_required() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    if !folder.exists() {
-        return stand_in::skipped("it needs the crate's sources");
-    }
-    let text = sources(&folder);
-    let list = text.split_once("const REQUIRED: &str = \"").unwrap().1.split_once('"').unwrap().0;
-    let required: BTreeSet<_> = list.split_whitespace().filter(|word| *word != "\\").collect();
-    let calls = ["cu!(", "sys::"].into_iter().flat_map(|start| text.split(start).skip(1));
-    let names = calls.filter_map(|call| Some(call.trim_start().split_once('(')?.0));
-    let is_function = |name: &&str| {
-        name.starts_with("cu") && name.chars().all(|c| c.is_alphanumeric() || c == '_')
-    };
-    assert_eq!(names.filter(is_function).collect::<BTreeSet<_>>(), required);
 }

@@ -6,9 +6,13 @@
 mod stand_in;
 
 mod blas;
+mod claims;
 mod economy;
 mod faults;
+mod graphs;
+mod holds;
 mod libraries;
+mod machines;
 mod model;
 mod neighbours;
 mod refusals;

@@ -55,7 +55,7 @@ fn a_fault_in_any_call_loses_the_device() {
     let calls = "cuEventCreate cuEventDestroy cuEventElapsedTime cuEventQuery cuEventRecord \
         cuFuncGetParamInfo cuGraphInstantiate cuGraphLaunch cuLaunchKernel cuMemAllocAsync \
         cuMemHostAlloc cuMemcpyDtoD cuMemcpyDtoH cuMemcpyHtoD cuModuleLoad cuStreamAddCallback \
-        cuStreamBeginCapture cuStreamEndCapture cuStreamWaitEvent cuStreamWaitValue";
+        cuGraphCreate cuGraphAddKernelNode cuStreamWaitEvent cuStreamWaitValue";
     stand_in::run_each(&calls.split_whitespace().collect::<Vec<_>>(), async |call| {
         abort_on_panic();
         gpu();

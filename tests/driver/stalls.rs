@@ -3,7 +3,7 @@
 use std::pin::pin;
 
 use gpu_futures::testing::Gate;
-use gpu_futures::{Buffer, Kernel, WaitMode};
+use gpu_futures::{Buffer, WaitMode};
 
 use crate::stand_in;
 use crate::support::*;
@@ -30,25 +30,6 @@ fn stalling_calls_are_made_on_helper_threads_only() {
             assert!(stalls.keys().any(|key| key.starts_with(call)), "no {call} in {stalls:?}");
         }
         assert!(stand_in::calls("cuStreamAddCallback") > 0);
-    });
-}
-
-#[test]
-fn waits_go_on_while_a_load_stalls_the_driver() {
-    stand_in::run(async {
-        let [held, other] = [WaitMode::Poll; 2].map(stream_in);
-        let [gate, other_gate] = [&held, &other].map(|stream| Gate::hold(stream).unwrap());
-        let (builder, device) = (Kernel::builder("add").cuda(KERNELS), gpu());
-        let mut load = pin!(builder.load(&device));
-        assert!(poll_once(&mut load).is_pending());
-        let is_stalled = || stand_in::stalls().contains_key("cuModuleLoadDataEx on gpu-helper");
-        eventually("the load stalls", is_stalled).await;
-
-        let (end, ()) = tokio::join!(biased; other.completed(), async { other_gate.open() });
-        end.unwrap();
-        assert!(poll_once(&mut load).is_pending());
-        gate.open();
-        load.await.unwrap();
     });
 }
 

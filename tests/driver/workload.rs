@@ -38,7 +38,8 @@ pub async fn workload() -> Result<()> {
     // Held, so that none of the ordering below can be skipped as already done.
     let gate = Gate::hold(&a)?;
     let (start, end, ran) = (Event::timed(), Event::timed(), Arc::new(AtomicBool::new(false)));
-    start.record_on(&a)?;
+    // The second record destroys the event of the first.
+    (0..2).try_for_each(|_| start.record_on(&a))?;
     a.in_scope(|| x.fill(-1))?;
     b.in_scope(|| add(&input, &mut x, 1))?;
     let flag = Arc::clone(&ran);

@@ -108,6 +108,14 @@ async fn a_kernel_needs_a_body_for_its_device() {
     );
 }
 
+/// Those before CUDA 12.4 do not.
+fn driver_tells_parameters() -> bool {
+    // SAFETY: the driver is loaded already.
+    let driver = unsafe { libloading::Library::new("libcuda.so.1") }.unwrap();
+    // SAFETY: the function is not called.
+    unsafe { driver.get::<unsafe extern "C" fn()>("cuFuncGetParamInfo") }.is_ok()
+}
+
 #[tokio::test]
 async fn bad_device_code_is_explained() {
     let rig = Rig::new().await;
@@ -139,9 +147,11 @@ async fn bad_device_code_is_explained() {
 
     let ptx = ".version 7.0\r\n.target sm_60\r\n.address_size 64\r\n.visible .entry k(.param .u32 n) { ret; }\r\n";
     let kernel = load(k().ptx(ptx)).await.unwrap();
-    // SAFETY: the launch is refused.
-    let error = unsafe { kernel.launch(LaunchConfig::for_len(1), (1u64,)) }.unwrap_err();
-    assert!(error.to_string().contains("takes 8 bytes, but must take 4"), "{error}");
+    // SAFETY: if it is not refused, the driver reads the first four bytes, and the kernel none.
+    match unsafe { kernel.launch(LaunchConfig::for_len(1), (1u64,)) } {
+        Err(error) => assert!(error.to_string().contains("takes 8 bytes, but must take 4")),
+        Ok(_) => assert!(!driver_tells_parameters()),
+    }
     // SAFETY: the kernel does nothing.
     unsafe { kernel.launch(LaunchConfig::for_len(1), (1u32,)) }.unwrap().await.unwrap();
 }

@@ -2,14 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
-use super::driver::Raw;
-use super::library::{Library, functions};
-use crate::backend::{ElementType, MatMulShape, Region};
+use super::Gpu;
+use super::driver::{self, Raw, release_holds_at_exit, stalling};
+use super::library::{Library, Releases, Version, functions};
+use crate::backend::{ElementType, MatMulShape, Memory, Region, Target};
 use crate::error::{Error, Result};
 
 type Handle = *mut c_void;
@@ -20,10 +21,14 @@ functions! {
         fn cublasCreate_v2(*mut Handle);
         fn cublasSetMathMode(Handle, u32);
         fn cublasSetStream_v2(Handle, CUstream);
+        fn cublasSetWorkspace_v2(Handle, u64, usize);
         fn cublasGemmEx(
             Handle, u32, u32, c_int, c_int, c_int, Factor, u64, u32, c_int, u64, u32, c_int,
             Factor, u64, u32, c_int, u32, c_int
         );
+    }
+    optional {
+        fn cublasGetProperty(u32, *mut c_int);
     }
 }
 
@@ -34,27 +39,84 @@ const DEFAULT_ALGORITHM: c_int = -1;
 /// Without this, the parts of a split sum may be added in half precision.
 const DISALLOW_REDUCED_PRECISION_REDUCTION: u32 = 16;
 
-fn cublas() -> Result<&'static Cublas> {
-    static CUBLAS: LazyLock<Result<Cublas>> = LazyLock::new(|| {
-        let files = [
-            "libcublas.so",
-            "libcublas.so.13",
-            "libcublas.so.12",
-            "cublas64_13.dll",
-            "cublas64_12.dll",
-        ];
-        let cure = "put the CUDA toolkit's libraries on the library path";
-        Cublas::load(&Library::open("cuBLAS", &files, cure)?)
-    });
-    CUBLAS.as_ref().map_err(Clone::clone)
+static CUBLAS: Releases<Cublas> = Releases::new(
+    "cuBLAS",
+    ["libcublas.so", "libcublas.so.13", "libcublas.so.12", "cublas64_13.dll", "cublas64_12.dll"],
+    "put the CUDA toolkit's libraries on the library path",
+    load,
+);
+
+fn load(library: &Library) -> Result<(Version, Cublas)> {
+    let (cublas, mut version) = (Cublas::load(library)?, Version::default());
+    for (property, part) in [(0, &mut version.major), (1, &mut version.minor)] {
+        // SAFETY: the pointer is to a local. A library that does not answer is simply tried.
+        unsafe { (cublas.cublasGetProperty)(property, part) };
+    }
+    Ok((version, cublas))
 }
 
-/// One device's handle, which is never destroyed, as that would wait for the device.
+/// The first release that the driver and the GPU can run, and the best for a GPU from sm_100 on,
+/// for which releases before 12.8 have only PTX.
+fn choose(target: Target) -> Result<&'static Cublas> {
+    let (architecture, driver) = (super::architecture(target), driver::version());
+    let runs = |(version, _): &(Version, _)| {
+        driver.is_some_and(|driver| version.major <= driver.major)
+            && (version.major < 13 || architecture >= 75)
+    };
+    let knows_gpu = |(version, _): &(Version, _)| {
+        architecture < 100 || *version >= Version { major: 12, minor: 8 }
+    };
+    let found = CUBLAS.iter().filter(runs).find(knows_gpu).or_else(|| CUBLAS.iter().find(runs));
+    found.map(|(_, cublas)| cublas).ok_or_else(|| CUBLAS.refusal(driver, target))
+}
+
+/// The scratch memory of one stream's products, which is allocated at the first.
 ///
-/// All streams share it, since making one stalls and costs tens of MiB. It keeps its default
-/// workspace, which cuBLAS shares out among streams, and replaces during a graph's capture.
+/// With cuBLAS's own, results depend on what other streams are doing, and a captured product
+/// allocates, which a GPU without memory pools cannot.
+pub(super) struct Workspace {
+    gpu: &'static Gpu,
+    memory: OnceLock<Memory>,
+}
+
+impl Workspace {
+    pub(super) fn new(gpu: &'static Gpu) -> Self {
+        Self { gpu, memory: OnceLock::new() }
+    }
+
+    /// Its address and its size, which is the one that NVIDIA recommends.
+    fn get(&self) -> Result<(u64, usize)> {
+        let bytes = if super::architecture(self.gpu.target) >= 90 { 32 << 20 } else { 4 << 20 };
+        if let Some(memory) = self.memory.get() {
+            return Ok((memory.address(), bytes));
+        }
+        let spare = self.gpu.blas.spare_workspaces.lock().pop();
+        let memory = spare.map_or_else(|| self.gpu.allocator.alloc_now(bytes), Ok)?;
+        Ok((self.memory.get_or_init(|| memory).address(), bytes))
+    }
+}
+
+impl Drop for Workspace {
+    fn drop(&mut self) {
+        self.gpu.blas.spare_workspaces.lock().extend(self.memory.take());
+    }
+}
+
+/// One device's handle, which is never destroyed, as that would wait for the device. All streams
+/// share it, since making one stalls and costs tens of MiB.
 #[derive(Default)]
-pub(super) struct Blas(Mutex<Option<Raw<Handle>>>);
+pub(super) struct Blas {
+    started: Mutex<Option<Started>>,
+    /// Freeing one stalls, so only `trim` does.
+    pub(super) spare_workspaces: Mutex<Vec<Memory>>,
+}
+
+struct Started {
+    cublas: &'static Cublas,
+    handle: Raw<Handle>,
+    /// The types that have been multiplied.
+    types: Vec<ElementType>,
+}
 
 impl Blas {
     /// # Safety
@@ -64,6 +126,7 @@ impl Blas {
     pub(super) unsafe fn multiply(
         &self,
         stream: CUstream,
+        workspace: &Workspace,
         [to, left, right]: [&Region; 3],
         shape: MatMulShape,
     ) -> Result<()> {
@@ -78,39 +141,52 @@ impl Blas {
             ElementType::Bf16 => (14, COMPUTE_32F, single),
             other => return Err(Error::unsupported(format!("matrices of {other}"))),
         };
-        let cublas = cublas()?;
         // Held to the end, since the stream is a setting of the handle.
-        let mut slot = self.0.lock();
-        let Raw(handle) = match *slot {
-            Some(handle) => handle,
-            None => *slot.insert(create(cublas)?),
+        let mut slot = self.started.lock();
+        let Started { cublas, handle: Raw(handle), types } = match &mut *slot {
+            Some(started) => started,
+            None => slot.insert(start(workspace.gpu.target)?),
         };
+        let (handle, (address, bytes)) = (*handle, workspace.get()?);
         // SAFETY: the handle and the stream are live.
         check("cublasSetStream", unsafe { (cublas.cublasSetStream_v2)(handle, stream) })?;
+        // SAFETY: the workspace is that large. Setting the stream has put cuBLAS's own back.
+        let status = unsafe { (cublas.cublasSetWorkspace_v2)(handle, address, bytes) };
+        check("cublasSetWorkspace", status)?;
         // cuBLAS goes by columns, so to it our matrices are transposed: toᵀ = rightᵀ × leftᵀ.
         let [m, n, k] = [shape.columns, shape.rows, shape.inner].map(|size| size as c_int);
         let (a, b, c, op) = (right.address, left.address, to.address, NOT_TRANSPOSED);
         // SAFETY: the caller's promise. The two factors are read before the call returns.
         #[rustfmt::skip]
-        let status = unsafe {
+        let product = || unsafe {
             (cublas.cublasGemmEx)(
                 handle, op, op, m, n, k, alpha, a, data, m, b, data, k, beta, c, data, m, compute,
                 DEFAULT_ALGORITHM,
             )
         };
+        if types.contains(&to.element) {
+            return check("cublasGemmEx", product());
+        }
+        // cuBLAS loads its kernels as they are needed, and may add a handler that unloads them.
+        let status = stalling(product);
+        types.push(to.element);
+        release_holds_at_exit();
         check("cublasGemmEx", status)
     }
 }
 
 /// Needs the context entered, to which the handle then belongs.
-fn create(cublas: &Cublas) -> Result<Raw<Handle>> {
-    let mut handle = null_mut();
+fn start(target: Target) -> Result<Started> {
+    let (cublas, mut handle) = (choose(target)?, null_mut());
     // SAFETY: the pointer is to a local.
-    check("cublasCreate", unsafe { (cublas.cublasCreate_v2)(&mut handle) })?;
+    let status = stalling(|| unsafe { (cublas.cublasCreate_v2)(&mut handle) });
+    release_holds_at_exit();
+    check("cublasCreate", status)?;
     // SAFETY: the handle is live.
     let status =
         unsafe { (cublas.cublasSetMathMode)(handle, DISALLOW_REDUCED_PRECISION_REDUCTION) };
-    check("cublasSetMathMode", status).map(|()| Raw(handle))
+    check("cublasSetMathMode", status)?;
+    Ok(Started { cublas, handle: Raw(handle), types: Vec::new() })
 }
 
 fn check(call: &'static str, code: u32) -> Result<()> {

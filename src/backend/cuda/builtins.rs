@@ -3,8 +3,6 @@
 
 use std::collections::HashMap;
 
-use cudarc::driver::sys::CUstream;
-
 use super::module::{Entry, Module, Retired};
 use crate::backend::LaunchConfig;
 use crate::error::{Error, Result};
@@ -43,19 +41,7 @@ impl Builtins {
     }
 
     /// All parameters of all built-in kernels are 64 bits wide.
-    ///
-    /// # Safety
-    ///
-    /// That of [`Entry::launch`].
-    pub(super) unsafe fn launch(
-        &self,
-        stream: CUstream,
-        name: &str,
-        config: LaunchConfig,
-        args: &[u64],
-    ) -> Result<()> {
-        let entry = self.entries.get(name).ok_or_else(|| Error::unsupported(name))?;
-        // SAFETY: the caller's promise.
-        unsafe { entry.launch(stream, config, args.iter().map(bytemuck::bytes_of)) }
+    pub(super) fn entry(&self, name: &str) -> Result<&Entry> {
+        self.entries.get(name).ok_or_else(|| Error::unsupported(name))
     }
 }

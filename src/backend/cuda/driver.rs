@@ -1,113 +1,138 @@
-//! Starting the CUDA driver, and calling it without panics or side effects on the thread.
+//! Starting the CUDA driver, and calling it without panics.
 
-use std::ffi::{CStr, c_char};
-use std::marker::PhantomData;
-use std::ptr::null_mut;
+use std::ffi::{CStr, c_int};
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use cudarc::driver::sys::{CUcontext, CUevent, CUfunction, CUstreamCaptureMode};
-
-use super::library::Library;
+use super::api::Api;
+use super::library::{Library, MISSING, Version};
 use crate::error::{Error, Result};
+use crate::{fork, offload};
 
-/// Calls a driver function. Each one that is called this way is listed in `REQUIRED`.
+/// Calls a driver function. One that is optional and missing gives [`Error::Unsupported`].
 macro_rules! cu {
     ($name:ident($($arg:expr),* $(,)?)) => {
-        $crate::backend::cuda::driver::check(
-            stringify!($name),
-            ::cudarc::driver::sys::$name($($arg),*) as u32,
-        )
+        match $crate::backend::cuda::driver::api() {
+            Ok(api) => $crate::backend::cuda::driver::check(stringify!($name), (api.$name)($($arg),*)),
+            Err(error) => Err(error),
+        }
     };
 }
 pub(crate) use cu;
 
-const REQUIRED: &str = "cuCtxGetCurrent cuCtxGetStreamPriorityRange cuCtxSetCurrent cuDeviceGet \
-    cuDeviceGetAttribute cuDeviceGetCount cuDeviceGetMemPool cuDevicePrimaryCtxRetain \
-    cuDeviceTotalMem_v2 cuDriverGetVersion cuEventCreate cuEventDestroy_v2 cuEventQuery \
-    cuEventRecord cuFuncGetAttribute cuFuncSetAttribute cuGraphDestroy cuGraphExecDestroy \
-    cuGraphInstantiateWithFlags cuGraphLaunch cuInit cuIpcGetEventHandle cuIpcOpenEventHandle \
-    cuLaunchKernel cuMemAllocAsync cuMemFreeAsync cuMemFreeHost cuMemHostAlloc cuMemPoolTrimTo \
-    cuMemcpyDtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 cuModuleGetFunction \
-    cuModuleLoadDataEx cuModuleUnload cuStreamAddCallback cuStreamBeginCapture_v2 \
-    cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamEndCapture cuStreamIsCapturing \
-    cuStreamQuery cuStreamSynchronize cuStreamWaitEvent cuStreamWaitValue32_v2 \
-    cuThreadExchangeStreamCaptureMode";
-
-const OLDEST_VERSION: i32 = 12_000;
+const TITLE: &str = "the CUDA driver";
+const OLDEST: Version = Version { major: 12, minor: 0 };
 
 pub(super) const INVALID_VALUE: u32 = 1;
 pub(super) const OUT_OF_MEMORY: u32 = 2;
 const DEINITIALIZED: u32 = 4;
+const STUB_LIBRARY: u32 = 34;
+const NO_DEVICE: u32 = 100;
 pub(super) const NOT_FOUND: u32 = 500;
 const NOT_READY: u32 = 600;
+const NOT_SUPPORTED: u32 = 801;
 
 /// Set at exit, when the driver may already be tearing itself down.
 static EXITING: AtomicBool = AtomicBool::new(false);
+/// How many of our calls may be holding up those of other threads.
+static STALLS: AtomicUsize = AtomicUsize::new(0);
 
-type ElapsedTime = unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> u32;
-type ParamInfo = unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> u32;
-type ErrorString = unsafe extern "C" fn(u32, *mut *const c_char) -> u32;
-
-/// The functions whose cudarc bindings come and go with its version features.
-pub(crate) struct Driver {
-    pub(super) elapsed_time: ElapsedTime,
-    /// Drivers before CUDA 12.4 lack it.
-    pub(super) param_info: Option<ParamInfo>,
-    /// Takes a number, since a new driver has codes that an old binding's enum does not.
-    error_string: ErrorString,
-}
-
-static SYMBOLS: LazyLock<Result<Driver>> = LazyLock::new(|| {
-    // The same files in the same order as cudarc tries them, so that both find the same one.
-    let files = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"];
-    let library = Library::open("the CUDA driver", &files, "install NVIDIA's driver")?;
-    for name in REQUIRED.split_whitespace() {
-        // SAFETY: the function is never called through this type.
-        unsafe { library.function::<unsafe extern "C" fn()>(name) }?;
-    }
-    // SAFETY: the type is that of `cuda.h`.
-    let newer = unsafe { library.function("cuEventElapsedTime_v2") };
-    Ok(Driver {
-        // SAFETY: as above.
-        elapsed_time: newer.or_else(|_| unsafe { library.function("cuEventElapsedTime") })?,
-        // SAFETY: as above.
-        param_info: unsafe { library.function("cuFuncGetParamInfo") }.ok(),
-        // SAFETY: as above.
-        error_string: unsafe { library.function("cuGetErrorString") }?,
+static LIBRARY: LazyLock<Result<(Library, Version)>> = LazyLock::new(|| {
+    // The driver is loaded first: a toolkit's stub calls itself libcuda.so.1, and would then answer
+    // to that name. But cudarc prefers libcuda.so, so we do too unless it is a stub.
+    let files = ["libcuda.so.1", "libcuda.so", "nvcuda.dll"];
+    let found = files.map(|file| Library::open(TITLE, file));
+    let driver = found.iter().flatten().rev().find_map(|&library| {
+        type GetVersion = unsafe extern "C" fn(*mut c_int) -> u32;
+        // SAFETY: the type is that of `cuda.h`.
+        let (get, mut number) =
+            (unsafe { library.function::<GetVersion>("cuDriverGetVersion") }, 0);
+        // SAFETY: the pointer is to a local, and this call needs no `cuInit`.
+        let code = unsafe { get.ok()?(&mut number) };
+        let version = Version { major: number / 1000, minor: number % 1000 / 10 };
+        (code != STUB_LIBRARY).then_some((library, version))
+    });
+    driver.ok_or_else(|| {
+        let cause = match found.iter().any(Option::is_some) {
+            true => "only a toolkit's stub was found".to_owned(),
+            false => format!("none of {} could be loaded", files.join(", ")),
+        };
+        Error::LibraryMissing {
+            library: TITLE,
+            reason: format!("{cause}; install NVIDIA's driver"),
+        }
     })
 });
 
-/// Loads and starts the driver. No other driver call may come before it has succeeded.
-pub(crate) fn driver() -> Result<&'static Driver> {
-    static STARTED: LazyLock<Result<()>> = LazyLock::new(start);
-    STARTED.clone()?;
-    SYMBOLS.as_ref().map_err(Clone::clone)
+#[inline]
+pub(crate) fn api() -> Result<&'static Api> {
+    static API: LazyLock<Result<Api>> = LazyLock::new(|| {
+        let (library, version) = LIBRARY.clone()?;
+        if version < OLDEST {
+            let reason = format!("it is for CUDA {version}; upgrade to CUDA {OLDEST} or later");
+            return Err(Error::LibraryMissing { library: TITLE, reason });
+        }
+        Api::load(&library)
+    });
+    API.as_ref().map_err(Clone::clone)
 }
 
-fn start() -> Result<()> {
-    extern "C" fn at_exit() {
-        EXITING.store(true, Relaxed);
-        super::hold::release_all();
-    }
+/// The release that the driver is for, if there is a driver. This does not start it.
+pub(super) fn version() -> Option<Version> {
+    LIBRARY.as_ref().ok().map(|(_, version)| *version)
+}
 
-    SYMBOLS.as_ref().map_err(Clone::clone)?;
-    let mut version = 0;
-    // SAFETY: the symbol exists, and the pointer is to a local.
-    unsafe { cu!(cuDriverGetVersion(&mut version)) }?;
-    if version < OLDEST_VERSION {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
-        return Err(Error::LibraryMissing {
-            library: "the CUDA driver",
-            reason: format!("it is for CUDA {major}.{minor}; upgrade to CUDA 12.0 or later"),
-        });
+/// Loads and starts the driver. No other driver call may come before it has succeeded.
+pub(crate) fn start() -> Result<()> {
+    static STARTED: LazyLock<Result<()>> = LazyLock::new(|| {
+        fork::watch();
+        // SAFETY: the flags must be zero.
+        unsafe { cu!(cuInit(0)) }.inspect(|()| release_holds_at_exit())
+    });
+    fork::check().and_then(|()| STARTED.clone())
+}
+
+/// Whether the machine seems to have a GPU, although [`start`] has failed with `error`.
+pub(crate) fn hides_a_gpu(error: &Error) -> bool {
+    error.code() != Some(NO_DEVICE)
+        && (LIBRARY.is_ok() || std::path::Path::new("/dev/nvidiactl").exists())
+}
+
+/// Lets held streams go at exit, ahead of the handlers that have been added so far. Those of
+/// NVIDIA's libraries may wait for the device.
+pub(super) fn release_holds_at_exit() {
+    extern "C" fn at_exit() {
+        // The words of a forked child are its parent's, or are not mapped.
+        if !fork::is_child() && !EXITING.swap(true, Relaxed) {
+            super::hold::release_all();
+        }
     }
-    // SAFETY: the symbol exists, and the flags must be zero.
-    unsafe { cu!(cuInit(0)) }?;
-    // SAFETY: the handler does not unwind. Added after the driver's own, it runs before them.
+    // SAFETY: the handler does not unwind.
     unsafe { libc::atexit(at_exit) };
-    Ok(())
+}
+
+#[inline]
+pub(super) fn check_usable() -> Result<()> {
+    if EXITING.load(Relaxed) {
+        let message = "the process is exiting".to_owned();
+        return Err(Error::DeviceLost { code: Some(DEINITIALIZED), message });
+    }
+    fork::check()
+}
+
+/// Makes a call that may hold up those of other threads, even until running kernels end.
+pub(super) fn stalling<T>(call: impl FnOnce() -> T) -> T {
+    STALLS.fetch_add(1, Relaxed);
+    let result = call();
+    STALLS.fetch_sub(1, Relaxed);
+    result
+}
+
+/// Whether a query could now block an executor's thread, and so is better left to the reactor.
+#[inline]
+pub(crate) fn query_would_block() -> bool {
+    STALLS.load(Relaxed) > 0 && !offload::may_block()
 }
 
 /// Turns a driver's code into a result.
@@ -121,12 +146,20 @@ pub(super) fn check_query(call: &'static str, code: u32) -> Result<bool> {
     if code == NOT_READY { Ok(false) } else { check(call, code).map(|()| true) }
 }
 
+/// Whether `error` says that the driver lacks a function, or cannot do it on this GPU.
+pub(super) fn is_unsupported(error: &Error) -> bool {
+    matches!(error, Error::Unsupported { .. }) || error.code() == Some(NOT_SUPPORTED)
+}
+
 #[cold]
 fn error(call: &'static str, code: u32) -> Error {
+    if code == MISSING {
+        return Error::unsupported(format!("{call}, which its driver lacks"));
+    }
     let mut text = std::ptr::null();
-    if let Ok(driver) = &*SYMBOLS {
+    if let Ok(api) = api() {
         // SAFETY: the pointer is to a local, which an unknown code leaves null.
-        unsafe { (driver.error_string)(code, &mut text) };
+        unsafe { (api.cuGetErrorString)(code, &mut text) };
     }
     let message = match text.is_null() {
         true => "unknown error".to_owned(),
@@ -149,63 +182,3 @@ pub(crate) struct Raw<T>(pub(crate) T);
 unsafe impl<T> Send for Raw<*mut T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Raw<*mut T> {}
-
-/// A live context of a started driver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Context(Raw<CUcontext>);
-
-impl Context {
-    /// # Safety
-    ///
-    /// [`driver`] has succeeded, and `raw` outlives every copy of the result.
-    pub(crate) unsafe fn new(raw: CUcontext) -> Self {
-        Self(Raw(raw))
-    }
-
-    /// Makes this context current, and relaxes the thread's capture mode so that our calls cannot
-    /// ruin another thread's graph capture. The guard undoes both.
-    pub(crate) fn enter(self) -> Result<Entered> {
-        if EXITING.load(Relaxed) {
-            let message = "the process is exiting".to_owned();
-            return Err(Error::DeviceLost { code: Some(DEINITIALIZED), message });
-        }
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
-        let mut entered = Entered { mode, previous: null_mut(), not_send: PhantomData };
-        let mut current = null_mut();
-        // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuCtxGetCurrent(&mut current)) }?;
-        if current != self.0.0 {
-            // SAFETY: the context is live.
-            unsafe { cu!(cuCtxSetCurrent(self.0.0)) }?;
-            entered.previous = current;
-        }
-        Ok(entered)
-    }
-
-    /// Runs the driver calls of a destructor, which has nobody to report to.
-    pub(crate) fn clean_up(self, release: impl FnOnce() -> Result<()>) {
-        if let Err(error @ Error::Driver { .. }) = self.enter().and_then(|_entered| release()) {
-            tracing::warn!(%error, "cannot release a driver resource");
-        }
-    }
-}
-
-pub(crate) struct Entered {
-    mode: CUstreamCaptureMode,
-    /// Null if there is nothing to go back to. A thread that had no context keeps ours.
-    previous: CUcontext,
-    not_send: PhantomData<*mut ()>,
-}
-
-impl Drop for Entered {
-    fn drop(&mut self) {
-        if !self.previous.is_null() {
-            // SAFETY: it was this thread's context a moment ago.
-            let _ = unsafe { cu!(cuCtxSetCurrent(self.previous)) };
-        }
-        // SAFETY: the pointer is to a field.
-        let _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut self.mode)) };
-    }
-}

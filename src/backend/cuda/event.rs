@@ -2,10 +2,11 @@
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUevent, CUstream};
+use cudarc::driver::sys::{CUevent, CUstream};
 
-use super::driver::{Context, Raw, check, check_query, cu, driver};
-use crate::error::Result;
+use super::context::Context;
+use super::driver::{Raw, api, check_query, cu, query_would_block};
+use crate::error::{Error, Result};
 
 /// An event that is destroyed on drop. Its methods need its context entered.
 #[derive(Debug)]
@@ -57,21 +58,31 @@ impl OwnedEvent {
     }
 
     pub(super) fn elapsed_ms(&self, end: &Self) -> Result<f32> {
-        let (elapsed_time, mut ms) = (driver()?.elapsed_time, 0.0);
+        let (mut ms, start, end) = (0.0, self.raw.0, end.raw.0);
         // SAFETY: both events are live, and the pointer is to a local.
-        check("cuEventElapsedTime", unsafe { elapsed_time(&mut ms, self.raw.0, end.raw.0) })?;
-        Ok(ms)
+        match unsafe { cu!(cuEventElapsedTime_v2(&mut ms, start, end)) } {
+            // SAFETY: as above.
+            Err(Error::Unsupported { .. }) => unsafe {
+                cu!(cuEventElapsedTime(&mut ms, start, end))
+            },
+            timed => timed,
+        }
+        .map(|()| ms)
     }
 }
 
-/// Whether an event has completed.
+/// Whether an event is known to have completed.
 ///
 /// # Safety
 ///
-/// `event` is live, and its context is entered.
-pub(crate) unsafe fn query(event: CUevent) -> Result<bool> {
+/// `event` is a live event of `context`.
+pub(crate) unsafe fn query(context: Context, event: CUevent) -> Result<bool> {
+    if query_would_block() {
+        return Ok(false);
+    }
+    let _entered = context.enter()?;
     // SAFETY: the caller's promise.
-    check_query("cuEventQuery", unsafe { sys::cuEventQuery(event) } as u32)
+    check_query("cuEventQuery", unsafe { (api()?.cuEventQuery)(event) })
 }
 
 impl Drop for OwnedEvent {

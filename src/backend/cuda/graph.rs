@@ -1,68 +1,59 @@
-//! CUDA graphs, made by capturing recorded work on streams that nothing else can see.
+//! CUDA graphs.
+//!
+//! They are built node by node. A capture, even on streams that nothing else can see, is ruined by
+//! another thread's `cuCtxSynchronize` and makes that call fail. So only a graph with a call of
+//! cuBLAS is captured.
 
 use std::ptr::null_mut;
+use std::sync::Arc;
 
-use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-use cudarc::driver::sys::{CUgraphExec, CUstream};
+use cudarc::driver::sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST};
+use cudarc::driver::sys::{
+    CUDA_KERNEL_NODE_PARAMS_v2_st, CUDA_MEMCPY3D, CUgraph, CUgraphExec, CUgraphNode, CUstream,
+};
+use parking_lot::Mutex;
 
-use super::driver::{Context, Raw, cu};
-use super::event::OwnedEvent;
-use super::queue::refuse_capturing;
-use super::{Gpu, work};
-use crate::backend::{Node, Priority, strands};
-use crate::error::Result;
-
-/// The most branches that run side by side: the number of hardware queues.
-const WIDTH: usize = 8;
+use super::context::Context;
+use super::driver::{Raw, cu, is_unsupported};
+use super::work::{self, Call};
+use super::{Gpu, capture};
+use crate::backend::{LaunchConfig, Node, Opaque, Region, Work};
+use crate::error::{Error, Result};
 
 pub(super) struct Executable {
-    raw: Raw<CUgraphExec>,
+    /// Locked for each launch, since the driver does not synchronize the uses of a graph.
+    raw: Mutex<Raw<CUgraphExec>>,
     context: Context,
+    /// cuBLAS's memory, which each launch needs until it has passed.
+    pub(super) workspaces: Option<Opaque>,
 }
 
-/// Streams out of the pool for the length of one capture.
-struct Borrowed<'a> {
-    gpu: &'a Gpu,
-    streams: Vec<Raw<CUstream>>,
-}
-
-impl Drop for Borrowed<'_> {
-    fn drop(&mut self) {
-        self.streams.drain(..).for_each(|raw| self.gpu.streams.put(raw, Priority::Normal, None));
-    }
+/// A graph that is destroyed on drop.
+pub(super) struct Graph {
+    pub(super) raw: CUgraph,
+    pub(super) context: Context,
 }
 
 impl Executable {
-    /// `nodes` is not empty.
-    pub(super) fn new(gpu: &Gpu, nodes: &[Node]) -> Result<Self> {
+    /// `nodes` is not empty. With `None`, they must be launched one by one.
+    pub(super) fn new(gpu: &'static Gpu, nodes: &[Node]) -> Result<Option<Self>> {
         let _entered = gpu.context.enter()?;
-        let strands = strands(nodes.iter().map(|node| &node.after[..]), WIDTH);
-        let mut borrowed = Borrowed { gpu, streams: Vec::new() };
-        for _ in 0..=strands.iter().copied().max().unwrap_or(0) {
-            borrowed.streams.push(gpu.streams.take(Priority::Normal)?);
-        }
-
-        let (origin, mut graph, mut raw) = (borrowed.streams[0].0, null_mut(), null_mut());
-        // SAFETY: the stream is live, and ours alone. In this mode no other call is restricted.
-        unsafe { cu!(cuStreamBeginCapture_v2(origin, CU_STREAM_CAPTURE_MODE_RELAXED)) }?;
-        // SAFETY: the first stream is capturing.
-        let captured = unsafe { borrowed.capture(nodes, &strands) };
-        // SAFETY: the pointer is to a local. This ends a capture that has failed, too.
-        let ended = unsafe { cu!(cuStreamEndCapture(origin, &mut graph)) };
-        if ended.is_err() {
-            // A stream that is still capturing would swallow its next owner's work.
-            // SAFETY: pooled streams are never destroyed.
-            borrowed.streams.retain(|raw| unsafe { refuse_capturing(raw.0) }.is_ok());
-        }
-        let made = captured.and(ended).and_then(|()| {
+        let instantiate = |graph: Graph, workspaces| {
+            let mut raw = null_mut();
             // SAFETY: the graph is live, and the pointer is to a local.
-            unsafe { cu!(cuGraphInstantiateWithFlags(&mut raw, graph, 0)) }
-        });
-        if !graph.is_null() {
-            // SAFETY: the graph is ours, and what was made from it does not need it.
-            gpu.context.clean_up(|| unsafe { cu!(cuGraphDestroy(graph)) });
-        }
-        made.map(|()| Self { raw: Raw(raw), context: gpu.context })
+            unsafe { cu!(cuGraphInstantiateWithFlags(&mut raw, graph.raw, 0)) }?;
+            Ok(Self { raw: Mutex::new(Raw(raw)), context: gpu.context, workspaces })
+        };
+        let calls_cublas = nodes.iter().any(|node| matches!(node.work, Work::MatMul { .. }));
+        let built = (!calls_cublas).then(|| Graph::build(gpu, nodes));
+        let made = match built.filter(|built| !built.as_ref().is_err_and(is_unsupported)) {
+            Some(built) => built.and_then(|graph| instantiate(graph, None)).map(Some),
+            None => capture::graph(gpu, nodes).and_then(|captured| {
+                let make = |(graph, spaces)| instantiate(graph, Some(Arc::new(spaces) as Opaque));
+                captured.map(make).transpose()
+            }),
+        };
+        made.or_else(|error| if is_unsupported(&error) { Ok(None) } else { Err(error) })
     }
 
     /// # Safety
@@ -70,45 +61,101 @@ impl Executable {
     /// That of [`Queue::replay`](crate::backend::Queue::replay), with `stream` live and its
     /// context entered.
     pub(super) unsafe fn launch(&self, stream: CUstream) -> Result<()> {
+        let raw = self.raw.lock();
         // SAFETY: the caller's promise.
-        unsafe { cu!(cuGraphLaunch(self.raw.0, stream)) }
+        unsafe { cu!(cuGraphLaunch(raw.0, stream)) }
     }
 }
 
-impl Borrowed<'_> {
-    /// # Safety
-    ///
-    /// The first stream is capturing, so that none of the work runs, and the context is entered.
-    unsafe fn capture(&self, nodes: &[Node], strands: &[usize]) -> Result<()> {
-        let record = |strand: usize| {
-            let event = OwnedEvent::new(self.gpu.context, OwnedEvent::UNTIMED)?;
-            // SAFETY: pooled streams are never destroyed.
-            unsafe { event.record(self.streams[strand].0) }.map(|()| event)
-        };
-        // SAFETY: as above.
-        let wait = |strand: usize, on: &OwnedEvent| unsafe { on.hold_back(self.streams[strand].0) };
-        let crossings = |node: usize| {
-            nodes[node].after.iter().filter(move |&&earlier| strands[earlier] != strands[node])
-        };
-        let mut is_awaited = vec![false; nodes.len()];
-        (0..nodes.len()).flat_map(crossings).for_each(|&node| is_awaited[node] = true);
-
-        let (start, mut forks) = (record(0)?, 1..self.streams.len());
-        forks.clone().try_for_each(|fork| wait(fork, &start))?;
-        let mut ends = Vec::<Option<OwnedEvent>>::with_capacity(nodes.len());
-        for (index, (node, &strand)) in nodes.iter().zip(strands).enumerate() {
-            crossings(index).flat_map(|&node| &ends[node]).try_for_each(|end| wait(strand, end))?;
-            // SAFETY: the stream has joined the capture, so the work is only recorded.
-            unsafe { work::submit(self.gpu, self.streams[strand].0, &node.work) }?;
-            ends.push(is_awaited[index].then(|| record(strand)).transpose()?);
+impl Graph {
+    /// Needs the context entered.
+    fn build(gpu: &Gpu, nodes: &[Node]) -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuGraphCreate(&mut raw, 0)) }?;
+        let (graph, mut added) = (Self { raw, context: gpu.context }, Vec::new());
+        for node in nodes {
+            let after: Vec<_> = node.after.iter().map(|&earlier| added[earlier]).collect();
+            added.push(work::lower(gpu, &node.work, |call| graph.add(call, &after))?);
         }
-        forks.try_for_each(|fork| wait(0, &record(fork)?))
+        Ok(graph)
+    }
+
+    fn add(&self, call: Call<'_>, after: &[CUgraphNode]) -> Result<CUgraphNode> {
+        let (mut node, graph, count, after) = (null_mut(), self.raw, after.len(), after.as_ptr());
+        match call {
+            Call::Kernel { function, config: LaunchConfig { grid, block, shared_bytes }, args } => {
+                let kernel = CUDA_KERNEL_NODE_PARAMS_v2_st {
+                    func: function,
+                    gridDimX: grid[0],
+                    gridDimY: grid[1],
+                    gridDimZ: grid[2],
+                    blockDimX: block[0],
+                    blockDimY: block[1],
+                    blockDimZ: block[2],
+                    sharedMemBytes: shared_bytes,
+                    kernelParams: args.as_mut_ptr(),
+                    extra: null_mut(),
+                    kern: null_mut(),
+                    ctx: null_mut(),
+                };
+                // SAFETY: all handles are live, and the driver copies the arguments.
+                unsafe { cu!(cuGraphAddKernelNode_v2(&mut node, graph, after, count, &kernel)) }
+            }
+            Call::Copy { to, from } => {
+                let (copy, context) = (copy_node(to, from), self.context.raw());
+                // SAFETY: all handles are live, and so is the memory while it is recorded.
+                unsafe { cu!(cuGraphAddMemcpyNode(&mut node, graph, after, count, &copy, context)) }
+            }
+            Call::MatMul { .. } => Err(Error::unsupported("a node that calls cuBLAS")),
+        }
+        .map(|()| node)
+    }
+}
+
+/// A copy of one row. Of each end's two addresses the driver takes the one of its type.
+fn copy_node(to: &Region, from: &Region) -> CUDA_MEMCPY3D {
+    let kind = |end: &Region| if end.on_host { CU_MEMORYTYPE_HOST } else { CU_MEMORYTYPE_DEVICE };
+    CUDA_MEMCPY3D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcZ: 0,
+        srcLOD: 0,
+        srcMemoryType: kind(from),
+        srcHost: from.pointer(),
+        srcDevice: from.address,
+        srcArray: null_mut(),
+        reserved0: null_mut(),
+        srcPitch: 0,
+        srcHeight: 0,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstZ: 0,
+        dstLOD: 0,
+        dstMemoryType: kind(to),
+        dstHost: to.pointer(),
+        dstDevice: to.address,
+        dstArray: null_mut(),
+        reserved1: null_mut(),
+        dstPitch: 0,
+        dstHeight: 0,
+        WidthInBytes: to.byte_len(),
+        Height: 1,
+        Depth: 1,
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and what was made from it does not need it.
+        self.context.clean_up(|| unsafe { cu!(cuGraphDestroy(self.raw)) });
     }
 }
 
 impl Drop for Executable {
     fn drop(&mut self) {
+        let raw = *self.raw.get_mut();
         // SAFETY: it is ours. The driver lets launches in flight finish, and does not wait.
-        self.context.clean_up(|| unsafe { cu!(cuGraphExecDestroy(self.raw.0)) });
+        self.context.clean_up(|| unsafe { cu!(cuGraphExecDestroy(raw.0)) });
     }
 }

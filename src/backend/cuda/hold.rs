@@ -3,15 +3,16 @@
 //! A host function that blocked would do too, but the driver may run those one at a time.
 
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
 
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
-use super::driver::cu;
+use super::context::Context;
+use super::driver::{Raw, cu};
 use super::memory::alloc_host;
-use crate::backend::Hold;
 use crate::error::Result;
+use crate::fork;
 
 const PAGE_WORDS: usize = 16 * 1024;
 
@@ -24,12 +25,38 @@ struct Words {
 
 static WORDS: Mutex<Words> = Mutex::new(Words { pages: Vec::new(), free: Vec::new() });
 
-struct Held(&'static AtomicU32);
+/// The moment at which a word rises to a value.
+#[derive(Clone, Copy)]
+pub(super) struct Release {
+    word: &'static AtomicU32,
+    value: u32,
+}
+
+impl Release {
+    pub(super) fn has_come(self) -> bool {
+        self.word.load(Acquire).wrapping_sub(self.value).cast_signed() >= 0
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live, and its context is current.
+    pub(super) unsafe fn hold_back(self, stream: CUstream) -> Result<()> {
+        let address = self.word.as_ptr().addr() as u64;
+        // SAFETY: the word is mapped on every device. Flag 0 is "at least", compared cyclically.
+        unsafe { cu!(cuStreamWaitValue32_v2(stream, address, self.value, 0)) }
+    }
+}
+
+/// Raises its word when it is dropped.
+pub(super) struct Held(pub(super) Release);
 
 impl Drop for Held {
     fn drop(&mut self) {
-        self.0.fetch_add(1, Release);
-        WORDS.lock().free.push(self.0);
+        // The words of a forked child are its parent's, or are not mapped.
+        if !fork::is_child() {
+            self.0.word.fetch_add(1, Ordering::Release);
+            WORDS.lock().free.push(self.0.word);
+        }
     }
 }
 
@@ -47,25 +74,28 @@ pub(super) fn reserve() -> Result<()> {
     Ok(())
 }
 
+/// Holds `stream`. No driver call follows the value wait: a stall may wait for the hold, and the
+/// call for the stall.
+///
 /// # Safety
 ///
-/// `stream` is live, and its context is entered.
-pub(super) unsafe fn hold(stream: CUstream) -> Result<Hold> {
-    let held = loop {
+/// `stream` is a live stream of `context`, and means the same on every thread.
+pub(super) unsafe fn hold(context: Context, stream: Raw<CUstream>) -> Result<Held> {
+    let word = loop {
         if let Some(word) = WORDS.lock().free.pop() {
-            break Held(word);
+            break word;
         }
-        reserve()?;
+        context.enter().and_then(|_entered| reserve())?;
     };
-    let (address, value) = (held.0.as_ptr().addr() as u64, held.0.load(Relaxed).wrapping_add(1));
-    // SAFETY: the word is mapped on every device. Flag 0 is "at least", compared cyclically.
-    unsafe { cu!(cuStreamWaitValue32_v2(stream, address, value, 0)) }?;
-    Ok(Box::new(held))
+    let held = Held(Release { word, value: word.load(Relaxed).wrapping_add(1) });
+    // SAFETY: the caller's promise.
+    let wait = |stream: Raw<CUstream>| unsafe { held.0.hold_back(stream.0) };
+    context.call_last(|| wait(stream)).map(|()| held)
 }
 
 /// Lets every stream go, since the driver waits for them at exit.
 pub(super) fn release_all() {
     for word in WORDS.lock().pages.iter().copied().flatten() {
-        word.fetch_add(1, Release);
+        word.fetch_add(1, Ordering::Release);
     }
 }

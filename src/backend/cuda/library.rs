@@ -1,24 +1,40 @@
-//! Finding NVIDIA's shared libraries. cudarc panics on a missing library or symbol, so we look
-//! before it does.
+//! Finding NVIDIA's shared libraries. cudarc panics on a missing library or symbol, and knows only
+//! the release that it was built for, so we load them ourselves.
 
+use std::fmt;
+use std::sync::OnceLock;
+
+use crate::backend::Target;
 use crate::error::{Error, Result};
 
+/// What an optional function answers if its library lacks it.
+pub(super) const MISSING: u32 = u32::MAX;
+
+/// A release of CUDA.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version {
+    pub(super) major: i32,
+    pub(super) minor: i32,
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
 /// A library that stays loaded for the life of the process.
+#[derive(Clone, Copy)]
 pub(super) struct Library {
     title: &'static str,
     handle: &'static libloading::Library,
 }
 
 impl Library {
-    /// Loads the first of `files` that the system can find.
-    pub(super) fn open(title: &'static str, files: &[&str], cure: &str) -> Result<Self> {
+    pub(super) fn open(title: &'static str, file: &str) -> Option<Self> {
         // SAFETY: NVIDIA's libraries run nothing on loading that has preconditions.
-        let found = files.iter().find_map(|file| unsafe { libloading::Library::new(*file) }.ok());
-        let handle = found.ok_or_else(|| Error::LibraryMissing {
-            library: title,
-            reason: format!("none of {} could be loaded; {cure}", files.join(", ")),
-        })?;
-        Ok(Self { title, handle: Box::leak(Box::new(handle)) })
+        let handle = unsafe { libloading::Library::new(file) }.ok()?;
+        Some(Self { title, handle: Box::leak(Box::new(handle)) })
     }
 
     /// # Safety
@@ -34,18 +50,89 @@ impl Library {
     }
 }
 
-/// Declares a table of C functions that return a status, and a `load` that looks them all up.
+type Loaded<T> = Result<(Version, T)>;
+
+/// One of a toolkit's libraries, of which several releases may be installed. Each is loaded when
+/// the ones before it have been passed over.
+pub(super) struct Releases<T> {
+    title: &'static str,
+    files: [&'static str; 5],
+    cure: &'static str,
+    load: fn(&Library) -> Loaded<T>,
+    loaded: [OnceLock<Option<Loaded<T>>>; 5],
+}
+
+impl<T> Releases<T> {
+    pub(super) const fn new(
+        title: &'static str,
+        files: [&'static str; 5],
+        cure: &'static str,
+        load: fn(&Library) -> Loaded<T>,
+    ) -> Self {
+        Self { title, files, cure, load, loaded: [const { OnceLock::new() }; 5] }
+    }
+
+    fn found(&self) -> impl Iterator<Item = &Loaded<T>> {
+        self.files.iter().zip(&self.loaded).filter_map(|(file, slot)| {
+            slot.get_or_init(|| Library::open(self.title, file).map(|found| (self.load)(&found)))
+                .as_ref()
+        })
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Version, &T)> {
+        self.found().flatten().map(|(version, library)| (*version, library))
+    }
+
+    /// Why no release can be used for `target`.
+    pub(super) fn refusal(&self, driver: Option<Version>, target: Target) -> Error {
+        let Self { title, files, cure, .. } = self;
+        let mut versions: Vec<_> = self.iter().map(|(version, _)| version.to_string()).collect();
+        versions.sort();
+        versions.dedup();
+        let reason = match self.found().next() {
+            None => format!("none of {} could be loaded; {cure}", files.join(", ")),
+            Some(Err(error)) if versions.is_empty() => return error.clone(),
+            Some(_) => format!(
+                "{title} {} does not fit an {target} GPU{}; install a release that knows this GPU \
+                 and is no newer than the driver",
+                versions.join(" or "),
+                driver
+                    .map(|driver| format!(" with a driver for CUDA {driver}"))
+                    .unwrap_or_default(),
+            ),
+        };
+        Error::LibraryMissing { library: title, reason }
+    }
+}
+
+/// Declares a table of C functions that return a status, and a `load` that looks them all up. An
+/// optional one that is not there answers [`MISSING`].
 macro_rules! functions {
-    (struct $table:ident { $(fn $name:ident($($arg:ty),*);)* }) => {
+    (
+        $vis:vis struct $table:ident { $(fn $name:ident($($arg:ty),*);)* }
+        optional { $(fn $optional:ident($($optional_arg:ty),*);)* }
+    ) => {
         #[allow(non_snake_case)]
-        struct $table {
-            $($name: unsafe extern "C" fn($($arg),*) -> u32,)*
+        $vis struct $table {
+            $($vis $name: unsafe extern "C" fn($($arg),*) -> u32,)*
+            $($vis $optional: unsafe extern "C" fn($($optional_arg),*) -> u32,)*
         }
 
         impl $table {
-            fn load(library: &$crate::backend::cuda::library::Library) -> $crate::error::Result<Self> {
-                // SAFETY: the declarations are those of the library's header.
-                Ok(Self { $($name: unsafe { library.function(stringify!($name)) }?,)* })
+            pub(in crate::backend::cuda) fn load(
+                library: &$crate::backend::cuda::library::Library,
+            ) -> $crate::error::Result<Self> {
+                Ok(Self {
+                    // SAFETY: the declarations are those of the library's header.
+                    $($name: unsafe { library.function(stringify!($name)) }?,)*
+                    $($optional: {
+                        unsafe extern "C" fn missing($(_: $optional_arg),*) -> u32 {
+                            $crate::backend::cuda::library::MISSING
+                        }
+                        // SAFETY: as above.
+                        unsafe { library.function(stringify!($optional)) }.unwrap_or(missing as _)
+                    },)*
+                })
             }
         }
     };

@@ -1,41 +1,128 @@
 //! Device memory and pinned memory.
 
 use std::ptr::null_mut;
+use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUdeviceptr, CUstream};
+use cudarc::driver::sys::{self, CUdevice, CUdeviceptr, CUstream};
+use parking_lot::{Condvar, Mutex};
 
-use super::driver::{Context, OUT_OF_MEMORY, Raw, cu};
+use super::context::Context;
+use super::driver::{OUT_OF_MEMORY, Raw, cu, is_unsupported, stalling};
 use crate::backend::Memory;
 use crate::error::{Error, Result};
 
-/// Owns memory from the device's pool.
-pub(super) struct DeviceMemory {
-    address: CUdeviceptr,
+/// How long an allocation waits for the memory that it replaces, on a GPU without memory pools.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A device's memory. Its methods need the context entered.
+pub(super) struct Allocator {
     context: Context,
-    /// A stream that is never destroyed. Freeing on it cannot stall, as `cuMemFree` does.
-    janitor: Raw<CUstream>,
+    /// A stream that is never destroyed. Freeing on it cannot stall, as `cuMemFree` does. A GPU
+    /// without memory pools has none.
+    janitor: Option<Raw<CUstream>>,
+    /// How many allocations [`free`](Self::free) has handed back that have yet to be dropped.
+    leaving: Mutex<usize>,
+    left: Condvar,
 }
 
-impl DeviceMemory {
-    /// # Safety
-    ///
-    /// `address` is an allocation of `context` that nothing else frees.
-    pub(super) unsafe fn own(address: u64, context: Context, janitor: Raw<CUstream>) -> Memory {
-        Memory::new(address, Self { address, context, janitor })
+impl Allocator {
+    pub(super) fn new(context: Context, janitor: Option<Raw<CUstream>>) -> Self {
+        Self { context, janitor, leaving: Mutex::new(0), left: Condvar::new() }
     }
 
-    /// Gives up `memory` without freeing it, if it is of this kind.
-    pub(super) fn disown(memory: Memory) {
-        if let Ok(owner) = memory.into_owner().downcast::<Self>() {
-            std::mem::forget(*owner);
+    /// # Safety
+    ///
+    /// `address` is an allocation of this context that nothing else frees.
+    pub(super) unsafe fn own(&self, address: u64) -> Memory {
+        Memory::new(address, DeviceMemory { address, context: self.context, janitor: self.janitor })
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub(super) unsafe fn alloc(&self, stream: CUstream, bytes: usize) -> Result<Memory> {
+        if self.janitor.is_none() {
+            return self.alloc_now(bytes).or_else(|_| {
+                self.left.wait_while_for(&mut self.leaving.lock(), |count| *count > 0, PATIENCE);
+                self.alloc_now(bytes)
+            });
         }
+        let mut address = 0;
+        // SAFETY: the stream is live, and the pointer is to a local.
+        unsafe { cu!(cuMemAllocAsync(&mut address, bytes, stream)) }.map_err(refusal(bytes))?;
+        // SAFETY: it was just allocated.
+        Ok(unsafe { self.own(address) })
+    }
+
+    /// Memory that any stream can use at once. Dropping it stalls.
+    pub(super) fn alloc_now(&self, bytes: usize) -> Result<Memory> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(refusal(bytes))?;
+        Ok(Memory::new(address, DeviceMemory { address, context: self.context, janitor: None }))
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Queue::free`](crate::backend::Queue::free), with `stream` live.
+    pub(super) unsafe fn free(&'static self, stream: CUstream, memory: Memory) -> Option<Memory> {
+        if self.janitor.is_none() {
+            *self.leaving.lock() += 1;
+            return Some(Memory::new(memory.address(), (memory, Leaving(self))));
+        }
+        // SAFETY: the memory is this device's, and its uses are ordered before this.
+        if unsafe { cu!(cuMemFreeAsync(memory.address(), stream)) }.is_err() {
+            return Some(memory);
+        }
+        disown(memory);
+        None
+    }
+
+    /// Gives the unused part of the driver's pool back to the system. Blocks.
+    pub(super) fn trim(&self, device: CUdevice) -> Result<()> {
+        let Some(janitor) = self.janitor else { return Ok(()) };
+        // SAFETY: the stream is live. The pool sees frees only once they are waited for.
+        unsafe { cu!(cuStreamSynchronize(janitor.0)) }?;
+        let mut pool = null_mut();
+        // SAFETY: the pointer is to a local.
+        let found = unsafe { cu!(cuDeviceGetMemPool(&mut pool, device)) };
+        // SAFETY: the pool is live, and only its unused memory is released.
+        let trimmed = found.and_then(|()| unsafe { cu!(cuMemPoolTrimTo(pool, 0)) });
+        trimmed.or_else(|error| if is_unsupported(&error) { Ok(()) } else { Err(error) })
+    }
+}
+
+struct Leaving(&'static Allocator);
+
+impl Drop for Leaving {
+    fn drop(&mut self) {
+        *self.0.leaving.lock() -= 1;
+        self.0.left.notify_all();
+    }
+}
+
+/// Owns device memory.
+struct DeviceMemory {
+    address: CUdeviceptr,
+    context: Context,
+    janitor: Option<Raw<CUstream>>,
+}
+
+/// Gives up `memory` without freeing it, if it is device memory.
+pub(super) fn disown(memory: Memory) {
+    if let Ok(owner) = memory.into_owner().downcast::<DeviceMemory>() {
+        std::mem::forget(*owner);
     }
 }
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        // SAFETY: the memory is ours, and is dropped only once no work uses it.
-        self.context.clean_up(|| unsafe { cu!(cuMemFreeAsync(self.address, self.janitor.0)) });
+        self.context.clean_up(|| match self.janitor {
+            // SAFETY: the memory is ours, and is dropped only once no work uses it.
+            Some(janitor) => unsafe { cu!(cuMemFreeAsync(self.address, janitor.0)) },
+            // SAFETY: as above.
+            None => stalling(|| unsafe { cu!(cuMemFree_v2(self.address)) }),
+        });
     }
 }
 
@@ -48,7 +135,8 @@ struct PinnedMemory {
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and is dropped only once no work uses it.
-        self.context.clean_up(|| unsafe { cu!(cuMemFreeHost(self.pointer.0.cast())) });
+        let free = || unsafe { cu!(cuMemFreeHost(self.pointer.0.cast())) };
+        self.context.clean_up(|| stalling(free));
     }
 }
 
@@ -64,14 +152,15 @@ pub(super) fn alloc_host(bytes: usize) -> Result<*mut u8> {
     let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
     let mut pointer = null_mut();
     // SAFETY: the pointer is to a local.
-    unsafe { cu!(cuMemHostAlloc(&mut pointer, bytes, flags)) }.map_err(refusal(bytes))?;
+    stalling(|| unsafe { cu!(cuMemHostAlloc(&mut pointer, bytes, flags)) })
+        .map_err(refusal(bytes))?;
     // SAFETY: the allocation is that large.
     unsafe { pointer.cast::<u8>().write_bytes(0, bytes) };
     Ok(pointer.cast())
 }
 
 /// Gives the driver's "out of memory" the same type as any other.
-pub(super) fn refusal(requested: usize) -> impl Fn(Error) -> Error {
+fn refusal(requested: usize) -> impl Fn(Error) -> Error {
     move |error| match error.code() {
         Some(OUT_OF_MEMORY) => Error::OutOfMemory { requested, reason: error.to_string() },
         _ => error,

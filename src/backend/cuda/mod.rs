@@ -1,15 +1,19 @@
-//! NVIDIA GPUs, through cudarc's bindings of the driver.
+//! NVIDIA GPUs, through the driver and cudarc's raw types for it.
 //!
 //! cudarc's safe types are not used here: they take other callers' deferred errors, block in
 //! their destructors, and track only one reader of a buffer.
 
+mod api;
 mod blas;
 mod builtins;
+mod capture;
+pub(crate) mod context;
 pub(crate) mod driver;
 pub(crate) mod event;
 mod graph;
 mod hold;
 mod library;
+mod markers;
 mod memory;
 mod module;
 pub(crate) mod nvrtc;
@@ -22,13 +26,14 @@ use std::sync::{Arc, OnceLock};
 
 use blas::Blas;
 use builtins::Builtins;
+use context::Context;
 use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUdevice;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
-use cudarc::driver::sys::{CUdevice, CUstream};
-use driver::{Context, Raw, check, cu, driver};
+use driver::{Raw, check, cu};
 use event::OwnedEvent;
 use graph::Executable;
-use memory::DeviceMemory;
+use memory::Allocator;
 use module::{Module, Retired};
 use parking_lot::Mutex;
 use queue::CudaQueue;
@@ -51,16 +56,31 @@ pub(crate) struct Gpu {
     streams: StreamPool,
     /// The markers of dropped streams.
     spare_events: Mutex<Vec<Arc<OwnedEvent>>>,
-    janitor: Raw<CUstream>,
+    allocator: Allocator,
     builtins: Builtins,
     blas: Blas,
     retired: Retired,
     cudarc: OnceLock<Arc<CudaContext>>,
 }
 
+/// The targets of the GPUs that are open.
+static OPEN: Mutex<Vec<Target>> = Mutex::new(Vec::new());
+
+fn is_open(target: Target) -> bool {
+    OPEN.lock().contains(&target)
+}
+
+/// The number in a name such as `sm_90`.
+fn architecture(target: Target) -> u32 {
+    match target {
+        Target::Cuda { major, minor } => major.saturating_mul(10).saturating_add(minor),
+        Target::Host => 0,
+    }
+}
+
 /// How many GPUs there are.
 pub(crate) fn count() -> Result<usize> {
-    driver()?;
+    driver::start()?;
     let mut count = 0;
     // SAFETY: the driver has started, and the pointer is to a local.
     unsafe { cu!(cuDeviceGetCount(&mut count)) }?;
@@ -87,7 +107,7 @@ impl Gpu {
 
     /// Opens a context that cudarc made, and keeps it alive for good.
     pub(crate) fn adopt(owner: &Arc<CudaContext>) -> Result<&'static Self> {
-        driver()?;
+        driver::start()?;
         // SAFETY: the owner is stored in the device, which is never dropped.
         let context = unsafe { Context::new(owner.cu_ctx()) };
         let gpu = Self::start(context, owner.ordinal(), owner.cu_device())?;
@@ -102,10 +122,7 @@ impl Gpu {
             // SAFETY: the pointer is to a local.
             unsafe { cu!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
         };
-        if get(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? == 0 {
-            let reason = "its driver has no stream-ordered allocator".to_owned();
-            return Err(Error::DeviceUnavailable { device: format!("cuda:{ordinal}"), reason });
-        }
+        let has_pools = get(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         let target = Target::Cuda {
             major: get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
             minor: get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
@@ -129,11 +146,12 @@ impl Gpu {
             let builtins =
                 Builtins::load(get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?, &retired)?;
             streams.stock()?;
-            Ok((builtins, streams.take(Priority::Normal)?))
+            Ok((builtins, has_pools.then(|| streams.take(Priority::Normal)).transpose()?))
         };
         let (builtins, janitor) = stalling().inspect_err(|_: &Error| {
             let _ = (streams.destroy(), unload(std::mem::take(&mut retired.lock())));
         })?;
+        OPEN.lock().push(target);
         Ok(Box::leak(Box::new(Self {
             context,
             ordinal,
@@ -142,7 +160,7 @@ impl Gpu {
             capacity,
             limits,
             streams,
-            janitor,
+            allocator: Allocator::new(context, janitor),
             builtins,
             blas: Blas::default(),
             retired,
@@ -169,12 +187,12 @@ impl Gpu {
     /// `address` is device memory of this context that nothing else frees.
     pub(crate) unsafe fn own(&self, address: u64) -> Memory {
         // SAFETY: the caller's promise.
-        unsafe { DeviceMemory::own(address, self.context, self.janitor) }
+        unsafe { self.allocator.own(address) }
     }
 
     /// Gives up device memory without freeing it.
     pub(crate) fn disown(&self, memory: Memory) {
-        DeviceMemory::disown(memory);
+        memory::disown(memory);
     }
 }
 
@@ -224,7 +242,7 @@ unsafe impl Backend for &'static Gpu {
     }
 
     fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
-        Ok(Some(Arc::new(Executable::new(self, nodes)?)))
+        Ok(Executable::new(self, nodes)?.map(|graph| Arc::new(graph) as Opaque))
     }
 
     fn trim(&self) -> Box<dyn FnOnce() -> Result<()> + Send> {
@@ -232,15 +250,10 @@ unsafe impl Backend for &'static Gpu {
         Box::new(move || {
             let _entered = gpu.context.enter()?;
             let events = std::mem::take(&mut *gpu.spare_events.lock());
-            drop(events);
+            let workspaces = std::mem::take(&mut *gpu.blas.spare_workspaces.lock());
+            drop((events, workspaces));
             unload(modules)?;
-            // SAFETY: the stream is live. The pool sees frees only once they are waited for.
-            unsafe { cu!(cuStreamSynchronize(gpu.janitor.0)) }?;
-            let mut pool = null_mut();
-            // SAFETY: the pointer is to a local.
-            unsafe { cu!(cuDeviceGetMemPool(&mut pool, gpu.device)) }?;
-            // SAFETY: the pool is live, and only its unused memory is released.
-            unsafe { cu!(cuMemPoolTrimTo(pool, 0)) }
+            gpu.allocator.trim(gpu.device)
         })
     }
 }

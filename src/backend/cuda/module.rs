@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::CUjit_option::*;
-use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
+use cudarc::driver::sys::{CUfunction, CUmodule};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
-use super::driver::{INVALID_VALUE, NOT_FOUND, Raw, check, cu, driver};
-use crate::backend::{Function, LaunchConfig, LaunchLimits};
+use super::driver::{INVALID_VALUE, NOT_FOUND, Raw, cu, stalling};
+use crate::backend::{Function, LaunchLimits};
 use crate::error::{Error, Result};
 
 /// Modules that can no longer be launched. Unloading one waits for the device, so it is left to
@@ -45,9 +44,9 @@ impl Module {
         let mut values = [log.as_mut_ptr().cast::<c_void>(), without_provenance_mut(log.len())];
         let (mut raw, image) = (null_mut(), padded.as_ptr().cast());
         // SAFETY: both arrays have two entries, and all pointers outlive the call.
-        let loaded = unsafe {
+        let loaded = stalling(|| unsafe {
             cu!(cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr()))
-        };
+        });
         match loaded {
             Ok(()) => Ok(Arc::new(Self { raw: Raw(raw), retired: Arc::clone(retired) })),
             Err(error @ Error::Driver { .. }) if log[0] != 0 => {
@@ -93,6 +92,10 @@ impl Drop for Module {
 }
 
 impl Entry {
+    pub(super) fn raw(&self) -> CUfunction {
+        self.raw.0
+    }
+
     /// Describes the kernel, and lets it use all the shared memory that the device has.
     pub(super) fn into_function(self, name: &str, mut limits: LaunchLimits) -> Result<Function> {
         let attribute = |which| {
@@ -110,38 +113,20 @@ impl Entry {
     }
 
     fn parameter_sizes(&self, kernel: &str) -> Result<Option<Vec<usize>>> {
-        let Some(param_info) = driver()?.param_info else {
-            tracing::warn!(kernel, "a driver before CUDA 12.4 cannot tell a kernel's parameters");
-            return Ok(None);
-        };
         let mut sizes = Vec::new();
         loop {
             let (mut offset, mut size) = (0, 0);
             // SAFETY: the function is live, and both pointers are to locals.
-            match unsafe { param_info(self.raw.0, sizes.len(), &mut offset, &mut size) } {
-                INVALID_VALUE => return Ok(Some(sizes)),
-                code => check("cuFuncGetParamInfo", code)?,
+            match unsafe {
+                cu!(cuFuncGetParamInfo(self.raw.0, sizes.len(), &mut offset, &mut size))
+            } {
+                Ok(()) => sizes.push(size),
+                Err(error) if error.code() == Some(INVALID_VALUE) => return Ok(Some(sizes)),
+                Err(Error::Unsupported { .. }) => break,
+                Err(error) => return Err(error),
             }
-            sizes.push(size);
         }
-    }
-
-    /// # Safety
-    ///
-    /// `stream` is live, `args` are the kernel's parameters, and running it with them is sound.
-    pub(super) unsafe fn launch<'a>(
-        &self,
-        stream: CUstream,
-        config: LaunchConfig,
-        args: impl IntoIterator<Item = &'a [u8]>,
-    ) -> Result<()> {
-        let mut pointers: SmallVec<[*mut c_void; 16]> =
-            args.into_iter().map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
-        let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = config;
-        let (f, args) = (self.raw.0, pointers.as_mut_ptr());
-        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe {
-            cu!(cuLaunchKernel(f, gx, gy, gz, bx, by, bz, shared_bytes, stream, args, null_mut()))
-        }
+        tracing::warn!(kernel, "a driver before CUDA 12.4 cannot tell a kernel's parameters");
+        Ok(None)
     }
 }

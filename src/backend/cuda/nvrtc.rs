@@ -1,12 +1,10 @@
 //! NVRTC, which compiles CUDA C and needs no GPU.
-//!
-//! It is loaded here rather than through cudarc, which finds only the version that it was built for.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::LazyLock;
 
-use super::library::{Library, functions};
+use super::driver;
+use super::library::{Library, MISSING, Releases, Version, functions};
 use crate::backend::Target;
 use crate::error::{Error, Result};
 
@@ -22,36 +20,141 @@ functions! {
         fn nvrtcGetProgramLog(Handle, *mut u8);
         fn nvrtcGetCUBINSize(Handle, *mut usize);
         fn nvrtcGetCUBIN(Handle, *mut u8);
+        fn nvrtcGetPTXSize(Handle, *mut usize);
+        fn nvrtcGetPTX(Handle, *mut u8);
         fn nvrtcDestroyProgram(*mut Handle);
+    }
+    optional {
+        fn nvrtcGetNumSupportedArchs(*mut c_int);
+        fn nvrtcGetSupportedArchs(*mut u32);
     }
 }
 
-fn nvrtc() -> Result<&'static Nvrtc> {
-    static NVRTC: LazyLock<Result<Nvrtc>> = LazyLock::new(|| {
-        let files = [
-            "libnvrtc.so",
-            "libnvrtc.so.13",
-            "libnvrtc.so.12",
-            "nvrtc64_130_0.dll",
-            "nvrtc64_120_0.dll",
-        ];
-        let cure = "put the CUDA toolkit's libraries on the library path, or give the kernel PTX";
-        Nvrtc::load(&Library::open("NVRTC", &files, cure)?)
-    });
-    NVRTC.as_ref().map_err(Clone::clone)
+static NVRTC: Releases<Release> = Releases::new(
+    "NVRTC",
+    ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "nvrtc64_130_0.dll", "nvrtc64_120_0.dll"],
+    "put the CUDA toolkit's libraries on the library path, or give the kernel PTX",
+    Release::load,
+);
+
+struct Release {
+    nvrtc: Nvrtc,
+    identity: String,
+    /// Those that it compiles for, if it tells.
+    architectures: Option<Vec<u32>>,
 }
 
-/// Tells this compiler from any other, and is the same in every process.
-pub(crate) fn identity() -> Result<&'static str> {
-    static IDENTITY: LazyLock<Result<String>> = LazyLock::new(|| {
-        let (version, mut major, mut minor) = (nvrtc()?.nvrtcVersion, 0, 0);
-        // SAFETY: both pointers are to locals.
-        check("nvrtcVersion", unsafe { version(&mut major, &mut minor) })?;
+impl Release {
+    fn load(library: &Library) -> Result<(Version, Self)> {
+        let (nvrtc, mut version, mut count) = (Nvrtc::load(library)?, Version::default(), 0);
+        // SAFETY: both pointers are to a local.
+        let code = unsafe { (nvrtc.nvrtcVersion)(&mut version.major, &mut version.minor) };
+        check("nvrtcVersion", code)?;
         // NVRTC does not tell its patch level, so the size of its file stands in for that.
-        let size = file_size(version as *const c_void).unwrap_or(0);
-        Ok(format!("NVRTC {major}.{minor}, {size} bytes"))
-    });
-    IDENTITY.as_deref().map_err(Clone::clone)
+        let size = file_size(nvrtc.nvrtcVersion as *const c_void).unwrap_or(0);
+        // SAFETY: the pointer is to a local.
+        let architectures = match unsafe { (nvrtc.nvrtcGetNumSupportedArchs)(&mut count) } {
+            MISSING => None,
+            code => {
+                check("nvrtcGetNumSupportedArchs", code)?;
+                let mut all = vec![0; count as usize];
+                // SAFETY: the vector is as long as NVRTC asked.
+                let code = unsafe { (nvrtc.nvrtcGetSupportedArchs)(all.as_mut_ptr()) };
+                check("nvrtcGetSupportedArchs", code).map(|()| Some(all))?
+            }
+        };
+        Ok((
+            version,
+            Self { nvrtc, identity: format!("NVRTC {version}, {size} bytes"), architectures },
+        ))
+    }
+
+    /// The newest architecture that it knows, up to `limit`.
+    fn newest(&self, limit: u32) -> Option<u32> {
+        let Some(known) = &self.architectures else { return Some(limit) };
+        known.iter().copied().filter(|&architecture| architecture <= limit).max()
+    }
+}
+
+/// A release of NVRTC, and what it makes for one target.
+pub(crate) struct Compiler {
+    release: &'static Release,
+    architecture: u32,
+    makes_ptx: bool,
+}
+
+impl Compiler {
+    /// The first release that gives a cubin which the GPU and the driver take, or else PTX.
+    pub(crate) fn new(target: Target) -> Result<Self> {
+        let driver = driver::version();
+        // Code for a GPU that is not in use here may be meant for another machine.
+        let elsewhere = || Self::choose(target, None).filter(|_| !super::is_open(target));
+        Self::choose(target, driver).or_else(elsewhere).ok_or_else(|| NVRTC.refusal(driver, target))
+    }
+
+    fn choose(target: Target, driver: Option<Version>) -> Option<Self> {
+        let gpu = super::architecture(target);
+        [false, true].into_iter().find_map(|makes_ptx| {
+            NVRTC.iter().find_map(|(version, release)| {
+                let architecture = release.newest(gpu)?;
+                // A cubin runs within its major architecture, and loads within its major release.
+                let fits = match makes_ptx {
+                    false => {
+                        architecture / 10 == gpu / 10
+                            && driver.is_none_or(|driver| version.major <= driver.major)
+                    }
+                    true => driver.is_none_or(|driver| version <= driver),
+                };
+                fits.then_some(Self { release, architecture, makes_ptx })
+            })
+        })
+    }
+
+    /// Tells this compiler from any other, and is the same in every process.
+    pub(crate) fn identity(&self) -> &str {
+        &self.release.identity
+    }
+
+    /// Blocks.
+    pub(crate) fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>> {
+        let failure = |log| Error::Compile { kernel: kernel.to_owned(), log };
+        let c_string = |text: &String| {
+            CString::new(text.as_str())
+                .map_err(|_| failure("the source holds a NUL character".into()))
+        };
+        // A user's own choice, such as sm_90a, must not be given twice.
+        let is_choice =
+            |option: &String| option.starts_with("-arch") || option.starts_with("--gpu-arch");
+        let is_chosen = source.options.iter().any(is_choice);
+        let kind = if self.makes_ptx { "compute" } else { "sm" };
+        let architecture = format!("--gpu-architecture={kind}_{}", self.architecture);
+        let options = source.options.iter().chain((!is_chosen).then_some(&architecture));
+        let options = options.map(c_string).collect::<Result<Vec<_>>>()?;
+        let names = source.headers.iter().map(|h| c_string(&h.0)).collect::<Result<Vec<_>>>()?;
+        let headers = source.headers.iter().map(|h| c_string(&h.1)).collect::<Result<Vec<_>>>()?;
+
+        let nvrtc = &self.release.nvrtc;
+        let program = Program::new(nvrtc, &c_string(&source.text)?, &headers, &names)?;
+        let (count, texts) = (options.len() as c_int, pointers(&options));
+        // SAFETY: the program is live, and the count is that of the array.
+        let code = unsafe { (nvrtc.nvrtcCompileProgram)(program.handle, count, texts.as_ptr()) };
+        if code != 0 {
+            let log = program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
+            let log = String::from_utf8_lossy(&log);
+            return Err(failure(format!(
+                "{} (NVRTC code {code})",
+                log.trim_end_matches(['\0', '\n'])
+            )));
+        }
+        if self.makes_ptx {
+            return program.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX);
+        }
+        let cubin = program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?;
+        if cubin.is_empty() {
+            return Err(failure("the options give no cubin; name a real architecture".to_owned()));
+        }
+        Ok(cubin)
+    }
 }
 
 /// The size of the library that `function` is in.
@@ -82,39 +185,6 @@ pub(crate) struct Source {
     pub(crate) options: Vec<String>,
 }
 
-/// Compiles to a cubin, which even a driver older than the compiler can load. Blocks.
-pub(crate) fn compile(kernel: &str, source: &Source, target: Target) -> Result<Vec<u8>> {
-    let failure = |log| Error::Compile { kernel: kernel.to_owned(), log };
-    let c_string = |text: &String| {
-        CString::new(text.as_str()).map_err(|_| failure("the source holds a NUL character".into()))
-    };
-    let architecture = format!("--gpu-architecture={target}");
-    // A user's own choice, such as sm_90a, must not be given twice.
-    let chosen = |option: &String| option.starts_with("-arch") || option.starts_with("--gpu-arch");
-    let architecture = (!source.options.iter().any(chosen)).then_some(&architecture);
-    let options =
-        source.options.iter().chain(architecture).map(c_string).collect::<Result<Vec<_>>>()?;
-    let names = source.headers.iter().map(|h| c_string(&h.0)).collect::<Result<Vec<_>>>()?;
-    let headers = source.headers.iter().map(|h| c_string(&h.1)).collect::<Result<Vec<_>>>()?;
-
-    let program = Program::new(&c_string(&source.text)?, &headers, &names)?;
-    let Program { nvrtc, handle } = program;
-    // SAFETY: the program is live, and the count is that of the array.
-    let code = unsafe {
-        (nvrtc.nvrtcCompileProgram)(handle, options.len() as c_int, pointers(&options).as_ptr())
-    };
-    if code != 0 {
-        let log = program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
-        let log = String::from_utf8_lossy(&log);
-        return Err(failure(format!("{} (NVRTC code {code})", log.trim_end_matches(['\0', '\n']))));
-    }
-    let cubin = program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?;
-    if cubin.is_empty() {
-        return Err(failure("the options give no cubin; name a real architecture".to_owned()));
-    }
-    Ok(cubin)
-}
-
 fn pointers(texts: &[CString]) -> Vec<*const c_char> {
     texts.iter().map(|text| text.as_ptr()).collect()
 }
@@ -132,8 +202,13 @@ struct Program {
 }
 
 impl Program {
-    fn new(text: &CString, headers: &[CString], names: &[CString]) -> Result<Self> {
-        let (nvrtc, mut handle) = (nvrtc()?, null_mut());
+    fn new(
+        nvrtc: &'static Nvrtc,
+        text: &CString,
+        headers: &[CString],
+        names: &[CString],
+    ) -> Result<Self> {
+        let mut handle = null_mut();
         let (count, headers, names) = (headers.len() as c_int, pointers(headers), pointers(names));
         let (text, file) = (text.as_ptr(), c"kernel.cu".as_ptr());
         // SAFETY: the count is that of both arrays, and NVRTC copies what they point to.

@@ -1,20 +1,18 @@
 //! A CUDA stream, with an event behind each submission.
 
 use std::any::Any;
-use std::collections::VecDeque;
-use std::ffi::c_void;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{CUresult, CUstream, CUstreamCaptureStatus};
-use parking_lot::Mutex;
+use cudarc::driver::sys::{CUstream, CUstreamCaptureStatus};
 
-use super::driver::{Raw, cu};
+use super::blas::Workspace;
+use super::driver::{Raw, cu, query_would_block};
 use super::event::{self, OwnedEvent};
 use super::graph::Executable;
-use super::memory::{DeviceMemory, refusal};
+use super::markers::{Found, Marker, Markers, call_back};
 use super::{Gpu, hold, streams, work};
 use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, Work};
 use crate::error::{Error, Result};
@@ -30,7 +28,7 @@ enum Origin {
     Foreign,
     /// A pooled stream that stands in for the per-thread stream, whose own markers would not
     /// finish in order. Each submission forks from the calling thread's stream, and joins it again.
-    PerThread(OwnedEvent),
+    PerThread(Arc<OwnedEvent>),
 }
 
 pub(crate) struct CudaQueue {
@@ -38,33 +36,26 @@ pub(crate) struct CudaQueue {
     raw: Raw<CUstream>,
     origin: Origin,
     wrapper: OnceLock<Arc<CudaStream>>,
-    doorbell: fn(),
-    /// Never held during a driver call, so that a blocked submitter cannot hold up the reactor.
-    markers: Mutex<Markers>,
+    markers: Arc<Markers>,
     /// The driver refused the last marker. Only the submitter whose turn it is uses this.
     is_unmarked: AtomicBool,
+    workspace: Workspace,
 }
 
-#[derive(Default)]
-struct Markers {
-    /// The places up to this one are known to have passed.
-    passed: u64,
-    /// The events of the places after `passed`. `None` stands for one that the driver refused.
-    pending: VecDeque<Option<Arc<OwnedEvent>>>,
-    /// One that is still in use elsewhere is not recorded again.
-    spare: Vec<Arc<OwnedEvent>>,
-}
+/// Rings a doorbell when it is dropped.
+struct Ring(fn());
 
-enum Marker {
-    Passed,
-    Event(Arc<OwnedEvent>),
-    Missing,
+impl Drop for Ring {
+    fn drop(&mut self) {
+        (self.0)();
+    }
 }
 
 impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
-        let (wrapper, markers, is_unmarked) = Default::default();
-        Self { gpu, raw, origin, wrapper, doorbell: progress.doorbell(), markers, is_unmarked }
+        let (wrapper, is_unmarked) = Default::default();
+        let (markers, workspace) = (Markers::new(gpu, progress.clone()), Workspace::new(gpu));
+        Self { gpu, raw, origin, wrapper, markers, is_unmarked, workspace }
     }
 
     pub(super) fn pooled(
@@ -88,7 +79,8 @@ impl CudaQueue {
     ) -> Result<Self> {
         if raw == PER_THREAD {
             let _entered = gpu.context.enter()?;
-            let origin = Origin::PerThread(OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED)?);
+            let origin =
+                Origin::PerThread(OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED)?.into());
             return Ok(Self::new(gpu, gpu.streams.take(Priority::Normal)?, origin, progress));
         }
         let queue = Self::new(gpu, Raw(raw), Origin::Foreign, progress);
@@ -109,59 +101,28 @@ impl CudaQueue {
         Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.raw.0) }))
     }
 
-    fn marker(&self, place: u64) -> Marker {
-        let markers = self.markers.lock();
-        let Some(index) = place.checked_sub(markers.passed + 1) else { return Marker::Passed };
-        match markers.pending.get(index as usize) {
-            Some(Some(event)) => Marker::Event(Arc::clone(event)),
-            _ => Marker::Missing,
-        }
-    }
-
-    fn record(&self, ring: bool) -> Result<Arc<OwnedEvent>> {
-        let _entered = self.gpu.context.enter()?;
-        let spare = self.markers.lock().spare.pop();
-        let spare = spare.or_else(|| self.gpu.spare_events.lock().pop());
-        let event = match spare.filter(|event| Arc::strong_count(event) == 1) {
-            Some(event) => event,
-            None => Arc::new(OwnedEvent::new(self.gpu.context, OwnedEvent::UNTIMED)?),
-        };
+    /// Needs the context entered.
+    fn record(&self) -> Result<Marker> {
+        let event = self.markers.event()?;
         // SAFETY: the stream is live.
         unsafe { event.record(self.raw.0) }?;
         if let Origin::PerThread(_) = self.origin {
             // SAFETY: every thread has that stream.
             unsafe { event.hold_back(PER_THREAD) }?;
         }
-        if ring {
-            // Unlike a host function, this is called after a fault too. If it is refused, the
-            // reactor's check for faults ends the wait.
-            let doorbell = self.doorbell as *mut c_void;
-            // SAFETY: the stream is live, and the data is what `on_callback` expects.
-            let _ = unsafe { cu!(cuStreamAddCallback(self.raw.0, Some(on_callback), doorbell, 0)) };
-        }
-        Ok(event)
+        Ok(Marker { event, release: None })
     }
 
     /// Makes up for refused markers before anything else is queued. Until then their work ends when
     /// the stream idles, which a hold that waits for that very work would prevent for good.
     fn mend(&self) -> Result<()> {
         if self.is_unmarked.load(Relaxed) {
-            let event = self.record(false)?;
-            let pending = &mut self.markers.lock().pending;
-            let missing = pending.iter_mut().rev().take_while(|marker| marker.is_none());
-            missing.for_each(|marker| *marker = Some(Arc::clone(&event)));
+            let _entered = self.gpu.context.enter()?;
+            self.markers.fill_in(&self.record()?);
             self.is_unmarked.store(false, Relaxed);
         }
         Ok(())
     }
-}
-
-/// Owns nothing and only signals: a callback may never come, and may not call CUDA even through a
-/// destructor.
-unsafe extern "C" fn on_callback(_: CUstream, _: CUresult, doorbell: *mut c_void) {
-    // SAFETY: `record` passed an `fn()`.
-    let doorbell = unsafe { std::mem::transmute::<*mut c_void, fn()>(doorbell) };
-    doorbell();
 }
 
 /// Refuses a stream on which a record would become part of someone's graph, or ruin it.
@@ -205,67 +166,99 @@ unsafe impl Queue for CudaQueue {
 
     fn alloc(&self, bytes: usize) -> Result<Memory> {
         let _entered = self.gpu.context.enter()?;
-        let mut address = 0;
-        // SAFETY: the stream is live, and the pointer is to a local.
-        unsafe { cu!(cuMemAllocAsync(&mut address, bytes, self.raw.0)) }.map_err(refusal(bytes))?;
-        // SAFETY: it was just allocated.
-        Ok(unsafe { self.gpu.own(address) })
+        // SAFETY: the stream is live.
+        unsafe { self.gpu.allocator.alloc(self.raw.0, bytes) }
     }
 
     unsafe fn free(&self, memory: Memory) -> Option<Memory> {
         let Ok(_entered) = self.gpu.context.enter() else { return Some(memory) };
-        // SAFETY: the memory is this device's, and its uses are ordered before this.
-        if unsafe { cu!(cuMemFreeAsync(memory.address(), self.raw.0)) }.is_err() {
-            return Some(memory);
-        }
-        DeviceMemory::disown(memory);
-        None
+        // SAFETY: the caller's promise, and the stream is live.
+        unsafe { self.gpu.allocator.free(self.raw.0, memory) }
     }
 
     unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
-        unsafe { work::submit(self.gpu, self.raw.0, work) }
+        unsafe { work::submit(self.gpu, self.raw.0, &self.workspace, work) }
     }
 
     unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
         let graph = graph.downcast_ref::<Executable>().expect("this device made the graph");
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
-        unsafe { graph.launch(self.raw.0) }
+        unsafe { graph.launch(self.raw.0) }?;
+        graph.workspaces.iter().for_each(|kept| self.markers.keep(Arc::clone(kept)));
+        Ok(())
     }
 
     fn hold(&self) -> Result<Hold> {
         // A submission may have been split since it began.
         self.mend()?;
-        let _entered = self.gpu.context.enter()?;
-        // SAFETY: the stream is live.
-        unsafe { hold::hold(self.raw.0) }
+        // SAFETY: the stream is live, and is never the per-thread one.
+        Ok(Box::new(unsafe { hold::hold(self.gpu.context, self.raw) }?))
     }
 
-    fn mark(&self, _: u64, ring: bool) {
-        let event = self.record(ring).ok();
-        if event.is_none() {
+    fn mark(&self, place: u64, ring: bool) {
+        let entered = self.gpu.context.enter();
+        let marker = entered.as_ref().ok().and_then(|_| self.record().ok());
+        if marker.is_none() {
             self.is_unmarked.store(true, Relaxed);
         }
-        self.markers.lock().pending.push_back(event);
+        self.markers.push(marker);
+        if ring && entered.is_ok() {
+            // SAFETY: the stream is live, and ends with the place.
+            unsafe { self.markers.report_behind(self.raw.0, place) };
+        }
+    }
+
+    /// The event comes first, since a call after the value wait could wait for the gate to open.
+    fn hold_and_mark(&self, place: u64, ring: bool) -> Result<Hold> {
+        if let Origin::PerThread(_) = self.origin {
+            // The thread's own stream must join behind the hold.
+            return self.hold().inspect(|_| self.mark(place, ring));
+        }
+        let (entered, doorbell) = (self.gpu.context.enter()?, self.markers.progress.doorbell());
+        let marker = self.record()?;
+        if ring {
+            // SAFETY: the stream is live, and a doorbell only signals.
+            unsafe { call_back(self.raw.0, move |_| doorbell()) };
+        }
+        drop(entered);
+        // SAFETY: the stream is live, and is not the per-thread one.
+        let held = unsafe { hold::hold(self.gpu.context, self.raw) }?;
+        self.markers.push(Some(Marker { release: Some(held.0), ..marker }));
+        Ok(Box::new((held, ring.then(|| Ring(doorbell)))))
+    }
+
+    fn watch(&self, place: u64) {
+        // Without the callback, the reactor's queries still find the place.
+        let _ = self.gpu.context.enter().and_then(|_entered| self.markers.watch(place));
     }
 
     fn has_passed(&self, place: u64) -> Result<bool> {
-        let _entered = self.gpu.context.enter()?;
-        let passed = match self.marker(place) {
-            Marker::Passed => return Ok(true),
-            // SAFETY: the event is live.
-            Marker::Event(event) => unsafe { event::query(event.raw()) }?,
+        let passed = match self.markers.find(place) {
+            Found::Passed => return Ok(true),
+            Found::Marker(Marker { event, release }) => {
+                let is_released = release.is_none_or(hold::Release::has_come);
+                // Behind a closed gate only a fault is left to find, and the reactor looks for it.
+                let is_asked = is_released || offload::may_block();
+                // SAFETY: the event is live.
+                let answer =
+                    is_asked.then(|| unsafe { event::query(self.gpu.context, event.raw()) });
+                // This may be the reactor, whose only driver calls are queries.
+                offload::drop_if_last(Some(event));
+                answer.transpose()? == Some(true) && is_released
+            }
+            Found::Missing if query_would_block() => false,
             // The work was queued all the same, and has ended at the latest when the stream idles.
-            // SAFETY: the stream is live.
-            Marker::Missing => unsafe { streams::is_idle(self.raw.0) }?,
+            Found::Missing => {
+                let _entered = self.gpu.context.enter()?;
+                // SAFETY: the stream is live.
+                unsafe { streams::is_idle(self.raw.0) }?
+            }
         };
         if passed {
-            let markers = &mut *self.markers.lock();
-            let count = (place.saturating_sub(markers.passed) as usize).min(markers.pending.len());
-            markers.spare.extend(markers.pending.drain(..count).flatten());
-            markers.passed += count as u64;
+            self.markers.pass(place);
         }
         Ok(passed)
     }
@@ -273,11 +266,11 @@ unsafe impl Queue for CudaQueue {
     fn wait(&self, other: &dyn Queue, place: u64) -> Result<bool> {
         let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else { return Ok(false) };
         let _entered = self.gpu.context.enter()?;
-        match other.marker(place) {
-            Marker::Passed => Ok(true),
+        match other.markers.find(place) {
+            Found::Passed => Ok(true),
             // SAFETY: the stream is live.
-            Marker::Event(event) => unsafe { event.hold_back(self.raw.0) }.map(|()| true),
-            Marker::Missing => Ok(false),
+            Found::Marker(marker) => unsafe { marker.hold_back(self.raw.0) }.map(|()| true),
+            Found::Missing => Ok(false),
         }
     }
 
@@ -293,13 +286,14 @@ unsafe impl Queue for CudaQueue {
 impl Drop for CudaQueue {
     fn drop(&mut self) {
         // This may be the reactor, whose only driver calls are queries.
-        let Markers { pending, spare, .. } = std::mem::take(self.markers.get_mut());
-        self.gpu.spare_events.lock().extend(spare.into_iter().chain(pending.into_iter().flatten()));
+        self.markers.retire();
         let wrapper = self.wrapper.take();
-        match self.origin {
+        match std::mem::replace(&mut self.origin, Origin::Foreign) {
             Origin::Pooled(priority) => self.gpu.streams.put(self.raw, priority, wrapper),
-            Origin::PerThread(_) => self.gpu.streams.put(self.raw, Priority::Normal, wrapper),
-            // This may be the reactor, which must not run cudarc's destructor.
+            Origin::PerThread(fork) => {
+                self.gpu.spare_events.lock().push(fork);
+                self.gpu.streams.put(self.raw, Priority::Normal, wrapper);
+            }
             Origin::Foreign => offload::drop_if_last(wrapper),
         }
     }

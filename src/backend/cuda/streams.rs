@@ -5,10 +5,10 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
-use super::driver::{Raw, check_query, cu};
+use super::driver::{Raw, api, check_query, cu, stalling};
 use crate::backend::Priority;
 use crate::error::Result;
 
@@ -23,6 +23,7 @@ struct Spare {
 
 /// Its methods need the context entered, except `put`.
 pub(super) struct StreamPool {
+    /// Never held during a driver call, since the reactor puts streams back.
     spare: Mutex<Vec<Spare>>,
     highest: i32,
 }
@@ -45,14 +46,21 @@ impl StreamPool {
     }
 
     pub(super) fn take(&self, priority: Priority) -> Result<Raw<CUstream>> {
-        let mut spare = self.spare.lock();
-        match spare.iter().rposition(|spare| spare.priority == priority && spare.is_free()) {
-            Some(index) => Ok(spare.remove(index).raw),
-            None => {
-                drop(spare);
-                self.create(priority)
+        let mut busy = Vec::new();
+        let idle = loop {
+            let mut spare = self.spare.lock();
+            let found = spare.iter().rposition(|s| s.priority == priority && !s.is_lent());
+            let Some(found) = found.map(|index| spare.remove(index)) else { break None };
+            drop(spare);
+            // Other code may have left work on it.
+            // SAFETY: pooled streams are never destroyed.
+            if found.lent.is_none() || unsafe { is_idle(found.raw.0) } == Ok(true) {
+                break Some(found.raw);
             }
-        }
+            busy.push(found);
+        };
+        self.spare.lock().splice(..0, busy);
+        idle.map_or_else(|| self.create(priority), Ok)
     }
 
     pub(super) fn put(
@@ -66,25 +74,23 @@ impl StreamPool {
 
     /// Destroys the streams of a device that failed to open.
     pub(super) fn destroy(&self) -> Result<()> {
+        let spare = std::mem::take(&mut *self.spare.lock());
         // SAFETY: the streams are ours, and were never lent.
-        self.spare.lock().drain(..).try_for_each(|s| unsafe { cu!(cuStreamDestroy_v2(s.raw.0)) })
+        spare.iter().try_for_each(|s| unsafe { cu!(cuStreamDestroy_v2(s.raw.0)) })
     }
 
     fn create(&self, priority: Priority) -> Result<Raw<CUstream>> {
         let (mut raw, level) =
             (null_mut(), if priority == Priority::High { self.highest } else { 0 });
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, level)) }?;
+        stalling(|| unsafe { cu!(cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, level)) })?;
         Ok(Raw(raw))
     }
 }
 
 impl Spare {
-    fn is_free(&self) -> bool {
-        self.lent.as_ref().is_none_or(|wrapper| {
-            // SAFETY: pooled streams are never destroyed.
-            Arc::strong_count(wrapper) == 1 && unsafe { is_idle(self.raw.0) } == Ok(true)
-        })
+    fn is_lent(&self) -> bool {
+        self.lent.as_ref().is_some_and(|wrapper| Arc::strong_count(wrapper) > 1)
     }
 }
 
@@ -93,5 +99,5 @@ impl Spare {
 /// `stream` is live, and its context is entered.
 pub(super) unsafe fn is_idle(stream: CUstream) -> Result<bool> {
     // SAFETY: the caller's promise.
-    check_query("cuStreamQuery", unsafe { sys::cuStreamQuery(stream) } as u32)
+    check_query("cuStreamQuery", unsafe { (api()?.cuStreamQuery)(stream) })
 }

@@ -1,25 +1,103 @@
-//! Queueing one piece of work on a CUDA stream.
+//! The one driver call that each piece of work comes to, and queueing it on a stream.
 
-use cudarc::driver::sys::CUstream;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{CUfunction, CUstream};
+use smallvec::SmallVec;
 
 use super::Gpu;
+use super::blas::Workspace;
 use super::builtins::BLOCK;
 use super::driver::cu;
 use super::module::Entry;
 use crate::backend::builtin::partial_sums;
 use crate::backend::recipe::{Recipe, per_block};
-use crate::backend::{Arg, BinaryOp, ElementType, LaunchConfig, Region, Scalar, Work};
+use crate::backend::{Arg, BinaryOp, ElementType, LaunchConfig, MatMulShape, Region, Scalar, Work};
 use crate::error::{Error, Result};
+
+pub(super) enum Call<'a> {
+    Kernel {
+        function: CUfunction,
+        config: LaunchConfig,
+        args: &'a mut [*mut c_void],
+    },
+    /// It is not empty, and at most one end is on the host.
+    Copy {
+        to: &'a Region,
+        from: &'a Region,
+    },
+    /// No dimension is zero.
+    MatMul {
+        operands: [&'a Region; 3],
+        shape: MatMulShape,
+    },
+}
 
 /// # Safety
 ///
 /// That of [`Queue::submit`](crate::backend::Queue::submit), with `stream` live and its context
-/// entered.
-pub(super) unsafe fn submit(gpu: &Gpu, stream: CUstream, work: &Work<'_>) -> Result<()> {
+/// entered. `workspace` is the stream's own, and outlives the work.
+pub(super) unsafe fn submit(
+    gpu: &Gpu,
+    stream: CUstream,
+    workspace: &Workspace,
+    work: &Work<'_>,
+) -> Result<()> {
+    lower(gpu, work, |call| match call {
+        Call::Kernel { function: f, config, args } => {
+            let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = config;
+            let args = args.as_mut_ptr();
+            // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+            unsafe {
+                cu!(cuLaunchKernel(
+                    f,
+                    gx,
+                    gy,
+                    gz,
+                    bx,
+                    by,
+                    bz,
+                    shared_bytes,
+                    stream,
+                    args,
+                    null_mut()
+                ))
+            }
+        }
+        // SAFETY: the caller's promise. The host side is pinned, so the call does not block.
+        Call::Copy { to, from } if from.on_host => unsafe {
+            cu!(cuMemcpyHtoDAsync_v2(to.address, from.pointer(), to.byte_len(), stream))
+        },
+        // SAFETY: as above.
+        Call::Copy { to, from } if to.on_host => unsafe {
+            cu!(cuMemcpyDtoHAsync_v2(to.pointer(), from.address, to.byte_len(), stream))
+        },
+        // SAFETY: the caller's promise.
+        Call::Copy { to, from } => unsafe {
+            cu!(cuMemcpyDtoDAsync_v2(to.address, from.address, to.byte_len(), stream))
+        },
+        // SAFETY: the caller's promise, and no dimension is zero.
+        Call::MatMul { operands, shape } => unsafe {
+            gpu.blas.multiply(stream, workspace, operands, shape)
+        },
+    })
+}
+
+/// Gives `make` the call that does `work`.
+pub(super) fn lower<R>(
+    gpu: &Gpu,
+    work: &Work<'_>,
+    make: impl Fn(Call<'_>) -> Result<R>,
+) -> Result<R> {
     let builtins = &gpu.builtins;
-    // SAFETY: the caller's promise, and each use below passes its kernel's parameters.
-    let launch =
-        |name: &str, config, args: &[u64]| unsafe { builtins.launch(stream, name, config, args) };
+    let kernel = |entry: &Entry, config, args: &mut dyn Iterator<Item = &[u8]>| {
+        let mut args: SmallVec<[_; 16]> = args.map(|arg| arg.as_ptr().cast_mut().cast()).collect();
+        make(Call::Kernel { function: entry.raw(), config, args: &mut args })
+    };
+    let launch = |name: &str, config, args: &[u64]| {
+        kernel(builtins.entry(name)?, config, &mut args.iter().map(bytemuck::bytes_of))
+    };
     let packs = |to: &Region| builtins.striding(to.byte_len().div_ceil(16));
     let fill = |to: &Region, value: &Scalar| {
         let pattern = std::array::from_fn(|index| value.bytes()[index % value.bytes().len()]);
@@ -35,13 +113,16 @@ pub(super) unsafe fn submit(gpu: &Gpu, stream: CUstream, work: &Work<'_>) -> Res
     };
     match work {
         Work::Fill { to, value } => fill(to, value),
-        // SAFETY: the caller's promise.
-        Work::Copy { to, from } => unsafe { copy(gpu, stream, to, from) },
+        // The driver would copy within the host at once, on our thread, after waiting for the
+        // stream. And a graph takes no empty copy.
+        Work::Copy { to, from } if (to.on_host && from.on_host) || to.len == 0 => {
+            launch("copy", packs(to), &[to.address, from.address, to.byte_len() as u64])
+        }
+        Work::Copy { to, from } => make(Call::Copy { to, from }),
         Work::Launch { function, config, args } => {
             let entry = function.handle::<Entry>();
             let entry = entry.ok_or_else(|| Error::unsupported("another device's kernel"))?;
-            // SAFETY: the caller's promise.
-            unsafe { entry.launch(stream, *config, args.iter().map(Arg::bytes)) }
+            kernel(entry, *config, &mut args.iter().map(Arg::bytes))
         }
         Work::Random { to, seed, position, distribution } => {
             let (kind, parameters) = parameters(Recipe::new(distribution, to.element)?);
@@ -64,34 +145,9 @@ pub(super) unsafe fn submit(gpu: &Gpu, stream: CUstream, work: &Work<'_>) -> Res
         Work::MatMul { to, shape, .. } if to.len == 0 || shape.inner == 0 => {
             fill(to, &Scalar::new(0u8))
         }
-        // SAFETY: the caller's promise, and no dimension is zero.
-        Work::MatMul { to, left, right, shape } => unsafe {
-            gpu.blas.multiply(stream, [to, left, right], *shape)
-        },
-    }
-}
-
-/// # Safety
-///
-/// That of [`submit`].
-unsafe fn copy(gpu: &Gpu, stream: CUstream, to: &Region, from: &Region) -> Result<()> {
-    let (bytes, target, source) = (to.byte_len(), to.address, from.address);
-    match (from.on_host, to.on_host) {
-        _ if bytes == 0 => Ok(()),
-        // SAFETY: the caller's promise.
-        (false, false) => unsafe { cu!(cuMemcpyDtoDAsync_v2(target, source, bytes, stream)) },
-        // SAFETY: the caller's promise. The host side is pinned, so the call does not block.
-        (true, false) => unsafe {
-            cu!(cuMemcpyHtoDAsync_v2(target, from.pointer(), bytes, stream))
-        },
-        // SAFETY: as above.
-        (false, true) => unsafe { cu!(cuMemcpyDtoHAsync_v2(to.pointer(), source, bytes, stream)) },
-        // The driver would copy this at once, on our thread, after waiting for the stream.
-        // SAFETY: the caller's promise, and these are the kernel's parameters.
-        (true, true) => unsafe {
-            let config = gpu.builtins.striding(bytes.div_ceil(16));
-            gpu.builtins.launch(stream, "copy", config, &[target, source, bytes as u64])
-        },
+        Work::MatMul { to, left, right, shape } => {
+            make(Call::MatMul { operands: [to, left, right], shape: *shape })
+        }
     }
 }
 

@@ -16,7 +16,7 @@ use memory::Memory;
 use parking_lot::Mutex;
 
 use crate::backend::Target;
-use crate::backend::cuda::nvrtc::{self, Source};
+use crate::backend::cuda::nvrtc::{Compiler, Source};
 use crate::error::{Error, Result};
 use crate::offload;
 
@@ -115,16 +115,16 @@ pub(super) fn count_load() {
     CACHE.lock().stats.loads += 1;
 }
 
-/// The cubin of `source`. Blocks. Callers that ask for the same one at once share a compile.
+/// The cubin or PTX of `source`. Blocks. Callers that ask for the same one at once share a compile.
 pub(super) fn cubin(kernel: &str, source: &Source, target: Target) -> Result<Arc<[u8]>> {
-    let compiler = nvrtc::identity()?;
+    let compiler = Compiler::new(target)?;
     let compile = || {
         CACHE.lock().stats.compiles += 1;
         let _span = tracing::debug_span!("compile", kernel, %target).entered();
         tracing::debug!("compiling");
-        nvrtc::compile(kernel, source, target).map(Arc::<[u8]>::from)
+        compiler.compile(kernel, source).map(Arc::<[u8]>::from)
     };
-    let Some(key) = key::of(source, target, compiler) else { return compile() };
+    let Some(key) = key::of(source, target, compiler.identity()) else { return compile() };
 
     let (flight, disk) = {
         let mut cache = CACHE.lock();

@@ -1,0 +1,73 @@
+//! The driver's functions, as `cuda.h` declares them. Each returns its status as a number, since a
+//! new driver has codes that an old binding's enum does not.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use cudarc::driver::sys::*;
+
+use super::library::functions;
+
+type Callback = unsafe extern "C" fn(CUstream, u32, *mut c_void);
+type Pointers = *mut *mut c_void;
+type Nodes = *const CUgraphNode;
+
+functions! {
+    pub(crate) struct Api {
+        fn cuCtxGetCurrent(*mut CUcontext);
+        fn cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
+        fn cuCtxSetCurrent(CUcontext);
+        fn cuDeviceGet(*mut CUdevice, c_int);
+        fn cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+        fn cuDeviceGetCount(*mut c_int);
+        fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+        fn cuDeviceTotalMem_v2(*mut usize, CUdevice);
+        fn cuEventCreate(*mut CUevent, u32);
+        fn cuEventDestroy_v2(CUevent);
+        fn cuEventQuery(CUevent);
+        fn cuEventRecord(CUevent, CUstream);
+        fn cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
+        fn cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
+        fn cuGetErrorString(u32, *mut *const c_char);
+        fn cuInit(u32);
+        fn cuLaunchKernel(CUfunction, u32, u32, u32, u32, u32, u32, u32, CUstream, Pointers, Pointers);
+        fn cuMemAllocAsync(*mut CUdeviceptr, usize, CUstream);
+        fn cuMemFreeAsync(CUdeviceptr, CUstream);
+        fn cuMemFreeHost(*mut c_void);
+        fn cuMemHostAlloc(Pointers, usize, u32);
+        fn cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+        fn cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+        fn cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+        fn cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+        fn cuModuleLoadDataEx(*mut CUmodule, *const c_void, u32, *mut CUjit_option, Pointers);
+        fn cuModuleUnload(CUmodule);
+        fn cuStreamCreateWithPriority(*mut CUstream, u32, c_int);
+        fn cuStreamDestroy_v2(CUstream);
+        fn cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+        fn cuStreamQuery(CUstream);
+        fn cuStreamSynchronize(CUstream);
+        fn cuStreamWaitEvent(CUstream, CUevent, u32);
+        fn cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
+    }
+    optional {
+        fn cuDeviceGetMemPool(*mut CUmemoryPool, CUdevice);
+        fn cuEventElapsedTime(*mut f32, CUevent, CUevent);
+        fn cuEventElapsedTime_v2(*mut f32, CUevent, CUevent);
+        fn cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize);
+        fn cuGraphAddKernelNode_v2(*mut CUgraphNode, CUgraph, Nodes, usize, *const CUDA_KERNEL_NODE_PARAMS_v2_st);
+        fn cuGraphAddMemcpyNode(*mut CUgraphNode, CUgraph, Nodes, usize, *const CUDA_MEMCPY3D, CUcontext);
+        fn cuGraphCreate(*mut CUgraph, u32);
+        fn cuGraphDestroy(CUgraph);
+        fn cuGraphExecDestroy(CUgraphExec);
+        fn cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+        fn cuGraphLaunch(CUgraphExec, CUstream);
+        fn cuIpcGetEventHandle(*mut CUipcEventHandle, CUevent);
+        fn cuIpcOpenEventHandle(*mut CUevent, CUipcEventHandle);
+        fn cuMemAlloc_v2(*mut CUdeviceptr, usize);
+        fn cuMemFree_v2(CUdeviceptr);
+        fn cuMemPoolTrimTo(CUmemoryPool, usize);
+        fn cuStreamAddCallback(CUstream, Callback, *mut c_void, u32);
+        fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
+        fn cuStreamEndCapture(CUstream, *mut CUgraph);
+        fn cuStreamWaitValue32_v2(CUstream, CUdeviceptr, u32, u32);
+    }
+}

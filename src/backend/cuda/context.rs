@@ -1,0 +1,94 @@
+//! Making a context current for a few calls, with no side effects on the thread.
+
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
+
+use super::driver::{self, Raw, cu};
+use crate::error::{Error, Result};
+
+/// A live context of a started driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Context(Raw<CUcontext>);
+
+impl Context {
+    /// # Safety
+    ///
+    /// [`driver::start`] has succeeded, and `raw` outlives every copy of the result.
+    pub(crate) unsafe fn new(raw: CUcontext) -> Self {
+        Self(Raw(raw))
+    }
+
+    pub(super) fn raw(self) -> CUcontext {
+        self.0.0
+    }
+
+    /// Makes this context current, and relaxes the thread's capture mode so that our calls cannot
+    /// ruin another thread's graph capture. The guard undoes both.
+    pub(crate) fn enter(self) -> Result<Entered> {
+        driver::check_usable()?;
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        let mut entered = Entered { mode, previous: null_mut(), not_send: PhantomData };
+        let current = current()?;
+        if current != self.raw() {
+            self.make_current()?;
+            entered.previous = current;
+        }
+        Ok(entered)
+    }
+
+    /// Makes `call` in this context, and no driver call after it. No capture mode may forbid it.
+    pub(super) fn call_last(self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        driver::check_usable()?;
+        let in_context = || self.make_current().and_then(|()| call());
+        let current = current()?;
+        if current.is_null() || current == self.raw() {
+            return in_context();
+        }
+        // This thread would have to get its own context back, which a new one does not.
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, in_context);
+            let thread = thread.map_err(|error| Error::invalid("new thread", error.to_string()))?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn make_current(self) -> Result<()> {
+        // SAFETY: the context is live.
+        unsafe { cu!(cuCtxSetCurrent(self.raw())) }
+    }
+
+    /// Runs the driver calls of a destructor, which has nobody to report to.
+    pub(crate) fn clean_up(self, release: impl FnOnce() -> Result<()>) {
+        if let Err(error @ Error::Driver { .. }) = self.enter().and_then(|_entered| release()) {
+            tracing::warn!(%error, "cannot release a driver resource");
+        }
+    }
+}
+
+fn current() -> Result<CUcontext> {
+    let mut current = null_mut();
+    // SAFETY: the pointer is to a local.
+    unsafe { cu!(cuCtxGetCurrent(&mut current)) }.map(|()| current)
+}
+
+pub(crate) struct Entered {
+    mode: CUstreamCaptureMode,
+    /// Null if there is nothing to go back to. A thread that had no context keeps ours.
+    previous: CUcontext,
+    not_send: PhantomData<*mut ()>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if !self.previous.is_null() {
+            // SAFETY: it was this thread's context a moment ago.
+            let _ = unsafe { cu!(cuCtxSetCurrent(self.previous)) };
+        }
+        // SAFETY: the pointer is to a field.
+        let _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut self.mode)) };
+    }
+}

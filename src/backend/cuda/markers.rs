@@ -1,0 +1,204 @@
+//! What tells that each of a stream's places has passed: an event to query, or a callback.
+
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
+
+use super::Gpu;
+use super::driver::{Raw, cu};
+use super::event::OwnedEvent;
+use super::hold::Release;
+use crate::backend::{Opaque, Priority, Progress};
+use crate::error::{Error, Result, catch_panic};
+use crate::offload;
+
+#[derive(Clone)]
+pub(super) struct Marker {
+    pub(super) event: Arc<OwnedEvent>,
+    /// A gate's event comes before its hold, so its place needs this too.
+    pub(super) release: Option<Release>,
+}
+
+impl Marker {
+    /// Makes `stream` wait for the place.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, and its context is entered.
+    pub(super) unsafe fn hold_back(&self, stream: CUstream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.event.hold_back(stream) }?;
+        let release = self.release.filter(|release| !release.has_come());
+        // SAFETY: as above.
+        release.map_or(Ok(()), |release| unsafe { release.hold_back(stream) })
+    }
+}
+
+pub(super) enum Found {
+    Passed,
+    Marker(Marker),
+    /// The driver refused it.
+    Missing,
+}
+
+/// Shared with callbacks, which may outlive the queue.
+pub(super) struct Markers {
+    gpu: &'static Gpu,
+    pub(super) progress: Progress,
+    /// Never held during a driver call, so that a blocked submitter cannot hold up the reactor.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The places up to this one are known to have passed.
+    passed: u64,
+    /// Those of the places after `passed`.
+    pending: VecDeque<Option<Marker>>,
+    /// One that is still in use elsewhere is not recorded again.
+    spare: Vec<Arc<OwnedEvent>>,
+    /// Pooled streams that call back for [`Markers::watch`], and the last place of each.
+    watchers: Vec<(u64, Raw<CUstream>)>,
+    /// What the work of a place needs until it has passed.
+    kept: VecDeque<(u64, Opaque)>,
+}
+
+impl Markers {
+    pub(super) fn new(gpu: &'static Gpu, progress: Progress) -> Arc<Self> {
+        Arc::new(Self { gpu, progress, state: Mutex::default() })
+    }
+
+    pub(super) fn find(&self, place: u64) -> Found {
+        let state = self.state.lock();
+        let Some(index) = place.checked_sub(state.passed + 1) else { return Found::Passed };
+        state.pending.get(index as usize).cloned().flatten().map_or(Found::Missing, Found::Marker)
+    }
+
+    /// An event to record. Needs the context entered.
+    pub(super) fn event(&self) -> Result<Arc<OwnedEvent>> {
+        let spare = self.state.lock().spare.pop();
+        let spare = spare.or_else(|| self.gpu.spare_events.lock().pop());
+        match spare.filter(|event| Arc::strong_count(event) == 1) {
+            Some(event) => Ok(event),
+            None => OwnedEvent::new(self.gpu.context, OwnedEvent::UNTIMED).map(Arc::new),
+        }
+    }
+
+    pub(super) fn push(&self, marker: Option<Marker>) {
+        self.state.lock().pending.push_back(marker);
+    }
+
+    /// Gives `marker` to the latest places, which have none.
+    pub(super) fn fill_in(&self, marker: &Marker) {
+        let pending = &mut self.state.lock().pending;
+        let missing = pending.iter_mut().rev().take_while(|slot| slot.is_none());
+        missing.for_each(|slot| *slot = Some(marker.clone()));
+    }
+
+    /// Keeps `value`, whose destructor calls no driver, until the next place has passed.
+    pub(super) fn keep(&self, value: Opaque) {
+        let state = &mut *self.state.lock();
+        state.kept.push_back((state.passed + state.pending.len() as u64 + 1, value));
+    }
+
+    /// Takes back what the places up to `place` were using. Calls no driver.
+    pub(super) fn pass(&self, place: u64) {
+        let state = &mut *self.state.lock();
+        let count = place.saturating_sub(state.passed).min(state.pending.len() as u64);
+        let passed = state.pending.drain(..count as usize).flatten();
+        state.spare.extend(passed.map(|marker| marker.event));
+        state.passed += count;
+        state.kept.drain(..state.kept.partition_point(|(last, _)| *last <= place));
+        for (_, watcher) in state.watchers.extract_if(.., |(last, _)| *last <= place) {
+            self.gpu.streams.put(watcher, Priority::Normal, None);
+        }
+    }
+
+    /// Gives everything back to the device, once the queue is over. Calls no driver.
+    pub(super) fn retire(&self) {
+        self.pass(u64::MAX);
+        let events = std::mem::take(&mut self.state.lock().spare);
+        self.gpu.spare_events.lock().extend(events);
+    }
+
+    /// What reports `place` with no driver call, and so even while the driver is stalled.
+    fn report(self: &Arc<Self>, place: u64) -> impl FnOnce() + Send + use<> {
+        let this = Arc::clone(self);
+        move || {
+            this.pass(place);
+            this.progress.reach(place);
+        }
+    }
+
+    /// Has `place` reported when `stream` gets to its present end. If the driver refuses, or the
+    /// device is lost, the reactor's queries end the wait.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, its context is entered, and `place` has passed by then.
+    pub(super) unsafe fn report_behind(self: &Arc<Self>, stream: CUstream, place: u64) {
+        let (report, doorbell) = (self.report(place), self.progress.doorbell());
+        // Wakers may call CUDA, which a callback may not.
+        let callback =
+            move |is_ok| if is_ok { offload::CALLBACKS.spawn(report) } else { doorbell() };
+        // SAFETY: the caller's promise.
+        unsafe { call_back(stream, callback) };
+    }
+
+    /// Has a marked place reported. That takes another stream: the place's own may have later work
+    /// by now, which may be waiting for the report. Needs the context entered.
+    pub(super) fn watch(self: &Arc<Self>, place: u64) -> Result<()> {
+        let marker = match self.find(place) {
+            Found::Marker(marker) => marker,
+            Found::Missing => return Ok(()),
+            // Whoever found that out may be stuck in its next query.
+            Found::Passed => {
+                offload::CALLBACKS.spawn(self.report(place));
+                return Ok(());
+            }
+        };
+        let mut state = self.state.lock();
+        if state.watchers.iter().any(|&(last, _)| last == place) {
+            return Ok(());
+        }
+        let earlier = state.watchers.iter().position(|&(last, _)| last < place);
+        let earlier = earlier.map(|index| state.watchers.swap_remove(index).1);
+        drop(state);
+
+        let watcher = earlier.map_or_else(|| self.gpu.streams.take(Priority::Normal), Ok)?;
+        // SAFETY: pooled streams are never destroyed, and the caller has entered the context.
+        let waits = unsafe { marker.hold_back(watcher.0) };
+        if waits.is_ok() {
+            // SAFETY: as above, and the stream now waits for the place.
+            unsafe { self.report_behind(watcher.0, place) };
+        }
+        self.state.lock().watchers.push((place, watcher));
+        waits
+    }
+}
+
+/// Calls `callback` when `stream` gets to its present end, and tells it whether all went well.
+/// Unlike a host function, it is called after a fault too.
+///
+/// # Safety
+///
+/// `stream` is live, and its context is entered. Neither `callback` nor its destructor calls CUDA.
+pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(stream: CUstream, callback: F) {
+    unsafe extern "C" fn call<F: FnOnce(bool)>(_: CUstream, status: u32, data: *mut c_void) {
+        // SAFETY: it is the box from below, and the driver calls once.
+        let callback = unsafe { Box::from_raw(data.cast::<F>()) };
+        let _ = catch_panic(|| callback(status == 0));
+    }
+
+    let data = Box::into_raw(Box::new(callback));
+    // SAFETY: the caller's promise, and the data is what `call` expects.
+    let added = unsafe { cu!(cuStreamAddCallback(stream, call::<F>, data.cast(), 0)) };
+    // A sticky error may be that of earlier work, with the callback queued all the same.
+    if added.is_err_and(|error| !matches!(error, Error::DeviceLost { .. })) {
+        // SAFETY: the driver has not taken it.
+        drop(unsafe { Box::from_raw(data) });
+    }
+}
