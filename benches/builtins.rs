@@ -13,10 +13,13 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rand_distr::{Distribution, Normal};
 use support::Goal::{AtLeast, AtMost};
-use support::{quantile, report, wanted};
+use support::{quantile, report, rounds, size, wanted};
 
-const LEN: usize = 10240 * 10240;
 const ROUNDS: usize = 5;
+
+fn len() -> usize {
+    size(10240).pow(2)
+}
 
 /// PyTorch's times over a constant fill's, all on one H200: 0.187, 0.27 and 0.26 ms against 0.10.
 /// They stand in for PyTorch, which does not run here, and hold only for a GPU like that one.
@@ -29,7 +32,7 @@ async fn main() -> Result<()> {
     let device = Device::best()?;
     let _guard = Stream::new(&device)?.enter();
     let bench = Bench { is_gpu: matches!(device.target(), Ok(Target::Cuda { .. })) };
-    println!("on {device}, the median of {ROUNDS} rounds");
+    println!("on {device}, the median of {} rounds", rounds(ROUNDS));
     if wanted("random") {
         bench.random().await?;
     }
@@ -55,7 +58,7 @@ impl Bench {
         // On a GPU, enough in a row to hide the first launch's latency.
         let repeats = if self.is_gpu { 20 } else { 1 };
         let (start, end, mut samples) = (Event::timed(), Event::timed(), Vec::new());
-        for _ in 0..=ROUNDS {
+        for _ in 0..=rounds(ROUNDS) {
             start.record()?;
             let _results = (0..repeats).map(|_| queue()).collect::<Result<Vec<_>>>()?;
             end.record()?;
@@ -66,7 +69,7 @@ impl Bench {
     }
 
     async fn random(&self) -> Result<()> {
-        let (mut floats, mut ints) = (Buffer::<f32>::zeros(LEN)?, Buffer::<i32>::zeros(LEN)?);
+        let (mut floats, mut ints) = (Buffer::<f32>::zeros(len())?, Buffer::<i32>::zeros(len())?);
         let mut rng = Generator::new(1);
         let fill = self.time("constant fill", || floats.fill(0.3)).await?;
         let uniform = self.time("uniform", || rng.uniform(&mut floats, 0.0..1.0)).await?;
@@ -97,7 +100,7 @@ impl Bench {
 
     async fn ops(&self) -> Result<()> {
         let (mut a, mut b, mut to) =
-            (Buffer::<f32>::zeros(LEN)?, Buffer::zeros(LEN)?, Buffer::zeros(LEN)?);
+            (Buffer::<f32>::zeros(len())?, Buffer::zeros(len())?, Buffer::zeros(len())?);
         Generator::new(1).fill_nonzero(&mut a)?;
         Generator::new(2).fill_nonzero(&mut b)?;
         // Bandwidths, in buffers read or written per millisecond.
@@ -115,20 +118,22 @@ impl Bench {
     }
 
     async fn matmul(&self) -> Result<()> {
-        const SIDE: usize = 2048;
-        let (mut from, mut to) = (Buffer::<f32>::zeros(SIDE * SIDE)?, Buffer::zeros(SIDE * SIDE)?);
+        let side = size(2048);
+        let (mut from, mut to) = (Buffer::<f32>::zeros(side * side)?, Buffer::zeros(side * side)?);
         Generator::new(1).fill_nonzero(&mut from)?;
-        let shape = MatMulShape { rows: SIDE, inner: SIDE, columns: SIDE };
-        let time = self.time("2048² matmul", || ops::matmul(&mut to, &from, &from, shape)).await?;
-        println!("{:<72} {:>9.3}", "matmul: GFLOP/s", 2.0 * SIDE.pow(3) as f64 / time / 1e6);
+        let shape = MatMulShape { rows: side, inner: side, columns: side };
+        let time = self
+            .time(&format!("{side}² matmul"), || ops::matmul(&mut to, &from, &from, shape))
+            .await?;
+        println!("{:<72} {:>9.3}", "matmul: GFLOP/s", 2.0 * side.pow(3) as f64 / time / 1e6);
         Ok(())
     }
 }
 
 /// The milliseconds that one thread takes to fill memory that it has touched before.
 fn time_loop(what: &str, draw: impl Fn(&mut StdRng) -> f32) -> f64 {
-    let (mut rng, mut values) = (StdRng::seed_from_u64(1), vec![0.0; LEN]);
-    let samples = (0..=ROUNDS).map(|_| {
+    let (mut rng, mut values) = (StdRng::seed_from_u64(1), vec![0.0; len()]);
+    let samples = (0..=rounds(ROUNDS)).map(|_| {
         let start = Instant::now();
         values.iter_mut().for_each(|value| *value = draw(&mut rng));
         black_box(&mut values);

@@ -9,7 +9,7 @@ use std::time::Instant;
 use gpu_futures::cuda::cudarc::driver::CudaContext;
 use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, PinnedBuffer, Result, Stream, Target};
 use support::Goal::{AtLeast, AtMost};
-use support::{median_seconds, quantile, report};
+use support::{median_seconds, quantile, report, rounds, size};
 
 const BYTES: usize = 256 << 20;
 const ROUNDS: usize = 7;
@@ -23,7 +23,7 @@ async fn ours(stream: &Stream) -> Result<[f64; 4]> {
     let down =
         median_seconds(ROUNDS, async || pinned.copy_from(&buffer).unwrap().await.unwrap()).await;
     let (mut from_vec, mut to_vec) = (Vec::new(), Vec::new());
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds(ROUNDS) {
         let (values, start) = (vec![1u8; BYTES], Instant::now());
         let uploaded = Buffer::from_vec(values).await?;
         stream.await?;
@@ -55,7 +55,7 @@ async fn drivers() -> Result<[f64; 4]> {
 
 /// The seconds of a launch with three buffers, and of one with three numbers of the same size.
 async fn launches(stream: &Stream) -> Result<(f64, f64)> {
-    const LAUNCHES: usize = 20_000;
+    let launches = size(20_000);
     let idle =
         Kernel::builder("idle").cuda(r#"extern "C" __global__ void idle(void*, void*, void*) {}"#);
     let tracked =
@@ -65,10 +65,10 @@ async fn launches(stream: &Stream) -> Result<(f64, f64)> {
     let config = LaunchConfig::for_len(1);
     let time = async |launch: &mut dyn FnMut()| {
         let batch = async || {
-            (0..LAUNCHES).for_each(|_| launch());
+            (0..launches).for_each(|_| launch());
             stream.await.unwrap();
         };
-        median_seconds(21, batch).await / LAUNCHES as f64
+        median_seconds(21, batch).await / launches as f64
     };
     // SAFETY: the kernel does nothing.
     let tracked =

@@ -14,7 +14,7 @@ use futures::future::try_join_all;
 use gpu_futures::testing::Gate;
 use gpu_futures::{Device, Stream, current_stream};
 use support::Goal::{AtLeast, AtMost};
-use support::{median_seconds, micros, quantile, report, wanted};
+use support::{median_seconds, micros, quantile, report, rounds, wanted};
 use tokio::task::spawn_blocking;
 
 tokio::task_local!(static LOCAL: Stream);
@@ -140,7 +140,7 @@ async fn waiters() {
     drop(gate);
 
     let alone = round_trip().await;
-    for count in [100_000, 1_000_000] {
+    for count in [100_000, 1_000_000].map(|count| rounds(count) as u32) {
         let (gate, before, start) = (Gate::hold(&held).unwrap(), status("VmRSS:"), Instant::now());
         let tasks: Vec<_> = (0..count).map(|_| tokio::spawn(held.completed())).collect();
         // Tasks start in order, so all of them are waiting once this one has run.

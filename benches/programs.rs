@@ -10,7 +10,7 @@ use gpu_futures::{
     Buffer, Completion, Device, Error, Kernel, LaunchConfig, Result, Stream, Target, kernel_cache,
     ops,
 };
-use support::{Goal, median_seconds, quantile, report, wanted};
+use support::{Goal, median_seconds, quantile, report, rounds, size, wanted};
 
 const SMALL: usize = 64;
 const ADD: &str = r#"extern "C" __global__ void add(const float* x, const float* y, float* z, unsigned n) {
@@ -41,14 +41,14 @@ async fn main() -> Result<()> {
 }
 
 async fn fusion(device: &Device) -> Result<()> {
-    const LEN: usize = 1 << 24;
+    let len = size(1 << 24);
     let (builder, compiler) = (Program::builder(), Compiler::new());
-    let (x, y) = (builder.input::<f32>("x", LEN), builder.input("y", LEN));
+    let (x, y) = (builder.input::<f32>("x", len), builder.input("y", len));
     builder.output("z", ((((x + y) * 0.5 * x + y) * 1.5 * y) + x) * 0.25);
     let executable = compiler.load(compiler.register(&builder.build()?), device).await?;
 
-    let (x, y) = (Buffer::full(LEN, 1.25f32)?, Buffer::full(LEN, 0.3f32)?);
-    let [mut a, mut b, mut z] = [(); 3].map(|()| Buffer::<f32>::zeros(LEN).unwrap());
+    let (x, y) = (Buffer::full(len, 1.25f32)?, Buffer::full(len, 0.3f32)?);
+    let [mut a, mut b, mut z] = [(); 3].map(|()| Buffer::<f32>::zeros(len).unwrap());
     let mut one_by_one = || {
         ops::add(&mut a, &x, &y)?;
         ops::scale(&mut b, &a, 0.5)?;
@@ -67,7 +67,7 @@ async fn fusion(device: &Device) -> Result<()> {
     assert!(z.to_vec().await? == b.to_vec().await?);
 
     println!(
-        "8 operations on 2^24 f32: {:.2} ms one by one, {:.2} ms fused",
+        "8 operations on {len} f32: {:.2} ms one by one, {:.2} ms fused",
         apart * 1e3,
         fused * 1e3
     );
@@ -100,7 +100,7 @@ async fn compare<const WAYS: usize>(
     mut call: impl AsyncFnMut(usize) -> Result<Completion>,
 ) -> Result<[f64; WAYS]> {
     let mut samples = [(); WAYS].map(|()| Vec::new());
-    for _ in 0..2000 {
+    for _ in 0..rounds(size(2000)) {
         for (way, samples) in samples.iter_mut().enumerate() {
             let start = Instant::now();
             for _ in 1..batch {
@@ -169,10 +169,11 @@ async fn cache(device: &Device) -> Result<()> {
     kernel_cache::set_memory_limit(0);
     // Each differs in its code, since NVRTC may have a cache of its own.
     let salt = rand::random_range(2..1 << 23);
-    let kernels = (0..15).map(|n| ADD.replace("+ y[i]", &format!("+ y[i] * {}.0f", salt + n)));
+    let kernels =
+        (0..rounds(15)).map(|n| ADD.replace("+ y[i]", &format!("+ y[i] * {}.0f", salt + n)));
     let kernels: Vec<_> = kernels.map(|source| Kernel::builder("add").cuda(source)).collect();
 
-    let mut medians = [0.0; 2];
+    let (mut medians, earlier_hits) = ([0.0; 2], kernel_cache::stats().disk_hits);
     for median in &mut medians {
         let mut samples = Vec::new();
         for kernel in &kernels {
@@ -188,7 +189,7 @@ async fn cache(device: &Device) -> Result<()> {
         }
         *median = quantile(&mut samples, 0.5);
     }
-    assert_eq!(kernel_cache::stats().disk_hits, kernels.len() as u64);
+    assert_eq!(kernel_cache::stats().disk_hits - earlier_hits, kernels.len() as u64);
     let [compiled, read] = medians;
     println!(
         "a kernel for {target}: {:.2} ms compiled, {:.3} ms from disk",

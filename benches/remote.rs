@@ -18,7 +18,7 @@ use futures::future::{BoxFuture, ready};
 use futures::{Stream, StreamExt, stream};
 use gpu_futures::remote::{Client, Server};
 use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, PinnedBuffer, Result};
-use support::{Goal, median_seconds, micros, quantile, report, wanted};
+use support::{Goal, median_seconds, micros, quantile, report, rounds, size, wanted};
 use tonic::body::Body;
 use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -59,14 +59,14 @@ fn main() -> Result<()> {
 }
 
 async fn launches(device: &Device, bare: &mut Bare) -> Result<()> {
-    const PIPELINED: usize = 100_000;
+    let launches = size(100_000);
     let (kernel, stream) = (Kernel::builder("empty").load(device).await?, device.current_stream());
     // SAFETY: the server answers for its kernels.
     let launch = || unsafe { kernel.launch(LaunchConfig::for_len(1), ()) }.unwrap();
 
     // In turns, so that both see the same machine.
     let (mut unary, mut awaited) = (Vec::new(), Vec::new());
-    for _ in 0..20 {
+    for _ in 0..rounds(20) {
         for _ in 0..500 {
             let start = Instant::now();
             bare.unary().await;
@@ -80,13 +80,13 @@ async fn launches(device: &Device, bare: &mut Bare) -> Result<()> {
     }
     let (unary, awaited) = (quantile(&mut unary, 0.5), quantile(&mut awaited, 0.5));
     let pipelined = median_seconds(5, async || {
-        for _ in 0..PIPELINED {
+        for _ in 0..launches {
             stream.ready().await.unwrap();
             launch();
         }
         stream.completed().await.unwrap();
     });
-    let pipelined = pipelined.await * 1e6 / PIPELINED as f64;
+    let pipelined = pipelined.await * 1e6 / launches as f64;
     println!("µs each: unary {unary:.1}, launch and await {awaited:.1}, pipelined {pipelined:.2}");
     report("launch and await, over a bare unary call", awaited / unary, Goal::AtMost(1.5));
     let fastest = unary.min(awaited);
@@ -102,7 +102,7 @@ async fn copies(bare: &mut Bare) -> Result<()> {
     let (mut host, mut buffer) = (PinnedBuffer::<u8>::zeros(COPY).await?, Buffer::zeros(COPY)?);
     let data = Bytes::from(vec![1; COPY]);
     let mut seconds = [const { Vec::new() }; 4];
-    for _ in 0..9 {
+    for _ in 0..rounds(9) {
         let mut start = Instant::now();
         let mut lap = |row: usize| {
             seconds[row]

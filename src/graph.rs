@@ -58,8 +58,8 @@ impl Stream {
     ///
     /// Inside `f`, [`Error::Capture`](crate::Error::Capture) is the answer to whatever cannot be
     /// recorded: a wait on the host for captured work, a captured stream's wait for pending work
-    /// outside, host functions, gates, timed events, `keep_alive`, foreign calls, copies of ordinary
-    /// memory or between devices, and a second capture.
+    /// outside, host functions, gates, timed events, `keep_alive`, `clear_fault`, foreign calls,
+    /// copies of ordinary memory or between devices, and a second capture.
     pub fn capture(&self, f: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (nodes, held) = recording::run(self.lane(), || self.in_scope(f))?;
         let (replay, device) = (Replay::new(self.device(), nodes)?, self.device().clone());

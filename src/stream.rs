@@ -180,9 +180,10 @@ impl Stream {
 
     /// Runs `function` in stream order on a thread of the crate's. Later work waits for it.
     ///
-    /// It may block, though with 256 blocked at once the others, and CPU streams, wait. On CUDA it should not call into its own device or wait for another stream of
-    /// it: a full queue, a loading kernel or a shared hardware queue would then wait for this stream,
-    /// which waits for the function. If the stream has faulted, `function` is dropped instead.
+    /// It may block, though while 256 do, other host functions and CPU streams wait. On CUDA it
+    /// should not call into its own device or wait for another stream of it: a full queue, a loading
+    /// kernel or a shared hardware queue would then wait for this stream, which waits for the
+    /// function. If the stream has faulted, `function` is dropped instead.
     ///
     /// # Errors
     ///

@@ -12,6 +12,17 @@ pub fn wanted(section: &str) -> bool {
     names.peek().is_none() || names.any(|name| name == section)
 }
 
+/// How many rounds to run. `--short` leaves a quarter.
+pub fn rounds(full: usize) -> usize {
+    let is_short = std::env::args().any(|arg| arg == "--short");
+    if is_short { full.div_ceil(4) } else { full }
+}
+
+/// The size of a job that is meant for a GPU. The stand-in driver only shows that it runs.
+pub fn size(full: usize) -> usize {
+    if std::env::var_os("GPU_FUTURES_STAND_IN").is_some() { full.div_ceil(32) } else { full }
+}
+
 /// The value below which a share `q` of `samples` lie.
 pub fn quantile(samples: &mut [f64], q: f64) -> f64 {
     samples.sort_by(f64::total_cmp);
@@ -22,9 +33,10 @@ pub fn micros(time: Duration) -> f64 {
     time.as_secs_f64() * 1e6
 }
 
-/// The median seconds of `rounds` runs of `f`, after one to warm up.
-pub async fn median_seconds(rounds: usize, mut f: impl AsyncFnMut()) -> f64 {
+/// The median seconds of some [`rounds`] of `f`, after one to warm up.
+pub async fn median_seconds(full_rounds: usize, mut f: impl AsyncFnMut()) -> f64 {
     f().await;
+    let rounds = rounds(full_rounds);
     let mut samples = Vec::with_capacity(rounds);
     for _ in 0..rounds {
         let start = Instant::now();

@@ -1,16 +1,16 @@
 //! One task that launches a kernel and waits, over and over: how late, and at what cost.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::support::Goal::AtMost;
-use super::support::{Meter, micros, quantile, report};
+use super::support::{Meter, micros, quantile, report, rounds};
 use super::ways::{Bench, Lane, Way};
 
 const WARM_UP: usize = 24;
-const TIME_PER_CELL: Duration = Duration::from_millis(400);
+const MILLIS_PER_CELL: usize = 400;
 
 /// The kernels' lengths in microseconds, in turn.
 fn workloads() -> Vec<(&'static str, Vec<u64>)> {
@@ -41,11 +41,12 @@ async fn measure(lane: Lane, lengths: Vec<u64>) -> Cell {
         lane.round_trip(length * 1000, 1).await;
     }
     let (meter, mut late) = (Meter::start(), Vec::new());
+    let (least, seconds) = (rounds(40), rounds(MILLIS_PER_CELL) as f64 / 1e3);
     for length in lengths {
         let start = Instant::now();
         lane.round_trip(length * 1000, 1).await;
         late.push(micros(start.elapsed()) - length as f64);
-        if late.len() >= 40 && meter.seconds() > TIME_PER_CELL.as_secs_f64() {
+        if late.len() >= least && meter.seconds() > seconds {
             break;
         }
     }

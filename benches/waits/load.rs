@@ -6,7 +6,7 @@ use futures::future::{join_all, try_join_all};
 use gpu_futures::WaitMode;
 
 use super::support::Goal::{AtLeast, AtMost};
-use super::support::{Meter, median_seconds, micros, quantile, report};
+use super::support::{Meter, median_seconds, micros, quantile, report, rounds, size};
 use super::ways::{Bench, Way, launch};
 
 const STREAMS: usize = 64;
@@ -14,7 +14,7 @@ const STREAMS: usize = 64;
 /// Awaits a second and cores, with a task on each stream.
 async fn rate(bench: &Bench, way: Way, nanos: u64, kernels: usize) -> (f64, f64) {
     let lanes: Vec<_> = (0..STREAMS).map(|_| bench.lane(way)).collect();
-    let (meter, end) = (Meter::start(), Instant::now() + Duration::from_millis(500));
+    let (meter, end) = (Meter::start(), Instant::now() + Duration::from_millis(rounds(500) as u64));
     let tasks = lanes.into_iter().map(|lane| {
         tokio::spawn(async move {
             let mut count = 0;
@@ -63,21 +63,21 @@ pub async fn fan_out(bench: &Bench) {
 }
 
 pub async fn ignored_launches(bench: &Bench) {
-    const LAUNCHES: usize = 50_000;
+    let launches = size(50_000);
     let (stream, bare) = (bench.stream(WaitMode::Adaptive), bench.bare());
     let ours = median_seconds(5, async || {
-        stream.in_scope(|| (0..LAUNCHES).for_each(|_| drop(launch(&bench.kernel, 0))));
+        stream.in_scope(|| (0..launches).for_each(|_| drop(launch(&bench.kernel, 0))));
         stream.synchronize().unwrap();
     })
     .await;
     let raw = median_seconds(5, async || {
-        (0..LAUNCHES).for_each(|_| bare.launch(0));
+        (0..launches).for_each(|_| bare.launch(0));
         bare.block();
     })
     .await;
     println!(
         "ignored launches: the crate adds {:.0} ns to each",
-        (ours - raw) * 1e9 / LAUNCHES as f64
+        (ours - raw) * 1e9 / launches as f64
     );
     if bench.gpu.is_some() {
         report("ignored launches: time over cuLaunchKernel's", ours / raw, AtMost(1.15));
@@ -88,7 +88,7 @@ pub async fn ignored_launches(bench: &Bench) {
 async fn heartbeat() -> f64 {
     let (mut ticks, mut late) = (tokio::time::interval(Duration::from_millis(1)), Vec::new());
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
-    while late.len() < 2000 {
+    for _ in 0..rounds(2000) {
         late.push(micros(ticks.tick().await.elapsed()));
     }
     quantile(&mut late, 0.99)

@@ -102,13 +102,13 @@ impl Device {
         let find = || {
             let count = cuda::count().unwrap_or_else(|error| {
                 match cuda::driver::hides_a_gpu(&error) {
-                    true => tracing::warn!(%error, "passing over this machine's GPUs"),
-                    false => tracing::info!(%error, "there is no GPU"),
+                    true => tracing::warn!(%error, "passing over CUDA"),
+                    false => tracing::info!(%error, "passing over CUDA"),
                 }
                 0
             });
             let open = |device: String| {
-                let warn = |error: &Error| tracing::warn!(device, %error, "passing over a GPU");
+                let warn = |error: &Error| tracing::warn!(device, %error, "passing over CUDA");
                 Self::open(&device).inspect_err(warn).ok()
             };
             (0..count)
