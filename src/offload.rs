@@ -1,11 +1,13 @@
 //! Threads for whatever may block: CPU streams, host functions, compilers and users' destructors.
 //!
 //! tokio's blocking pool will not do, since the crate works without a runtime and outlives them.
-//! There are three pools, so that a job never queues behind one that is waiting for it.
+//! There are four pools, so that a job never queues behind one that is waiting for it.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
@@ -17,8 +19,10 @@ use crate::fork;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Users' code, which may wait for anything.
+/// CPU streams and host functions, which may wait for anything.
 pub(crate) static USER: Pool = Pool::new("gpu-helper", 256);
+/// Users' destructors. One that calls the driver may wait until a host function has ended.
+pub(crate) static DESTRUCTORS: Pool = Pool::new("gpu-helper", 64);
 /// The crate's own jobs. The driver may stall them until a host function has ended.
 static OWN: Pool = Pool::new("gpu-helper", 64);
 /// The news of drivers' callbacks. These jobs end stalls, so they make no driver call.
@@ -29,6 +33,23 @@ thread_local!(static MAY_BLOCK: Cell<bool> = const { Cell::new(false) });
 /// Whether this thread is the crate's, so that blocking it holds up no executor.
 pub(crate) fn may_block() -> bool {
     MAY_BLOCK.get()
+}
+
+/// How many of our driver calls may be holding up those of other threads.
+static STALLS: AtomicUsize = AtomicUsize::new(0);
+
+/// Makes a driver call that may hold up those of other threads, even until running kernels end.
+pub(crate) fn stalling<T>(call: impl FnOnce() -> T) -> T {
+    STALLS.fetch_add(1, Relaxed);
+    let result = call();
+    STALLS.fetch_sub(1, Relaxed);
+    result
+}
+
+/// Whether a query could block now, so that a poll should leave it to the reactor.
+#[inline]
+pub(crate) fn is_stalling() -> bool {
+    STALLS.load(Relaxed) > 0
 }
 
 /// Starts a thread of the crate's.

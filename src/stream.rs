@@ -230,7 +230,7 @@ impl Stream {
         let lane = self.lane();
         let end = capture::refuse(lane, "capture `keep_alive`").and_then(|()| lane.end());
         let place = end.clone().unwrap_or_else(|_| lane.last());
-        place.after(|| offload::USER.spawn(|| drop(value)));
+        place.after(|| offload::DESTRUCTORS.spawn(|| drop(value)));
         end.map(drop)
     }
 }

@@ -103,7 +103,7 @@ impl Drop for StreamLease {
         let (stream, pool, permit) =
             (self.stream.clone(), Arc::clone(&self.pool), self.permit.take());
         let give_back = |end: Place, stream| {
-            end.query();
+            end.try_query();
             end.after(move || {
                 pool.idle.lock().push(stream);
                 drop(permit);

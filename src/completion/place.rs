@@ -56,12 +56,15 @@ impl Place {
         if fork::is_child() {
             return Some(fork::check());
         }
-        // The next action may let a held stream go, so this one must not wait for a driver.
-        if actions::is_running() {
-            return self.outcome();
-        }
         let asked = self.timeline.refresh(self.number, self.number);
         self.outcome().or(asked.err().map(Err))
+    }
+
+    /// Like [`query`](Self::query) where that cannot block, and else like `outcome`.
+    pub(crate) fn try_query(&self) -> Option<Result<()>> {
+        // The next action may let a held stream go, so this one must not wait for a driver.
+        let may_block = offload::is_stalling() || actions::is_running();
+        if may_block && !fork::is_child() { self.outcome() } else { self.query() }
     }
 
     /// See [`Timeline::after`].

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
 
-pub(crate) use super::actions::run;
+pub(crate) use super::actions::{run, wake};
 use super::reactor::Reactor;
 use super::timeline::Timeline;
 use crate::error::{Error, Result};

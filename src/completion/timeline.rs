@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::faults::{Fault, Faults};
 use super::policy::{Forecast, LONGEST_NAP, Step, WaitMode};
-use super::sync::{AtomicU64, Mutex, MutexGuard, now, reactor, run};
+use super::sync::{AtomicU64, Mutex, MutexGuard, now, reactor, run, wake};
 use crate::error::{Error, Result, catch_panic};
 
 /// The most waiters taken under the lock at once, and woken by the reactor before it moves on.
@@ -330,15 +330,8 @@ impl Timeline {
         self.schedule(state);
 
         let more = actions.len() == BATCH || wakers.len() == BATCH;
-        if actions.is_empty() {
-            wakers.into_iter().for_each(wake);
-        } else {
-            // As one, so that a task which is woken finds the actions of its place done.
-            run(|| {
-                actions.into_iter().for_each(|action| _ = catch_panic(action));
-                wakers.into_iter().for_each(wake);
-            });
-        }
+        actions.into_iter().for_each(run);
+        wakers.into_iter().for_each(wake);
         more
     }
 
@@ -491,9 +484,4 @@ impl State {
         let places = ends.into_iter().flatten().map(|key| key.0);
         places.clone().min().zip(places.max())
     }
-}
-
-/// A waker is someone else's code, and its panic must not strand the other waiters.
-fn wake(waker: Waker) {
-    let _ = catch_panic(|| waker.wake());
 }

@@ -60,7 +60,7 @@ impl Wait {
             return Status::Ready(fork::check());
         }
         self.time_alarm();
-        let status = match self.place.query() {
+        let status = match self.place.try_query() {
             Some(outcome) => Status::Ready(outcome),
             None => self.spin_or_sleep(waker),
         };
@@ -103,7 +103,7 @@ impl Wait {
         let registered = self.place.timeline.register(self.place.number, &mut self.key, task);
         // A callback that came just before the registration found nobody to look for.
         if (!registered || self.mode == WaitMode::Callback)
-            && let Some(outcome) = self.place.query()
+            && let Some(outcome) = self.place.try_query()
         {
             return Status::Ready(outcome);
         }
@@ -134,7 +134,7 @@ impl Wait {
         // Otherwise the query that ends the wait would wake this task, which costs microseconds.
         self.key.inspect(|&key| self.place.timeline.mute(key));
         loop {
-            if let Some(outcome) = self.place.query() {
+            if let Some(outcome) = self.place.try_query() {
                 return Some(outcome);
             }
             let now = Instant::now();

@@ -114,7 +114,7 @@ impl Future for BorrowedEvent<'_> {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
-        if !self.query()? {
+        if offload::is_stalling() || !self.query()? {
             return Pin::new(&mut self.naps).poll(cx);
         }
         task::ready!(tokio::task::coop::poll_proceed(cx)).made_progress();

@@ -1,5 +1,6 @@
 //! A queue joined to its timeline: the one path by which work reaches a device.
 
+use std::collections::VecDeque;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Weak};
@@ -36,6 +37,8 @@ pub(crate) struct Lane {
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
     /// The lanes that run parts of this one's work, and whose faults are cleared with its own.
     pub(crate) forks: Mutex<Vec<Weak<Lane>>>,
+    /// This lane's waits through the host that no polled lane depends on yet: our place, and theirs.
+    pub(super) unwatched: Mutex<VecDeque<(u64, Place)>>,
     pub(super) notes: Notes,
     slot: usize,
     /// The latest place. It rises under `turn`, once that place is marked.
@@ -94,6 +97,7 @@ impl Lane {
             roster: Arc::clone(roster),
             staged: Mutex::default(),
             forks: Mutex::default(),
+            unwatched: Mutex::default(),
             notes: Notes::default(),
             slot: lanes.vacant_key(),
             submitted: AtomicU64::new(0),
@@ -141,7 +145,7 @@ impl Lane {
     /// Keeps the lane, and `owner`, until its work has passed.
     pub(crate) fn drain(self: &Arc<Self>, owner: impl Send + 'static) {
         let (last, lane) = (self.last(), Arc::clone(self));
-        last.query();
+        last.try_query();
         last.after(move || drop((lane, owner)));
     }
 

@@ -184,7 +184,7 @@ impl Pool {
             }
         }
         drop(state);
-        oldest.iter().for_each(|place| _ = place.query());
+        oldest.iter().for_each(|place| _ = place.try_query());
 
         let mut state = self.state.lock();
         let key = find(&state).or_else(|| {

@@ -119,8 +119,13 @@ impl<'a> Submission<'a> {
 
     /// Waits through the host: holds the queue, and lets go when `place` has passed.
     fn bridge(&mut self, place: &Place, reason: Reason<'_>) -> Result<()> {
-        if let Some(other) = Lane::of(place).filter(|_| !place.has_passed()) {
-            other.queue.watch(place.number);
+        if self.lane.roster.backend.is_polled() {
+            watch(place.clone());
+        } else {
+            let mut unwatched = self.lane.unwatched.lock();
+            let passed = unwatched.partition_point(|(at, _)| *at <= self.lane.timeline.passed());
+            unwatched.drain(..passed);
+            unwatched.push_back((self.number, place.clone()));
         }
         // A driver call may now wait for the hold, so none is made until its release is arranged.
         let hold = self.queue(|queue| queue.hold())?;
@@ -196,9 +201,32 @@ impl<'a> Submission<'a> {
         place
     }
 
-    pub(crate) fn finish(mut self) -> Place {
-        self.queued = true;
-        self.place()
+    pub(crate) fn finish(self) -> Place {
+        self.finish_with(|_| ())
+    }
+
+    /// Marks the place, and calls `note` before another submission can follow.
+    pub(crate) fn finish_with(mut self, note: impl FnOnce(&Place)) -> Place {
+        let place = self.place();
+        self.end(|| note(&place));
+        place
+    }
+
+    fn end(&mut self, note: impl FnOnce()) {
+        self.queued = false;
+        if let Some(observed) = &mut self.observed {
+            observed.end(self.lane, self.number);
+        }
+        self.mark();
+        note();
+        self.waits = None;
+        if let Some(observed) = self.observed.take() {
+            observed.report(self.lane, self.number);
+        }
+        // A split takes two numbers, and could step over a single one.
+        if self.number % REAP_EVERY < 2 && self.number > 1 {
+            let _ = self.lane.timeline.refresh(0, self.number);
+        }
     }
 
     fn mark(&self) {
@@ -207,22 +235,24 @@ impl<'a> Submission<'a> {
     }
 }
 
+/// Has `place`, and all that it waits for through the host, reported without a query. A query may
+/// wait for the hold that the caller is about to make.
+fn watch(place: Place) {
+    let mut places = vec![place];
+    while let Some(place) = places.pop() {
+        let Some(lane) = Lane::of(&place).filter(|_| !place.has_passed()) else { continue };
+        lane.queue.watch(place.number);
+        let mut unwatched = lane.unwatched.lock();
+        let count = unwatched.partition_point(|(at, _)| *at <= place.number);
+        // The earliest comes off first, so that one callback stream serves them all.
+        places.extend(unwatched.drain(..count).rev().map(|(_, there)| there));
+    }
+}
+
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
-        if !self.queued {
-            return;
-        }
-        if let Some(observed) = &mut self.observed {
-            observed.end(self.lane, self.number);
-        }
-        self.mark();
-        self.waits = None;
-        if let Some(observed) = self.observed.take() {
-            observed.report(self.lane, self.number);
-        }
-        // A split takes two numbers, and could step over a single one.
-        if self.number % REAP_EVERY < 2 && self.number > 1 {
-            let _ = self.lane.timeline.refresh(0, self.number);
+        if self.queued {
+            self.end(|| ());
         }
     }
 }

@@ -124,8 +124,8 @@ impl Stream {
         }
         submission.name(name);
         queue(&mut submission)?;
-        let place = submission.finish();
-        uses.iter().for_each(|used| used.allocation.uses.lock().note(&place, used.access));
-        Ok(place)
+        Ok(submission.finish_with(|place| {
+            uses.iter().for_each(|used| used.allocation.uses.lock().note(place, used.access));
+        }))
     }
 }

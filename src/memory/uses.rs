@@ -96,7 +96,7 @@ impl Uses {
         }
     }
 
-    /// Notes a use that has waited for its hazards.
+    /// Notes a use that has waited for its hazards. The caller still has the lane's turn.
     pub(crate) fn note(&mut self, place: &Place, access: Access) {
         match access {
             Access::Read => {}
@@ -111,8 +111,7 @@ impl Uses {
             false => self.reads.iter_mut().find(|read| read.is_on(&place.timeline)),
         };
         match same_stream {
-            // Two threads may get here in another order than they submitted in.
-            Some(last) => last.number = last.number.max(place.number),
+            Some(last) => last.number = place.number,
             None if access.writes() => self.write = Some(place.clone()),
             None => {
                 self.reads.retain(|read| !read.has_passed());

@@ -164,8 +164,11 @@ impl Loaded {
                 Bound::Memory(region, used) => {
                     let writes = matches!(arg, Pass::Write(_));
                     args.push(if writes { Arg::Write(region) } else { Arg::Read(region) });
-                    // A user's kernel may read what it writes, but only the zeros that come first.
-                    uses.push(if writes { used } else { Use::read(used.allocation) });
+                    uses.push(match writes {
+                        false => Use::read(used.allocation),
+                        true if stage.updates => Use::update(used.allocation),
+                        true => used,
+                    });
                 }
             }
         }

@@ -64,6 +64,8 @@ pub(super) enum Action {
 pub(super) struct Stage {
     pub(super) action: Action,
     pub(super) args: Vec<Pass<Slot>>,
+    /// It may read what it writes, as a user's kernel may.
+    pub(super) updates: bool,
     /// The earlier stages that it must follow when temporaries are at their offsets.
     pub(super) after: Vec<usize>,
     /// Its stream in a parallel run. Strand 0 is the caller's.
@@ -196,7 +198,9 @@ impl Planner<'_> {
             }
         }
         let (makes, drops) = Default::default();
-        self.plan.stages.push(Stage { action, args, after, strand: 0, makes, drops });
+        let is_call = |code: usize| matches!(self.plan.codes[code], Code::Call(_));
+        let updates = matches!(action, Action::Launch(code, _) if is_call(code));
+        self.plan.stages.push(Stage { action, args, updates, after, strand: 0, makes, drops });
     }
 
     fn add_launch(&mut self, code: Code, config: LaunchConfig, args: Vec<Pass<Slot>>) {

@@ -29,6 +29,8 @@ pub(super) struct Peer {
     timeout: Duration,
     /// When the connection is closed. A client has none.
     deadline: Mutex<Option<Instant>>,
+    /// A proxy may start its next call before the work of its last one has ended.
+    admission: Mutex<Weak<Admission>>,
     connection: AtomicWaker,
 }
 
@@ -36,9 +38,12 @@ pub(super) struct Peer {
 pub(super) struct Admission(Arc<Peer>);
 
 impl Peer {
-    pub(super) fn admit(self: Arc<Self>) -> Admission {
+    pub(super) fn admit(self: Arc<Self>) -> Arc<Admission> {
+        let mut current = self.admission.lock();
+        let admission = current.upgrade().unwrap_or_else(|| Arc::new(Admission(Arc::clone(&self))));
+        *current = Arc::downgrade(&admission);
         self.set_deadline(None);
-        Admission(self)
+        admission
     }
 
     fn set_deadline(&self, deadline: Option<Instant>) {
@@ -49,7 +54,10 @@ impl Peer {
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.0.set_deadline(Some(Instant::now() + self.0.timeout));
+        let current = self.0.admission.lock();
+        if current.strong_count() == 0 {
+            self.0.set_deadline(Some(Instant::now() + self.0.timeout));
+        }
     }
 }
 
@@ -79,8 +87,8 @@ impl Listener {
         self.make_room().await;
         let (address, timeout) = (stream.peer_addr().ok(), self.timeout);
         let end = Instant::now() + timeout;
-        let (deadline, connection) = (Mutex::new(Some(end)), AtomicWaker::new());
-        let peer = Arc::new(Peer { address, timeout, deadline, connection });
+        let (deadline, (admission, connection)) = (Mutex::new(Some(end)), Default::default());
+        let peer = Arc::new(Peer { address, timeout, deadline, admission, connection });
         self.peers.push(Arc::downgrade(&peer));
         Some(Connection { stream, peer, timer: Box::pin(sleep_until(end)) })
     }

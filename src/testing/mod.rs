@@ -26,8 +26,9 @@ use crate::stream::Stream;
 /// # }
 /// ```
 ///
-/// On CUDA a held stream occupies one of 8 hardware queues, so hold at most four at once. Loading
-/// a kernel, and `trim`, wait for held streams too: do those first.
+/// On CUDA a held stream occupies one of 8 hardware queues, so hold at most four at once. One
+/// that waits for another device or a gated stream counts too, and may count twice. Loading a
+/// kernel, and `trim`, wait for held streams: do those first.
 #[must_use = "the gate opens when it is dropped"]
 pub struct Gate(Mutex<Option<Hold>>);
 

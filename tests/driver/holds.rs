@@ -104,7 +104,12 @@ fn while_our_own_load_stalls_the_driver_no_poll_blocks() {
         called_gate.open();
         behind_a_gate.await.unwrap();
         assert!(!load.is_finished());
+        // A query tells the truth, even if it has to wait for that.
+        let asked = finished.clone();
+        let query = std::thread::spawn(move || asked.query());
+        eventually("the query is caught", || stand_in::stalled() == 2).await;
         gate.open();
+        assert_eq!(query.join().unwrap(), Ok(true));
         finished.await.unwrap();
         load.await.unwrap().unwrap();
     });
@@ -146,5 +151,35 @@ fn the_reactor_only_queries() {
             calls.iter().filter(|call| !call.ends_with("Current") && !call.ends_with("Mode"));
         assert_eq!(Vec::from_iter(others), ["cuEventQuery"]);
         assert!(stand_in::calls_on("gpu-callback").is_empty());
+    });
+}
+
+#[test]
+fn destructors_that_wait_for_a_host_function_leave_it_a_thread() {
+    struct Waits(std::sync::Arc<std::sync::OnceLock<()>>);
+
+    impl Drop for Waits {
+        fn drop(&mut self) {
+            self.0.wait();
+        }
+    }
+
+    stand_in::run(async {
+        let ([stream], has_run) = (streams(), std::sync::Arc::<std::sync::OnceLock<()>>::default());
+        (0..300).try_for_each(|_| stream.keep_alive(Waits(has_run.clone()))).unwrap();
+        stream.launch_host(move || _ = has_run.set(())).unwrap().await.unwrap();
+    });
+}
+
+#[test]
+fn a_cpu_stream_that_waits_for_the_gpu_takes_no_hardware_queue() {
+    stand_in::run(async {
+        let ([held, other], cpu) = (streams(), Device::open("cpu").unwrap());
+        let _gate = Gate::hold(&held).unwrap();
+        let events = [(); 8].map(|()| Event::timed());
+        events.iter().try_for_each(|event| event.record_on(&held)).unwrap();
+        events.iter().rev().try_for_each(|event| Stream::new(&cpu)?.wait_event(event)).unwrap();
+        other.launch_host(|| ()).unwrap().await.unwrap();
+        assert_eq!(stand_in::calls("cuStreamWaitEvent"), 0);
     });
 }

@@ -163,7 +163,7 @@ fn passing_over_a_gpu_warns_and_says_why() {
         }
     }
 
-    let machines: [(fn(), Option<&str>); 4] = [
+    let machines: [(fn(), _); 4] = [
         (|| stand_in::set_version(11_080), Some("it is for CUDA 11.8")),
         (|| stand_in::fail("cuInit", 1, 999), Some("cuInit failed")),
         (|| stand_in::fail("cuDevicePrimaryCtxRetain", 1, 2), Some("out of memory")),

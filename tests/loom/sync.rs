@@ -24,6 +24,10 @@ pub fn run(action: impl FnOnce()) {
     action();
 }
 
+pub fn wake(waker: std::task::Waker) {
+    waker.wake();
+}
+
 pub fn drop_aside<T>(_: T) {}
 
 /// The models run the reactor's turns themselves.

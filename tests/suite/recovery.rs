@@ -1,6 +1,6 @@
 //! A failure follows the data and no further, and a stream can go on after one.
 
-use gpu_futures::program::{Bindings, Compiler, Program, Scheduler};
+use gpu_futures::program::{Bindings, Compiler, KernelArg, Program, Scheduler};
 use gpu_futures::testing::{Gate, fault};
 use gpu_futures::{
     Buffer, Completion, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Result, Stream, ops,
@@ -248,4 +248,33 @@ async fn a_fault_tells_where_it_began_and_how_it_got_here() {
         later
     });
     assert_fault(last.await, "s5 through a wait, then 94 more streams, then cpu:6/s100 through");
+}
+
+/// The graph is shaped so that the zeroing of `counts` lands on the stream of the kernel that fails.
+#[tokio::test]
+async fn a_program_s_kernel_fails_with_the_zeroing_of_its_output() {
+    let (device, builder, compiler) =
+        (cpu_stream(6).device().clone(), Program::builder(), Compiler::new());
+    let bad = Kernel::builder("bad").cpu(|_: &mut [i32]| panic!("on purpose"));
+    let count = Kernel::builder("count").cpu(|_: &[i32], counts: &mut [i32]| counts[0] += 1);
+    let (x, config) = (builder.input::<i32>("x", 2), LaunchConfig::for_len(1));
+    let first = x.sum();
+    // SAFETY: a CPU body.
+    let [failed] = unsafe { builder.kernel::<i32, 1>(&bad, config, &[KernelArg::write(1)]) };
+    let others = (x + 1).sum() + (x + 2).sum();
+    let args = [KernelArg::read(first + 1), KernelArg::write(1)];
+    // SAFETY: a CPU body.
+    let [counts] = unsafe { builder.kernel::<i32, 1>(&count, config, &args) };
+    builder.output("counts", counts);
+    builder.output("rest", failed + others);
+    let program = compiler.load(compiler.register(&builder.build().unwrap()), &device).await;
+
+    let _guard = cpu_stream(6).enter();
+    let [x, mut counts, mut rest] = [2, 1, 1].map(|len| Buffer::full(len, 7).unwrap());
+    let mut bindings = Bindings::new();
+    bindings.input("x", &x).output("counts", &mut counts).output("rest", &mut rest);
+    let run = program.unwrap().run(Scheduler::Parallel, &mut bindings).unwrap();
+    assert_fault(run.await, "on purpose");
+    let read = cpu_stream(6).scope(counts.to_vec()).await;
+    assert!(read.is_err() || read == Ok(vec![1]), "{read:?}");
 }

@@ -11,6 +11,18 @@ type Callback = unsafe extern "C" fn(CUstream, u32, *mut c_void);
 type Pointers = *mut *mut c_void;
 type Nodes = *const CUgraphNode;
 
+/// `CUDA_KERNEL_NODE_PARAMS_v2`, which cudarc lacks where it is built beside an older toolkit.
+#[repr(C)]
+pub(crate) struct KernelNode {
+    pub(super) function: CUfunction,
+    pub(super) grid: [u32; 3],
+    pub(super) block: [u32; 3],
+    pub(super) shared_bytes: u32,
+    pub(super) args: Pointers,
+    /// `extra`, and the kernel and context that could stand in for `function`.
+    pub(super) unused: [usize; 3],
+}
+
 functions! {
     pub(crate) struct Api {
         fn cuCtxGetCurrent(*mut CUcontext);
@@ -53,7 +65,7 @@ functions! {
         fn cuEventElapsedTime(*mut f32, CUevent, CUevent);
         fn cuEventElapsedTime_v2(*mut f32, CUevent, CUevent);
         fn cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize);
-        fn cuGraphAddKernelNode_v2(*mut CUgraphNode, CUgraph, Nodes, usize, *const CUDA_KERNEL_NODE_PARAMS_v2_st);
+        fn cuGraphAddKernelNode_v2(*mut CUgraphNode, CUgraph, Nodes, usize, *const KernelNode);
         fn cuGraphAddMemcpyNode(*mut CUgraphNode, CUgraph, Nodes, usize, *const CUDA_MEMCPY3D, CUcontext);
         fn cuGraphCreate(*mut CUgraph, u32);
         fn cuGraphDestroy(CUgraph);

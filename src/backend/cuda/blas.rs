@@ -8,10 +8,11 @@ use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
 use super::Gpu;
-use super::driver::{self, Raw, release_holds_at_exit, stalling};
+use super::driver::{self, Raw, release_holds_at_exit};
 use super::library::{Library, Releases, Version, functions};
 use crate::backend::{ElementType, MatMulShape, Memory, Region, Target};
 use crate::error::{Error, Result};
+use crate::offload::stalling;
 
 type Handle = *mut c_void;
 type Factor = *const c_void;

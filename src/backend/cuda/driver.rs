@@ -2,13 +2,13 @@
 
 use std::ffi::{CStr, c_int};
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::api::Api;
 use super::library::{Library, MISSING, Version};
 use crate::error::{Error, Result};
-use crate::{fork, offload};
+use crate::fork;
 
 /// Calls a driver function. One that is optional and missing gives [`Error::Unsupported`].
 macro_rules! cu {
@@ -35,8 +35,6 @@ const NOT_SUPPORTED: u32 = 801;
 
 /// Set at exit, when the driver may already be tearing itself down.
 static EXITING: AtomicBool = AtomicBool::new(false);
-/// How many of our calls may be holding up those of other threads.
-static STALLS: AtomicUsize = AtomicUsize::new(0);
 
 static LIBRARY: LazyLock<Result<(Library, Version)>> = LazyLock::new(|| {
     // The driver is loaded first: a toolkit's stub calls itself libcuda.so.1, and would then answer
@@ -119,20 +117,6 @@ pub(super) fn check_usable() -> Result<()> {
         return Err(Error::DeviceLost { code: Some(DEINITIALIZED), message });
     }
     fork::check()
-}
-
-/// Makes a call that may hold up those of other threads, even until running kernels end.
-pub(super) fn stalling<T>(call: impl FnOnce() -> T) -> T {
-    STALLS.fetch_add(1, Relaxed);
-    let result = call();
-    STALLS.fetch_sub(1, Relaxed);
-    result
-}
-
-/// Whether a query could now block an executor's thread, and so is better left to the reactor.
-#[inline]
-pub(crate) fn query_would_block() -> bool {
-    STALLS.load(Relaxed) > 0 && !offload::may_block()
 }
 
 /// Turns a driver's code into a result.

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{CUevent, CUstream};
 
 use super::context::Context;
-use super::driver::{Raw, api, check_query, cu, query_would_block};
+use super::driver::{Raw, api, check_query, cu};
 use crate::error::{Error, Result};
 
 /// An event that is destroyed on drop. Its methods need its context entered.
@@ -71,15 +71,12 @@ impl OwnedEvent {
     }
 }
 
-/// Whether an event is known to have completed.
+/// Whether an event has completed.
 ///
 /// # Safety
 ///
 /// `event` is a live event of `context`.
 pub(crate) unsafe fn query(context: Context, event: CUevent) -> Result<bool> {
-    if query_would_block() {
-        return Ok(false);
-    }
     let _entered = context.enter()?;
     // SAFETY: the caller's promise.
     check_query("cuEventQuery", unsafe { (api()?.cuEventQuery)(event) })

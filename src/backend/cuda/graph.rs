@@ -8,11 +8,10 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST};
-use cudarc::driver::sys::{
-    CUDA_KERNEL_NODE_PARAMS_v2_st, CUDA_MEMCPY3D, CUgraph, CUgraphExec, CUgraphNode, CUstream,
-};
+use cudarc::driver::sys::{CUDA_MEMCPY3D, CUgraph, CUgraphExec, CUgraphNode, CUstream};
 use parking_lot::Mutex;
 
+use super::api::KernelNode;
 use super::context::Context;
 use super::driver::{Raw, cu, is_unsupported};
 use super::work::{self, Call};
@@ -85,20 +84,8 @@ impl Graph {
         let (mut node, graph, count, after) = (null_mut(), self.raw, after.len(), after.as_ptr());
         match call {
             Call::Kernel { function, config: LaunchConfig { grid, block, shared_bytes }, args } => {
-                let kernel = CUDA_KERNEL_NODE_PARAMS_v2_st {
-                    func: function,
-                    gridDimX: grid[0],
-                    gridDimY: grid[1],
-                    gridDimZ: grid[2],
-                    blockDimX: block[0],
-                    blockDimY: block[1],
-                    blockDimZ: block[2],
-                    sharedMemBytes: shared_bytes,
-                    kernelParams: args.as_mut_ptr(),
-                    extra: null_mut(),
-                    kern: null_mut(),
-                    ctx: null_mut(),
-                };
+                let (args, unused) = (args.as_mut_ptr(), [0; 3]);
+                let kernel = KernelNode { function, grid, block, shared_bytes, args, unused };
                 // SAFETY: all handles are live, and the driver copies the arguments.
                 unsafe { cu!(cuGraphAddKernelNode_v2(&mut node, graph, after, count, &kernel)) }
             }

@@ -7,9 +7,10 @@ use cudarc::driver::sys::{self, CUdevice, CUdeviceptr, CUstream};
 use parking_lot::{Condvar, Mutex};
 
 use super::context::Context;
-use super::driver::{OUT_OF_MEMORY, Raw, cu, is_unsupported, stalling};
+use super::driver::{OUT_OF_MEMORY, Raw, cu, is_unsupported};
 use crate::backend::Memory;
 use crate::error::{Error, Result};
+use crate::offload::stalling;
 
 /// How long an allocation waits for the memory that it replaces, on a GPU without memory pools.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -9,9 +9,10 @@ use cudarc::driver::sys::CUjit_option::*;
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use parking_lot::Mutex;
 
-use super::driver::{INVALID_VALUE, NOT_FOUND, Raw, cu, stalling};
+use super::driver::{INVALID_VALUE, NOT_FOUND, Raw, cu};
 use crate::backend::{Function, LaunchLimits};
 use crate::error::{Error, Result};
+use crate::offload::stalling;
 
 /// Modules that can no longer be launched. Unloading one waits for the device, so it is left to
 /// `trim`, which also spares each launch from having to keep its module alive.

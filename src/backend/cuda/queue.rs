@@ -9,7 +9,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUstream, CUstreamCaptureStatus};
 
 use super::blas::Workspace;
-use super::driver::{Raw, cu, query_would_block};
+use super::driver::{Raw, cu};
 use super::event::{self, OwnedEvent};
 use super::graph::Executable;
 use super::markers::{Found, Marker, Markers, call_back};
@@ -249,7 +249,6 @@ unsafe impl Queue for CudaQueue {
                 offload::drop_if_last(Some(event));
                 answer.transpose()? == Some(true) && is_released
             }
-            Found::Missing if query_would_block() => false,
             // The work was queued all the same, and has ended at the latest when the stream idles.
             Found::Missing => {
                 let _entered = self.gpu.context.enter()?;

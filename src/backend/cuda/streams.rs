@@ -8,9 +8,10 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
-use super::driver::{Raw, api, check_query, cu, stalling};
+use super::driver::{Raw, api, check_query, cu};
 use crate::backend::Priority;
 use crate::error::Result;
+use crate::offload::stalling;
 
 const NON_BLOCKING: u32 = 1;
 
