@@ -128,17 +128,12 @@ impl Replay {
         if recording::claims(Some(lane), uses) {
             return recording::record(lane, works, uses).map(|place| lane.completion(place));
         }
-        let mut outcome = Ok(());
-        let place = stream.ordered("graph", uses, |submission| {
-            if let Some(native) = &self.native {
-                // SAFETY: the caller's promise; `ordered` keeps other streams off the memory.
-                return submission.queue(|queue| unsafe { queue.replay(native) });
-            }
-            // Reported later, since the work before a refusal is queued and must be tracked.
+        let place = stream.ordered("graph", uses, |submission| match &self.native {
+            // SAFETY: the caller's promise; `ordered` keeps other streams off the memory.
+            Some(native) => submission.queue(|queue| unsafe { queue.replay(native) }),
             // SAFETY: as above.
-            outcome = works.try_for_each(|work| submission.queue(|q| unsafe { q.submit(work) }));
-            Ok(())
+            None => works.try_for_each(|work| submission.queue(|q| unsafe { q.submit(work) })),
         })?;
-        outcome.map(|()| lane.completion(place))
+        Ok(lane.completion(place))
     }
 }

@@ -72,6 +72,10 @@ impl<'a> Submission<'a> {
         Ok(value)
     }
 
+    pub(crate) fn has_queued(&self) -> bool {
+        self.queued
+    }
+
     /// The place that this submission will have. Others may not wait for it before it is finished.
     pub(crate) fn place(&self) -> Place {
         self.lane.place(self.number)

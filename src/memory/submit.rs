@@ -123,9 +123,16 @@ impl Stream {
             submission.wait(place, if *is_source { Reason::Data(name) } else { Reason::Order })?;
         }
         submission.name(name);
-        queue(&mut submission)?;
-        Ok(submission.finish_with(|place| {
-            uses.iter().for_each(|used| used.allocation.uses.lock().note(place, used.access));
-        }))
+        let outcome = queue(&mut submission);
+        if outcome.is_err() && !submission.has_queued() {
+            return outcome.map(|()| submission.finish());
+        }
+        let place = submission.finish_with(|place| {
+            for used in uses {
+                let access = if outcome.is_ok() { used.access } else { used.access.cut_short() };
+                used.allocation.uses.lock().note(place, access);
+            }
+        });
+        outcome.map(|()| place)
     }
 }

@@ -23,6 +23,11 @@ impl Access {
         self != Self::Read
     }
 
+    /// The access of work that was queued only in part, and so may have overwritten nothing.
+    pub(super) fn cut_short(self) -> Self {
+        if self.reads() { self } else { Self::Overwrite { start: 0, end: 0 } }
+    }
+
     pub(super) fn reads(self) -> bool {
         !matches!(self, Self::Overwrite { .. })
     }

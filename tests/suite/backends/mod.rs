@@ -4,11 +4,11 @@ mod calling;
 mod polled;
 
 use gpu_futures::ops::{self, MatMulShape};
-use gpu_futures::testing::conformance;
-use gpu_futures::{Buffer, Device, Error, Event, Generator, Kernel, Stream};
+use gpu_futures::testing::{conformance, fault};
+use gpu_futures::{Buffer, Device, Error, Event, Generator, Kernel, Result, Stream};
 use polled::{Flaw, Polled};
 
-use crate::support::{Rig, isolated};
+use crate::support::{Rig, assert_fault, cpu_stream, isolated};
 
 pub fn polled_device() -> Device {
     Device::from_backend("polled", Polled(None)).unwrap()
@@ -113,4 +113,28 @@ async fn a_registered_type_opens_by_name_and_times_its_work() {
         assert!(start.await_elapsed_ms(&end).await.unwrap() > 0.0);
         assert!(mean.await.unwrap().abs() < 0.1);
     }
+}
+
+#[tokio::test]
+async fn a_graph_that_is_refused_half_way_heals_no_buffer() -> Result<()> {
+    let device = Device::from_backend("calling", calling::Calling)?;
+    let (writer, stream) = (Stream::new(&device)?, Stream::new(&device)?);
+    let _guard = stream.enter();
+    let (mut first, mut second, mut failed) =
+        (Buffer::full(1, 1i32)?, Buffer::full(1, 1i32)?, Buffer::full(1, 1i32)?);
+    let graph = stream.capture(|| {
+        first.fill(2)?;
+        // The device has no integer arithmetic.
+        ops::scale(&mut second, &first, 2)?;
+        failed.fill(2).map(drop)
+    })?;
+    let source = cpu_stream(6);
+    fault(&source)?;
+    writer.wait_stream(&source)?;
+    writer.in_scope(|| failed.fill(3))?;
+
+    assert!(matches!(graph.launch(), Err(Error::Unsupported { .. })));
+    assert_eq!(first.to_vec().await?, [2]);
+    assert_fault(failed.to_vec().await, "injected");
+    Ok(())
 }
