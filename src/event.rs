@@ -107,18 +107,18 @@ impl Event {
         let device = device.get_or_init(|| stream.device().clone());
         device.check_same(stream.device(), "the stream that records the event")?;
 
-        let (lane, mode) = (stream.lane(), mode.unwrap_or(stream.wait_mode()));
+        let (state, mode) = (stream.state(), mode.unwrap_or(stream.wait_mode()));
         let needs_callback =
-            mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::includes(lane);
+            mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::includes(state);
         let record = if *timing || needs_callback {
-            let mut submission = lane.begin()?;
+            let mut submission = state.begin()?;
             let time = timing.then(|| submission.queue(|queue| queue.timestamp())).transpose()?;
             if needs_callback {
                 submission.ring();
             }
             Record { place: submission.finish(), mode, time }
         } else {
-            Record { place: lane.end()?, mode, time: None }
+            Record { place: state.end()?, mode, time: None }
         };
         let replaced = latest.lock().replace(record);
         drop(replaced);
@@ -199,7 +199,7 @@ impl Interval {
             return Err(Error::NotReady);
         }
         let inner = self.device.inner();
-        inner.roster.note(inner.roster.backend.elapsed_ms(start, end))
+        inner.state.note(inner.state.backend.elapsed_ms(start, end))
     }
 }
 

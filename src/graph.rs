@@ -61,7 +61,7 @@ impl Stream {
     /// outside, host functions, gates, timed events, `keep_alive`, `clear_fault`, foreign calls,
     /// copies of ordinary memory or between devices, and a second capture.
     pub fn capture(&self, f: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (nodes, held) = recording::run(self.lane(), || self.in_scope(f))?;
+        let (nodes, held) = recording::run(self.state(), || self.in_scope(f))?;
         let (replay, device) = (Replay::new(self.device(), nodes)?, self.device().clone());
         Ok(Graph(Arc::new(Captured { replay, held, device })))
     }
@@ -115,7 +115,7 @@ impl Replay {
         let (inner, nodes) = (device.inner(), Arc::<[_]>::from(nodes));
         let native = match nodes.is_empty() {
             true => None,
-            false => inner.roster.note(inner.roster.backend.graph(&nodes))?,
+            false => inner.state.note(inner.state.backend.graph(&nodes))?,
         };
         Ok(Self { native, nodes })
     }
@@ -124,9 +124,9 @@ impl Replay {
     ///
     /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for.
     pub(crate) unsafe fn launch(&self, stream: &Stream, uses: &[Use<'_>]) -> Result<Completion> {
-        let (lane, mut works) = (stream.lane(), self.nodes.iter().map(|node| &node.work));
-        if recording::claims(Some(lane), uses) {
-            return recording::record(lane, works, uses).map(|place| lane.completion(place));
+        let (state, mut works) = (stream.state(), self.nodes.iter().map(|node| &node.work));
+        if recording::claims(Some(state), uses) {
+            return recording::record(state, works, uses).map(|place| state.completion(place));
         }
         let place = stream.ordered("graph", uses, |submission| match &self.native {
             // SAFETY: the caller's promise; `ordered` keeps other streams off the memory.
@@ -134,6 +134,6 @@ impl Replay {
             // SAFETY: as above.
             None => works.try_for_each(|work| submission.queue(|q| unsafe { q.submit(work) })),
         })?;
-        Ok(lane.completion(place))
+        Ok(state.completion(place))
     }
 }

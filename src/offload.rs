@@ -109,12 +109,12 @@ struct State {
     threads: usize,
     /// A thread is on its way to `jobs`. Only one is called at a time, and it calls the next if
     /// jobs remain: a burst of short jobs needs few threads, yet none waits behind a blocked one.
-    summoned: bool,
+    notified: bool,
 }
 
 impl Pool {
     const fn new(name: &'static str, most_threads: usize) -> Self {
-        let state = Mutex::new(State { jobs: VecDeque::new(), threads: 0, summoned: false });
+        let state = Mutex::new(State { jobs: VecDeque::new(), threads: 0, notified: false });
         Self { name, most_threads, state, idle: Condvar::new() }
     }
 
@@ -124,23 +124,23 @@ impl Pool {
         }
         let mut state = self.state.lock();
         state.jobs.push_back(Box::new(job));
-        self.summon(state);
+        self.notify(state);
     }
 
-    fn summon(&'static self, mut state: MutexGuard<'_, State>) {
-        if state.summoned || state.jobs.is_empty() {
+    fn notify(&'static self, mut state: MutexGuard<'_, State>) {
+        if state.notified || state.jobs.is_empty() {
             return;
         }
-        state.summoned = self.idle.notify_one();
-        if state.summoned || state.threads == self.most_threads {
+        state.notified = self.idle.notify_one();
+        if state.notified || state.threads == self.most_threads {
             return;
         }
-        state.summoned = true;
+        state.notified = true;
         state.threads += 1;
         drop(state);
         if let Err(error) = start_thread(self.name, || self.work()) {
             let mut state = self.state.lock();
-            state.summoned = false;
+            state.notified = false;
             state.threads -= 1;
             drop(state);
             tracing::error!(%error, "cannot start a thread; jobs wait for a running one");
@@ -149,14 +149,14 @@ impl Pool {
 
     fn work(&'static self) {
         let mut state = self.state.lock();
-        state.summoned = false;
+        state.notified = false;
         loop {
             if let Some(job) = state.jobs.pop_front() {
-                self.summon(state);
+                self.notify(state);
                 let _ = catch_panic(job);
                 state = self.state.lock();
             } else if !self.idle.wait_for(&mut state, IDLE_TIMEOUT).timed_out() {
-                state.summoned = false;
+                state.notified = false;
             } else if state.jobs.is_empty() {
                 state.threads -= 1;
                 return;

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::backend::{HostFn, Priority, QueueOptions};
 use crate::completion::{Completion, Place, WaitMode};
-use crate::device::lane::{Lane, Settings};
+use crate::device::stream_state::{Settings, StreamState};
 use crate::device::submission::Reason;
 use crate::device::{Device, capture};
 use crate::error::{Error, Result, catch_panic};
@@ -36,19 +36,19 @@ pub struct Stream(Handle);
 
 #[derive(Clone)]
 enum Handle {
-    /// The device owns its default lane, which so cannot own the device.
+    /// The device owns its default state, which so cannot own the device.
     Default(Device),
     Created(Arc<Created>),
 }
 
 struct Created {
     device: Device,
-    lane: Arc<Lane>,
+    state: Arc<StreamState>,
 }
 
 impl Drop for Created {
     fn drop(&mut self) {
-        self.lane.drain(self.device.clone());
+        self.state.drain(self.device.clone());
     }
 }
 
@@ -72,14 +72,14 @@ impl Stream {
         StreamBuilder { device: device.clone(), settings: Settings::default() }
     }
 
-    pub(crate) fn from_lane(device: &Device, lane: Arc<Lane>) -> Self {
-        Self(Handle::Created(Arc::new(Created { device: device.clone(), lane })))
+    pub(crate) fn from_state(device: &Device, state: Arc<StreamState>) -> Self {
+        Self(Handle::Created(Arc::new(Created { device: device.clone(), state })))
     }
 
-    pub(crate) fn lane(&self) -> &Arc<Lane> {
+    pub(crate) fn state(&self) -> &Arc<StreamState> {
         match &self.0 {
-            Handle::Default(device) => &device.inner().default_lane,
-            Handle::Created(created) => &created.lane,
+            Handle::Default(device) => &device.inner().default_stream,
+            Handle::Created(created) => &created.state,
         }
     }
 
@@ -93,17 +93,17 @@ impl Stream {
 
     /// The priority that the stream was built with.
     pub fn priority(&self) -> Priority {
-        self.lane().settings.priority
+        self.state().settings.priority
     }
 
     /// How tasks wait for this stream's work.
     pub fn wait_mode(&self) -> WaitMode {
-        self.lane().settings.mode
+        self.state().settings.mode
     }
 
     /// The end of the work queued before this call, and of none queued after it.
     pub fn completed(&self) -> Completion {
-        self.lane().completed()
+        self.state().completed()
     }
 
     /// Whether the work queued so far has finished. See [`Completion::query`].
@@ -121,12 +121,12 @@ impl Stream {
     ///
     /// If that work fails, this stream faults too.
     pub fn wait_stream(&self, other: &Stream) -> Result<()> {
-        self.wait_place(&other.lane().end()?)
+        self.wait_place(&other.state().end()?)
     }
 
     pub(crate) fn wait_place(&self, place: &Place) -> Result<()> {
-        let lane = self.lane();
-        capture::wait(lane, place).unwrap_or_else(|| lane.begin()?.wait(place, Reason::Wait))
+        let state = self.state();
+        capture::wait(state, place).unwrap_or_else(|| state.begin()?.wait(place, Reason::Wait))
     }
 
     /// Lets the work that is queued from now on run, even if earlier work has failed or is yet to.
@@ -154,7 +154,7 @@ impl Stream {
     ///
     /// [`Error::DeviceLost`], or a fault that the stream's back end cannot recover from.
     pub fn clear_fault(&self) -> Result<()> {
-        self.lane().clear_fault()
+        self.state().clear_fault()
     }
 
     /// Waits until the queue has room for a few hundred more submissions.
@@ -166,15 +166,15 @@ impl Stream {
     ///
     /// It reserves nothing, so dropping it has no effect.
     pub async fn ready(&self) -> Result<()> {
-        let lane = self.lane();
+        let state = self.state();
         loop {
-            lane.roster.check()?;
-            let last = lane.last().number;
-            if last.saturating_sub(lane.timeline.passed()) < READY_BELOW {
+            state.device.check()?;
+            let last = state.last().number;
+            if last.saturating_sub(state.timeline.passed()) < READY_BELOW {
                 return Ok(());
             }
             // Aiming lower than needed lets a whole batch follow one wake-up.
-            lane.wait_for_room(last - READY_BELOW * 3 / 4).await?;
+            state.wait_for_room(last - READY_BELOW * 3 / 4).await?;
         }
     }
 
@@ -197,8 +197,8 @@ impl Stream {
             }
         });
 
-        let lane = self.lane();
-        let mut submission = lane.begin()?;
+        let state = self.state();
+        let mut submission = state.begin()?;
         submission.name("host function");
         if let Some(function) = submission.queue(|queue| Ok(queue.run_on_host(function)))? {
             let (before, hold) = match submission.hold_behind() {
@@ -227,9 +227,9 @@ impl Stream {
     ///
     /// If the end of the work cannot be marked. `value` then outlives the crate's own submissions.
     pub fn keep_alive(&self, value: impl Send + 'static) -> Result<()> {
-        let lane = self.lane();
-        let end = capture::refuse(lane, "capture `keep_alive`").and_then(|()| lane.end());
-        let place = end.clone().unwrap_or_else(|_| lane.last());
+        let state = self.state();
+        let end = capture::refuse(state, "capture `keep_alive`").and_then(|()| state.end());
+        let place = end.clone().unwrap_or_else(|_| state.last());
         place.after(|| offload::DESTRUCTORS.spawn(|| drop(value)));
         end.map(drop)
     }
@@ -255,7 +255,7 @@ impl IntoFuture for &Stream {
 
 impl PartialEq for Stream {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(self.lane(), other.lane())
+        Arc::ptr_eq(self.state(), other.state())
     }
 }
 
@@ -263,14 +263,14 @@ impl Eq for Stream {}
 
 impl Hash for Stream {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.lane().id.hash(state);
+        self.state().id.hash(state);
     }
 }
 
 impl fmt::Display for Stream {
     /// The device and the stream's name or number, as in `cuda:0/upload`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.lane().title)
+        f.pad(&self.state().title)
     }
 }
 
@@ -314,7 +314,10 @@ impl StreamBuilder {
     pub fn build(&self) -> Result<Stream> {
         let inner = self.device.inner();
         let options = QueueOptions { priority: self.settings.priority, is_default: false };
-        let queue = |progress| inner.roster.backend.queue(options, progress);
-        Ok(Stream::from_lane(&self.device, Lane::new(&inner.roster, self.settings.clone(), queue)?))
+        let queue = |progress| inner.state.backend.queue(options, progress);
+        Ok(Stream::from_state(
+            &self.device,
+            StreamState::new(&inner.state, self.settings.clone(), queue)?,
+        ))
     }
 }

@@ -70,7 +70,7 @@ impl StreamPool {
         fork::check()?;
         let permit = Arc::clone(&self.0.permits).acquire_owned().await.expect("it is never closed");
         let idle = self.0.idle.lock().pop();
-        let healthy = idle.filter(|stream| !stream.lane().timeline.is_faulted());
+        let healthy = idle.filter(|stream| !stream.state().timeline.is_faulted());
         let stream = healthy.map_or_else(|| self.0.builder.build(), Ok)?;
         Ok(StreamLease { stream, pool: Arc::clone(&self.0), permit: Some(permit) })
     }
@@ -109,12 +109,12 @@ impl Drop for StreamLease {
                 drop(permit);
             });
         };
-        if !stream.lane().queue.is_shared() {
-            return give_back(stream.lane().last(), stream);
+        if !stream.state().queue.is_shared() {
+            return give_back(stream.state().last(), stream);
         }
         // Other code's work needs a new marker, and a submission can block.
         offload::spawn(|| {
-            give_back(stream.lane().end().unwrap_or_else(|_| stream.lane().last()), stream)
+            give_back(stream.state().end().unwrap_or_else(|_| stream.state().last()), stream)
         });
     }
 }

@@ -19,7 +19,7 @@ use std::time::Instant;
 use miniserde::Serialize;
 
 pub use crate::completion::set_slow_wait_age;
-use crate::device::journal::{self, Entry, Journal, Track, WorkEntry};
+use crate::device::trace_log::{self, Entry, TraceLog, Track, WorkEntry};
 use crate::error::{Error, Result};
 
 const DEVICES: u32 = 1;
@@ -41,7 +41,7 @@ impl Recorder {
     ///
     /// [`Error::Invalid`] if another recorder is running.
     pub fn start(capacity: usize) -> Result<Self> {
-        match journal::start(capacity) {
+        match trace_log::start(capacity) {
             true => Ok(Self(())),
             false => Err(Error::invalid("recorder", "another one is running; finish it first")),
         }
@@ -52,8 +52,8 @@ impl Recorder {
     pub fn finish(self, mut writer: impl Write) -> io::Result<()> {
         // The drop would end a recording that another thread has begun since.
         std::mem::forget(self);
-        let journal = journal::stop().expect("only the recorder stops its journal");
-        let (events, notes) = (events(&journal), Notes { truncated: journal.overflowed });
+        let log = trace_log::stop().expect("only the recorder stops its log");
+        let (events, notes) = (events(&log), Notes { truncated: log.overflowed });
         writer.write_all(miniserde::json::to_string(&Trace { events, notes }).as_bytes())?;
         writer.flush()
     }
@@ -61,7 +61,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        journal::stop();
+        trace_log::stop();
     }
 }
 
@@ -72,23 +72,23 @@ struct Slice<'a> {
     duration: f64,
 }
 
-fn micros(journal: &Journal, time: Instant) -> f64 {
-    time.saturating_duration_since(journal.started).as_secs_f64() * 1e6
+fn micros(log: &TraceLog, time: Instant) -> f64 {
+    time.saturating_duration_since(log.started).as_secs_f64() * 1e6
 }
 
-/// The finished work, by lane and place.
-fn slices(journal: &Journal) -> BTreeMap<(u64, u64), Slice<'_>> {
+/// The finished work, by stream and place.
+fn slices(log: &TraceLog) -> BTreeMap<(u64, u64), Slice<'_>> {
     let mut by_device = HashMap::<_, Vec<_>>::new();
-    for entry in &journal.entries {
+    for entry in &log.entries {
         if let Entry::Work(work) = entry
             && work.place.query() == Some(Ok(()))
         {
-            by_device.entry(Arc::as_ptr(&work.track.roster)).or_default().push(work);
+            by_device.entry(Arc::as_ptr(&work.track.device)).or_default().push(work);
         }
     }
     let mut all = BTreeMap::new();
     for works in by_device.into_values() {
-        let (backend, origin) = (&works[0].track.roster.backend, &works[0].start);
+        let (backend, origin) = (&works[0].track.device.backend, &works[0].start);
         let between =
             |start, end| backend.elapsed_ms(start, end).ok().map(|ms| f64::from(ms) * 1e3);
         let slices = works.iter().filter_map(|work| {
@@ -101,7 +101,7 @@ fn slices(journal: &Journal) -> BTreeMap<(u64, u64), Slice<'_>> {
         let slices: Vec<_> = slices.collect();
         // The device has its own clock. The least shift by which no work starts before it was
         // submitted is right to within the latency of a launch on an idle stream.
-        let shifts = slices.iter().map(|slice| micros(journal, slice.work.submitted) - slice.start);
+        let shifts = slices.iter().map(|slice| micros(log, slice.work.submitted) - slice.start);
         let shift = shifts.fold(f64::MIN, f64::max);
         for slice in slices {
             let key = (slice.work.track.id, slice.work.place.number);
@@ -133,18 +133,18 @@ macro_rules! event {
     };
 }
 
-fn events(journal: &Journal) -> Vec<Event> {
-    let slices = slices(journal);
+fn events(log: &TraceLog) -> Vec<Event> {
+    let slices = slices(log);
     let mut tracks = BTreeMap::<_, &Track>::new();
     let mut events = Vec::new();
-    for (&(lane, _), &Slice { work, start, duration }) in &slices {
-        tracks.insert(lane, &work.track);
+    for (&(stream, _), &Slice { work, start, duration }) in &slices {
+        tracks.insert(stream, &work.track);
         let name = work.name.to_string();
         events.push(
-            event! { ph: "X", name: name, pid: DEVICES, tid: lane, ts: start, dur: duration },
+            event! { ph: "X", name: name, pid: DEVICES, tid: stream, ts: start, dur: duration },
         );
     }
-    for (id, entry) in journal.entries.iter().enumerate() {
+    for (id, entry) in log.entries.iter().enumerate() {
         match entry {
             Entry::Work(_) => {}
             // Asynchronous events, since waits for one stream may overlap.
@@ -152,7 +152,7 @@ fn events(journal: &Journal) -> Vec<Event> {
                 for (phase, time) in [("b", start), ("e", end)] {
                     events.push(event! {
                         ph: phase, cat: "host", name: format!("wait for {}", track.title), id: id,
-                        pid: HOST, tid: 0, ts: micros(journal, *time),
+                        pid: HOST, tid: 0, ts: micros(log, *time),
                     });
                 }
             }
@@ -174,7 +174,9 @@ fn events(journal: &Journal) -> Vec<Event> {
         let args = event! { name: name.to_owned() };
         events.push(event! { ph: "M", name: what, pid: pid, tid: tid, args: args });
     };
-    tracks.into_iter().for_each(|(lane, track)| label("thread_name", DEVICES, lane, &track.title));
+    tracks
+        .into_iter()
+        .for_each(|(stream, track)| label("thread_name", DEVICES, stream, &track.title));
     label("process_name", DEVICES, 0, "streams");
     label("process_name", HOST, 0, "host");
     events

@@ -1,7 +1,7 @@
 //! Whether the operands of a piece of work agree.
 
 use super::builtin::sum_target;
-use super::recipe::Recipe;
+use super::random::Sampler;
 use super::{ElementType, MatMulShape, Region, Work};
 use crate::error::{Error, Result};
 
@@ -16,7 +16,7 @@ impl Work<'_> {
             Self::Copy { to, from } => operand("the source of the copy", from, to, to.len),
             Self::Launch { .. } => Ok(()),
             Self::Random { to, distribution, .. } => {
-                Recipe::new(distribution, to.element).map(drop)
+                Sampler::new(distribution, to.element).map(drop)
             }
             Self::Binary { to, left, right, .. } => {
                 number(to)?;

@@ -12,17 +12,20 @@ pub struct Node {
     pub after: Vec<usize>,
 }
 
-/// Spreads a graph over at most `width` in-order strands, and returns the strand of each node.
-/// `after` gives each node's predecessors. Strands are numbered in the order of their first use.
-pub(crate) fn strands<'a>(after: impl Iterator<Item = &'a [usize]>, width: usize) -> Vec<usize> {
+/// Spreads a graph over at most `width` in-order branches, and returns the branch of each node.
+/// `after` gives each node's predecessors. Branchs are numbered in the order of their first use.
+pub(crate) fn assign_branches<'a>(
+    after: impl Iterator<Item = &'a [usize]>,
+    width: usize,
+) -> Vec<usize> {
     let mut tails = Vec::with_capacity(width);
     let place = |(node, after): (usize, &[usize])| {
-        let follows = (0..tails.len()).filter(|&strand| after.contains(&tails[strand])).min();
-        let oldest = || (0..tails.len()).min_by_key(|&strand| tails[strand]);
+        let follows = (0..tails.len()).filter(|&branch| after.contains(&tails[branch])).min();
+        let oldest = || (0..tails.len()).min_by_key(|&branch| tails[branch]);
         match follows.or_else(|| oldest().filter(|_| tails.len() >= width)) {
-            Some(strand) => {
-                tails[strand] = node;
-                strand
+            Some(branch) => {
+                tails[branch] = node;
+                branch
             }
             None => {
                 tails.push(node);
@@ -35,13 +38,13 @@ pub(crate) fn strands<'a>(after: impl Iterator<Item = &'a [usize]>, width: usize
 
 #[cfg(test)]
 mod tests {
-    use super::strands;
+    use super::assign_branches;
 
     #[test]
     fn branches_part_and_chains_stay() {
         let diamond: [&[usize]; 5] = [&[], &[0], &[0], &[2], &[1, 3]];
-        assert_eq!(strands(diamond.into_iter(), 4), [0, 0, 1, 1, 0]);
-        assert_eq!(strands(diamond.into_iter(), 1), [0; 5]);
-        assert_eq!(strands([&[][..]; 5].into_iter(), 2), [0, 1, 0, 1, 0]);
+        assert_eq!(assign_branches(diamond.into_iter(), 4), [0, 0, 1, 1, 0]);
+        assert_eq!(assign_branches(diamond.into_iter(), 1), [0; 5]);
+        assert_eq!(assign_branches([&[][..]; 5].into_iter(), 2), [0, 1, 0, 1, 0]);
     }
 }

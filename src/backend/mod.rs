@@ -11,7 +11,7 @@ mod function;
 mod graph;
 mod memory;
 mod progress;
-pub(crate) mod recipe;
+pub(crate) mod random;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
 mod work;
@@ -22,7 +22,7 @@ use std::sync::Arc;
 pub use builtin::{BinaryOp, Distribution, MatMulShape};
 pub use function::{Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
 pub use graph::Node;
-pub(crate) use graph::strands;
+pub(crate) use graph::assign_branches;
 pub use memory::{Memory, Region};
 pub use progress::Progress;
 pub(crate) use progress::Report;

@@ -28,16 +28,16 @@ fn one_step_releases_more_than_a_batch() {
 }
 
 #[test]
-fn a_loss_keeps_successes_and_passes_up_to_the_first_debt() {
+fn a_loss_keeps_successes_and_passes_up_to_the_first_dependency() {
     let timeline = timeline();
     timeline.advance(1);
-    [4, 6].into_iter().try_for_each(|place| timeline.borrow(place)).unwrap();
+    [4, 6].into_iter().try_for_each(|place| timeline.add_dependency(place)).unwrap();
     timeline.lose(fault());
     assert_eq!([1, 2].map(|place| timeline.outcome(place)), [Some(Ok(())), Some(Err(fault()))]);
-    assert_eq!((timeline.passed(), timeline.borrow(7)), (3, Err(fault())));
-    timeline.repay(6);
+    assert_eq!((timeline.passed(), timeline.add_dependency(7)), (3, Err(fault())));
+    timeline.remove_dependency(6);
     assert_eq!(timeline.passed(), 3);
-    timeline.repay(4);
+    timeline.remove_dependency(4);
     assert_eq!(timeline.passed(), u64::MAX);
 }
 

@@ -109,7 +109,7 @@ struct State {
     /// When a task was last woken by progress.
     woke_at: Option<Instant>,
     /// The places that wait for another timeline's work which has not passed, in order.
-    debts: VecDeque<u64>,
+    dependencies: VecDeque<u64>,
     lost: bool,
 }
 
@@ -239,29 +239,29 @@ impl Timeline {
         self.settle(state);
     }
 
-    /// Keeps a loss from passing `place`, the latest, until [`repay`](Self::repay). A buffer's later
+    /// Keeps a loss from passing `place`, the latest, until [`remove_dependency`](Self::remove_dependency). A buffer's later
     /// use stands for its earlier ones, so it must not pass while those run on another device.
-    pub(crate) fn borrow(&self, place: u64) -> Result<()> {
+    pub(crate) fn add_dependency(&self, place: u64) -> Result<()> {
         let mut state = self.state.lock();
         if let Some(error) = state.faults.lasting().filter(|_| state.lost) {
             return Err(error);
         }
-        state.debts.push_back(place);
+        state.dependencies.push_back(place);
         Ok(())
     }
 
-    pub(crate) fn repay(self: &Arc<Self>, place: u64) {
+    pub(crate) fn remove_dependency(self: &Arc<Self>, place: u64) {
         let mut state = self.state.lock();
-        if let Ok(index) = state.debts.binary_search(&place) {
-            state.debts.remove(index);
+        if let Ok(index) = state.dependencies.binary_search(&place) {
+            state.dependencies.remove(index);
         }
         self.settle(state);
     }
 
     fn settle(self: &Arc<Self>, state: MutexGuard<'_, State>) {
         if state.lost {
-            // The places before a debt must pass, since its lender may be waiting for them.
-            let end = state.debts.front().map_or(u64::MAX, |first| first - 1);
+            // The places before a dependency must pass, since its other may be waiting for them.
+            let end = state.dependencies.front().map_or(u64::MAX, |first| first - 1);
             drop(state);
             self.advance(end);
         }

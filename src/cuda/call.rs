@@ -117,7 +117,7 @@ impl<'a> ForeignCall<'a> {
             Ok(())
         })?;
         outcome.map_err(|message| Error::Foreign { message })?;
-        Ok(self.stream.lane().completion(place))
+        Ok(self.stream.state().completion(place))
     }
 }
 

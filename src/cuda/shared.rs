@@ -79,7 +79,7 @@ impl SharedEvent {
 
     fn queue(&self, stream: &Stream, call: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         self.device.check_same(stream.device(), "the stream")?;
-        stream.lane().begin()?.queue(|queue| {
+        stream.state().begin()?.queue(|queue| {
             let queue = (queue as &dyn Any).downcast_ref::<CudaQueue>();
             let _entered = gpu(&self.device)?.context.enter()?;
             call(queue.ok_or_else(|| Error::unsupported("shared events"))?.raw())

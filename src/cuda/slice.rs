@@ -40,7 +40,7 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
         }
         let gpu = gpu(stream.device())?;
         let _entered = gpu.context.enter()?;
-        let mut submission = stream.lane().begin()?;
+        let mut submission = stream.state().begin()?;
         let mut forked = Ok(());
         let allocation = Allocation::adopt(stream.device(), size, || {
             let slice = slice.take().expect("this runs once");

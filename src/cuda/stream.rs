@@ -13,7 +13,7 @@ use crate::backend::Queue;
 use crate::backend::cuda::Gpu;
 use crate::backend::cuda::queue::CudaQueue;
 use crate::device::Device;
-use crate::device::lane::{Lane, Settings};
+use crate::device::stream_state::{Settings, StreamState};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -67,7 +67,7 @@ pub unsafe fn adopt_raw_stream(device: &Device, stream: CUstream) -> Result<Stre
 unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<Arc<CudaStream>>) -> Result<Stream> {
     /// A context, a stream, and the wrapper that the adoption keeps alive.
     type Key = [usize; 3];
-    static ADOPTED: Mutex<BTreeMap<Key, Weak<Lane>>> = Mutex::new(BTreeMap::new());
+    static ADOPTED: Mutex<BTreeMap<Key, Weak<StreamState>>> = Mutex::new(BTreeMap::new());
 
     let gpu = gpu(device)?;
     if raw.addr() <= LEGACY {
@@ -79,20 +79,20 @@ unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<Arc<CudaStream>>) 
     let key = [std::ptr::from_ref(gpu).addr(), raw.addr(), wrapper];
 
     let mut adopted = ADOPTED.lock();
-    if let Some(lane) = adopted.get(&key).and_then(Weak::upgrade) {
-        return Ok(Stream::from_lane(device, lane));
+    if let Some(state) = adopted.get(&key).and_then(Weak::upgrade) {
+        return Ok(Stream::from_state(device, state));
     }
-    let lane = Lane::new(&device.inner().roster, Settings::default(), |progress| {
+    let state = StreamState::new(&device.inner().state, Settings::default(), |progress| {
         // SAFETY: the caller's promise.
         Ok(Box::new(unsafe { CudaQueue::adopt(gpu, raw, owner, &progress) }?) as Box<dyn Queue>)
     })?;
-    adopted.retain(|_, lane| lane.strong_count() > 0);
-    adopted.insert(key, Arc::downgrade(&lane));
-    Ok(Stream::from_lane(device, lane))
+    adopted.retain(|_, state| state.strong_count() > 0);
+    adopted.insert(key, Arc::downgrade(&state));
+    Ok(Stream::from_state(device, state))
 }
 
 pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
-    let queue = (&*stream.lane().queue as &dyn Any).downcast_ref::<CudaQueue>();
+    let queue = (&*stream.state().queue as &dyn Any).downcast_ref::<CudaQueue>();
     queue
         .ok_or_else(|| Error::unsupported(format!("CUDA interop: {stream} is not a CUDA stream")))?
         .share()

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::lane::Lane;
-use super::roster::Roster;
+use super::state::DeviceState;
+use super::stream_state::StreamState;
 use crate::backend::{Node, Work};
 use crate::completion::{Place, Reporting, Source, Timeline};
 use crate::error::{Error, Result};
@@ -28,13 +28,13 @@ thread_local! {
 type Frontier = Vec<usize>;
 
 struct Order {
-    roster: Arc<Roster>,
+    device: Arc<DeviceState>,
     /// Failed from the start, so that awaiting a captured place is an error.
     timeline: Arc<Timeline>,
     /// What the places on `timeline` stand for, from number 1.
     places: Vec<Frontier>,
     /// The root and its forks, by id.
-    lanes: FxHashMap<u64, Frontier>,
+    streams: FxHashMap<u64, Frontier>,
     nodes: Vec<Node>,
 }
 
@@ -48,15 +48,15 @@ impl Source for Captured {
 }
 
 impl Order {
-    fn join(&mut self, lane: &Lane) -> Result<&mut Frontier> {
-        if !Arc::ptr_eq(&lane.roster, &self.roster) {
+    fn join(&mut self, stream: &StreamState) -> Result<&mut Frontier> {
+        if !Arc::ptr_eq(&stream.device, &self.device) {
             return Err(Error::Capture { what: "bring a second device into a capture" });
         }
-        Ok(self.lanes.entry(lane.id).or_default())
+        Ok(self.streams.entry(stream.id).or_default())
     }
 
-    fn end(&mut self, lane: &Lane) -> Option<Place> {
-        self.places.push(self.lanes.get(&lane.id)?.clone());
+    fn end(&mut self, stream: &StreamState) -> Option<Place> {
+        self.places.push(self.streams.get(&stream.id)?.clone());
         Some(Place { timeline: Arc::clone(&self.timeline), number: self.places.len() as u64 })
     }
 }
@@ -65,17 +65,17 @@ impl Order {
 pub(crate) struct Capture(PhantomData<*mut ()>);
 
 impl Capture {
-    pub(crate) fn begin(root: &Lane) -> Result<Self> {
+    pub(crate) fn begin(root: &StreamState) -> Result<Self> {
         if is_active() {
             return Err(Error::Capture { what: "begin a capture inside another" });
         }
-        root.roster.check()?;
+        root.device.check()?;
         let timeline = Timeline::new(Reporting::Pushed, Arc::default());
         timeline.set_source(Captured);
         timeline.lose(Error::Capture { what: "wait for captured work, which has not run" });
-        let (roster, lanes) = (Arc::clone(&root.roster), [(root.id, Vec::new())]);
-        let lanes = lanes.into_iter().collect();
-        let order = Order { roster, timeline, places: Vec::new(), lanes, nodes: Vec::new() };
+        let (device, streams) = (Arc::clone(&root.device), [(root.id, Vec::new())]);
+        let streams = streams.into_iter().collect();
+        let order = Order { device, timeline, places: Vec::new(), streams, nodes: Vec::new() };
         ORDER.set(ManuallyDrop::new(Some(order)));
         ACTIVE.set(true);
         Ok(Self(PhantomData))
@@ -117,56 +117,56 @@ pub(crate) fn suspended<R>(f: impl FnOnce() -> R) -> R {
     f()
 }
 
-/// Whether `lane` is the root of this thread's capture, or a fork.
+/// Whether `stream` is the root of this thread's capture, or a fork.
 #[inline]
-pub(crate) fn includes(lane: &Lane) -> bool {
-    with(|order| order.lanes.get(&lane.id).map(drop)).is_some()
+pub(crate) fn includes(stream: &StreamState) -> bool {
+    with(|order| order.streams.get(&stream.id).map(drop)).is_some()
 }
 
-/// Refuses to do `what` on a captured lane.
+/// Refuses to do `what` on a captured stream.
 #[inline]
-pub(crate) fn refuse(lane: &Lane, what: &'static str) -> Result<()> {
-    if includes(lane) { Err(Error::Capture { what }) } else { Ok(()) }
+pub(crate) fn refuse(stream: &StreamState, what: &'static str) -> Result<()> {
+    if includes(stream) { Err(Error::Capture { what }) } else { Ok(()) }
 }
 
-/// The end of what `lane` has recorded, if it is captured.
+/// The end of what `stream` has recorded, if it is captured.
 #[inline]
-pub(crate) fn end(lane: &Lane) -> Option<Place> {
-    with(|order| order.end(lane))
+pub(crate) fn end(stream: &StreamState) -> Option<Place> {
+    with(|order| order.end(stream))
 }
 
-/// Orders `lane` behind `place` if either is captured, which makes `lane` a fork.
-pub(crate) fn wait(lane: &Lane, place: &Place) -> Option<Result<()>> {
+/// Orders `stream` behind `place` if either is captured, which makes `stream` a fork.
+pub(crate) fn wait(stream: &StreamState, place: &Place) -> Option<Result<()>> {
     if place.timeline.source::<Captured>().is_none() {
         let what = "make captured work wait for pending work outside the capture";
-        return includes(lane).then(|| place.query().unwrap_or(Err(Error::Capture { what })));
+        return includes(stream).then(|| place.query().unwrap_or(Err(Error::Capture { what })));
     }
     let joined = with(|order| {
         let index = place.is_on(&order.timeline).then(|| place.number as usize - 1)?;
         let nodes = order.places[index].clone();
-        Some(order.join(lane).map(|frontier| merge(frontier, nodes)))
+        Some(order.join(stream).map(|frontier| merge(frontier, nodes)))
     });
     let what = "wait, outside a capture, for an event that was last recorded in it";
     Some(joined.unwrap_or(Err(Error::Capture { what })))
 }
 
-/// Records `works` in order on `lane`, behind the nodes `after`. Returns the nodes that they end
+/// Records `works` in order on `stream`, behind the nodes `after`. Returns the nodes that they end
 /// with, and their place.
 pub(crate) fn record<'a>(
-    lane: &Lane,
+    stream: &StreamState,
     after: Vec<usize>,
     works: impl Iterator<Item = &'a Work<'a>>,
 ) -> Result<(Frontier, Place)> {
     ORDER.with_borrow_mut(|order| {
         let order = order.as_mut().expect("the caller has found a capture");
-        let mut frontier = std::mem::take(order.join(lane)?);
+        let mut frontier = std::mem::take(order.join(stream)?);
         merge(&mut frontier, after);
         for work in works {
             let after = std::mem::replace(&mut frontier, vec![order.nodes.len()]);
             order.nodes.push(Node { work: work.to_static(), after });
         }
-        order.lanes.insert(lane.id, frontier.clone());
-        Ok((frontier, order.end(lane).expect("it has just joined")))
+        order.streams.insert(stream.id, frontier.clone());
+        Ok((frontier, order.end(stream).expect("it has just joined")))
     })
 }
 

@@ -1,13 +1,13 @@
 //! Devices, and what each keeps: its streams and its memory.
 
 pub(crate) mod capture;
-pub(crate) mod journal;
-pub(crate) mod lane;
 mod observe;
 pub(crate) mod pool;
 mod registry;
-pub(crate) mod roster;
+pub(crate) mod state;
+pub(crate) mod stream_state;
 pub(crate) mod submission;
+pub(crate) mod trace_log;
 
 use std::any::Any;
 use std::fmt;
@@ -16,12 +16,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use futures::channel::oneshot;
-use lane::{Lane, Settings};
 pub use pool::MemoryStats;
 use pool::Pool;
 pub(crate) use registry::default_device;
 pub use registry::set_default_device;
-use roster::Roster;
+use state::DeviceState;
+use stream_state::{Settings, StreamState};
 
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Priority, QueueOptions, Target};
@@ -44,8 +44,8 @@ enum Handle {
 }
 
 pub(crate) struct Inner {
-    pub(crate) roster: Arc<Roster>,
-    pub(crate) default_lane: Arc<Lane>,
+    pub(crate) state: Arc<DeviceState>,
+    pub(crate) default_stream: Arc<StreamState>,
     pub(crate) memory: Pool,
     pub(crate) pinned: Pool,
 }
@@ -63,19 +63,19 @@ impl Deref for Handle {
 
 impl Inner {
     fn new(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
-        let roster = Roster::new(name, Arc::clone(&backend));
+        let state = DeviceState::new(name, Arc::clone(&backend));
         let options = QueueOptions { priority: Priority::Normal, is_default: true };
         let settings = Settings { name: Some("default".to_owned()), ..Settings::default() };
-        let default_lane =
-            Lane::new(&roster, settings, |progress| backend.queue(options, progress))?;
+        let default_stream =
+            StreamState::new(&state, settings, |progress| backend.queue(options, progress))?;
         let (memory, pinned) = (Pool::device(backend.capacity()), Pool::pinned());
-        Ok(Self { roster, default_lane, memory, pinned })
+        Ok(Self { state, default_stream, memory, pinned })
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.default_lane.drain(());
+        self.default_stream.drain(());
     }
 }
 
@@ -99,7 +99,7 @@ impl Device {
     }
 
     pub(crate) fn backend<B: Backend>(&self) -> Option<&B> {
-        (&*self.0.roster.backend as &dyn Any).downcast_ref()
+        (&*self.0.state.backend as &dyn Any).downcast_ref()
     }
 
     /// Refuses `what`, which is on `other`, unless that is this device.
@@ -118,7 +118,7 @@ impl Device {
     /// [`Error::Unsupported`] if the device takes no code.
     pub fn target(&self) -> Result<Target> {
         let none = || Error::unsupported(format!("compiled code: {self} has no target"));
-        self.0.roster.backend.target().ok_or_else(none)
+        self.0.state.backend.target().ok_or_else(none)
     }
 
     /// The end of the work queued so far on all of this device's streams that the crate knows,
@@ -127,15 +127,15 @@ impl Device {
         if let Err(error) = fork::check() {
             return Completion::ready(Err(error));
         }
-        let end = |lane: &Arc<Lane>| {
-            let end = lane.completed();
-            if lane.queue.is_shared() {
+        let end = |stream: &Arc<StreamState>| {
+            let end = stream.completed();
+            if stream.queue.is_shared() {
                 // That marked a new place, which a dropped stream must stay for.
-                lane.drain(());
+                stream.drain(());
             }
             end
         };
-        Completion::all(self.0.roster.lanes().iter().map(end).collect())
+        Completion::all(self.0.state.streams().iter().map(end).collect())
     }
 
     /// Whether the work queued so far has finished. See [`Completion::query`].
@@ -187,14 +187,14 @@ impl Device {
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn trim(&self) -> Result<()> {
         fork::check()?;
-        let (device, finish) = (self.clone(), self.0.roster.backend.trim());
+        let (device, finish) = (self.clone(), self.0.state.backend.trim());
         let mut pending = self.0.memory.pending_uses();
         pending.extend(self.0.pinned.pending_uses());
-        pending.extend(self.0.roster.lanes().iter().map(|lane| lane.last()));
+        pending.extend(self.0.state.streams().iter().map(|stream| stream.last()));
         let (sender, receiver) = oneshot::channel();
         let release = move || {
             drop((device.0.memory.drain_idle(), device.0.pinned.drain_idle()));
-            let _ = sender.send(device.0.roster.note(finish()));
+            let _ = sender.send(device.0.state.note(finish()));
         };
         Place::after_all(pending, || offload::spawn(release));
         offload::received(receiver).await
@@ -217,7 +217,7 @@ impl Hash for Device {
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0.roster.device)
+        f.pad(&self.0.state.name)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What submissions and waits tell `tracing` and the journal. With neither listening, it costs
+//! What submissions and waits tell `tracing` and the log. With neither listening, it costs
 //! two loads.
 
 use std::collections::VecDeque;
@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tracing::Level;
 
-use super::journal::{self, Entry, Track, WorkEntry};
-use super::lane::Lane;
+use super::stream_state::StreamState;
+use super::trace_log::{self, Entry, Track, WorkEntry};
 use crate::backend::Opaque;
 use crate::completion::Subject;
 
@@ -20,7 +20,7 @@ const BLOCKED: (Duration, u64) = (Duration::from_millis(1), 256);
 /// How many pending submissions of a stream keep their names.
 const NAMED: usize = 1024;
 
-/// What a lane keeps so as to explain itself.
+/// What a stream keeps so as to explain itself.
 #[derive(Default)]
 pub(super) struct Notes {
     /// Places that may not have passed, with their work's name.
@@ -39,15 +39,15 @@ pub(super) struct Observed {
 }
 
 impl Observed {
-    /// Call it with the lane's turn held, just before the work is queued.
+    /// Call it with the stream's turn held, just before the work is queued.
     #[inline]
-    pub(super) fn start(lane: &Lane, name: &str, place: u64) -> Option<Self> {
-        let is_recorded = journal::is_on();
+    pub(super) fn start(stream: &StreamState, name: &str, place: u64) -> Option<Self> {
+        let is_recorded = trace_log::is_on();
         (is_recorded || tracing::enabled!(Level::WARN)).then(|| Self {
             name: name.into(),
             began: Instant::now(),
-            depth: place.saturating_sub(lane.timeline.passed()),
-            start: is_recorded.then(|| lane.queue.timestamp().ok()).flatten(),
+            depth: place.saturating_sub(stream.timeline.passed()),
+            start: is_recorded.then(|| stream.queue.timestamp().ok()).flatten(),
             end: None,
         })
     }
@@ -57,10 +57,10 @@ impl Observed {
         self.start.is_some()
     }
 
-    /// Call it with the lane's turn held, just before the mark.
-    pub(super) fn end(&mut self, lane: &Lane, place: u64) {
-        self.end = self.start.as_ref().and_then(|_| lane.queue.timestamp().ok());
-        let (mut pending, passed) = (lane.notes.pending.lock(), lane.timeline.passed());
+    /// Call it with the stream's turn held, just before the mark.
+    pub(super) fn end(&mut self, stream: &StreamState, place: u64) {
+        self.end = self.start.as_ref().and_then(|_| stream.queue.timestamp().ok());
+        let (mut pending, passed) = (stream.notes.pending.lock(), stream.timeline.passed());
         while pending.front().is_some_and(|&(place, _)| place <= passed) {
             pending.pop_front();
         }
@@ -70,14 +70,14 @@ impl Observed {
     }
 
     /// Call it with the turn released, since a subscriber may do anything.
-    pub(super) fn report(self, lane: &Lane, place: u64) {
+    pub(super) fn report(self, state: &StreamState, place: u64) {
         let Self { name, began, depth, start, end } = self;
-        let (device, stream, work) = (&*lane.roster.device, &*lane.title, &*name);
+        let (device, stream, work) = (&*state.device.name, &*state.title, &*name);
         tracing::trace!(device, stream, work, place, "submitted");
         if depth >= BLOCKED.1
-            && lane.roster.backend.is_polled()
+            && state.device.backend.is_polled()
             && began.elapsed() >= BLOCKED.0
-            && !lane.notes.has_blocked.swap(true, Relaxed)
+            && !state.notes.has_blocked.swap(true, Relaxed)
         {
             let (blocked, cure) = (began.elapsed(), "await `Stream::ready` between batches");
             tracing::warn!(
@@ -90,8 +90,8 @@ impl Observed {
             );
         }
         if let Some((start, end)) = start.zip(end) {
-            let (track, place) = (Track::of(lane), lane.place(place));
-            journal::add(Entry::Work(WorkEntry {
+            let (track, place) = (Track::of(state), state.place(place));
+            trace_log::add(Entry::Work(WorkEntry {
                 track,
                 name,
                 place,
@@ -103,24 +103,27 @@ impl Observed {
     }
 }
 
-/// Names a lane, and the work that it is at.
-pub(super) fn subject(lane: &Lane) -> Subject {
-    let passed = lane.timeline.passed();
-    let pending = lane.notes.pending.lock();
+/// Names a stream, and the work that it is at.
+pub(super) fn subject(stream: &StreamState) -> Subject {
+    let passed = stream.timeline.passed();
+    let pending = stream.notes.pending.lock();
     let work = pending.iter().find(|&&(place, _)| place > passed).map(|(_, name)| name.to_string());
-    Subject { device: lane.roster.device.clone(), stream: lane.title.to_string(), work }
+    Subject { device: stream.device.name.clone(), stream: stream.title.to_string(), work }
 }
 
-pub(super) fn host_waited(lane: impl FnOnce() -> Option<std::sync::Arc<Lane>>, start: Instant) {
-    if journal::is_on()
-        && let Some(lane) = lane()
+pub(super) fn host_waited(
+    stream: impl FnOnce() -> Option<std::sync::Arc<StreamState>>,
+    start: Instant,
+) {
+    if trace_log::is_on()
+        && let Some(stream) = stream()
     {
-        journal::add(Entry::HostWait { track: Track::of(&lane), start, end: Instant::now() });
+        trace_log::add(Entry::HostWait { track: Track::of(&stream), start, end: Instant::now() });
     }
 }
 
 pub(super) fn stream_waited(from: (u64, u64), to: (u64, u64)) {
-    if journal::is_on() {
-        journal::add(Entry::StreamWait { from, to });
+    if trace_log::is_on() {
+        trace_log::add(Entry::StreamWait { from, to });
     }
 }

@@ -9,7 +9,7 @@ use std::collections::btree_map::{BTreeMap, Range};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::lane::Lane;
+use super::stream_state::StreamState;
 use crate::backend::Memory;
 use crate::completion::Place;
 use crate::error::{Error, Result};
@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 /// rather than take more memory.
 const RUN_AHEAD: usize = 3;
 /// How many blocks of a suitable size are considered, from either end: the latest may be the
-/// taker's own, and the oldest are the likeliest to be idle.
+/// first_use's own, and the oldest are the likeliest to be idle.
 const CANDIDATES: usize = 1024;
 /// Spare memory up to this size, or up to the peak in use, is not given back to make room.
 const SLACK: usize = 64 << 20;
@@ -40,7 +40,7 @@ pub struct MemoryStats {
 pub(crate) struct Block {
     pub(crate) memory: Memory,
     pub(crate) size: usize,
-    /// The id of the lane that last took it.
+    /// The id of the stream that last took it.
     pub(crate) home: u64,
     /// Work of earlier owners that may not have passed.
     pub(crate) uses: SmallVec<[Place; 2]>,
@@ -51,9 +51,9 @@ impl Block {
         self.uses.iter().all(Place::has_passed)
     }
 
-    /// Whether `lane` can use it without waiting for another stream.
-    fn suits(&self, lane: &Lane) -> bool {
-        self.uses.iter().all(|place| place.has_passed() || place.is_on(&lane.timeline))
+    /// Whether `stream` can use it without waiting for another stream.
+    fn suits(&self, stream: &StreamState) -> bool {
+        self.uses.iter().all(|place| place.has_passed() || place.is_on(&stream.timeline))
     }
 
     /// Frees it once its uses have passed.
@@ -65,26 +65,26 @@ impl Block {
 
 /// Who touches a block first.
 #[derive(Clone, Copy)]
-pub(crate) enum Taker<'a> {
+pub(crate) enum FirstUse<'a> {
     Host,
-    Stream(&'a Lane),
+    Stream(&'a StreamState),
 }
 
 /// Room that has been made for a new block. It is given back unless `fill` is called.
-pub(crate) struct Vacancy<'a> {
+pub(crate) struct Reservation<'a> {
     pool: &'a Pool,
     pub(crate) size: usize,
-    /// No longer counted. The taker must free them, in stream order before it allocates.
+    /// No longer counted. The first_use must free them, in stream order before it allocates.
     pub(crate) evicted: Vec<Block>,
 }
 
-impl Vacancy<'_> {
+impl Reservation<'_> {
     pub(crate) fn fill(mut self, memory: Memory, home: u64) -> Block {
         Block { memory, size: std::mem::take(&mut self.size), home, uses: SmallVec::new() }
     }
 }
 
-impl Drop for Vacancy<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.pool.state.lock().stats.reserved -= self.size;
         self.evicted.drain(..).for_each(Block::release);
@@ -162,10 +162,10 @@ impl Pool {
     }
 
     /// A spare block of at least `bytes`. One for the host is idle.
-    pub(crate) fn take(&self, bytes: usize, taker: Taker<'_>) -> Option<Block> {
-        let suits = |block: &Block| match taker {
-            Taker::Host => block.is_idle(),
-            Taker::Stream(lane) => block.suits(lane),
+    pub(crate) fn take(&self, bytes: usize, first_use: FirstUse<'_>) -> Option<Block> {
+        let suits = |block: &Block| match first_use {
+            FirstUse::Host => block.is_idle(),
+            FirstUse::Stream(stream) => block.suits(stream),
         };
         let find = |state: &State| {
             let sized = state.sized(bytes);
@@ -188,25 +188,25 @@ impl Pool {
 
         let mut state = self.state.lock();
         let key = find(&state).or_else(|| {
-            let Taker::Stream(lane) = taker else { return None };
+            let FirstUse::Stream(stream) = first_use else { return None };
             let own =
-                state.sized(bytes).take(CANDIDATES).filter(|(_, block)| block.home == lane.id);
+                state.sized(bytes).take(CANDIDATES).filter(|(_, block)| block.home == stream.id);
             own.map(|(key, _)| *key).nth(RUN_AHEAD - 1)
         })?;
         state.remove(key)
     }
 
-    /// Makes room for a new block of at least `bytes`. Spare blocks are evicted only for a `lane`,
+    /// Makes room for a new block of at least `bytes`. Spare blocks are evicted only for a `stream`,
     /// and with `squeeze` all of them are.
-    pub(crate) fn vacate(
+    pub(crate) fn reserve(
         &self,
         bytes: usize,
-        lane: Option<&Lane>,
+        stream: Option<&StreamState>,
         squeeze: bool,
-    ) -> Result<Vacancy<'_>> {
+    ) -> Result<Reservation<'_>> {
         let mut state = self.state.lock();
         let MemoryStats { reserved, limit, peak, .. } = state.stats;
-        let kept = reserved - if lane.is_some() { state.spare_bytes } else { 0 };
+        let kept = reserved - if stream.is_some() { state.spare_bytes } else { 0 };
         let fits = |size: &usize| kept.saturating_add(*size) <= limit;
         let sizes = [state.class(bytes), bytes.max(1)];
         let size = sizes.into_iter().find(fits).ok_or_else(|| over_limit(bytes, kept, limit))?;
@@ -214,9 +214,9 @@ impl Pool {
         let mut evicted = Vec::new();
         let over = |state: &State| squeeze || state.stats.reserved + size > limit;
         let bloated = |state: &State| over(state) || state.spare_bytes > peak.max(SLACK);
-        if let Some(lane) = lane.filter(|_| bloated(&state)) {
+        if let Some(stream) = stream.filter(|_| bloated(&state)) {
             // The largest first, and those that need no wait before those that do.
-            let mut keys: Vec<_> = state.spare.iter().map(|(k, b)| (b.suits(lane), *k)).collect();
+            let mut keys: Vec<_> = state.spare.iter().map(|(k, b)| (b.suits(stream), *k)).collect();
             keys.sort_unstable();
             for (suits, key) in keys.into_iter().rev() {
                 if over(&state) || (suits && bloated(&state)) {
@@ -226,7 +226,7 @@ impl Pool {
             }
         }
         state.stats.reserved += size;
-        Ok(Vacancy { pool: self, size, evicted })
+        Ok(Reservation { pool: self, size, evicted })
     }
 
     /// Something to wait for, if busy spare blocks add up to more than `bytes`.

@@ -138,9 +138,9 @@ impl KernelBuilder {
         let _span = tracing::debug_span!("load", kernel = self.name, %device).entered();
         tracing::debug!("loading");
         let inner = device.inner();
-        let load = |code| inner.roster.note(inner.roster.backend.load(&self.name, code));
-        inner.roster.check()?;
-        let (function, _lease) = match inner.roster.backend.target() {
+        let load = |code| inner.state.note(inner.state.backend.load(&self.name, code));
+        inner.state.check()?;
+        let (function, _lease) = match inner.state.backend.target() {
             None => (load(Code::Named)?, None),
             Some(Target::Host) => (load(Code::Host(self.body()?))?, None),
             Some(target) => {

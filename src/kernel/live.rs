@@ -14,7 +14,7 @@ use crate::error::Result;
 pub(super) type Lease = Arc<Slot>;
 type Slot = Mutex<Option<Function>>;
 
-/// A device's default lane, an entry point and an image.
+/// A device's default state, an entry point and an image.
 type Identity = (u64, String, blake3::Hash);
 
 /// Loads `image`, unless a lease on it is still held. Blocks.
@@ -22,7 +22,7 @@ pub(super) fn load(device: &Device, name: &str, image: &[u8]) -> Result<(Functio
     static LIVE: LazyLock<Mutex<HashMap<Identity, Weak<Slot>>>> = LazyLock::new(Mutex::default);
 
     let inner = device.inner();
-    let identity = (inner.default_lane.id, name.to_owned(), blake3::hash(image));
+    let identity = (inner.default_stream.id, name.to_owned(), blake3::hash(image));
     let mut live = LIVE.lock();
     let lease = live.get(&identity).and_then(Weak::upgrade).unwrap_or_else(|| {
         let lease = Lease::default();
@@ -35,7 +35,7 @@ pub(super) fn load(device: &Device, name: &str, image: &[u8]) -> Result<(Functio
     let function = match &mut *lease.lock() {
         Some(function) => function.clone(),
         vacant => {
-            let function = inner.roster.note(inner.roster.backend.load(name, Code::Cuda(image)))?;
+            let function = inner.state.note(inner.state.backend.load(name, Code::Cuda(image)))?;
             cache::count_load();
             vacant.insert(function).clone()
         }

@@ -76,7 +76,7 @@ impl Kernel {
     /// A kernel of the crate's own for a host target, which checks no arguments. Blocks.
     pub(crate) fn from_body(device: &Device, name: &str, body: &HostBody) -> Result<Self> {
         let inner = device.inner();
-        let function = inner.roster.note(inner.roster.backend.load(name, Code::Host(body)))?;
+        let function = inner.state.note(inner.state.backend.load(name, Code::Host(body)))?;
         Ok(Self(Arc::new(Loaded { device: device.clone(), function, kinds: None, _lease: None })))
     }
 

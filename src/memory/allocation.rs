@@ -9,8 +9,8 @@ use super::Use;
 use super::uses::Uses;
 use crate::backend::{ElementType, Memory, Region, Scalar, Work};
 use crate::completion::{Completion, WaitMode};
-use crate::device::lane::Lane;
-use crate::device::pool::{Block, Pool, Taker};
+use crate::device::pool::{Block, FirstUse, Pool};
+use crate::device::stream_state::StreamState;
 use crate::device::submission::{Reason, Submission};
 use crate::device::{Device, capture};
 use crate::error::{Error, Result};
@@ -69,16 +69,16 @@ impl Allocation {
         if capture::is_active() {
             return capture::suspended(|| Self::zeroed(stream, bytes));
         }
-        let lane = stream.lane();
+        let state = stream.state();
         Self::new(stream.device(), false, bytes, |pool| {
-            match pool.take(bytes, Taker::Stream(lane)) {
-                Some(block) => Ok(Block { home: lane.id, ..block }),
-                None => match grow(pool, lane, bytes, false) {
+            match pool.take(bytes, FirstUse::Stream(state)) {
+                Some(block) => Ok(Block { home: state.id, ..block }),
+                None => match grow(pool, state, bytes, false) {
                     // The system may have less than our limit allows, and our spare blocks are in the way.
                     Err(Error::OutOfMemory { .. })
-                        if bytes <= stream.device().inner().roster.backend.capacity() =>
+                        if bytes <= stream.device().inner().state.backend.capacity() =>
                     {
-                        grow(pool, lane, bytes, true)
+                        grow(pool, state, bytes, true)
                     }
                     grown => grown,
                 },
@@ -97,21 +97,26 @@ impl Allocation {
         Ok(allocation)
     }
 
-    /// Pinned memory with unspecified contents, for `taker` to use first. If the pool has none,
+    /// Pinned memory with unspecified contents, for `first_use` to use first. If the pool has none,
     /// this blocks for up to a millisecond for each MiB.
-    pub(crate) fn pinned_now(device: &Device, bytes: usize, taker: Taker<'_>) -> Result<Arc<Self>> {
-        let home = if let Taker::Stream(lane) = taker { lane.id } else { u64::MAX };
-        Self::new(device, true, bytes, |pool| match pool.take(bytes, taker) {
+    pub(crate) fn pinned_now(
+        device: &Device,
+        bytes: usize,
+        first_use: FirstUse<'_>,
+    ) -> Result<Arc<Self>> {
+        let home = if let FirstUse::Stream(state) = first_use { state.id } else { u64::MAX };
+        Self::new(device, true, bytes, |pool| match pool.take(bytes, first_use) {
             Some(block) => Ok(Block { home, ..block }),
             None => {
-                let vacancy = pool.vacate(bytes, None, false).or_else(|_| {
+                let reservation = pool.reserve(bytes, None, false).or_else(|_| {
                     // Freeing pinned memory stalls the device, but it is that or failing.
                     pool.drain_idle().into_iter().for_each(Block::release);
-                    pool.vacate(bytes, None, false)
+                    pool.reserve(bytes, None, false)
                 })?;
                 let inner = device.inner();
-                let memory = inner.roster.note(inner.roster.backend.alloc_pinned(vacancy.size))?;
-                Ok(vacancy.fill(memory, home))
+                let memory =
+                    inner.state.note(inner.state.backend.alloc_pinned(reservation.size))?;
+                Ok(reservation.fill(memory, home))
             }
         })
     }
@@ -121,12 +126,13 @@ impl Allocation {
     pub(crate) async fn pinned(device: &Device, bytes: usize) -> Result<Arc<Self>> {
         let pool = pool(device, true);
         loop {
-            if let Some(block) = pool.take(bytes, Taker::Host) {
+            if let Some(block) = pool.take(bytes, FirstUse::Host) {
                 // The block is reserved already, and the pinned limit is never lowered.
                 return Self::new(device, true, bytes, |_| Ok(block));
             }
             let device = device.clone();
-            offload::run(move || Self::pinned_now(&device, bytes, Taker::Host).map(drop)).await?;
+            offload::run(move || Self::pinned_now(&device, bytes, FirstUse::Host).map(drop))
+                .await?;
         }
     }
 
@@ -184,14 +190,14 @@ impl Drop for Allocation {
 }
 
 /// Allocates a new block in stream order, behind the frees that make room for it.
-fn grow(pool: &Pool, lane: &Lane, bytes: usize, squeeze: bool) -> Result<Block> {
-    let mut vacancy = pool.vacate(bytes, Some(lane), squeeze)?;
-    let mut submission = lane.begin()?;
-    while let Some(block) = vacancy.evicted.pop() {
+fn grow(pool: &Pool, state: &StreamState, bytes: usize, squeeze: bool) -> Result<Block> {
+    let mut reservation = pool.reserve(bytes, Some(state), squeeze)?;
+    let mut submission = state.begin()?;
+    while let Some(block) = reservation.evicted.pop() {
         free(&mut submission, block);
     }
-    let memory = submission.queue(|queue| queue.alloc(vacancy.size))?;
-    let mut block = vacancy.fill(memory, lane.id);
+    let memory = submission.queue(|queue| queue.alloc(reservation.size))?;
+    let mut block = reservation.fill(memory, state.id);
     block.uses.push(submission.finish());
     Ok(block)
 }

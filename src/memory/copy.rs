@@ -4,14 +4,14 @@ use super::allocation::Allocation;
 use super::{View, ViewMut, recording, runs_on_host};
 use crate::backend::{Scalar, Work};
 use crate::completion::{Completion, Place};
-use crate::device::pool::Taker;
+use crate::device::pool::FirstUse;
 use crate::device::{Device, capture};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
 /// The least size of the pieces in which a copy between devices passes through pinned memory.
-const FERRY_BYTES: usize = 8 << 20;
+const PIECE_BYTES: usize = 8 << 20;
 /// All pieces are queued at once. Each takes up to three entries of a CUDA queue, which blocks at
 /// 1,022.
 const MOST_PIECES: usize = 128;
@@ -36,13 +36,13 @@ pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<
     let direct = [&target.device, &source.device]
         .into_iter()
         .find(|device| reaches(device, target) && reaches(device, source));
-    let Some(device) = direct else { return ferry(to, from) };
+    let Some(device) = direct else { return copy_through_host(to, from) };
     let stream = device.current_stream();
-    hop(&stream, to, from).map(|place| stream.lane().completion(place))
+    direct_copy(&stream, to, from).map(|place| stream.state().completion(place))
 }
 
 /// One copy, between two views of equal length that the stream's device can reach.
-pub(super) fn hop<T: Element>(
+pub(super) fn direct_copy<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
     from: View<'_, T>,
@@ -56,22 +56,22 @@ pub(super) fn hop<T: Element>(
 /// Copies between memories that no one device reaches: down into the source's pinned memory,
 /// across on a CPU stream, and up from the target's. Each hop waits only for hops queued before
 /// it, so the copy cannot deadlock however few hardware queues there are.
-fn ferry<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
+fn copy_through_host<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
     let (down, up) = (from.device().current_stream(), to.device().current_stream());
     let what = "capture a copy between devices";
-    recording::refuse(Some(down.lane()), &[from.read(), to.write()], what)?;
-    capture::refuse(up.lane(), what)?;
+    recording::refuse(Some(down.state()), &[from.read(), to.write()], what)?;
+    capture::refuse(up.state(), what)?;
     let across = match [&up, &down].into_iter().find(|stream| runs_on_host(stream.device())) {
         Some(stream) => stream.clone(),
         None => Stream::new(&Device::open("cpu")?)?,
     };
-    let step = (FERRY_BYTES / size_of::<T>()).max(from.len.div_ceil(MOST_PIECES));
+    let step = (PIECE_BYTES / size_of::<T>()).max(from.len.div_ceil(MOST_PIECES));
     let step = step.min(from.len).max(1);
     // Two blocks a side let the hops overlap. Tracking orders their reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {
         let count = if end.is_host_memory() { 0 } else { from.len.div_ceil(step).min(2) };
-        let (bytes, taker) = (step * size_of::<T>(), Taker::Stream(stream.lane()));
-        (0..count).map(|_| Allocation::pinned_now(stream.device(), bytes, taker)).collect()
+        let (bytes, first_use) = (step * size_of::<T>(), FirstUse::Stream(stream.state()));
+        (0..count).map(|_| Allocation::pinned_now(stream.device(), bytes, first_use)).collect()
     };
     let (lower, upper) = (blocks(&down, from.allocation)?, blocks(&up, to.0.allocation)?);
 
@@ -81,15 +81,15 @@ fn ferry<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion
         let mut source = from.narrow(start..start + len)?;
         let target = ViewMut(to.0.narrow(start..start + len)?);
         if let Some(block) = lower.get(turn % 2) {
-            hop(&down, ViewMut(View::new(block, len)), source)?;
+            direct_copy(&down, ViewMut(View::new(block, len)), source)?;
             source = View::new(block, len);
         }
         done = match upper.get(turn % 2) {
             Some(block) => {
-                hop(&across, ViewMut(View::new(block, len)), source)?;
-                up.lane().completion(hop(&up, target, View::new(block, len))?)
+                direct_copy(&across, ViewMut(View::new(block, len)), source)?;
+                up.state().completion(direct_copy(&up, target, View::new(block, len))?)
             }
-            None => across.lane().completion(hop(&across, target, source)?),
+            None => across.state().completion(direct_copy(&across, target, source)?),
         };
     }
     Ok(done)

@@ -21,5 +21,5 @@ use crate::backend::Target;
 use crate::device::Device;
 
 fn runs_on_host(device: &Device) -> bool {
-    device.inner().roster.backend.target() == Some(Target::Host)
+    device.inner().state.backend.target() == Some(Target::Host)
 }

@@ -10,8 +10,8 @@ use super::uses::Hazard;
 use super::{Readable, Use, View, ViewMut, Writable, recording, staging};
 use crate::completion::{Completion, WaitMode};
 use crate::context::current_device;
-use crate::device::lane::Lane;
-use crate::device::pool::Taker;
+use crate::device::pool::FirstUse;
+use crate::device::stream_state::StreamState;
 use crate::element::{self, Element, byte_len};
 use crate::error::Result;
 use crate::{fork, offload};
@@ -71,7 +71,8 @@ impl<T: Element> PinnedBuffer<T> {
         if bytes <= staging::INLINE {
             return Allocation::pinned(&device, bytes).await.map(zeroed);
         }
-        offload::run(move || Allocation::pinned_now(&device, bytes, Taker::Host).map(zeroed)).await
+        offload::run(move || Allocation::pinned_now(&device, bytes, FirstUse::Host).map(zeroed))
+            .await
     }
 
     /// `allocation` is pinned, has room for `len` elements, and has no other handle.
@@ -132,7 +133,7 @@ impl<'a> HostAccess<'a> {
         let mut hazards = Vec::new();
         allocation.uses.lock().hazards(None, used.access, &mut hazards);
         for Hazard { place, is_source } in hazards {
-            let mode = Lane::of(&place).map_or(WaitMode::Poll, |lane| lane.settings.mode);
+            let mode = StreamState::of(&place).map_or(WaitMode::Poll, |state| state.settings.mode);
             if is_source {
                 Completion::new(place, mode).await?;
             } else {

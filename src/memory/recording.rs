@@ -11,7 +11,7 @@ use super::{Access, Use};
 use crate::backend::{Node, Work};
 use crate::completion::Place;
 use crate::device::capture::{self, Capture};
-use crate::device::lane::Lane;
+use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result};
 
 type AllTouched = BTreeMap<*const Allocation, Touched>;
@@ -67,12 +67,15 @@ struct Touched {
     held: Held,
     /// The nodes that end the last write.
     write: Vec<usize>,
-    /// Those that end each lane's last read since.
+    /// Those that end each stream's last read since.
     reads: BTreeMap<u64, Vec<usize>>,
 }
 
 /// Captures what `f` queues on `root` and its forks.
-pub(crate) fn run(root: &Lane, f: impl FnOnce() -> Result<()>) -> Result<(Vec<Node>, Vec<Held>)> {
+pub(crate) fn run(
+    root: &StreamState,
+    f: impl FnOnce() -> Result<()>,
+) -> Result<(Vec<Node>, Vec<Held>)> {
     struct Forget;
 
     impl Drop for Forget {
@@ -101,26 +104,30 @@ fn hazards(uses: &[Use<'_>]) -> Vec<usize> {
     })
 }
 
-/// Whether work on `lane`, or on the host, with these uses would be part of a capture.
+/// Whether work on `stream`, or on the host, with these uses would be part of a capture.
 #[inline]
-pub(crate) fn claims(lane: Option<&Lane>, uses: &[Use<'_>]) -> bool {
-    capture::is_active() && (lane.is_some_and(capture::includes) || !hazards(uses).is_empty())
+pub(crate) fn claims(stream: Option<&StreamState>, uses: &[Use<'_>]) -> bool {
+    capture::is_active() && (stream.is_some_and(capture::includes) || !hazards(uses).is_empty())
 }
 
 /// Refuses to do `what`, which cannot be recorded, if a capture [`claims`] it.
 #[inline]
-pub(crate) fn refuse(lane: Option<&Lane>, uses: &[Use<'_>], what: &'static str) -> Result<()> {
-    if claims(lane, uses) { Err(Error::Capture { what }) } else { Ok(()) }
+pub(crate) fn refuse(
+    stream: Option<&StreamState>,
+    uses: &[Use<'_>],
+    what: &'static str,
+) -> Result<()> {
+    if claims(stream, uses) { Err(Error::Capture { what }) } else { Ok(()) }
 }
 
 /// Records `works`, which a capture [`claims`], to run one after another.
 #[cold]
 pub(crate) fn record<'a>(
-    lane: &Lane,
+    stream: &StreamState,
     works: impl Iterator<Item = &'a Work<'a>>,
     uses: &[Use<'_>],
 ) -> Result<Place> {
-    let (end, place) = capture::record(lane, hazards(uses), works)?;
+    let (end, place) = capture::record(stream, hazards(uses), works)?;
     TOUCHED.with_borrow_mut(|all| {
         for used in uses {
             // Whoever conflicts with this use learns of it through the end of the user's borrow.
@@ -135,7 +142,7 @@ pub(crate) fn record<'a>(
                 touched.write.clone_from(&end);
                 touched.reads.clear();
             } else {
-                touched.reads.insert(lane.id, end.clone());
+                touched.reads.insert(stream.id, end.clone());
             }
         }
     });

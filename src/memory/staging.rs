@@ -10,12 +10,12 @@ use futures::channel::oneshot;
 use futures::{StreamExt, TryStreamExt};
 
 use super::allocation::Allocation;
-use super::copy::hop;
+use super::copy::direct_copy;
 use super::{Buffer, View, ViewMut, recording};
 use crate::backend::Memory;
 use crate::completion::Place;
 use crate::device::capture;
-use crate::device::pool::Taker;
+use crate::device::pool::FirstUse;
 use crate::element::{self, Element};
 use crate::error::{Error, Result};
 use crate::offload;
@@ -36,25 +36,25 @@ const UNRECORDABLE: &str = "capture a copy to or from ordinary memory";
 
 /// Waits until `stream` has room in its queue and in its staging budget.
 async fn room(stream: &Stream) -> Result<()> {
-    let lane = stream.lane();
-    capture::refuse(lane, UNRECORDABLE)?;
+    let state = stream.state();
+    capture::refuse(state, UNRECORDABLE)?;
     stream.ready().await?;
     loop {
         let oldest = {
-            let mut staged = lane.staged.lock();
-            staged.retain(|&(place, _)| place > lane.timeline.passed());
+            let mut staged = state.staged.lock();
+            staged.retain(|&(place, _)| place > state.timeline.passed());
             let total: usize = staged.iter().map(|&(_, bytes)| bytes).sum();
             staged.first().filter(|_| total >= BUDGET).map(|&(place, _)| place)
         };
         let Some(oldest) = oldest else { return Ok(()) };
-        lane.wait_for_room(oldest).await?;
+        state.wait_for_room(oldest).await?;
     }
 }
 
 fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Place> {
-    recording::refuse(Some(stream.lane()), &[to.write(), from.read()], UNRECORDABLE)?;
-    let place = hop(stream, to, from)?;
-    stream.lane().staged.lock().push((place.number, from.region().byte_len()));
+    recording::refuse(Some(stream.state()), &[to.write(), from.read()], UNRECORDABLE)?;
+    let place = direct_copy(stream, to, from)?;
+    stream.state().staged.lock().push((place.number, from.region().byte_len()));
     Ok(place)
 }
 
@@ -108,7 +108,7 @@ pub(super) async fn upload_vec<T: Element>(
                 let range = start..len.min(start + step);
                 let chunk = &values.0.as_deref().unwrap_or_default()[range.clone()];
                 let block =
-                    Allocation::pinned_now(stream.device(), size_of_val(chunk), Taker::Host)?;
+                    Allocation::pinned_now(stream.device(), size_of_val(chunk), FirstUse::Host)?;
                 send(&stream, ViewMut(View::new(&target, len).narrow(range)?), block, chunk)
             };
             offload::run(job).await
@@ -119,9 +119,9 @@ pub(super) async fn upload_vec<T: Element>(
 
 pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
     let (stream, step) = (from.device().current_stream(), CHUNK / size_of::<T>());
-    let landing = Arc::new(Landing::<T>::new(from.len)?);
+    let download = Arc::new(Download::<T>::new(from.len)?);
     let chunk = |start: usize| {
-        let (landing, stream) = (Arc::clone(&landing), &stream);
+        let (download, stream) = (Arc::clone(&download), &stream);
         async move {
             let len = step.min(from.len - start);
             room(stream).await?;
@@ -133,24 +133,24 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
             let land = move |outcome: Result<()>| {
                 // SAFETY: the copy into the block has passed, and this chunk is landed once.
                 let landed =
-                    outcome.and_then(|()| unsafe { landing.put(start, View::new(&block, len)) });
+                    outcome.and_then(|()| unsafe { download.put(start, View::new(&block, len)) });
                 // Before the answer, so that whoever gets it finds both released.
-                drop((block, landing));
+                drop((block, download));
                 let _ = sender.send(landed);
             };
             match len * size_of::<T>() <= TINY {
                 true => place.then(land),
                 false => place.then(|outcome| offload::spawn(|| land(outcome))),
             }
-            stream.lane().completion(place).await?;
+            stream.state().completion(place).await?;
             offload::received(receiver).await
         }
     };
     // An empty download still takes its turn, and so still reports a fault.
     in_parallel((0..from.len.max(1)).step_by(step).map(chunk)).await?;
-    let landing = Arc::into_inner(landing).expect("each chunk let go before it answered");
+    let download = Arc::into_inner(download).expect("each chunk let go before it answered");
     // SAFETY: every chunk has landed.
-    Ok(unsafe { landing.finish() })
+    Ok(unsafe { download.finish() })
 }
 
 async fn in_parallel(chunks: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {
@@ -169,14 +169,14 @@ impl<T: Send> Drop for DropAside<T> {
 }
 
 /// The vector of a download, which several threads fill.
-struct Landing<T: Element> {
+struct Download<T: Element> {
     /// Empty until all of it has been written.
     values: DropAside<T>,
     address: usize,
     len: usize,
 }
 
-impl<T: Element> Landing<T> {
+impl<T: Element> Download<T> {
     fn new(len: usize) -> Result<Self> {
         let (mut values, requested) = (Vec::<T>::new(), len * size_of::<T>());
         if requested > Memory::physical() || values.try_reserve_exact(len).is_err() {

@@ -81,7 +81,7 @@ impl Stream {
     /// agree as [`Work`] describes, and a launch is sound.
     pub(crate) unsafe fn submit(&self, work: &Work<'_>, uses: &[Use<'_>]) -> Result<Completion> {
         // SAFETY: the caller's promise.
-        unsafe { self.submit_at(work, uses) }.map(|place| self.lane().completion(place))
+        unsafe { self.submit_at(work, uses) }.map(|place| self.state().completion(place))
     }
 
     /// Like [`submit`](Self::submit), and returns the place.
@@ -90,8 +90,8 @@ impl Stream {
     ///
     /// That of [`submit`](Self::submit).
     pub(crate) unsafe fn submit_at(&self, work: &Work<'_>, uses: &[Use<'_>]) -> Result<Place> {
-        if recording::claims(Some(self.lane()), uses) {
-            return recording::record(self.lane(), std::iter::once(work), uses);
+        if recording::claims(Some(self.state()), uses) {
+            return recording::record(self.state(), std::iter::once(work), uses);
         }
         self.ordered(work.name(), uses, |submission| {
             // SAFETY: the caller's promise; `ordered` keeps other streams off the memory, and the
@@ -107,15 +107,15 @@ impl Stream {
         uses: &[Use<'_>],
         queue: impl FnOnce(&mut Submission<'_>) -> Result<()>,
     ) -> Result<Place> {
-        let lane = self.lane();
-        lane.roster.check()?;
-        recording::refuse(Some(lane), uses, "capture another library's work")?;
+        let state = self.state();
+        state.device.check()?;
+        recording::refuse(Some(state), uses, "capture another library's work")?;
         let _turns = uses.iter().any(is_replayed).then(|| take_turns(uses)).transpose()?;
-        let mut submission = lane.begin()?;
+        let mut submission = state.begin()?;
         // Collected first: a wait can block on a full queue, and must not hold a buffer's lock.
         let mut hazards = SmallVec::<[Hazard; 4]>::new();
         for used in uses {
-            used.allocation.uses.lock().hazards(Some(lane), used.access, &mut hazards);
+            used.allocation.uses.lock().hazards(Some(state), used.access, &mut hazards);
         }
         // Sources first, and the latest first, which makes many of the other waits needless.
         hazards.sort_unstable_by_key(|hazard| Reverse((hazard.is_source, hazard.place.number)));

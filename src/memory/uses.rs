@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::completion::Place;
-use crate::device::lane::Lane;
+use crate::device::stream_state::StreamState;
 
 /// What work does with an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,14 +76,14 @@ impl Uses {
         Self { bytes, inherited, write, remains, reads, host }
     }
 
-    /// Lists what a use on `lane`, or on the host, must wait for. The caller has the lane's turn.
+    /// Lists what a use on `stream`, or on the host, must wait for. The caller has the stream's turn.
     pub(super) fn hazards(
         &self,
-        lane: Option<&Lane>,
+        stream: Option<&StreamState>,
         access: Access,
         found: &mut impl Extend<Hazard>,
     ) {
-        let is_ours = |place: &Place| lane.is_some_and(|lane| place.is_on(&lane.timeline));
+        let is_ours = |place: &Place| stream.is_some_and(|stream| place.is_on(&stream.timeline));
         let shares_fate = |place: &Place| is_ours(place) && !place.is_cleared();
         let mut report = |place: &Place, is_source| {
             let is_implied = if is_source { shares_fate(place) } else { is_ours(place) };
@@ -101,7 +101,7 @@ impl Uses {
         }
     }
 
-    /// Notes a use that has waited for its hazards. The caller still has the lane's turn.
+    /// Notes a use that has waited for its hazards. The caller still has the stream's turn.
     pub(crate) fn note(&mut self, place: &Place, access: Access) {
         match access {
             Access::Read => {}

@@ -8,7 +8,7 @@ use futures::future::BoxFuture;
 
 use crate::backend::builtin::sum_target;
 use crate::backend::{Region, Work};
-use crate::device::pool::Taker;
+use crate::device::pool::FirstUse;
 use crate::error::{Error, Result};
 use crate::memory::allocation::Allocation;
 use crate::memory::{PinnedBuffer, Readable, Use, View, recording};
@@ -68,14 +68,14 @@ fn reduce<T: Number, U>(
 ) -> Result<Reduction<U>> {
     let stream = from.device().current_stream();
     recording::refuse(
-        Some(stream.lane()),
+        Some(stream.state()),
         &[from.read()],
         "capture a sum, whose value is awaited",
     )?;
     let (element, len) = sum_target(&from.region());
     let bytes = len * element.size();
     let scratch = Allocation::on_device(&stream, bytes)?;
-    let host = Allocation::pinned_now(stream.device(), bytes, Taker::Stream(stream.lane()))?;
+    let host = Allocation::pinned_now(stream.device(), bytes, FirstUse::Stream(stream.state()))?;
     let [partials, copy]: [Region; 2] = [&scratch, &host].map(|at| at.region(element, 0, len));
 
     let sum = Work::Sum { to: partials, from: from.region() };

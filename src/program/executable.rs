@@ -107,7 +107,7 @@ impl Executable {
         match scheduler {
             Scheduler::Parallel if this.plan.width > 1 => this.fork(&stream, bound),
             // A capture makes a graph of its own.
-            Scheduler::Replay if !capture::includes(stream.lane()) => this.replay(&stream, bound),
+            Scheduler::Replay if !capture::includes(stream.state()) => this.replay(&stream, bound),
             _ => this.queue(|_| &stream, bound),
         }
     }
@@ -185,7 +185,7 @@ impl Loaded {
         }
     }
 
-    /// Queues each stage on its strand's stream. The tracking of buffers adds the waits between
+    /// Queues each stage on its branch's stream. The tracking of buffers adds the waits between
     /// streams, and the pool reuses the temporaries. Returns the last stage's completion.
     fn queue<'a>(
         &self,
@@ -196,7 +196,7 @@ impl Loaded {
         let (mut live, mut last) = (Vec::new(), None);
         live.resize_with(temporaries.len(), || None);
         for stage in stages {
-            let stream = stream_of(stage.strand);
+            let stream = stream_of(stage.branch);
             for &index in &stage.makes {
                 live[index] = Some(Allocation::on_device(stream, temporaries[index].bytes())?);
             }
@@ -211,14 +211,14 @@ impl Loaded {
             stage.drops.iter().for_each(|&index| live[index] = None);
         }
         let (stream, place) = last.expect("a program has an output");
-        Ok(stream.lane().completion(place))
+        Ok(stream.state().completion(place))
     }
 
     fn fork(&self, root: &Stream, bound: Resolved<'_>) -> Result<Completion> {
         let forks = self.common.forks.of(root, self.plan.width - 1)?;
-        let start = root.lane().end()?;
+        let start = root.state().end()?;
         forks.iter().try_for_each(|fork| fork.wait_place(&start))?;
-        let queued = self.queue(|strand| strand.checked_sub(1).map_or(root, |n| &forks[n]), bound);
+        let queued = self.queue(|branch| branch.checked_sub(1).map_or(root, |n| &forks[n]), bound);
         let joined = forks.iter().try_for_each(|fork| root.wait_stream(fork));
         queued.and(joined).map(|()| root.completed())
     }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::device::lane::Lane;
+use crate::device::stream_state::StreamState;
 use crate::error::Result;
 use crate::stream::Stream;
 
@@ -14,14 +14,14 @@ type Streams = SmallVec<[Stream; 3]>;
 
 /// Each calling stream has forks of its own, so that its backlog and its faults reach no other.
 #[derive(Default)]
-pub(super) struct Forks(Mutex<FxHashMap<u64, (Weak<Lane>, Streams)>>);
+pub(super) struct Forks(Mutex<FxHashMap<u64, (Weak<StreamState>, Streams)>>);
 
 impl Forks {
     /// `count` forks of `root`.
     pub(super) fn of(&self, root: &Stream, count: usize) -> Result<Streams> {
-        let lane = root.lane();
+        let state = root.state();
         let known = |(_, forks): &(_, Streams)| forks.iter().take(count).cloned().collect();
-        let mut forks: Streams = self.0.lock().get(&lane.id).map(known).unwrap_or_default();
+        let mut forks: Streams = self.0.lock().get(&state.id).map(known).unwrap_or_default();
         if forks.len() == count {
             return Ok(forks);
         }
@@ -33,12 +33,12 @@ impl Forks {
         let builder = builder.priority(root.priority()).wait_mode(root.wait_mode());
         while forks.len() < count {
             let fork = builder.build()?;
-            let mut known = lane.forks.lock();
+            let mut known = state.forks.lock();
             known.retain(|fork| fork.strong_count() > 0);
-            known.push(Arc::downgrade(fork.lane()));
+            known.push(Arc::downgrade(fork.state()));
             forks.push(fork);
         }
-        let replaced = self.0.lock().insert(lane.id, (Arc::downgrade(lane), forks.clone()));
+        let replaced = self.0.lock().insert(state.id, (Arc::downgrade(state), forks.clone()));
         drop(replaced);
         Ok(forks)
     }

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::fusion;
 use super::ir::{self, Ir, Kind, Literal, Node, Operation, Pass};
-use crate::backend::{ElementType, LaunchConfig, Scalar, strands};
+use crate::backend::{ElementType, LaunchConfig, Scalar, assign_branches};
 
 /// The most streams that one run uses.
 const WIDTH: usize = 4;
@@ -68,8 +68,8 @@ pub(super) struct Stage {
     pub(super) updates: bool,
     /// The earlier stages that it must follow when temporaries are at their offsets.
     pub(super) after: Vec<usize>,
-    /// Its stream in a parallel run. Strand 0 is the caller's.
-    pub(super) strand: usize,
+    /// Its stream in a parallel run. Branch 0 is the caller's.
+    pub(super) branch: usize,
     /// The temporaries that it is the first to use.
     pub(super) makes: Vec<usize>,
     /// The temporaries that it is the last to use.
@@ -98,7 +98,7 @@ pub(super) struct Plan {
     pub(super) temporaries: Vec<Temporary>,
     /// The size of an allocation for all temporaries.
     pub(super) arena_bytes: usize,
-    /// The number of strands.
+    /// The number of branches.
     pub(super) width: usize,
 }
 
@@ -135,12 +135,12 @@ impl Plan {
     }
 
     fn spread(&mut self) {
-        let strands = strands(self.stages.iter().map(|stage| &stage.after[..]), WIDTH);
-        self.width = strands.iter().max().map_or(1, |last| last + 1);
-        self.stages.iter_mut().zip(strands).for_each(|(stage, strand)| stage.strand = strand);
+        let branches = assign_branches(self.stages.iter().map(|stage| &stage.after[..]), WIDTH);
+        self.width = branches.iter().max().map_or(1, |last| last + 1);
+        self.stages.iter_mut().zip(branches).for_each(|(stage, branch)| stage.branch = branch);
     }
 
-    /// Gives each temporary its lifetime and its offset. Room is reused only along a strand, so
+    /// Gives each temporary its lifetime and its offset. Room is reused only along a branch, so
     /// that branches stay independent.
     fn lay_out(&mut self) {
         for (index, Temporary { users, .. }) in self.temporaries.iter().enumerate() {
@@ -152,7 +152,7 @@ impl Plan {
             for &new in &stage.makes {
                 let bytes = self.temporaries[new].bytes();
                 let mut offset = self.arena_bytes;
-                match vacant.entry((stage.strand, bytes)).or_default().pop() {
+                match vacant.entry((stage.branch, bytes)).or_default().pop() {
                     Some(old) => {
                         stage.after.extend(&self.temporaries[old].users);
                         offset = self.temporaries[old].offset;
@@ -165,7 +165,7 @@ impl Plan {
                 self.temporaries[new].offset = offset;
             }
             for &old in &stage.drops {
-                vacant.entry((stage.strand, self.temporaries[old].bytes())).or_default().push(old);
+                vacant.entry((stage.branch, self.temporaries[old].bytes())).or_default().push(old);
             }
             stage.after.sort_unstable();
             stage.after.dedup();
@@ -200,7 +200,7 @@ impl Planner<'_> {
         let (makes, drops) = Default::default();
         let is_call = |code: usize| matches!(self.plan.codes[code], Code::Call(_));
         let updates = matches!(action, Action::Launch(code, _) if is_call(code));
-        self.plan.stages.push(Stage { action, args, updates, after, strand: 0, makes, drops });
+        self.plan.stages.push(Stage { action, args, updates, after, branch: 0, makes, drops });
     }
 
     fn add_launch(&mut self, code: Code, config: LaunchConfig, args: Vec<Pass<Slot>>) {

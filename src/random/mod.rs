@@ -7,8 +7,8 @@ use half::{bf16, f16};
 use rand::rngs::SysRng;
 use rand::{SeedableRng, TryRng};
 
-use crate::backend::cpu::Philox;
-use crate::backend::recipe::per_block;
+use crate::backend::random::per_block;
+use crate::backend::random::philox::Philox;
 use crate::backend::{Distribution, ElementType, Scalar, Work};
 use crate::completion::Completion;
 use crate::element::Element;

@@ -141,7 +141,7 @@ impl Visit {
                 let Some(open) = self.streams.get(&id) else {
                     return breach!("there is no stream {id}");
                 };
-                let _ = open.stream.lane().last().settled(WaitMode::Adaptive).await;
+                let _ = open.stream.state().last().settled(WaitMode::Adaptive).await;
                 self.streams.remove(&id);
             }
             Some(step) => return self.step(id, step).await,
@@ -197,18 +197,18 @@ impl Visit {
             }
             Err(breach) => return Err(breach),
         };
-        slot.send(Pending { place: stream.lane().last(), step });
+        slot.send(Pending { place: stream.state().last(), step });
         Ok(())
     }
 
     /// Keeps the seat until the work has passed, so that reconnecting gets round no limit.
     async fn end(mut self) {
-        let mut ends = vec![self.memory.cleaner.lane().last()];
+        let mut ends = vec![self.memory.cleaner.state().last()];
         for (_, open) in self.streams.drain() {
             // A device that can skip failed work need not run it for nobody.
             let gone = Error::Fault { message: "the client has left".to_owned() };
-            open.stream.lane().timeline.fail(0, gone);
-            ends.push(open.stream.lane().last());
+            open.stream.state().timeline.fail(0, gone);
+            ends.push(open.stream.state().last());
         }
         for end in ends {
             let _ = end.settled(WaitMode::Adaptive).await;

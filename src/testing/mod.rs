@@ -35,7 +35,7 @@ pub struct Gate(Mutex<Option<Hold>>);
 impl Gate {
     /// Holds `stream` at the end of the work queued so far.
     pub fn hold(stream: &Stream) -> Result<Self> {
-        let mut submission = stream.lane().begin()?;
+        let mut submission = stream.state().begin()?;
         submission.name("gate");
         Ok(Self(Mutex::new(Some(submission.finish_held()?))))
     }
@@ -61,7 +61,7 @@ impl fmt::Debug for Gate {
 /// [`Error::Unsupported`] on any other device, where a fault would end the whole process's use
 /// of it.
 pub fn fault(stream: &Stream) -> Result<()> {
-    stream.lane().begin()?.queue(|queue| {
+    stream.state().begin()?.queue(|queue| {
         let queue = (queue as &dyn Any).downcast_ref::<CpuQueue>();
         let queue = queue.ok_or_else(|| Error::unsupported("injected faults; use a CPU stream"))?;
         queue.fault("a fault was injected by `testing::fault`");

@@ -117,26 +117,26 @@ fn a_clear_ends_a_fault_whichever_comes_first() {
 }
 
 #[test]
-fn an_action_runs_once_and_only_after_a_lost_timeline_s_debts() {
+fn an_action_runs_once_and_only_after_a_lost_timeline_s_dependencies() {
     model(|| {
-        let (timeline, runs, repaid) = (
+        let (timeline, runs, resolved) = (
             timeline(Reporting::Pushed),
             Arc::new(AtomicU64::new(0)),
             Arc::new(AtomicBool::new(false)),
         );
-        timeline.borrow(1).unwrap();
-        let (loser, lender, flag) =
-            (Arc::clone(&timeline), Arc::clone(&timeline), Arc::clone(&repaid));
+        timeline.add_dependency(1).unwrap();
+        let (loser, other, flag) =
+            (Arc::clone(&timeline), Arc::clone(&timeline), Arc::clone(&resolved));
         let threads = [
             thread::spawn(move || loser.lose(fault())),
             thread::spawn(move || {
                 flag.store(true, Relaxed);
-                lender.repay(1);
+                other.remove_dependency(1);
             }),
         ];
         let counter = Arc::clone(&runs);
         timeline.after(1, move || {
-            assert!(repaid.load(Relaxed));
+            assert!(resolved.load(Relaxed));
             counter.fetch_add(1, Relaxed);
         });
         threads.into_iter().for_each(|thread| thread.join().unwrap());

@@ -2,7 +2,6 @@
 
 mod arithmetic;
 mod matmul;
-mod philox;
 mod queue;
 mod random;
 mod real;
@@ -12,7 +11,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-pub(crate) use philox::Philox;
 pub(crate) use queue::CpuQueue;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 

@@ -8,15 +8,15 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::Workers;
-use super::philox::{BATCH_BLOCKS, Batch, Philox};
 use super::real::Real;
 use super::work::CHUNK;
 use crate::backend::ElementType;
-use crate::backend::recipe::{Recipe, per_block};
+use crate::backend::random::philox::{BATCH_BLOCKS, Batch, Philox};
+use crate::backend::random::{Sampler, per_block};
 
 const BATCH_WORDS: usize = 4 * BATCH_BLOCKS;
 
-/// Fills `out`, the aligned bytes of elements that `recipe` was made for.
+/// Fills `out`, the aligned bytes of elements that `sampler` was made for.
 pub(super) fn fill(out: &mut [u8], whole: Piece, workers: &Workers) {
     let size = whole.element.size();
     workers.for_chunks(out, CHUNK * size, |at, out| {
@@ -31,7 +31,7 @@ pub(super) struct Piece {
     pub(super) philox: Philox,
     pub(super) position: u64,
     pub(super) element: ElementType,
-    pub(super) recipe: Recipe,
+    pub(super) sampler: Sampler,
 }
 
 /// Aligned so that it can be read as 64-bit words too.
@@ -61,20 +61,20 @@ impl Piece {
     #[inline(always)]
     fn draw(&self, out: &mut [u8], batch: impl Fn(u64, u32, &mut Batch)) {
         let Words(words) = &mut Words([0; BATCH_WORDS]);
-        let (recipe, size) = (&self.recipe, self.element.size());
+        let (sampler, size) = (&self.sampler, self.element.size());
         let mut position = self.position;
         for out in out.chunks_mut(BATCH_BLOCKS * per_block(self.element) * size) {
             batch(position, 0, words);
             let redraw = |attempt, words: &mut Batch| batch(position, attempt, words);
             match self.element {
-                ElementType::F16 => halves::<f16>(out, words, recipe),
-                ElementType::Bf16 => halves::<bf16>(out, words, recipe),
-                ElementType::F32 => floats::<f32>(cast_slice_mut(out), words, recipe),
-                ElementType::F64 => floats::<f64>(cast_slice_mut(out), words, recipe),
-                _ if size == 1 => integers::<u8>(out, words, recipe, redraw),
-                _ if size == 2 => integers::<u16>(cast_slice_mut(out), words, recipe, redraw),
-                _ if size == 4 => integers::<u32>(cast_slice_mut(out), words, recipe, redraw),
-                _ => integers::<u64>(cast_slice_mut(out), words, recipe, redraw),
+                ElementType::F16 => halves::<f16>(out, words, sampler),
+                ElementType::Bf16 => halves::<bf16>(out, words, sampler),
+                ElementType::F32 => floats::<f32>(cast_slice_mut(out), words, sampler),
+                ElementType::F64 => floats::<f64>(cast_slice_mut(out), words, sampler),
+                _ if size == 1 => integers::<u8>(out, words, sampler, redraw),
+                _ if size == 2 => integers::<u16>(cast_slice_mut(out), words, sampler, redraw),
+                _ if size == 4 => integers::<u32>(cast_slice_mut(out), words, sampler, redraw),
+                _ => integers::<u64>(cast_slice_mut(out), words, sampler, redraw),
             }
             position = position.wrapping_add(BATCH_BLOCKS as u64);
         }
@@ -82,27 +82,27 @@ impl Piece {
 }
 
 #[inline(always)]
-fn halves<H: Pod>(out: &mut [u8], words: &Batch, recipe: &Recipe)
+fn halves<H: Pod>(out: &mut [u8], words: &Batch, sampler: &Sampler)
 where
     [H]: HalfFloatSliceExt,
 {
     let (out, mut wide) = (cast_slice_mut::<u8, H>(out), [0.0; BATCH_WORDS]);
-    floats::<f32>(&mut wide, words, recipe);
+    floats::<f32>(&mut wide, words, sampler);
     out.convert_from_f32_slice(&wide[..out.len()]);
 }
 
 #[inline(always)]
-fn floats<R: Real>(out: &mut [R], words: &Batch, recipe: &Recipe) {
+fn floats<R: Real>(out: &mut [R], words: &Batch, sampler: &Sampler) {
     let (words, real) = (cast_slice::<u32, R::Word>(words), R::from_f64);
     let min = |value: R, top: R| if value < top { value } else { top };
-    match *recipe {
-        Recipe::Uniform { offset, span, scale, top } => {
+    match *sampler {
+        Sampler::Uniform { offset, span, scale, top } => {
             let (offset, span, scale, top) = (real(offset), real(span), real(scale), real(top));
             for (out, &word) in out.iter_mut().zip(words) {
                 *out = min((offset + R::unit(word) * span) * scale, top);
             }
         }
-        Recipe::Normal { mean, std, limit } => {
+        Sampler::Normal { mean, std, limit } => {
             let (mean, std, limit) = (real(mean), real(std), real(limit));
             let max = |value: R, floor: R| if value > floor { value } else { floor };
             let shape = |z: R| max(min(mean + z * std, limit), -limit);
@@ -123,7 +123,7 @@ fn floats<R: Real>(out: &mut [R], words: &Batch, recipe: &Recipe) {
                 *last = shape(radii[pairs.len()] * R::direction(angles[pairs.len()])[0]);
             }
         }
-        Recipe::Integers { .. } => unreachable!("the recipe was made for these elements"),
+        Sampler::Integers { .. } => unreachable!("the sampler was made for these elements"),
     }
 }
 
@@ -161,11 +161,11 @@ unsigned! {
 fn integers<T: Unsigned>(
     out: &mut [T],
     words: &mut Batch,
-    recipe: &Recipe,
+    sampler: &Sampler,
     redraw: impl Fn(u32, &mut Batch),
 ) {
-    let Recipe::Integers { low, range, threshold } = *recipe else {
-        unreachable!("the recipe was made for these elements")
+    let Sampler::Integers { low, range, threshold } = *sampler else {
+        unreachable!("the sampler was made for these elements")
     };
     let mut unsettled = false;
     for (out, &word) in out.iter_mut().zip(cast_slice(words)) {
@@ -226,11 +226,11 @@ mod tests {
             integers(i64::MIN, 5),
         ];
         for (element, distribution) in cases.concat() {
-            let recipe = Recipe::new(&distribution, element).unwrap();
+            let sampler = Sampler::new(&distribution, element).unwrap();
             // Across a carry into the counter's second word, and across its end.
             for position in [0, u64::from(u32::MAX) - 6, u64::MAX - 101] {
                 let philox = Philox::new(0x0123_4567_89ab_cdef);
-                let piece = Piece { philox, position, element, recipe };
+                let piece = Piece { philox, position, element, sampler };
                 let (mut fastest, mut portable) = (vec![0u64; 20_001], vec![0u64; 20_001]);
                 let bytes = 20_001 * element.size();
                 piece.fastest(&mut cast_slice_mut(&mut fastest)[..bytes]);

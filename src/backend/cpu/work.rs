@@ -4,8 +4,9 @@ use bytemuck::Pod;
 
 use super::arithmetic::{self, Right};
 use super::random::{self, Piece};
-use super::{Philox, Workers, matmul};
-use crate::backend::recipe::Recipe;
+use super::{Workers, matmul};
+use crate::backend::random::Sampler;
+use crate::backend::random::philox::Philox;
 use crate::backend::{BinaryOp, HostBody, Region, Scalar, Work};
 
 /// Elements in one worker's share of a job.
@@ -40,9 +41,9 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             unsafe { body.call(args) }
         }
         Work::Random { to, seed, position, distribution } => {
-            let recipe = Recipe::new(distribution, to.element).expect("the work was checked");
+            let sampler = Sampler::new(distribution, to.element).expect("the work was checked");
             let (philox, position, element) = (Philox::new(*seed), *position, to.element);
-            random::fill(write(to), Piece { philox, position, element, recipe }, workers);
+            random::fill(write(to), Piece { philox, position, element, sampler }, workers);
         }
         Work::Binary { op, to, left, right } => {
             let operands = (write(to), read(left), Right::Elements(read(right)));

@@ -11,7 +11,7 @@ use super::event::OwnedEvent;
 use super::graph::Graph;
 use super::queue::refuse_capturing;
 use super::{Gpu, work};
-use crate::backend::{Node, Priority, strands};
+use crate::backend::{Node, Priority, assign_branches};
 use crate::error::Result;
 
 /// The most branches that run side by side: the number of hardware queues.
@@ -22,15 +22,15 @@ const CAPTURE_INVALIDATED: u32 = 901;
 
 /// The graph, and the workspaces that it uses. Needs the context entered.
 pub(super) fn graph(gpu: &'static Gpu, nodes: &[Node]) -> Result<Option<(Graph, Vec<Workspace>)>> {
-    let strands = strands(nodes.iter().map(|node| &node.after[..]), WIDTH);
-    let width = strands.iter().max().map_or(1, |last| last + 1);
+    let branches = assign_branches(nodes.iter().map(|node| &node.after[..]), WIDTH);
+    let width = branches.iter().max().map_or(1, |last| last + 1);
     let workspaces: Vec<_> = (0..width).map(|_| Workspace::new(gpu)).collect();
     for _ in 0..ATTEMPTS {
         let mut borrowed = Borrowed { gpu, streams: Vec::new(), workspaces: &workspaces };
         for _ in 0..width {
             borrowed.streams.push(gpu.streams.take(Priority::Normal)?);
         }
-        if let Some(graph) = borrowed.attempt(nodes, &strands)? {
+        if let Some(graph) = borrowed.attempt(nodes, &branches)? {
             drop(borrowed);
             return Ok(Some((graph, workspaces)));
         }
@@ -54,12 +54,12 @@ impl Drop for Borrowed<'_> {
 
 impl Borrowed<'_> {
     /// `None` if another thread has ruined the capture.
-    fn attempt(&mut self, nodes: &[Node], strands: &[usize]) -> Result<Option<Graph>> {
+    fn attempt(&mut self, nodes: &[Node], branches: &[usize]) -> Result<Option<Graph>> {
         let (origin, mut raw) = (self.streams[0].0, null_mut());
         // SAFETY: the stream is live, and ours alone. In this mode no other call is restricted.
         unsafe { cu!(cuStreamBeginCapture_v2(origin, CU_STREAM_CAPTURE_MODE_RELAXED)) }?;
         // SAFETY: the first stream is capturing.
-        let captured = unsafe { self.capture(nodes, strands) };
+        let captured = unsafe { self.capture(nodes, branches) };
         // SAFETY: the pointer is to a local. This ends a capture that has failed, too.
         let ended = unsafe { cu!(cuStreamEndCapture(origin, &mut raw)) };
         let graph = (!raw.is_null()).then(|| Graph { raw, context: self.gpu.context });
@@ -77,16 +77,16 @@ impl Borrowed<'_> {
     /// # Safety
     ///
     /// The first stream is capturing, so that none of the work runs, and the context is entered.
-    unsafe fn capture(&self, nodes: &[Node], strands: &[usize]) -> Result<()> {
-        let record = |strand: usize| {
+    unsafe fn capture(&self, nodes: &[Node], branches: &[usize]) -> Result<()> {
+        let record = |branch: usize| {
             let event = OwnedEvent::new(self.gpu.context, OwnedEvent::UNTIMED)?;
             // SAFETY: pooled streams are never destroyed.
-            unsafe { event.record(self.streams[strand].0) }.map(|()| event)
+            unsafe { event.record(self.streams[branch].0) }.map(|()| event)
         };
         // SAFETY: as above.
-        let wait = |strand: usize, on: &OwnedEvent| unsafe { on.hold_back(self.streams[strand].0) };
+        let wait = |branch: usize, on: &OwnedEvent| unsafe { on.hold_back(self.streams[branch].0) };
         let crossings = |node: usize| {
-            nodes[node].after.iter().filter(move |&&earlier| strands[earlier] != strands[node])
+            nodes[node].after.iter().filter(move |&&earlier| branches[earlier] != branches[node])
         };
         let mut is_awaited = vec![false; nodes.len()];
         (0..nodes.len()).flat_map(crossings).for_each(|&node| is_awaited[node] = true);
@@ -94,12 +94,12 @@ impl Borrowed<'_> {
         let (start, mut forks) = (record(0)?, 1..self.streams.len());
         forks.clone().try_for_each(|fork| wait(fork, &start))?;
         let mut ends = Vec::<Option<OwnedEvent>>::with_capacity(nodes.len());
-        for (index, (node, &strand)) in nodes.iter().zip(strands).enumerate() {
-            crossings(index).flat_map(|&node| &ends[node]).try_for_each(|end| wait(strand, end))?;
-            let (stream, workspace) = (self.streams[strand].0, &self.workspaces[strand]);
+        for (index, (node, &branch)) in nodes.iter().zip(branches).enumerate() {
+            crossings(index).flat_map(|&node| &ends[node]).try_for_each(|end| wait(branch, end))?;
+            let (stream, workspace) = (self.streams[branch].0, &self.workspaces[branch]);
             // SAFETY: the stream has joined the capture, so the work is only recorded.
             unsafe { work::submit(self.gpu, stream, workspace, &node.work) }?;
-            ends.push(is_awaited[index].then(|| record(strand)).transpose()?);
+            ends.push(is_awaited[index].then(|| record(branch)).transpose()?);
         }
         forks.try_for_each(|fork| wait(0, &record(fork)?))
     }

@@ -20,29 +20,32 @@ pub(super) struct Allocator {
     context: Context,
     /// A stream that is never destroyed. Freeing on it cannot stall, as `cuMemFree` does. A GPU
     /// without memory pools has none.
-    janitor: Option<Raw<CUstream>>,
+    free_stream: Option<Raw<CUstream>>,
     /// How many allocations [`free`](Self::free) has handed back that have yet to be dropped.
     leaving: Mutex<usize>,
     left: Condvar,
 }
 
 impl Allocator {
-    pub(super) fn new(context: Context, janitor: Option<Raw<CUstream>>) -> Self {
-        Self { context, janitor, leaving: Mutex::new(0), left: Condvar::new() }
+    pub(super) fn new(context: Context, free_stream: Option<Raw<CUstream>>) -> Self {
+        Self { context, free_stream, leaving: Mutex::new(0), left: Condvar::new() }
     }
 
     /// # Safety
     ///
     /// `address` is an allocation of this context that nothing else frees.
     pub(super) unsafe fn own(&self, address: u64) -> Memory {
-        Memory::new(address, DeviceMemory { address, context: self.context, janitor: self.janitor })
+        Memory::new(
+            address,
+            DeviceMemory { address, context: self.context, free_stream: self.free_stream },
+        )
     }
 
     /// # Safety
     ///
     /// `stream` is live.
     pub(super) unsafe fn alloc(&self, stream: CUstream, bytes: usize) -> Result<Memory> {
-        if self.janitor.is_none() {
+        if self.free_stream.is_none() {
             return self.alloc_now(bytes).or_else(|_| {
                 self.left.wait_while_for(&mut self.leaving.lock(), |count| *count > 0, PATIENCE);
                 self.alloc_now(bytes)
@@ -60,14 +63,14 @@ impl Allocator {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(refusal(bytes))?;
-        Ok(Memory::new(address, DeviceMemory { address, context: self.context, janitor: None }))
+        Ok(Memory::new(address, DeviceMemory { address, context: self.context, free_stream: None }))
     }
 
     /// # Safety
     ///
     /// That of [`Queue::free`](crate::backend::Queue::free), with `stream` live.
     pub(super) unsafe fn free(&'static self, stream: CUstream, memory: Memory) -> Option<Memory> {
-        if self.janitor.is_none() {
+        if self.free_stream.is_none() {
             *self.leaving.lock() += 1;
             return Some(Memory::new(memory.address(), (memory, Leaving(self))));
         }
@@ -81,9 +84,9 @@ impl Allocator {
 
     /// Gives the unused part of the driver's pool back to the system. Blocks.
     pub(super) fn trim(&self, device: CUdevice) -> Result<()> {
-        let Some(janitor) = self.janitor else { return Ok(()) };
+        let Some(free_stream) = self.free_stream else { return Ok(()) };
         // SAFETY: the stream is live. The pool sees frees only once they are waited for.
-        unsafe { cu!(cuStreamSynchronize(janitor.0)) }?;
+        unsafe { cu!(cuStreamSynchronize(free_stream.0)) }?;
         let mut pool = null_mut();
         // SAFETY: the pointer is to a local.
         let found = unsafe { cu!(cuDeviceGetMemPool(&mut pool, device)) };
@@ -106,7 +109,7 @@ impl Drop for Leaving {
 struct DeviceMemory {
     address: CUdeviceptr,
     context: Context,
-    janitor: Option<Raw<CUstream>>,
+    free_stream: Option<Raw<CUstream>>,
 }
 
 /// Gives up `memory` without freeing it, if it is device memory.
@@ -118,9 +121,9 @@ pub(super) fn disown(memory: Memory) {
 
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
-        self.context.clean_up(|| match self.janitor {
+        self.context.clean_up(|| match self.free_stream {
             // SAFETY: the memory is ours, and is dropped only once no work uses it.
-            Some(janitor) => unsafe { cu!(cuMemFreeAsync(self.address, janitor.0)) },
+            Some(free_stream) => unsafe { cu!(cuMemFreeAsync(self.address, free_stream.0)) },
             // SAFETY: as above.
             None => stalling(|| unsafe { cu!(cuMemFree_v2(self.address)) }),
         });

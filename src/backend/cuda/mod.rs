@@ -148,7 +148,7 @@ impl Gpu {
             streams.stock()?;
             Ok((builtins, has_pools.then(|| streams.take(Priority::Normal)).transpose()?))
         };
-        let (builtins, janitor) = stalling().inspect_err(|_: &Error| {
+        let (builtins, free_stream) = stalling().inspect_err(|_: &Error| {
             let _ = (streams.destroy(), unload(std::mem::take(&mut retired.lock())));
         })?;
         OPEN.lock().push(target);
@@ -160,7 +160,7 @@ impl Gpu {
             capacity,
             limits,
             streams,
-            allocator: Allocator::new(context, janitor),
+            allocator: Allocator::new(context, free_stream),
             builtins,
             blas: Blas::default(),
             retired,

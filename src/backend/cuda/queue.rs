@@ -115,7 +115,7 @@ impl CudaQueue {
 
     /// Makes up for refused markers before anything else is queued. Until then their work ends when
     /// the stream idles, which a hold that waits for that very work would prevent for good.
-    fn mend(&self) -> Result<()> {
+    fn record_missing_markers(&self) -> Result<()> {
         if self.is_unmarked.load(Relaxed) {
             let _entered = self.gpu.context.enter()?;
             self.markers.fill_in(&self.record()?);
@@ -144,16 +144,17 @@ pub(crate) unsafe fn refuse_capturing(stream: CUstream) -> Result<()> {
 unsafe impl Queue for CudaQueue {
     fn begin(&self) -> Result<()> {
         if !self.is_shared() {
-            return self.mend();
+            return self.record_missing_markers();
         }
         let _entered = self.gpu.context.enter()?;
         let Origin::PerThread(fork) = &self.origin else {
             // SAFETY: the stream is live.
-            return unsafe { refuse_capturing(self.raw.0) }.and_then(|()| self.mend());
+            return unsafe { refuse_capturing(self.raw.0) }
+                .and_then(|()| self.record_missing_markers());
         };
         // SAFETY: every thread has that stream.
         unsafe { refuse_capturing(PER_THREAD) }?;
-        self.mend()?;
+        self.record_missing_markers()?;
         // SAFETY: every thread has that stream.
         unsafe { fork.record(PER_THREAD) }?;
         // SAFETY: the stream is live.
@@ -193,7 +194,7 @@ unsafe impl Queue for CudaQueue {
 
     fn hold(&self) -> Result<Hold> {
         // A submission may have been split since it began.
-        self.mend()?;
+        self.record_missing_markers()?;
         // SAFETY: the stream is live, and is never the per-thread one.
         Ok(Box::new(unsafe { hold::hold(self.gpu.context, self.raw) }?))
     }

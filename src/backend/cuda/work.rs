@@ -12,7 +12,7 @@ use super::builtins::BLOCK;
 use super::driver::cu;
 use super::module::Entry;
 use crate::backend::builtin::partial_sums;
-use crate::backend::recipe::{Recipe, per_block};
+use crate::backend::random::{Sampler, per_block};
 use crate::backend::{Arg, BinaryOp, ElementType, LaunchConfig, MatMulShape, Region, Scalar, Work};
 use crate::error::{Error, Result};
 
@@ -125,7 +125,7 @@ pub(super) fn lower<R>(
             kernel(entry, *config, &mut args.iter().map(Arg::bytes))
         }
         Work::Random { to, seed, position, distribution } => {
-            let (kind, parameters) = parameters(Recipe::new(distribution, to.element)?);
+            let (kind, parameters) = parameters(Sampler::new(distribution, to.element)?);
             let args = [&[to.address, to.len as u64, *seed, *position][..], &parameters].concat();
             let config = builtins.striding(to.len.div_ceil(per_block(to.element)));
             launch(&format!("{kind}_{}", signless(to.element)), config, &args)
@@ -151,16 +151,16 @@ pub(super) fn lower<R>(
     }
 }
 
-/// The family of kernels that follows `recipe`, and their last parameters.
-fn parameters(recipe: Recipe) -> (&'static str, Vec<u64>) {
-    match recipe {
-        Recipe::Uniform { offset, span, scale, top } => {
+/// The family of kernels that follows `sampler`, and their last parameters.
+fn parameters(sampler: Sampler) -> (&'static str, Vec<u64>) {
+    match sampler {
+        Sampler::Uniform { offset, span, scale, top } => {
             ("uniform", [offset, span, scale, top].map(f64::to_bits).into())
         }
-        Recipe::Normal { mean, std, limit } => {
+        Sampler::Normal { mean, std, limit } => {
             ("normal", [mean, std, limit].map(f64::to_bits).into())
         }
-        Recipe::Integers { low, range, threshold } => ("integers", vec![low, range, threshold]),
+        Sampler::Integers { low, range, threshold } => ("integers", vec![low, range, threshold]),
     }
 }
 

@@ -7,29 +7,29 @@ use std::sync::{Arc, OnceLock, Weak};
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::lane::Lane;
+use super::stream_state::StreamState;
 use crate::backend::Backend;
 use crate::error::{Error, Result, catch_panic};
 use crate::fork;
 
-pub(crate) struct Roster {
-    pub(crate) device: String,
+pub(crate) struct DeviceState {
+    pub(crate) name: String,
     pub(crate) backend: Arc<dyn Backend>,
-    pub(super) lanes: Mutex<Slab<Weak<Lane>>>,
+    pub(super) streams: Mutex<Slab<Weak<StreamState>>>,
     lost: OnceLock<Error>,
     /// The back end has said that no queue will touch memory again.
     has_stopped: AtomicBool,
 }
 
-impl Roster {
-    pub(crate) fn new(device: String, backend: Arc<dyn Backend>) -> Arc<Self> {
+impl DeviceState {
+    pub(crate) fn new(name: String, backend: Arc<dyn Backend>) -> Arc<Self> {
         fork::watch();
-        let (lanes, lost, has_stopped) = Default::default();
-        Arc::new(Self { device, backend, lanes, lost, has_stopped })
+        let (streams, lost, has_stopped) = Default::default();
+        Arc::new(Self { name, backend, streams, lost, has_stopped })
     }
 
-    pub(crate) fn lanes(&self) -> Vec<Arc<Lane>> {
-        self.lanes.lock().iter().filter_map(|(_, lane)| lane.upgrade()).collect()
+    pub(crate) fn streams(&self) -> Vec<Arc<StreamState>> {
+        self.streams.lock().iter().filter_map(|(_, stream)| stream.upgrade()).collect()
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -47,9 +47,9 @@ impl Roster {
                 && !self.has_stopped.swap(true, Relaxed)
             {
                 // A subscriber's panic must not keep the loss from its waiters.
-                let _ = catch_panic(|| tracing::error!(device = self.device, %error, "fault"));
+                let _ = catch_panic(|| tracing::error!(device = self.name, %error, "fault"));
                 let error = self.lost.get().unwrap_or(error);
-                self.lanes().iter().for_each(|lane| lane.timeline.lose(error.clone()));
+                self.streams().iter().for_each(|stream| stream.timeline.lose(error.clone()));
             }
         })
     }

@@ -1,12 +1,14 @@
 //! From a distribution to the constants that turn random words into its values. They are worked
 //! out once, here, so that all devices draw the same numbers. `docs/random.md` has the mapping.
 
+pub(crate) mod philox;
+
 use super::{Distribution, ElementType, Scalar};
 use crate::error::{Error, Result};
 
 /// For types narrower than `f64`, each float is exactly an `f32`, and the arithmetic is in `f32`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Recipe {
+pub(crate) enum Sampler {
     /// `min((offset + unit * span) * scale, top)`.
     Uniform { offset: f64, span: f64, scale: f64, top: f64 },
     /// `mean + z * std`, clamped to `±limit`.
@@ -20,7 +22,7 @@ pub(crate) fn per_block(element: ElementType) -> usize {
     if element.size() == 8 { 2 } else { 4 }
 }
 
-impl Recipe {
+impl Sampler {
     /// Refuses a distribution that `element` cannot be drawn from.
     pub(crate) fn new(distribution: &Distribution, element: ElementType) -> Result<Self> {
         let mistyped = |kind: &str| {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::capture;
 use super::observe::{self, Notes};
-use super::roster::Roster;
+use super::state::DeviceState;
 use super::submission::{Submission, Waits};
 use crate::backend::{Priority, Progress, Queue};
 use crate::completion::{self, Completion, Place, Reporting, Source, Subject, Timeline, WaitMode};
@@ -24,7 +24,7 @@ pub(crate) struct Settings {
     pub(crate) mode: WaitMode,
 }
 
-pub(crate) struct Lane {
+pub(crate) struct StreamState {
     /// Unique in the process.
     pub(crate) id: u64,
     /// The stream's text form.
@@ -32,12 +32,12 @@ pub(crate) struct Lane {
     pub(crate) settings: Settings,
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) queue: Box<dyn Queue>,
-    pub(crate) roster: Arc<Roster>,
+    pub(crate) device: Arc<DeviceState>,
     /// The places and sizes of copies through staging blocks that may not have passed.
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
-    /// The lanes that run parts of this one's work, and whose faults are cleared with its own.
-    pub(crate) forks: Mutex<Vec<Weak<Lane>>>,
-    /// This lane's waits through the host that no polled lane depends on yet: our place, and theirs.
+    /// The streams that run parts of this one's work, and whose faults are cleared with its own.
+    pub(crate) forks: Mutex<Vec<Weak<StreamState>>>,
+    /// This stream's waits through the host that no polled stream depends on yet: our place, and theirs.
     pub(super) unwatched: Mutex<VecDeque<(u64, Place)>>,
     pub(super) notes: Notes,
     slot: usize,
@@ -45,22 +45,22 @@ pub(crate) struct Lane {
     pub(super) submitted: AtomicU64,
     /// The latest place that waits through the host. The device knows nothing of what it waits
     /// for, or of its failure, so until it passes others must wait for this stream through the host.
-    pub(super) bridged: AtomicU64,
+    pub(super) last_host_wait: AtomicU64,
     /// Held for a whole submission, which may block on a full queue.
     pub(super) turn: Mutex<Waits>,
 }
 
 /// Weak, so that a completion or a buffer does not keep a dropped stream out of the pool.
-struct LaneSource(Weak<Lane>);
+struct StreamSource(Weak<StreamState>);
 
-impl Source for LaneSource {
+impl Source for StreamSource {
     fn has_passed(&self, place: u64) -> Result<bool> {
-        let Some(lane) = self.0.upgrade() else { return Ok(false) };
-        lane.roster.note(lane.queue.has_passed(place))
+        let Some(stream) = self.0.upgrade() else { return Ok(false) };
+        stream.device.note(stream.queue.has_passed(place))
     }
 
     fn subject(&self) -> Option<Subject> {
-        self.0.upgrade().map(|lane| observe::subject(&lane))
+        self.0.upgrade().map(|stream| observe::subject(&stream))
     }
 
     fn waited(&self, since: Instant) {
@@ -68,52 +68,52 @@ impl Source for LaneSource {
     }
 
     fn losing(&self, error: &Error) {
-        self.0.upgrade().inspect(|lane| lane.roster.set_lost(error));
+        self.0.upgrade().inspect(|stream| stream.device.set_lost(error));
     }
 }
 
-impl Lane {
+impl StreamState {
     pub(crate) fn new(
-        roster: &Arc<Roster>,
+        device: &Arc<DeviceState>,
         settings: Settings,
         queue: impl FnOnce(Progress) -> Result<Box<dyn Queue>>,
     ) -> Result<Arc<Self>> {
         static IDS: AtomicU64 = AtomicU64::new(0);
 
-        roster.check()?;
+        device.check()?;
         let reporting =
-            if roster.backend.is_polled() { Reporting::Polled } else { Reporting::Pushed };
+            if device.backend.is_polled() { Reporting::Polled } else { Reporting::Pushed };
         let timeline = Timeline::new(reporting, Arc::default());
-        let queue = roster.note(queue(completion::progress(&timeline)))?;
+        let queue = device.note(queue(completion::progress(&timeline)))?;
         let id = IDS.fetch_add(1, Relaxed);
         let name = settings.name.clone().unwrap_or_else(|| id.to_string());
-        let mut lanes = roster.lanes.lock();
-        let lane = Arc::new(Self {
+        let mut streams = device.streams.lock();
+        let stream = Arc::new(Self {
             id,
-            title: format!("{}/{name}", roster.device).into(),
+            title: format!("{}/{name}", device.name).into(),
             settings,
             timeline,
             queue,
-            roster: Arc::clone(roster),
+            device: Arc::clone(device),
             staged: Mutex::default(),
             forks: Mutex::default(),
             unwatched: Mutex::default(),
             notes: Notes::default(),
-            slot: lanes.vacant_key(),
+            slot: streams.vacant_key(),
             submitted: AtomicU64::new(0),
-            bridged: AtomicU64::new(0),
+            last_host_wait: AtomicU64::new(0),
             turn: Mutex::default(),
         });
-        lane.timeline.set_source(LaneSource(Arc::downgrade(&lane)));
-        lanes.insert(Arc::downgrade(&lane));
-        drop(lanes);
-        // Checked after joining the roster, so that a loss cannot slip in between.
-        roster.check().map(|()| lane)
+        stream.timeline.set_source(StreamSource(Arc::downgrade(&stream)));
+        streams.insert(Arc::downgrade(&stream));
+        drop(streams);
+        // Checked after joining the device, so that a loss cannot slip in between.
+        device.check().map(|()| stream)
     }
 
-    /// The lane that `place` is on, unless it has been dropped.
+    /// The stream that `place` is on, unless it has been dropped.
     pub(crate) fn of(place: &Place) -> Option<Arc<Self>> {
-        place.timeline.source::<LaneSource>()?.0.upgrade()
+        place.timeline.source::<StreamSource>()?.0.upgrade()
     }
 
     pub(crate) fn place(&self, number: u64) -> Place {
@@ -127,7 +127,7 @@ impl Lane {
 
     /// The end of all the work queued so far, other code's included.
     pub(crate) fn end(&self) -> Result<Place> {
-        self.roster.check()?;
+        self.device.check()?;
         if let Some(captured) = capture::end(self) {
             return Ok(captured);
         }
@@ -142,11 +142,11 @@ impl Lane {
         self.end().map_or_else(|error| Completion::ready(Err(error)), |end| self.completion(end))
     }
 
-    /// Keeps the lane, and `owner`, until its work has passed.
+    /// Keeps the stream, and `owner`, until its work has passed.
     pub(crate) fn drain(self: &Arc<Self>, owner: impl Send + 'static) {
-        let (last, lane) = (self.last(), Arc::clone(self));
+        let (last, stream) = (self.last(), Arc::clone(self));
         last.try_query();
-        last.after(move || drop((lane, owner)));
+        last.after(move || drop((stream, owner)));
     }
 
     /// Waits for the room that a place takes up. Only a fault that later work would share ends the
@@ -156,7 +156,7 @@ impl Lane {
         match Completion::new(place.clone(), WaitMode::Poll).await {
             Err(_) if place.is_cleared() => {
                 let _ = place.settled(WaitMode::Poll).await;
-                self.roster.check()
+                self.device.check()
             }
             outcome => outcome,
         }
@@ -175,10 +175,10 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for StreamState {
     fn drop(&mut self) {
         if !fork::is_child() {
-            self.roster.lanes.lock().remove(self.slot);
+            self.device.streams.lock().remove(self.slot);
         }
     }
 }

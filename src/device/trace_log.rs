@@ -8,8 +8,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use smol_str::SmolStr;
 
-use super::lane::Lane;
-use super::roster::Roster;
+use super::state::DeviceState;
+use super::stream_state::StreamState;
 use crate::backend::Opaque;
 use crate::completion::Place;
 
@@ -18,12 +18,12 @@ use crate::completion::Place;
 pub(crate) struct Track {
     pub(crate) id: u64,
     pub(crate) title: Arc<str>,
-    pub(crate) roster: Arc<Roster>,
+    pub(crate) device: Arc<DeviceState>,
 }
 
 impl Track {
-    pub(super) fn of(lane: &Lane) -> Self {
-        Self { id: lane.id, title: Arc::clone(&lane.title), roster: Arc::clone(&lane.roster) }
+    pub(super) fn of(stream: &StreamState) -> Self {
+        Self { id: stream.id, title: Arc::clone(&stream.title), device: Arc::clone(&stream.device) }
     }
 }
 
@@ -45,14 +45,14 @@ pub(crate) enum Entry {
         start: Instant,
         end: Instant,
     },
-    /// One stream waited for another. Each end is a lane's id and a place on it.
+    /// One stream waited for another. Each end is a stream's id and a place on it.
     StreamWait {
         from: (u64, u64),
         to: (u64, u64),
     },
 }
 
-pub(crate) struct Journal {
+pub(crate) struct TraceLog {
     pub(crate) started: Instant,
     pub(crate) entries: Vec<Entry>,
     capacity: usize,
@@ -60,25 +60,29 @@ pub(crate) struct Journal {
     pub(crate) overflowed: bool,
 }
 
-static JOURNAL: Mutex<Option<Journal>> = Mutex::new(None);
+static LOG: Mutex<Option<TraceLog>> = Mutex::new(None);
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
-/// Returns `false` if a journal is being kept already.
+/// Returns `false` if a log is being kept already.
 pub(crate) fn start(capacity: usize) -> bool {
-    let mut journal = JOURNAL.lock();
-    if journal.is_some() {
+    let mut log = LOG.lock();
+    if log.is_some() {
         return false;
     }
-    *journal =
-        Some(Journal { started: Instant::now(), entries: Vec::new(), capacity, overflowed: false });
+    *log = Some(TraceLog {
+        started: Instant::now(),
+        entries: Vec::new(),
+        capacity,
+        overflowed: false,
+    });
     IS_ON.store(true, Relaxed);
     true
 }
 
-pub(crate) fn stop() -> Option<Journal> {
-    let mut journal = JOURNAL.lock();
+pub(crate) fn stop() -> Option<TraceLog> {
+    let mut log = LOG.lock();
     IS_ON.store(false, Relaxed);
-    journal.take()
+    log.take()
 }
 
 #[inline]
@@ -87,10 +91,10 @@ pub(super) fn is_on() -> bool {
 }
 
 pub(super) fn add(entry: Entry) {
-    match &mut *JOURNAL.lock() {
-        Some(journal) if journal.entries.len() < journal.capacity => journal.entries.push(entry),
-        Some(journal) => {
-            journal.overflowed = true;
+    match &mut *LOG.lock() {
+        Some(log) if log.entries.len() < log.capacity => log.entries.push(entry),
+        Some(log) => {
+            log.overflowed = true;
             // So that the device stops paying for timestamps that would be thrown away.
             IS_ON.store(false, Relaxed);
         }

@@ -5,10 +5,10 @@ const MULTIPLIERS: [u32; 2] = [0xD251_1F53, 0xCD9E_8D57];
 const KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
 
 /// Blocks that are made in one go: enough to spread the set-up, few enough to stay in cache.
-pub(super) const BATCH_BLOCKS: usize = 64;
+pub(crate) const BATCH_BLOCKS: usize = 64;
 
 /// The words of consecutive blocks.
-pub(super) type Batch = [u32; 4 * BATCH_BLOCKS];
+pub(crate) type Batch = [u32; 4 * BATCH_BLOCKS];
 
 /// The key of each round.
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ impl Philox {
     }
 
     /// The blocks from `position` on.
-    pub(super) fn batch(&self, position: u64, attempt: u32, words: &mut Batch) {
+    pub(crate) fn batch(&self, position: u64, attempt: u32, words: &mut Batch) {
         for (index, block) in words.as_chunks_mut().0.iter_mut().enumerate() {
             *block = self.block(position.wrapping_add(index as u64), attempt);
         }
@@ -53,7 +53,7 @@ impl Philox {
     /// ignores the high halves, so what is left in them is never cleared.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
-    pub(super) fn batch_avx2(&self, position: u64, attempt: u32, words: &mut Batch) {
+    pub(crate) fn batch_avx2(&self, position: u64, attempt: u32, words: &mut Batch) {
         use std::arch::x86_64::*;
 
         /// Vectors of blocks in flight, to hide the multiply's latency. More would spill registers.
