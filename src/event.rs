@@ -10,11 +10,14 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 
 use crate::backend::Opaque;
+use crate::capture;
 use crate::completion::{Completion, Place, WaitMode};
 use crate::context::current_stream;
-use crate::device::{Device, capture};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
+use crate::submit;
+use crate::submit::Submission;
 
 /// A point in a stream's work, which is itself a future.
 ///
@@ -108,17 +111,18 @@ impl Event {
         device.check_same(stream.device(), "the stream that records the event")?;
 
         let (state, mode) = (stream.state(), mode.unwrap_or(stream.wait_mode()));
-        let needs_callback =
-            mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::includes(state);
+        let needs_callback = mode == WaitMode::Callback
+            && stream.wait_mode() != mode
+            && !capture::claims(Some(state), &[]);
         let record = if *timing || needs_callback {
-            let mut submission = state.begin()?;
+            let mut submission = Submission::begin(state)?;
             let time = timing.then(|| submission.queue(|queue| queue.timestamp())).transpose()?;
             if needs_callback {
                 submission.ring();
             }
             Record { place: submission.finish(), mode, time }
         } else {
-            Record { place: state.end()?, mode, time: None }
+            Record { place: submit::end(state)?, mode, time: None }
         };
         let replaced = latest.lock().replace(record);
         drop(replaced);

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::backend::{Node, Opaque};
+use crate::capture::{self, MemoryUse};
 use crate::completion::Completion;
 use crate::device::Device;
+use crate::device::allocation::Use;
 use crate::error::Result;
-use crate::memory::Use;
-use crate::memory::recording::{self, Held};
 use crate::stream::Stream;
+use crate::submit::Submission;
 
 /// Recorded work that can be launched any number of times. See [`Stream::capture`].
 ///
@@ -37,7 +38,7 @@ pub struct Graph(Arc<Captured>);
 
 struct Captured {
     replay: Replay,
-    held: Vec<Held>,
+    memory: Vec<MemoryUse>,
     device: Device,
 }
 
@@ -61,9 +62,9 @@ impl Stream {
     /// outside, host functions, gates, timed events, `keep_alive`, `clear_fault`, foreign calls,
     /// copies of ordinary memory or between devices, and a second capture.
     pub fn capture(&self, f: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (nodes, held) = recording::run(self.state(), || self.in_scope(f))?;
+        let (nodes, memory) = capture::run(self.state(), || self.in_scope(f))?;
         let (replay, device) = (Replay::new(self.device(), nodes)?, self.device().clone());
-        Ok(Graph(Arc::new(Captured { replay, held, device })))
+        Ok(Graph(Arc::new(Captured { replay, memory, device })))
     }
 }
 
@@ -91,9 +92,9 @@ impl Graph {
     /// [`Error::Invalid`](crate::Error::Invalid), with nothing queued, if it would race with the
     /// host's `read` or `write` of a [`PinnedBuffer`](crate::PinnedBuffer).
     pub fn launch(&self) -> Result<Completion> {
-        let uses: SmallVec<[_; 16]> = self.0.held.iter().map(Held::as_use).collect();
-        // SAFETY: the work was sound when it was recorded, and `held` is all of its memory, for
-        // which submissions have taken turns since.
+        let uses: SmallVec<[_; 16]> = self.0.memory.iter().map(MemoryUse::as_use).collect();
+        // SAFETY: the work was sound when it was recorded, and `uses` cover all of its memory.
+        // Since then, every submission that uses that memory has locked it.
         unsafe { self.0.replay.launch(&self.device().current_stream(), &uses) }
     }
 }
@@ -125,11 +126,11 @@ impl Replay {
     /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for.
     pub(crate) unsafe fn launch(&self, stream: &Stream, uses: &[Use<'_>]) -> Result<Completion> {
         let (state, mut works) = (stream.state(), self.nodes.iter().map(|node| &node.work));
-        if recording::claims(Some(state), uses) {
-            return recording::record(state, works, uses).map(|place| state.completion(place));
+        if capture::claims(Some(state), uses) {
+            return capture::record(state, works, uses).map(|place| state.completion(place));
         }
-        let place = stream.ordered("graph", uses, |submission| match &self.native {
-            // SAFETY: the caller's promise; `ordered` keeps other streams off the memory.
+        let place = Submission::run(state, "graph", uses, |submission| match &self.native {
+            // SAFETY: the caller's promise; `run` keeps other streams off the memory.
             Some(native) => submission.queue(|queue| unsafe { queue.replay(native) }),
             // SAFETY: as above.
             None => works.try_for_each(|work| submission.queue(|q| unsafe { q.submit(work) })),

@@ -34,6 +34,7 @@
 //! `remote` adds a device on another machine, and its server.
 
 pub mod backend;
+mod capture;
 mod completion;
 mod context;
 pub mod cuda;
@@ -54,6 +55,7 @@ mod random;
 pub mod remote;
 mod stream;
 mod stream_pool;
+mod submit;
 pub mod testing;
 pub mod trace;
 

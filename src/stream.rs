@@ -4,13 +4,14 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
-use crate::backend::{HostFn, Priority, QueueOptions};
+use crate::backend::{HostFn, Priority, QueueOptions, Work};
 use crate::completion::{Completion, Place, WaitMode};
+use crate::device::Device;
+use crate::device::allocation::Use;
 use crate::device::stream_state::{Settings, StreamState};
-use crate::device::submission::Reason;
-use crate::device::{Device, capture};
 use crate::error::{Error, Result, catch_panic};
-use crate::offload;
+use crate::submit::{self, Reason, Submission};
+use crate::{capture, fork, offload};
 
 /// CUDA blocks a stream's 1,022nd pending entry, and a submission can take two.
 const READY_BELOW: u64 = 256;
@@ -36,7 +37,7 @@ pub struct Stream(Handle);
 
 #[derive(Clone)]
 enum Handle {
-    /// The device owns its default state, which so cannot own the device.
+    /// The device owns its default stream's state, so that state cannot own the device.
     Default(Device),
     Created(Arc<Created>),
 }
@@ -59,6 +60,38 @@ impl Device {
     pub fn default_stream(&self) -> Stream {
         Stream(Handle::Default(self.clone()))
     }
+
+    /// The end of the work queued so far on all of this device's streams that the crate knows,
+    /// dropped ones included.
+    pub fn completed(&self) -> Completion {
+        if let Err(error) = fork::check() {
+            return Completion::ready(Err(error));
+        }
+        let end = |stream: &Arc<StreamState>| {
+            let end = completed(stream);
+            if stream.queue.is_shared() {
+                // `completed` marked a new place, and a dropped stream must outlive it.
+                stream.drain(());
+            }
+            end
+        };
+        Completion::all(StreamState::all(&self.inner().state).iter().map(end).collect())
+    }
+
+    /// Whether the work queued so far has finished. See [`Completion::query`].
+    pub fn query(&self) -> Result<bool> {
+        self.completed().query()
+    }
+
+    /// Blocks until the work queued so far has finished. See [`Completion::synchronize`].
+    pub fn synchronize(&self) -> Result<()> {
+        self.completed().synchronize()
+    }
+}
+
+fn completed(stream: &StreamState) -> Completion {
+    submit::end(stream)
+        .map_or_else(|error| Completion::ready(Err(error)), |end| stream.completion(end))
 }
 
 impl Stream {
@@ -83,6 +116,18 @@ impl Stream {
         }
     }
 
+    /// Queues `work`, or records it if it belongs to this thread's capture.
+    ///
+    /// # Safety
+    ///
+    /// That of [`submit::submit`].
+    #[inline]
+    pub(crate) unsafe fn submit(&self, work: &Work<'_>, uses: &[Use<'_>]) -> Result<Completion> {
+        // SAFETY: the caller's promise.
+        unsafe { submit::submit(self.state(), work, uses) }
+            .map(|place| self.state().completion(place))
+    }
+
     /// The stream's device.
     pub fn device(&self) -> &Device {
         match &self.0 {
@@ -103,7 +148,7 @@ impl Stream {
 
     /// The end of the work queued before this call, and of none queued after it.
     pub fn completed(&self) -> Completion {
-        self.state().completed()
+        completed(self.state())
     }
 
     /// Whether the work queued so far has finished. See [`Completion::query`].
@@ -121,12 +166,13 @@ impl Stream {
     ///
     /// If that work fails, this stream faults too.
     pub fn wait_stream(&self, other: &Stream) -> Result<()> {
-        self.wait_place(&other.state().end()?)
+        self.wait_place(&submit::end(other.state())?)
     }
 
     pub(crate) fn wait_place(&self, place: &Place) -> Result<()> {
         let state = self.state();
-        capture::wait(state, place).unwrap_or_else(|| state.begin()?.wait(place, Reason::Wait))
+        capture::wait(state, place)
+            .unwrap_or_else(|| Submission::begin(state)?.wait(place, Reason::Wait))
     }
 
     /// Lets the work that is queued from now on run, even if earlier work has failed or is yet to.
@@ -154,7 +200,7 @@ impl Stream {
     ///
     /// [`Error::DeviceLost`], or a fault that the stream's back end cannot recover from.
     pub fn clear_fault(&self) -> Result<()> {
-        self.state().clear_fault()
+        submit::clear_fault(self.state())
     }
 
     /// Waits until the queue has room for a few hundred more submissions.
@@ -198,7 +244,7 @@ impl Stream {
         });
 
         let state = self.state();
-        let mut submission = state.begin()?;
+        let mut submission = Submission::begin(state)?;
         submission.name("host function");
         if let Some(function) = submission.queue(|queue| Ok(queue.run_on_host(function)))? {
             let (before, hold) = match submission.hold_behind() {
@@ -228,7 +274,8 @@ impl Stream {
     /// If the end of the work cannot be marked. `value` then outlives the crate's own submissions.
     pub fn keep_alive(&self, value: impl Send + 'static) -> Result<()> {
         let state = self.state();
-        let end = capture::refuse(state, "capture `keep_alive`").and_then(|()| state.end());
+        let end = capture::refuse(Some(state), &[], "capture `keep_alive`")
+            .and_then(|()| submit::end(state));
         let place = end.clone().unwrap_or_else(|_| state.last());
         place.after(|| offload::DESTRUCTORS.spawn(|| drop(value)));
         end.map(drop)

@@ -9,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::completion::Place;
 use crate::error::{Error, Result};
 use crate::stream::{Stream, StreamBuilder};
+use crate::submit;
 use crate::{fork, offload};
 
 const MOST_STREAMS: usize = 4096;
@@ -114,7 +115,7 @@ impl Drop for StreamLease {
         }
         // Other code's work needs a new marker, and a submission can block.
         offload::spawn(|| {
-            give_back(stream.state().end().unwrap_or_else(|_| stream.state().last()), stream)
+            give_back(submit::end(stream.state()).unwrap_or_else(|_| stream.state().last()), stream)
         });
     }
 }

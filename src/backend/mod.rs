@@ -171,6 +171,13 @@ pub unsafe trait Queue: Any + Send + Sync {
         Ok(false)
     }
 
+    /// Calls `submission` once, on this thread. A back end whose calls need a thread-local setting,
+    /// such as a current context, can make that setting here once for all of a submission's calls.
+    /// The other methods are also called outside this one.
+    fn enter(&self, submission: &mut dyn FnMut()) {
+        submission();
+    }
+
     /// Starts a submission, or refuses it.
     fn begin(&self) -> Result<()> {
         Ok(())

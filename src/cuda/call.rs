@@ -9,10 +9,13 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDro
 use super::gpu;
 use super::stream::share;
 use crate::backend::Region;
+use crate::capture;
 use crate::completion::Completion;
+use crate::device::allocation::Use;
 use crate::error::{Error, Result, catch_panic};
-use crate::memory::{Readable, Use, Writable};
+use crate::memory::{Readable, Writable};
 use crate::stream::Stream;
+use crate::submit::Submission;
 
 /// Queues a call of cuBLAS, cuDNN, NCCL or the like, ordered against the other uses of our
 /// buffers as a launch is.
@@ -110,14 +113,16 @@ impl<'a> ForeignCall<'a> {
     ) -> Result<Completion> {
         let context = gpu(self.stream.device())?.context;
         let mut outcome = Ok(());
-        let place = self.stream.ordered("foreign call", &self.uses, |_| {
-            let _entered = context.enter()?;
+        let state = self.stream.state();
+        capture::refuse(Some(state), &self.uses, "capture another library's work")?;
+        let place = Submission::run(state, "foreign call", &self.uses, |_| {
+            let _entered = context.enter_for_others()?;
             let called = catch_panic(|| call(self.cudarc).map_err(|error| format!("{error:?}")));
             outcome = called.and_then(|result| result);
             Ok(())
         })?;
         outcome.map_err(|message| Error::Foreign { message })?;
-        Ok(self.stream.state().completion(place))
+        Ok(state.completion(place))
     }
 }
 

@@ -15,6 +15,7 @@ use crate::completion::Completion;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
+use crate::submit::Submission;
 
 /// An event that one process records and another awaits. It keeps no time.
 ///
@@ -79,7 +80,7 @@ impl SharedEvent {
 
     fn queue(&self, stream: &Stream, call: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         self.device.check_same(stream.device(), "the stream")?;
-        stream.state().begin()?.queue(|queue| {
+        Submission::begin(stream.state())?.queue(|queue| {
             let queue = (queue as &dyn Any).downcast_ref::<CudaQueue>();
             let _entered = gpu(&self.device)?.context.enter()?;
             call(queue.ok_or_else(|| Error::unsupported("shared events"))?.raw())

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use super::{adopt_stream, gpu};
+use crate::capture;
 use crate::completion::{Place, Reporting, Timeline};
+use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::Block;
+use crate::device::uses::Access;
 use crate::element::Element;
 use crate::error::{Error, Result};
-use crate::memory::allocation::Allocation;
-use crate::memory::{Access, Buffer, Use, Writable};
+use crate::memory::{Buffer, Writable};
+use crate::submit::Submission;
 
 /// Runs calls of cudarc's that would otherwise take, and act on, an error that it has stored for
 /// somebody else.
@@ -40,7 +43,7 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
         }
         let gpu = gpu(stream.device())?;
         let _entered = gpu.context.enter()?;
-        let mut submission = stream.state().begin()?;
+        let mut submission = Submission::begin(stream.state())?;
         let mut forked = Ok(());
         let allocation = Allocation::adopt(stream.device(), size, || {
             let slice = slice.take().expect("this runs once");
@@ -49,7 +52,7 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
             forked = submission.queue(|queue| queue.begin());
             // SAFETY: the slice has given it up.
             let memory = unsafe { gpu.own(address) };
-            Block { memory, size, home: u64::MAX, uses: smallvec::smallvec![submission.split()] }
+            Block { memory, size, home: u64::MAX, uses: smallvec::smallvec![submission.split(false)] }
         })?;
         if let Err(error) = forked {
             // The slice is gone, so the error goes to the buffer's first user.
@@ -81,7 +84,8 @@ pub fn into_slice<T: Element>(
         }
         let adopted = adopt_stream(stream)?;
         adopted.device().check_same(&used.allocation.device, "the buffer")?;
-        adopted.ordered("hand-over", &[used], |_| Ok(()))?;
+        capture::refuse(Some(adopted.state()), &[used], "capture another library's work")?;
+        Submission::run(adopted.state(), "hand-over", &[used], |_| Ok(()))?;
         let gpu = gpu(adopted.device())?;
         Ok((gpu, gpu.context.enter()?))
     };

@@ -1,13 +1,15 @@
 //! Devices, and what each keeps: its streams and its memory.
 
-pub(crate) mod capture;
-mod observe;
+pub(crate) mod allocation;
+pub(crate) mod observe;
 pub(crate) mod pool;
-mod registry;
+pub(crate) mod registry;
 pub(crate) mod state;
 pub(crate) mod stream_state;
-pub(crate) mod submission;
+#[cfg(test)]
+mod tests;
 pub(crate) mod trace_log;
+pub(crate) mod uses;
 
 use std::any::Any;
 use std::fmt;
@@ -23,9 +25,8 @@ pub use registry::set_default_device;
 use state::DeviceState;
 use stream_state::{Settings, StreamState};
 
-use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Priority, QueueOptions, Target};
-use crate::completion::{Completion, Place};
+use crate::completion::Place;
 use crate::error::{Error, Result};
 use crate::{fork, offload};
 
@@ -46,8 +47,8 @@ enum Handle {
 pub(crate) struct Inner {
     pub(crate) state: Arc<DeviceState>,
     pub(crate) default_stream: Arc<StreamState>,
-    pub(crate) memory: Pool,
-    pub(crate) pinned: Pool,
+    memory: Pool,
+    pinned: Pool,
 }
 
 impl Deref for Handle {
@@ -98,6 +99,14 @@ impl Device {
         &self.0
     }
 
+    pub(crate) fn pool(&self, is_pinned: bool) -> &Pool {
+        if is_pinned { &self.0.pinned } else { &self.0.memory }
+    }
+
+    pub(crate) fn runs_on_host(&self) -> bool {
+        self.0.state.backend.target() == Some(Target::Host)
+    }
+
     pub(crate) fn backend<B: Backend>(&self) -> Option<&B> {
         (&*self.0.state.backend as &dyn Any).downcast_ref()
     }
@@ -121,33 +130,6 @@ impl Device {
         self.0.state.backend.target().ok_or_else(none)
     }
 
-    /// The end of the work queued so far on all of this device's streams that the crate knows,
-    /// dropped ones included.
-    pub fn completed(&self) -> Completion {
-        if let Err(error) = fork::check() {
-            return Completion::ready(Err(error));
-        }
-        let end = |stream: &Arc<StreamState>| {
-            let end = stream.completed();
-            if stream.queue.is_shared() {
-                // That marked a new place, which a dropped stream must stay for.
-                stream.drain(());
-            }
-            end
-        };
-        Completion::all(self.0.state.streams().iter().map(end).collect())
-    }
-
-    /// Whether the work queued so far has finished. See [`Completion::query`].
-    pub fn query(&self) -> Result<bool> {
-        self.completed().query()
-    }
-
-    /// Blocks until the work queued so far has finished. See [`Completion::synchronize`].
-    pub fn synchronize(&self) -> Result<()> {
-        self.completed().synchronize()
-    }
-
     /// How much of the device's own memory is in use.
     pub fn memory_stats(&self) -> MemoryStats {
         self.0.memory.stats()
@@ -164,18 +146,6 @@ impl Device {
         self.0.memory.set_limit(bytes);
     }
 
-    /// Sets how many threads share a CPU device's built-in work: fills, copies and
-    /// [`ops`](crate::ops). It starts as one for each core. Results do not depend on it.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Invalid`] unless `count` is within `1..=1024`, and [`Error::Unsupported`] on any
-    /// other device.
-    pub fn set_workers(&self, count: usize) -> Result<()> {
-        let other = || Error::unsupported(format!("a worker count: {self} is not a CPU device"));
-        self.backend::<Cpu>().ok_or_else(other)?.workers.set(count)
-    }
-
     /// Gives dropped buffers, pinned memory and dropped kernels back to the system, once the work
     /// queued so far has ended.
     ///
@@ -190,7 +160,7 @@ impl Device {
         let (device, finish) = (self.clone(), self.0.state.backend.trim());
         let mut pending = self.0.memory.pending_uses();
         pending.extend(self.0.pinned.pending_uses());
-        pending.extend(self.0.state.streams().iter().map(|stream| stream.last()));
+        pending.extend(StreamState::all(&self.0.state).iter().map(|stream| stream.last()));
         let (sender, receiver) = oneshot::channel();
         let release = move || {
             drop((device.0.memory.drain_idle(), device.0.pinned.drain_idle()));

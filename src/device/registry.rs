@@ -142,6 +142,18 @@ impl Device {
         Ok(())
     }
 
+    /// Sets how many threads share a CPU device's built-in work: fills, copies and
+    /// [`ops`](crate::ops). It starts as one for each core. Results do not depend on it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless `count` is within `1..=1024`, and [`Error::Unsupported`] on any
+    /// other device.
+    pub fn set_workers(&self, count: usize) -> Result<()> {
+        let other = || Error::unsupported(format!("a worker count: {self} is not a CPU device"));
+        self.backend::<Cpu>().ok_or_else(other)?.workers.set(count)
+    }
+
     /// The names of all device types, built-in and registered, in alphabetical order.
     pub fn types() -> Vec<String> {
         TYPES.lock().keys().cloned().collect()

@@ -1,21 +1,22 @@
-//! The streams of one device, which are lost together.
+//! What a device's streams share: its back end, and whether it is lost.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::stream_state::StreamState;
 use crate::backend::Backend;
+use crate::completion::Timeline;
 use crate::error::{Error, Result, catch_panic};
 use crate::fork;
 
 pub(crate) struct DeviceState {
     pub(crate) name: String,
     pub(crate) backend: Arc<dyn Backend>,
-    pub(super) streams: Mutex<Slab<Weak<StreamState>>>,
+    /// The timelines of the device's live streams.
+    pub(super) timelines: Mutex<Slab<Arc<Timeline>>>,
     lost: OnceLock<Error>,
     /// The back end has said that no queue will touch memory again.
     has_stopped: AtomicBool,
@@ -24,12 +25,12 @@ pub(crate) struct DeviceState {
 impl DeviceState {
     pub(crate) fn new(name: String, backend: Arc<dyn Backend>) -> Arc<Self> {
         fork::watch();
-        let (streams, lost, has_stopped) = Default::default();
-        Arc::new(Self { name, backend, streams, lost, has_stopped })
+        let (timelines, lost, has_stopped) = Default::default();
+        Arc::new(Self { name, backend, timelines, lost, has_stopped })
     }
 
-    pub(crate) fn streams(&self) -> Vec<Arc<StreamState>> {
-        self.streams.lock().iter().filter_map(|(_, stream)| stream.upgrade()).collect()
+    pub(crate) fn timelines(&self) -> Vec<Arc<Timeline>> {
+        self.timelines.lock().iter().map(|(_, timeline)| Arc::clone(timeline)).collect()
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -49,7 +50,7 @@ impl DeviceState {
                 // A subscriber's panic must not keep the loss from its waiters.
                 let _ = catch_panic(|| tracing::error!(device = self.name, %error, "fault"));
                 let error = self.lost.get().unwrap_or(error);
-                self.streams().iter().for_each(|stream| stream.timeline.lose(error.clone()));
+                self.timelines().iter().for_each(|timeline| timeline.lose(error.clone()));
             }
         })
     }

@@ -1,21 +1,25 @@
-//! A queue joined to its timeline: the one path by which work reaches a device.
+//! The state of one stream: its queue, its timeline, and what submissions share.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
+use smol_str::SmolStr;
 
-use super::capture;
-use super::observe::{self, Notes};
 use super::state::DeviceState;
-use super::submission::{Submission, Waits};
+use super::trace_log::{self, Entry, Track};
 use crate::backend::{Priority, Progress, Queue};
 use crate::completion::{self, Completion, Place, Reporting, Source, Subject, Timeline, WaitMode};
 use crate::error::{Error, Result};
 use crate::fork;
+
+/// The latest places whose faults a stream has inherited, as stream ids and place numbers, the
+/// latest first. A stream does not wait for these again.
+pub(crate) type RecentWaits = SmallVec<[(u64, u64); 8]>;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
@@ -37,17 +41,21 @@ pub(crate) struct StreamState {
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
     /// The streams that run parts of this one's work, and whose faults are cleared with its own.
     pub(crate) forks: Mutex<Vec<Weak<StreamState>>>,
-    /// This stream's waits through the host that no polled stream depends on yet: our place, and theirs.
-    pub(super) unwatched: Mutex<VecDeque<(u64, Place)>>,
-    pub(super) notes: Notes,
+    /// Waits on the host that are not watched yet: this stream's place, and the awaited one.
+    unwatched: Mutex<VecDeque<(u64, Place)>>,
+    /// The names of the work at places that may not have passed, for logs.
+    pub(super) names: Mutex<VecDeque<(u64, SmolStr)>>,
+    /// Whether the warning about a full queue has been logged.
+    pub(super) has_blocked: AtomicBool,
+    /// The key of `timeline` among the device's timelines.
     slot: usize,
-    /// The latest place. It rises under `turn`, once that place is marked.
-    pub(super) submitted: AtomicU64,
-    /// The latest place that waits through the host. The device knows nothing of what it waits
-    /// for, or of its failure, so until it passes others must wait for this stream through the host.
-    pub(super) last_host_wait: AtomicU64,
+    /// The latest marked place. It rises only under `submit_lock`.
+    pub(crate) submitted: AtomicU64,
+    /// The latest place that waits on the host. The device cannot see such a wait fail, so until
+    /// that place passes, other streams must wait for this one on the host too.
+    pub(crate) last_host_wait: AtomicU64,
     /// Held for a whole submission, which may block on a full queue.
-    pub(super) turn: Mutex<Waits>,
+    pub(crate) submit_lock: Mutex<RecentWaits>,
 }
 
 /// Weak, so that a completion or a buffer does not keep a dropped stream out of the pool.
@@ -60,11 +68,19 @@ impl Source for StreamSource {
     }
 
     fn subject(&self) -> Option<Subject> {
-        self.0.upgrade().map(|stream| observe::subject(&stream))
+        let stream = self.0.upgrade()?;
+        let (passed, names) = (stream.timeline.passed(), stream.names.lock());
+        let work =
+            names.iter().find(|&&(place, _)| place > passed).map(|(_, name)| name.to_string());
+        Some(Subject { device: stream.device.name.clone(), stream: stream.title.to_string(), work })
     }
 
-    fn waited(&self, since: Instant) {
-        observe::host_waited(|| self.0.upgrade(), since);
+    fn waited(&self, start: Instant) {
+        if trace_log::is_on()
+            && let Some(stream) = self.0.upgrade()
+        {
+            trace_log::add(Entry::HostWait { track: stream.track(), start, end: Instant::now() });
+        }
     }
 
     fn losing(&self, error: &Error) {
@@ -87,7 +103,7 @@ impl StreamState {
         let queue = device.note(queue(completion::progress(&timeline)))?;
         let id = IDS.fetch_add(1, Relaxed);
         let name = settings.name.clone().unwrap_or_else(|| id.to_string());
-        let mut streams = device.streams.lock();
+        let mut timelines = device.timelines.lock();
         let stream = Arc::new(Self {
             id,
             title: format!("{}/{name}", device.name).into(),
@@ -98,48 +114,45 @@ impl StreamState {
             staged: Mutex::default(),
             forks: Mutex::default(),
             unwatched: Mutex::default(),
-            notes: Notes::default(),
-            slot: streams.vacant_key(),
+            names: Mutex::default(),
+            has_blocked: AtomicBool::new(false),
+            slot: timelines.vacant_key(),
             submitted: AtomicU64::new(0),
             last_host_wait: AtomicU64::new(0),
-            turn: Mutex::default(),
+            submit_lock: Mutex::default(),
         });
         stream.timeline.set_source(StreamSource(Arc::downgrade(&stream)));
-        streams.insert(Arc::downgrade(&stream));
-        drop(streams);
-        // Checked after joining the device, so that a loss cannot slip in between.
+        timelines.insert(Arc::clone(&stream.timeline));
+        drop(timelines);
+        // Checked again now that the device knows the timeline, so that no loss is missed.
         device.check().map(|()| stream)
     }
 
-    /// The stream that `place` is on, unless it has been dropped.
-    pub(crate) fn of(place: &Place) -> Option<Arc<Self>> {
-        place.timeline.source::<StreamSource>()?.0.upgrade()
+    /// The stream that `timeline` belongs to, unless the stream has been dropped.
+    pub(crate) fn of(timeline: &Timeline) -> Option<Arc<Self>> {
+        timeline.source::<StreamSource>()?.0.upgrade()
+    }
+
+    /// The device's streams, including dropped ones whose work has not passed.
+    pub(crate) fn all(device: &DeviceState) -> Vec<Arc<Self>> {
+        device.timelines().iter().filter_map(|timeline| Self::of(timeline)).collect()
+    }
+
+    pub(super) fn track(&self) -> Track {
+        Track { id: self.id, title: Arc::clone(&self.title), device: Arc::clone(&self.device) }
     }
 
     pub(crate) fn place(&self, number: u64) -> Place {
         Place { timeline: Arc::clone(&self.timeline), number }
     }
 
-    /// The latest of our own submissions.
+    /// The latest of the crate's own submissions.
     pub(crate) fn last(&self) -> Place {
         self.place(self.submitted.load(Acquire))
     }
 
-    /// The end of all the work queued so far, other code's included.
-    pub(crate) fn end(&self) -> Result<Place> {
-        self.device.check()?;
-        if let Some(captured) = capture::end(self) {
-            return Ok(captured);
-        }
-        if self.queue.is_shared() { Ok(self.begin()?.finish()) } else { Ok(self.last()) }
-    }
-
     pub(crate) fn completion(&self, place: Place) -> Completion {
         Completion::new(place, self.settings.mode)
-    }
-
-    pub(crate) fn completed(&self) -> Completion {
-        self.end().map_or_else(|error| Completion::ready(Err(error)), |end| self.completion(end))
     }
 
     /// Keeps the stream, and `owner`, until its work has passed.
@@ -149,8 +162,7 @@ impl StreamState {
         last.after(move || drop((stream, owner)));
     }
 
-    /// Waits for the room that a place takes up. Only a fault that later work would share ends the
-    /// wait early.
+    /// Waits until a place has left the queue. A fault ends the wait early, unless it has been cleared.
     pub(crate) async fn wait_for_room(&self, number: u64) -> Result<()> {
         let place = self.place(number);
         match Completion::new(place.clone(), WaitMode::Poll).await {
@@ -162,23 +174,35 @@ impl StreamState {
         }
     }
 
-    pub(crate) fn begin(&self) -> Result<Submission<'_>> {
-        Submission::begin(self)
-    }
-
-    pub(crate) fn clear_fault(&self) -> Result<()> {
-        // Finds out about a loss that nobody has seen yet.
-        self.last().query();
-        self.begin()?.clear_fault()?;
-        let forks = self.forks.lock().clone();
-        forks.iter().filter_map(Weak::upgrade).try_for_each(|fork| fork.begin()?.clear_fault())
+    /// Call this before holding the queue at place `number` until `dependency` has passed.
+    ///
+    /// A query of a polled device may wait for that hold. So the dependency, and all that it waits
+    /// for on the host, are reported by callbacks. Other devices put that off until it is needed.
+    pub(crate) fn watch_dependency(&self, number: u64, dependency: &Place) {
+        if !self.device.backend.is_polled() {
+            let mut unwatched = self.unwatched.lock();
+            let passed = unwatched.partition_point(|(at, _)| *at <= self.timeline.passed());
+            unwatched.drain(..passed);
+            return unwatched.push_back((number, dependency.clone()));
+        }
+        let mut places = vec![dependency.clone()];
+        while let Some(place) = places.pop() {
+            let Some(stream) = Self::of(&place.timeline).filter(|_| !place.has_passed()) else {
+                continue;
+            };
+            stream.queue.watch(place.number);
+            let mut unwatched = stream.unwatched.lock();
+            let count = unwatched.partition_point(|(at, _)| *at <= place.number);
+            // The earliest is popped first, so that one callback stream serves them all.
+            places.extend(unwatched.drain(..count).rev().map(|(_, awaited)| awaited));
+        }
     }
 }
 
 impl Drop for StreamState {
     fn drop(&mut self) {
         if !fork::is_child() {
-            self.device.streams.lock().remove(self.slot);
+            self.device.timelines.lock().remove(self.slot);
         }
     }
 }

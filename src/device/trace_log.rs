@@ -9,7 +9,6 @@ use parking_lot::Mutex;
 use smol_str::SmolStr;
 
 use super::state::DeviceState;
-use super::stream_state::StreamState;
 use crate::backend::Opaque;
 use crate::completion::Place;
 
@@ -19,12 +18,6 @@ pub(crate) struct Track {
     pub(crate) id: u64,
     pub(crate) title: Arc<str>,
     pub(crate) device: Arc<DeviceState>,
-}
-
-impl Track {
-    pub(super) fn of(stream: &StreamState) -> Self {
-        Self { id: stream.id, title: Arc::clone(&stream.title), device: Arc::clone(&stream.device) }
-    }
 }
 
 pub(crate) struct WorkEntry {

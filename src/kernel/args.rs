@@ -4,8 +4,9 @@ use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
 use crate::backend::{Arg, Scalar};
+use crate::device::allocation::Use;
 use crate::element::Element;
-use crate::memory::{Buffer, PinnedBuffer, Readable, Use, View, ViewMut, Writable};
+use crate::memory::{Buffer, PinnedBuffer, Readable, View, ViewMut, Writable};
 
 pub(crate) mod sealed {
     use super::{Arg, SmallVec, Use};

@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::allocation::Allocation;
 use super::{Readable, View, ViewMut, Writable, copy, staging};
 use crate::context::current_stream;
+use crate::device::allocation::Allocation;
 use crate::element::{Element, byte_len};
 use crate::error::Result;
 use crate::stream::Stream;
@@ -112,7 +112,7 @@ impl<T: Element> Buffer<T> {
         let stream = current_stream()?;
         stream.ready().await?;
         let mut buffer = Self::stale(&stream, values.len())?;
-        staging::upload_vec(&stream, &mut buffer, values).await?;
+        staging::upload_vec(&stream, buffer.as_view_mut(), values).await?;
         Ok(buffer)
     }
 }

@@ -1,14 +1,16 @@
 //! Fills and copies of memory that the crate owns.
 
-use super::allocation::Allocation;
-use super::{View, ViewMut, recording, runs_on_host};
+use super::{View, ViewMut};
 use crate::backend::{Scalar, Work};
+use crate::capture;
 use crate::completion::{Completion, Place};
+use crate::device::Device;
+use crate::device::allocation::Allocation;
 use crate::device::pool::FirstUse;
-use crate::device::{Device, capture};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
+use crate::submit::submit;
 
 /// The least size of the pieces in which a copy between devices passes through pinned memory.
 const PIECE_BYTES: usize = 8 << 20;
@@ -31,7 +33,7 @@ pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<
     Error::check_len("the source of the copy", to.0.len, from.len)?;
     let (target, source) = (to.0.allocation, from.allocation);
     let reaches = |device: &Device, memory: &Allocation| {
-        memory.device == *device || (runs_on_host(device) && memory.is_host_memory())
+        memory.device == *device || (device.runs_on_host() && memory.is_host_memory())
     };
     let direct = [&target.device, &source.device]
         .into_iter()
@@ -50,24 +52,24 @@ pub(super) fn direct_copy<T: Element>(
     assert_eq!(to.0.len, from.len);
     let work = Work::Copy { to: to.region(), from: from.region() };
     // SAFETY: the operands agree, and the target is borrowed mutably.
-    unsafe { stream.submit_at(&work, &[to.write(), from.read()]) }
+    unsafe { submit(stream.state(), &work, &[to.write(), from.read()]) }
 }
 
 /// Copies between memories that no one device reaches: down into the source's pinned memory,
-/// across on a CPU stream, and up from the target's. Each hop waits only for hops queued before
+/// across on a CPU stream, and up from the target's. Each copy waits only for copies queued before
 /// it, so the copy cannot deadlock however few hardware queues there are.
 fn copy_through_host<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
     let (down, up) = (from.device().current_stream(), to.device().current_stream());
     let what = "capture a copy between devices";
-    recording::refuse(Some(down.state()), &[from.read(), to.write()], what)?;
-    capture::refuse(up.state(), what)?;
-    let across = match [&up, &down].into_iter().find(|stream| runs_on_host(stream.device())) {
+    capture::refuse(Some(down.state()), &[from.read(), to.write()], what)?;
+    capture::refuse(Some(up.state()), &[], what)?;
+    let across = match [&up, &down].into_iter().find(|stream| stream.device().runs_on_host()) {
         Some(stream) => stream.clone(),
         None => Stream::new(&Device::open("cpu")?)?,
     };
     let step = (PIECE_BYTES / size_of::<T>()).max(from.len.div_ceil(MOST_PIECES));
     let step = step.min(from.len).max(1);
-    // Two blocks a side let the hops overlap. Tracking orders their reuse.
+    // Two blocks a side let the copies overlap. Tracking orders their reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {
         let count = if end.is_host_memory() { 0 } else { from.len.div_ceil(step).min(2) };
         let (bytes, first_use) = (step * size_of::<T>(), FirstUse::Stream(stream.state()));
@@ -76,15 +78,15 @@ fn copy_through_host<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Resul
     let (lower, upper) = (blocks(&down, from.allocation)?, blocks(&up, to.0.allocation)?);
 
     let mut done = Completion::ready(Ok(()));
-    for (turn, start) in (0..from.len).step_by(step).enumerate() {
+    for (piece, start) in (0..from.len).step_by(step).enumerate() {
         let len = step.min(from.len - start);
         let mut source = from.narrow(start..start + len)?;
         let target = ViewMut(to.0.narrow(start..start + len)?);
-        if let Some(block) = lower.get(turn % 2) {
+        if let Some(block) = lower.get(piece % 2) {
             direct_copy(&down, ViewMut(View::new(block, len)), source)?;
             source = View::new(block, len);
         }
-        done = match upper.get(turn % 2) {
+        done = match upper.get(piece % 2) {
             Some(block) => {
                 direct_copy(&across, ViewMut(View::new(block, len)), source)?;
                 up.state().completion(direct_copy(&up, target, View::new(block, len))?)

@@ -5,13 +5,14 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::allocation::Allocation;
-use super::uses::Hazard;
-use super::{Readable, Use, View, ViewMut, Writable, recording, staging};
+use super::{Readable, View, ViewMut, Writable, staging};
+use crate::capture;
 use crate::completion::{Completion, WaitMode};
 use crate::context::current_device;
+use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::FirstUse;
 use crate::device::stream_state::StreamState;
+use crate::device::uses::Hazard;
 use crate::element::{self, Element, byte_len};
 use crate::error::Result;
 use crate::{fork, offload};
@@ -122,18 +123,19 @@ impl<'a> HostAccess<'a> {
     async fn acquire(used: Use<'a>) -> Result<Self> {
         let (allocation, writes) = (used.allocation, used.writes());
         fork::check()?;
-        recording::refuse(None, &[used], "wait for captured work, which has not run")?;
+        capture::refuse(None, &[used], "wait for captured work, which has not run")?;
         // Counted before the wait, so that a stream of replays cannot starve it.
         *allocation.uses.lock().host.count(writes) += 1;
         let access = Self(used);
         // A replay that did not see the count has yet to note its use.
-        while allocation.turn.try_lock().is_none() {
+        while allocation.submit_lock.try_lock().is_none() {
             tokio::task::yield_now().await;
         }
         let mut hazards = Vec::new();
         allocation.uses.lock().hazards(None, used.access, &mut hazards);
         for Hazard { place, is_source } in hazards {
-            let mode = StreamState::of(&place).map_or(WaitMode::Poll, |state| state.settings.mode);
+            let mode = StreamState::of(&place.timeline)
+                .map_or(WaitMode::Poll, |state| state.settings.mode);
             if is_source {
                 Completion::new(place, mode).await?;
             } else {

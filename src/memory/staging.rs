@@ -9,12 +9,12 @@ use std::sync::Arc;
 use futures::channel::oneshot;
 use futures::{StreamExt, TryStreamExt};
 
-use super::allocation::Allocation;
 use super::copy::direct_copy;
-use super::{Buffer, View, ViewMut, recording};
+use super::{View, ViewMut};
 use crate::backend::Memory;
+use crate::capture;
 use crate::completion::Place;
-use crate::device::capture;
+use crate::device::allocation::Allocation;
 use crate::device::pool::FirstUse;
 use crate::element::{self, Element};
 use crate::error::{Error, Result};
@@ -37,7 +37,7 @@ const UNRECORDABLE: &str = "capture a copy to or from ordinary memory";
 /// Waits until `stream` has room in its queue and in its staging budget.
 async fn room(stream: &Stream) -> Result<()> {
     let state = stream.state();
-    capture::refuse(state, UNRECORDABLE)?;
+    capture::refuse(Some(state), &[], UNRECORDABLE)?;
     stream.ready().await?;
     loop {
         let oldest = {
@@ -52,7 +52,7 @@ async fn room(stream: &Stream) -> Result<()> {
 }
 
 fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Place> {
-    recording::refuse(Some(stream.state()), &[to.write(), from.read()], UNRECORDABLE)?;
+    capture::refuse(Some(stream.state()), &[to.write(), from.read()], UNRECORDABLE)?;
     let place = direct_copy(stream, to, from)?;
     stream.state().staged.lock().push((place.number, from.region().byte_len()));
     Ok(place)
@@ -89,16 +89,17 @@ pub(super) async fn upload_slice<T: Element>(
     Ok(())
 }
 
+/// `to` is the whole of a new buffer, which the caller drops if this is cancelled.
 pub(super) async fn upload_vec<T: Element>(
     stream: &Stream,
-    to: &mut Buffer<T>,
+    to: ViewMut<'_, T>,
     values: Vec<T>,
 ) -> Result<()> {
     if size_of_val(&*values) <= INLINE {
-        return upload_slice(stream, to.view_mut(..)?, &values).await;
+        return upload_slice(stream, to, &values).await;
     }
     let (len, step) = (values.len(), CHUNK / size_of::<T>());
-    let (values, target) = (Arc::new(DropAside(Some(values))), &to.allocation);
+    let (values, target) = (Arc::new(DropAside(Some(values))), to.0.allocation);
     let chunk = |start: usize| {
         let (values, target, stream) = (Arc::clone(&values), Arc::clone(target), stream.clone());
         async move {
@@ -146,7 +147,7 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
             offload::received(receiver).await
         }
     };
-    // An empty download still takes its turn, and so still reports a fault.
+    // An empty download is submitted too, so that it reports a fault.
     in_parallel((0..from.len.max(1)).step_by(step).map(chunk)).await?;
     let download = Arc::into_inner(download).expect("each chunk let go before it answered");
     // SAFETY: every chunk has landed.

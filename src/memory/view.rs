@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
-use super::allocation::Allocation;
-use super::{Access, Use};
 use crate::backend::Region;
+use crate::device::allocation::{Allocation, Use};
+use crate::device::uses::Access;
 use crate::element::Element;
 use crate::error::{Error, Result};
 

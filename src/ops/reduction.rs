@@ -8,10 +8,11 @@ use futures::future::BoxFuture;
 
 use crate::backend::builtin::sum_target;
 use crate::backend::{Region, Work};
+use crate::capture;
+use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::FirstUse;
 use crate::error::{Error, Result};
-use crate::memory::allocation::Allocation;
-use crate::memory::{PinnedBuffer, Readable, Use, View, recording};
+use crate::memory::{PinnedBuffer, Readable, View};
 use crate::number::{Number, Total};
 
 /// The value of a [`sum`] or [`mean`], as a future.
@@ -67,11 +68,7 @@ fn reduce<T: Number, U>(
     finish: impl FnOnce(T::Sum) -> U + Send + 'static,
 ) -> Result<Reduction<U>> {
     let stream = from.device().current_stream();
-    recording::refuse(
-        Some(stream.state()),
-        &[from.read()],
-        "capture a sum, whose value is awaited",
-    )?;
+    capture::refuse(Some(stream.state()), &[from.read()], "capture a sum, whose value is awaited")?;
     let (element, len) = sum_target(&from.region());
     let bytes = len * element.size();
     let scratch = Allocation::on_device(&stream, bytes)?;

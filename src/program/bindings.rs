@@ -5,9 +5,10 @@ use std::fmt;
 use super::ir::{Ir, Port, Role};
 use crate::backend::{Region, Scalar};
 use crate::device::Device;
+use crate::device::allocation::Use;
 use crate::element::Element;
 use crate::error::{Error, Result};
-use crate::memory::{Readable, Use, Writable};
+use crate::memory::{Readable, Writable};
 
 /// The buffers and parameters of a run, by name and in any order. It can serve several runs.
 ///

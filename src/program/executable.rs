@@ -15,14 +15,15 @@ use super::ir::Pass;
 use super::plan::{Action, Plan, Slot, Stage, Temporary};
 use super::replays::Replays;
 use crate::backend::{Arg, ElementType, Node, Region, Scalar, Work};
+use crate::capture;
 use crate::completion::Completion;
-use crate::device::{Device, capture};
+use crate::device::Device;
+use crate::device::allocation::{Allocation, Use};
 use crate::error::Result;
 use crate::graph::Replay;
 use crate::kernel::Kernel;
-use crate::memory::Use;
-use crate::memory::allocation::Allocation;
 use crate::stream::Stream;
+use crate::submit;
 
 /// How a run's launches reach the device. All give the same results, bit for bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -107,7 +108,9 @@ impl Executable {
         match scheduler {
             Scheduler::Parallel if this.plan.width > 1 => this.fork(&stream, bound),
             // A capture makes a graph of its own.
-            Scheduler::Replay if !capture::includes(stream.state()) => this.replay(&stream, bound),
+            Scheduler::Replay if !capture::claims(Some(stream.state()), &[]) => {
+                this.replay(&stream, bound)
+            }
             _ => this.queue(|_| &stream, bound),
         }
     }
@@ -205,7 +208,8 @@ impl Loaded {
             self.bind(stage, bound, temporary, (&mut args, &mut uses));
             // SAFETY: the bindings fit the plan, whose launches were checked, and outputs are
             // borrowed mutably. Whoever added a user's kernel vouched for it.
-            let place = unsafe { stream.submit_at(&self.work(stage, &args), &uses) }?;
+            let place =
+                unsafe { crate::submit::submit(stream.state(), &self.work(stage, &args), &uses) }?;
             last = Some((stream, place));
             drop(uses);
             stage.drops.iter().for_each(|&index| live[index] = None);
@@ -216,7 +220,7 @@ impl Loaded {
 
     fn fork(&self, root: &Stream, bound: Resolved<'_>) -> Result<Completion> {
         let forks = self.common.forks.of(root, self.plan.width - 1)?;
-        let start = root.state().end()?;
+        let start = submit::end(root.state())?;
         forks.iter().try_for_each(|fork| fork.wait_place(&start))?;
         let queued = self.queue(|branch| branch.checked_sub(1).map_or(root, |n| &forks[n]), bound);
         let joined = forks.iter().try_for_each(|fork| root.wait_stream(fork));

@@ -8,9 +8,8 @@ use super::visit::{Refusal, breach};
 use crate::backend::remote::wire::{self, MIN_CHARGE};
 use crate::backend::{ElementType, Region, Scalar, Work};
 use crate::completion::Place;
+use crate::device::allocation::{Allocation, Use};
 use crate::error::Result;
-use crate::memory::Use;
-use crate::memory::allocation::Allocation;
 use crate::stream::Stream;
 
 struct Entry {

@@ -10,9 +10,9 @@ use tonic::Status;
 use crate::backend::ElementType;
 use crate::backend::remote::wire::{Outcome, Reply, Report};
 use crate::completion::{Place, WaitMode};
+use crate::device::allocation::Allocation;
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::memory::allocation::Allocation;
 
 /// An interval is an `f32`, which keeps a fraction of a microsecond for this many milliseconds.
 const ANCHOR_MS: f32 = 1000.0;

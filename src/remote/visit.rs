@@ -18,10 +18,9 @@ use crate::backend::remote::wire::{self, Action, Batch, CHUNK, Command, Reply, W
 use crate::backend::remote::work::element_code;
 use crate::backend::{ElementType, Priority, Work};
 use crate::completion::WaitMode;
+use crate::device::allocation::{Allocation, Use};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::memory::Use;
-use crate::memory::allocation::Allocation;
 use crate::offload;
 use crate::stream::Stream;
 

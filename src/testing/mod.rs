@@ -12,6 +12,7 @@ use crate::backend::Hold;
 use crate::backend::cpu::CpuQueue;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
+use crate::submit::Submission;
 
 /// Holds back a stream's later work, on any device, until it is opened or dropped.
 ///
@@ -35,7 +36,7 @@ pub struct Gate(Mutex<Option<Hold>>);
 impl Gate {
     /// Holds `stream` at the end of the work queued so far.
     pub fn hold(stream: &Stream) -> Result<Self> {
-        let mut submission = stream.state().begin()?;
+        let mut submission = Submission::begin(stream.state())?;
         submission.name("gate");
         Ok(Self(Mutex::new(Some(submission.finish_held()?))))
     }
@@ -61,7 +62,7 @@ impl fmt::Debug for Gate {
 /// [`Error::Unsupported`] on any other device, where a fault would end the whole process's use
 /// of it.
 pub fn fault(stream: &Stream) -> Result<()> {
-    stream.state().begin()?.queue(|queue| {
+    Submission::begin(stream.state())?.queue(|queue| {
         let queue = (queue as &dyn Any).downcast_ref::<CpuQueue>();
         let queue = queue.ok_or_else(|| Error::unsupported("injected faults; use a CPU stream"))?;
         queue.fault("a fault was injected by `testing::fault`");

@@ -1,5 +1,6 @@
 //! Making a context current for a few calls, with no side effects on the thread.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
@@ -7,6 +8,11 @@ use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 
 use super::driver::{self, Raw, cu};
 use crate::error::{Error, Result};
+
+thread_local! {
+    /// The context that [`Context::scope`] has entered, for as long as it is known to be current.
+    static SCOPED: Cell<Option<Context>> = const { Cell::new(None) };
+}
 
 /// A live context of a started driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +32,12 @@ impl Context {
 
     /// Makes this context current, and relaxes the thread's capture mode so that our calls cannot
     /// ruin another thread's graph capture. The guard undoes both.
-    pub(crate) fn enter(self) -> Result<Entered> {
+    pub(crate) fn enter(self) -> Result<Option<Entered>> {
         driver::check_usable()?;
+        if SCOPED.get() == Some(self) {
+            return Ok(None);
+        }
+        SCOPED.set(None);
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
@@ -37,7 +47,19 @@ impl Context {
             self.make_current()?;
             entered.previous = current;
         }
-        Ok(entered)
+        Ok(Some(entered))
+    }
+
+    /// Like [`enter`](Self::enter), for a call of other code, which may change the current context.
+    pub(crate) fn enter_for_others(self) -> Result<Option<Entered>> {
+        self.enter().inspect(|_| SCOPED.set(None))
+    }
+
+    /// Runs `f` in this context, so that `enter` within it makes no driver call. If the context
+    /// cannot be entered, `f` gets the error from its own `enter`.
+    pub(super) fn scope(self, f: impl FnOnce()) {
+        let _entered = self.enter().inspect(|_| SCOPED.set(Some(self)));
+        f();
     }
 
     /// Makes `call` in this context, and no driver call after it. No capture mode may forbid it.
@@ -84,6 +106,7 @@ pub(crate) struct Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
+        SCOPED.set(None);
         if !self.previous.is_null() {
             // SAFETY: it was this thread's context a moment ago.
             let _ = unsafe { cu!(cuCtxSetCurrent(self.previous)) };

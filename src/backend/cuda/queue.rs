@@ -37,7 +37,7 @@ pub(crate) struct CudaQueue {
     origin: Origin,
     wrapper: OnceLock<Arc<CudaStream>>,
     markers: Arc<Markers>,
-    /// The driver refused the last marker. Only the submitter whose turn it is uses this.
+    /// The driver refused the last marker. Used only during a submission.
     is_unmarked: AtomicBool,
     workspace: Workspace,
 }
@@ -142,6 +142,10 @@ pub(crate) unsafe fn refuse_capturing(stream: CUstream) -> Result<()> {
 
 // SAFETY: a CUDA stream runs in order, and an event completes after all that came before it.
 unsafe impl Queue for CudaQueue {
+    fn enter(&self, submission: &mut dyn FnMut()) {
+        self.gpu.context.scope(submission);
+    }
+
     fn begin(&self) -> Result<()> {
         if !self.is_shared() {
             return self.record_missing_markers();

@@ -1,69 +1,22 @@
-//! A block of memory while it has an owner, with the work that uses it.
+//! Taking memory from a device's pools, and growing them.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use parking_lot::Mutex;
-
-use super::Use;
-use super::uses::Uses;
-use crate::backend::{ElementType, Memory, Region, Scalar, Work};
+use crate::backend::{ElementType, Scalar, Work};
 use crate::completion::{Completion, WaitMode};
+use crate::device::Device;
+use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::{Block, FirstUse, Pool};
 use crate::device::stream_state::StreamState;
-use crate::device::submission::{Reason, Submission};
-use crate::device::{Device, capture};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
-use crate::{fork, offload};
+use crate::submit::{Reason, Submission};
+use crate::{capture, offload};
 
 /// A task that keeps taking pinned memory waits once this much of what it dropped is still busy.
 const PINNED_BACKLOG: usize = 256 << 20;
 
-pub(crate) struct Allocation {
-    pub(crate) device: Device,
-    pub(crate) is_pinned: bool,
-    address: u64,
-    pub(super) bytes: usize,
-    /// `None` once it has been given up.
-    block: Option<Block>,
-    pub(crate) uses: Mutex<Uses>,
-    /// It has been captured, so a graph may use it without a borrow.
-    pub(super) is_replayed: AtomicBool,
-    /// If it is replayed, a submission holds this from finding its hazards to noting its use.
-    pub(super) turn: Mutex<()>,
-}
-
-fn pool(device: &Device, is_pinned: bool) -> &Pool {
-    if is_pinned { &device.inner().pinned } else { &device.inner().memory }
-}
-
 impl Allocation {
-    /// Counts `bytes` as in use, and wraps the block that `find` gives.
-    fn new(
-        device: &Device,
-        is_pinned: bool,
-        bytes: usize,
-        find: impl FnOnce(&Pool) -> Result<Block>,
-    ) -> Result<Arc<Self>> {
-        fork::check()?;
-        let pool = pool(device, is_pinned);
-        pool.admit(bytes)?;
-        let mut block = find(pool).inspect_err(|_| pool.put(bytes, None))?;
-        let uses = Uses::new(bytes, std::mem::take(&mut block.uses));
-        let (device, address) = (device.clone(), block.memory.address());
-        Ok(Arc::new(Self {
-            device,
-            is_pinned,
-            address,
-            bytes,
-            block: Some(block),
-            uses: uses.into(),
-            is_replayed: AtomicBool::new(false),
-            turn: Mutex::new(()),
-        }))
-    }
-
     /// Device memory with unspecified contents, best used first on `stream`.
     pub(crate) fn on_device(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         if capture::is_active() {
@@ -93,7 +46,7 @@ impl Allocation {
         let (to, value) = (allocation.region(ElementType::U8, 0, bytes), Scalar::new(0u8));
         let uses = [Use::overwrite(&allocation)];
         // SAFETY: nobody else has it, and the value has the region's type.
-        unsafe { stream.submit_at(&Work::Fill { to, value }, &uses) }?;
+        unsafe { stream.submit(&Work::Fill { to, value }, &uses) }?;
         Ok(allocation)
     }
 
@@ -124,7 +77,7 @@ impl Allocation {
     /// Idle pinned memory with unspecified contents. The future owns none while it is pending, so
     /// leaking it leaks none.
     pub(crate) async fn pinned(device: &Device, bytes: usize) -> Result<Arc<Self>> {
-        let pool = pool(device, true);
+        let pool = device.pool(true);
         loop {
             if let Some(block) = pool.take(bytes, FirstUse::Host) {
                 // The block is reserved already, and the pinned limit is never lowered.
@@ -138,61 +91,19 @@ impl Allocation {
 
     /// Waits while too much dropped pinned memory is still busy.
     pub(crate) async fn pinned_backlog(device: &Device) {
-        while let Some(place) = pool(device, true).backlog(PINNED_BACKLOG) {
+        while let Some(place) = device.pool(true).backlog(PINNED_BACKLOG) {
             // A failed place may not pass for a while, and its fault is not this task's.
             if Completion::new(place, WaitMode::Poll).await.is_err() {
                 return;
             }
         }
     }
-
-    /// Wraps device memory from elsewhere. `take` is called only if the limit allows it.
-    pub(crate) fn adopt(
-        device: &Device,
-        bytes: usize,
-        take: impl FnOnce() -> Block,
-    ) -> Result<Arc<Self>> {
-        Self::new(device, false, bytes, |pool| {
-            let block = take();
-            pool.transfer(block.size, 0);
-            Ok(block)
-        })
-    }
-
-    /// Gives up the memory for good. The caller must have ordered its next use.
-    pub(crate) fn into_memory(mut self) -> Memory {
-        let block = self.block.take().expect("only this and the drop take it");
-        pool(&self.device, self.is_pinned).transfer(0, block.size);
-        block.memory
-    }
-
-    pub(crate) fn region(&self, element: ElementType, start: usize, len: usize) -> Region {
-        debug_assert!((start + len) * element.size() <= self.bytes);
-        let address = self.address + (start * element.size()) as u64;
-        Region { address, len, element, on_host: self.is_pinned }
-    }
-
-    /// Whether the host, and so any CPU stream, can reach this memory.
-    pub(crate) fn is_host_memory(&self) -> bool {
-        self.is_pinned || super::runs_on_host(&self.device)
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if fork::is_child() {
-            return std::mem::forget(self.block.take());
-        }
-        let uses = self.uses.get_mut().pending();
-        let block = self.block.take().map(|block| Block { uses, ..block });
-        pool(&self.device, self.is_pinned).put(self.bytes, block);
-    }
 }
 
 /// Allocates a new block in stream order, behind the frees that make room for it.
 fn grow(pool: &Pool, state: &StreamState, bytes: usize, squeeze: bool) -> Result<Block> {
     let mut reservation = pool.reserve(bytes, Some(state), squeeze)?;
-    let mut submission = state.begin()?;
+    let mut submission = Submission::begin(state)?;
     while let Some(block) = reservation.evicted.pop() {
         free(&mut submission, block);
     }

@@ -1,9 +1,10 @@
 //! The work that has used an allocation: what later work must wait for, and whose faults it shares.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
-use crate::completion::Place;
-use crate::device::stream_state::StreamState;
+use crate::completion::{Place, Timeline};
 
 /// What work does with an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,20 +25,20 @@ impl Access {
     }
 
     /// The access of work that was queued only in part, and so may have overwritten nothing.
-    pub(super) fn cut_short(self) -> Self {
+    pub(crate) fn cut_short(self) -> Self {
         if self.reads() { self } else { Self::Overwrite { start: 0, end: 0 } }
     }
 
-    pub(super) fn reads(self) -> bool {
+    pub(crate) fn reads(self) -> bool {
         !matches!(self, Self::Overwrite { .. })
     }
 }
 
 /// Earlier work that a use must wait for.
-pub(super) struct Hazard {
-    pub(super) place: Place,
+pub(crate) struct Hazard {
+    pub(crate) place: Place,
     /// The use reads what that work wrote, and so fails with it.
-    pub(super) is_source: bool,
+    pub(crate) is_source: bool,
 }
 
 pub(crate) struct Uses {
@@ -47,43 +48,43 @@ pub(crate) struct Uses {
     write: Option<Place>,
     /// Earlier writes that may fail where `write` does not, the oldest first. Each comes with the
     /// byte up to which it has been overwritten.
-    remains: Vec<(Place, usize)>,
+    pub(super) remains: Vec<(Place, usize)>,
     /// Each stream's last read since the write, which each of them has waited for.
-    reads: SmallVec<[Place; 2]>,
-    pub(super) host: HostUses,
+    pub(super) reads: SmallVec<[Place; 2]>,
+    pub(crate) host: HostUses,
 }
 
 /// How many borrows of pinned memory the host holds, or is waiting for.
 #[derive(Default)]
-pub(super) struct HostUses {
+pub(crate) struct HostUses {
     reads: usize,
     writes: usize,
 }
 
 impl HostUses {
-    pub(super) fn count(&mut self, writes: bool) -> &mut usize {
+    pub(crate) fn count(&mut self, writes: bool) -> &mut usize {
         if writes { &mut self.writes } else { &mut self.reads }
     }
 
-    pub(super) fn conflicts(&self, writes: bool) -> bool {
+    pub(crate) fn conflicts(&self, writes: bool) -> bool {
         self.writes > 0 || (writes && self.reads > 0)
     }
 }
 
 impl Uses {
-    pub(super) fn new(bytes: usize, inherited: SmallVec<[Place; 2]>) -> Self {
+    pub(crate) fn new(bytes: usize, inherited: SmallVec<[Place; 2]>) -> Self {
         let (write, remains, reads, host) = Default::default();
         Self { bytes, inherited, write, remains, reads, host }
     }
 
-    /// Lists what a use on `stream`, or on the host, must wait for. The caller has the stream's turn.
-    pub(super) fn hazards(
+    /// Lists what a use on `stream`, or on the host, must wait for. The caller has the stream's submit lock.
+    pub(crate) fn hazards(
         &self,
-        stream: Option<&StreamState>,
+        stream: Option<&Arc<Timeline>>,
         access: Access,
         found: &mut impl Extend<Hazard>,
     ) {
-        let is_ours = |place: &Place| stream.is_some_and(|stream| place.is_on(&stream.timeline));
+        let is_ours = |place: &Place| stream.is_some_and(|stream| place.is_on(stream));
         let shares_fate = |place: &Place| is_ours(place) && !place.is_cleared();
         let mut report = |place: &Place, is_source| {
             let is_implied = if is_source { shares_fate(place) } else { is_ours(place) };
@@ -101,7 +102,7 @@ impl Uses {
         }
     }
 
-    /// Notes a use that has waited for its hazards. The caller still has the stream's turn.
+    /// Notes a use that has waited for its hazards. The caller still has the stream's submit lock.
     pub(crate) fn note(&mut self, place: &Place, access: Access) {
         match access {
             Access::Read => {}
@@ -162,27 +163,5 @@ impl Uses {
     pub(crate) fn pending(&self) -> SmallVec<[Place; 2]> {
         let all = self.inherited.iter().chain(&self.write).chain(&self.reads);
         all.filter(|place| !place.has_passed()).cloned().collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-
-    use super::*;
-    use crate::completion::{Reporting, Timeline};
-    use crate::error::Error;
-
-    #[test]
-    fn failed_work_does_not_pile_up() {
-        for access in [Access::Read, Access::Overwrite { start: 1, end: 2 }] {
-            let mut uses = Uses::new(4, SmallVec::new());
-            for _ in 0..100 {
-                let timeline = Timeline::new(Reporting::Pushed, Arc::default());
-                uses.note(&Place { timeline: Arc::clone(&timeline), number: 1 }, access);
-                timeline.lose(Error::NotReady);
-            }
-            assert_eq!(uses.reads.len() + uses.remains.len(), 1);
-        }
     }
 }

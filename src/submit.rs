@@ -1,0 +1,362 @@
+//! How work reaches a device. Every launch, fill and copy takes these steps, in [`Submission::run`]:
+//!
+//! 1. **Order.** The stream waits for the earlier uses of the same memory that the work could race with.
+//! 2. **Queue.** The back end queues the work.
+//! 3. **Mark.** The back end marks the end of the work as the stream's next place.
+//! 4. **Record.** Each allocation records that place, for later submissions to wait for.
+//!
+//! Events, gates and host functions use no memory. They take steps 2 and 3 through the same type.
+
+use std::cmp::Reverse;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
+
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
+use smol_str::SmolStr;
+
+use crate::backend::{Hold, Queue, Work};
+use crate::capture;
+use crate::completion::{Place, WaitMode};
+use crate::device::allocation::Use;
+use crate::device::observe::{self, Observed};
+use crate::device::stream_state::{RecentWaits, StreamState};
+use crate::device::uses::Hazard;
+use crate::error::{Error, Result};
+
+/// The submitter queries the device once in this many submissions, so that the back end can reuse
+/// its events even if nobody ever waits.
+const QUERY_EVERY: u64 = 128;
+
+/// Queues `work` on `stream`, or records it if it belongs to this thread's capture.
+///
+/// # Safety
+///
+/// `uses` cover all of the work's regions, which the stream's device can reach. During the call
+/// nobody else uses an allocation that is written, except on this stream. The operands agree as
+/// [`Work`] describes, and a launch is sound.
+pub(crate) unsafe fn submit(
+    stream: &StreamState,
+    work: &Work<'_>,
+    uses: &[Use<'_>],
+) -> Result<Place> {
+    if capture::claims(Some(stream), uses) {
+        return capture::record(stream, std::iter::once(work), uses);
+    }
+    Submission::run(stream, work.name(), uses, |submission| {
+        // SAFETY: the caller's promise. `run` keeps other streams off the memory, and the pool
+        // keeps the memory allocated.
+        submission.queue(|queue| unsafe { queue.submit(work) })
+    })
+}
+
+/// Exclusive access to a stream's queue. Everything queued through it ends at one place.
+pub(crate) struct Submission<'a> {
+    stream: &'a StreamState,
+    /// The stream's submit lock. It is `None` once the submission has ended.
+    waits: Option<MutexGuard<'a, RecentWaits>>,
+    number: u64,
+    /// Whether the device should call back when it reaches the place.
+    ring: bool,
+    /// Whether the queue has something unmarked, which must be marked even if a later call fails.
+    queued: bool,
+    /// Whether the queue ends with a hold, which a query of the device could wait for.
+    is_held: bool,
+    observed: Option<Observed>,
+}
+
+/// Why a stream waits, which decides whether it fails with the work that it waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reason<'a> {
+    /// The two would race on memory. The waiting stream inherits no fault.
+    Order,
+    /// The work of this name reads what the other work writes.
+    Data(&'a str),
+    /// The user asked for the wait.
+    Wait,
+}
+
+impl<'a> Submission<'a> {
+    /// Makes a whole submission, in which `queue` queues work that touches `uses`.
+    pub(crate) fn run(
+        stream: &'a StreamState,
+        name: &str,
+        uses: &[Use<'_>],
+        queue: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Place> {
+        stream.device.check()?;
+        let _graph_locks = lock_graph_memory(uses)?;
+        let mut submission = Self::lock(stream);
+        let mut steps = Some(|| {
+            stream.device.note(stream.queue.begin())?;
+            submission.order(name, uses)?;
+            submission.name(name);
+            let outcome = queue(&mut submission);
+            if outcome.is_ok() || submission.queued {
+                submission.mark();
+                submission.record(uses, outcome.is_ok());
+            }
+            outcome.map(|()| submission.place())
+        });
+        let mut result = None;
+        stream.queue.enter(&mut || result = steps.take().map(|steps| steps()));
+        result.expect("`Queue::enter` calls its argument once")
+    }
+
+    /// Locks the stream. Only the lock's holder submits, so the next place is known from here on.
+    fn lock(stream: &'a StreamState) -> Self {
+        let waits = Some(stream.submit_lock.lock());
+        let number = stream.submitted.load(Relaxed) + 1;
+        let ring = stream.settings.mode == WaitMode::Callback;
+        Self { stream, waits, number, ring, queued: false, is_held: false, observed: None }
+    }
+
+    /// Step 1.
+    fn order(&mut self, name: &str, uses: &[Use<'_>]) -> Result<()> {
+        // Collected first, since a wait can block on a full queue and must hold no buffer's lock.
+        let mut hazards = SmallVec::<[Hazard; 4]>::new();
+        for used in uses {
+            used.allocation.uses.lock().hazards(
+                Some(&self.stream.timeline),
+                used.access,
+                &mut hazards,
+            );
+        }
+        // Sources first, and the latest first: those waits make many of the others redundant.
+        hazards.sort_unstable_by_key(|hazard| Reverse((hazard.is_source, hazard.place.number)));
+        hazards.iter().try_for_each(|Hazard { place, is_source }| {
+            self.wait(place, if *is_source { Reason::Data(name) } else { Reason::Order })
+        })
+    }
+
+    /// Step 2: makes a call of the back end that queues something.
+    pub(crate) fn queue<T>(&mut self, call: impl FnOnce(&dyn Queue) -> Result<T>) -> Result<T> {
+        let value = self.stream.device.note(call(&*self.stream.queue))?;
+        self.queued = true;
+        Ok(value)
+    }
+
+    /// Step 3.
+    fn mark(&mut self) {
+        if let Some(observed) = &mut self.observed {
+            observed.end(self.stream, self.number);
+        }
+        self.stream.queue.mark(self.number, self.ring);
+        self.stream.submitted.store(self.number, Release);
+        self.queued = false;
+    }
+
+    /// Step 4. Work that was queued only in part may have overwritten nothing.
+    fn record(&self, uses: &[Use<'_>], is_whole: bool) {
+        let place = self.place();
+        for used in uses {
+            let access = if is_whole { used.access } else { used.access.cut_short() };
+            used.allocation.uses.lock().note(&place, access);
+        }
+    }
+
+    /// The place that this submission ends at. Others must not wait for it before it is marked.
+    pub(crate) fn place(&self) -> Place {
+        self.stream.place(self.number)
+    }
+
+    /// Names the work that is queued from here on, for traces.
+    #[inline]
+    pub(crate) fn name(&mut self, name: &str) {
+        self.observed = Observed::start(self.stream, name, self.number);
+        self.queued |= self.observed.as_ref().is_some_and(Observed::is_timed);
+    }
+
+    /// Orders what is queued from here on behind `place`.
+    pub(crate) fn wait(&mut self, place: &Place, reason: Reason<'_>) -> Result<()> {
+        let inherits = reason != Reason::Order;
+        // A later place on the same stream implies this one, unless a fault was cleared in between.
+        let is_implied = !inherits || !place.is_cleared();
+        let is_settled = if inherits { place.succeeded() } else { place.has_passed() };
+        if is_settled || (is_implied && place.is_on(&self.stream.timeline)) {
+            return Ok(());
+        }
+        let Some(other) = StreamState::of(&place.timeline) else {
+            return self.wait_on_host(place, reason);
+        };
+        let covers = |&(id, number): &(u64, u64)| {
+            id == other.id && (number == place.number || (is_implied && number > place.number))
+        };
+        if self.waits.as_ref().is_some_and(|waits| waits.iter().any(covers)) {
+            return Ok(());
+        }
+
+        // Read in this order, because a wait on the host fails its place before the place passes.
+        let may_fail =
+            other.timeline.passed() < other.last_host_wait.load(Acquire) || place.has_failed();
+        let on_device = Arc::ptr_eq(&other.device, &self.stream.device)
+            && other.id != self.stream.id
+            && !may_fail
+            && self.queue(|queue| queue.wait(&*other.queue, place.number))?;
+        if !on_device {
+            self.wait_on_host(place, reason)?;
+        }
+        observe::stream_waited((other.id, place.number), (self.stream.id, self.number));
+        if inherits && let Some(waits) = &mut self.waits {
+            waits.retain(|(id, _)| *id != other.id);
+            let most = waits.inline_size();
+            waits.truncate(most - 1);
+            waits.insert(0, (other.id, place.number));
+        }
+        Ok(())
+    }
+
+    /// Holds the queue, and releases it from the host when `place` has passed.
+    fn wait_on_host(&mut self, place: &Place, reason: Reason<'_>) -> Result<()> {
+        self.stream.watch_dependency(self.number, place);
+        // A driver call may now wait for the hold, so none is made until its release is arranged.
+        let hold = self.queue(|queue| queue.hold())?;
+        let (here, there) = (self.place(), place.clone());
+        here.timeline.add_dependency(here.number)?;
+        self.stream.last_host_wait.store(self.number, Release);
+        let waiter = (reason != Reason::Order).then(|| Arc::clone(&self.stream.title));
+        let reader = if let Reason::Data(work) = reason { Some(SmolStr::new(work)) } else { None };
+        let device = Arc::clone(&self.stream.device);
+        place.after(move || {
+            // A loss reaches a device's streams one by one, and may not have reached this one yet.
+            if let Err(loss) = device.check() {
+                here.timeline.fail_for_good(here.number, loss);
+            } else if let Some((waiter, fault)) = waiter.zip(there.fault()) {
+                let step = match reader {
+                    Some(work) => format!("{waiter} through a buffer that {work:?} read"),
+                    None => format!("{waiter} through a wait"),
+                };
+                here.timeline.fail(here.number, fault.reaching(step));
+            }
+            drop(hold);
+            here.timeline.remove_dependency(here.number);
+        });
+        Ok(())
+    }
+}
+
+impl Drop for Submission<'_> {
+    fn drop(&mut self) {
+        if self.queued {
+            self.mark();
+        }
+        let is_marked = self.stream.submitted.load(Relaxed) == self.number;
+        // The rest may run a subscriber or a waker, which may submit.
+        self.waits = None;
+        if let Some(observed) = self.observed.take().filter(|_| is_marked) {
+            observed.report(self.stream, self.number);
+        }
+        // A submission that was split has two numbers, and could step over a single one.
+        if is_marked && !self.is_held && self.number % QUERY_EVERY < 2 && self.number > 1 {
+            let _ = self.stream.timeline.refresh(0, self.number);
+        }
+    }
+}
+
+/// A graph uses its memory without borrowing it, so locks take the place of the borrow checker.
+/// This shuts out other submissions, and refuses a race with the host.
+#[inline]
+fn lock_graph_memory<'a>(uses: &[Use<'a>]) -> Result<SmallVec<[MutexGuard<'a, ()>; 4]>> {
+    let in_graphs = uses.iter().copied().filter(|used| used.allocation.is_in_graph.load(Relaxed));
+    let mut in_graphs: SmallVec<[_; 4]> = in_graphs.collect();
+    // Locked in address order, so that two submissions cannot deadlock. Of duplicates, a write stays.
+    in_graphs.sort_unstable_by_key(|used| (Arc::as_ptr(used.allocation), !used.writes()));
+    in_graphs.dedup_by_key(|used| Arc::as_ptr(used.allocation));
+    let lock = |Use { allocation, access }: Use<'a>| {
+        let guard = allocation.submit_lock.lock();
+        if allocation.is_pinned && allocation.uses.lock().host.conflicts(access.writes()) {
+            let reason =
+                "the host is using a pinned buffer of the graph; drop what `read` or `write` gave";
+            return Err(Error::invalid("launch of a graph", reason));
+        }
+        Ok(guard)
+    };
+    in_graphs.into_iter().map(lock).collect()
+}
+
+/// Submissions that use no memory.
+impl<'a> Submission<'a> {
+    /// Starts a submission, which is marked when it is finished or dropped.
+    pub(crate) fn begin(stream: &'a StreamState) -> Result<Self> {
+        stream.device.check()?;
+        let what = "capture a host function, a gate, a timed event, `clear_fault` or foreign work";
+        capture::refuse(Some(stream), &[], what)?;
+        let submission = Self::lock(stream);
+        stream.device.note(stream.queue.begin()).map(|()| submission)
+    }
+
+    /// Has the device call back when it reaches this place.
+    pub(crate) fn ring(&mut self) {
+        self.ring = true;
+    }
+
+    /// Marks the place, even if nothing was queued.
+    pub(crate) fn finish(mut self) -> Place {
+        self.mark();
+        self.place()
+    }
+
+    /// Marks what is queued so far as a place of its own, and goes on with the next place.
+    pub(crate) fn split(&mut self, ring: bool) -> Place {
+        let place = self.place();
+        self.stream.queue.mark(self.number, self.ring || ring);
+        self.stream.submitted.store(self.number, Release);
+        (self.number, self.queued) = (self.number + 1, false);
+        place
+    }
+
+    /// Holds the queue, and returns the place before the hold. The caller must arrange the release
+    /// before it makes any other call.
+    pub(crate) fn hold_behind(&mut self) -> Result<(Place, Hold)> {
+        let is_idle = !self.stream.queue.is_shared() && self.stream.last().has_passed();
+        // The device must report that place by itself, since a query may wait for the hold.
+        let before = if is_idle { self.stream.last() } else { self.split(true) };
+        Ok((before, self.queue(|queue| queue.hold())?))
+    }
+
+    /// Ends the submission with a hold that the caller releases.
+    pub(crate) fn finish_held(mut self) -> Result<Hold> {
+        let (stream, number, ring) = (self.stream, self.number, self.ring);
+        self.observed.iter_mut().for_each(|observed| observed.end(stream, number));
+        let hold = self.queue(|queue| queue.hold_and_mark(number, ring))?;
+        stream.submitted.store(number, Release);
+        (self.queued, self.is_held) = (false, true);
+        Ok(hold)
+    }
+
+    /// Keeps the faults of earlier submissions from this one and later ones.
+    fn clear_fault(mut self) -> Result<()> {
+        let last = self.stream.last();
+        if last.succeeded() && !last.timeline.is_faulted() {
+            return Ok(());
+        }
+        // A queue that runs ahead, as a remote one does, must know of a fault before it goes on.
+        if !last.has_passed() {
+            self.wait_on_host(&last, Reason::Order)?;
+        }
+        last.timeline.clear(last.number)?;
+        self.waits.iter_mut().for_each(|waits| waits.clear());
+        self.mark();
+        Ok(())
+    }
+}
+
+/// The end of all the work queued on `stream` so far. Another library's work needs a new mark.
+pub(crate) fn end(stream: &StreamState) -> Result<Place> {
+    stream.device.check()?;
+    match capture::end(stream) {
+        Some(captured) => Ok(captured),
+        None if stream.queue.is_shared() => Ok(Submission::begin(stream)?.finish()),
+        None => Ok(stream.last()),
+    }
+}
+
+/// Lets later work on `stream` and on its forks run, even if earlier work fails.
+pub(crate) fn clear_fault(stream: &StreamState) -> Result<()> {
+    // The query finds a loss that nobody has seen yet.
+    stream.last().query();
+    Submission::begin(stream)?.clear_fault()?;
+    let forks = stream.forks.lock().clone();
+    let mut forks = forks.iter().filter_map(Weak::upgrade);
+    forks.try_for_each(|fork| Submission::begin(&fork)?.clear_fault())
+}
