@@ -38,6 +38,8 @@ macro_rules! elements {
         }
 
         impl ElementType {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+
             /// The size of one element in bytes.
             pub const fn size(self) -> usize {
                 match self {
@@ -69,7 +71,7 @@ elements!(
 );
 
 /// One value of any [`Element`] type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scalar {
     element: ElementType,
     bytes: [u8; 8],

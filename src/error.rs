@@ -250,6 +250,14 @@ impl Error {
         Self::Unsupported { what: what.into() }
     }
 
+    /// Names `kernel` in the error of a compile that was shared with another kernel of its source.
+    pub(crate) fn for_kernel(self, kernel: &str) -> Self {
+        match self {
+            Self::Compile { log, .. } => Self::Compile { kernel: kernel.to_owned(), log },
+            other => other,
+        }
+    }
+
     pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
         Self::Invalid { what, reason: reason.into() }
     }

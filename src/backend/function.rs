@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::Arg;
+use super::{Region, Scalar};
 
 /// The kind of code that a device runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,8 +58,8 @@ impl HostBody {
     ///
     /// # Safety
     ///
-    /// `args` are those of a [`Work::Launch`](super::Work::Launch) of this kernel whose turn has
-    /// come, on a device whose target is [`Target::Host`].
+    /// `args` are those of a [`Work::Launch`](super::Work::Launch) of this kernel that is due
+    /// to run, on a device whose target is [`Target::Host`].
     pub unsafe fn call(&self, args: &[Arg]) {
         (self.0)(args);
     }
@@ -171,6 +171,31 @@ impl Default for LaunchLimits {
             block: [1024, 1024, 64],
             threads: 1024,
             shared_bytes: 227 * 1024,
+        }
+    }
+}
+
+/// One argument of a launch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Arg {
+    /// A number, passed by value.
+    Scalar(Scalar),
+    /// A structure, passed by value.
+    Bytes(Box<[u8]>),
+    /// Elements that the kernel reads, passed as their address.
+    Read(Region),
+    /// Elements that the kernel may also write, passed as their address.
+    Write(Region),
+}
+
+impl Arg {
+    /// The bytes that device code receives.
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Scalar(scalar) => scalar.bytes(),
+            Self::Bytes(bytes) => bytes,
+            Self::Read(region) | Self::Write(region) => bytemuck::bytes_of(&region.address),
         }
     }
 }

@@ -8,25 +8,28 @@ mod check;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod function;
+pub mod fused;
 mod graph;
 mod memory;
 mod progress;
 pub(crate) mod random;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
+mod toolchain;
 mod work;
 
 use std::any::Any;
 use std::sync::Arc;
 
 pub use builtin::{BinaryOp, Distribution, MatMulShape};
-pub use function::{Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
+pub use function::{Arg, Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
 pub use graph::Node;
 pub(crate) use graph::assign_branches;
 pub use memory::{Memory, Region};
 pub use progress::Progress;
 pub(crate) use progress::Report;
-pub use work::{Arg, Work};
+pub use toolchain::{Source, Toolchain};
+pub use work::Work;
 
 pub use crate::element::{ElementType, Scalar};
 use crate::error::{Error, Result};
@@ -90,14 +93,34 @@ pub unsafe trait Backend: Any + Send + Sync {
         Memory::host(bytes)
     }
 
-    /// What kind of code the device runs. With `None`, kernels are loaded by name alone.
+    /// What kind of code the device runs, if it is one that the crate knows. With neither a target
+    /// nor a [toolchain](Self::toolchain), kernels are loaded by name alone.
     fn target(&self) -> Option<Target> {
         None
     }
 
-    /// Makes a kernel ready to launch. Called on a thread that may block.
+    /// The compiler of the device's own kernel language. It takes the place of the target's.
+    fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
+        None
+    }
+
+    /// Makes one kernel ready to launch. Called on a thread that may block.
     fn load(&self, _name: &str, _code: Code<'_>) -> Result<Function> {
         Err(Error::unsupported("kernels"))
+    }
+
+    /// Loads a compiled image, once for all of its live kernels. `kernel` is for messages only.
+    /// Called on a thread that may block. The result may be dropped while launches are queued.
+    fn load_module(&self, _kernel: &str, image: &[u8]) -> Result<Opaque> {
+        Ok(Arc::new(image.to_vec()))
+    }
+
+    /// A kernel of a module from [`load_module`](Self::load_module). By default the two methods
+    /// together call [`load`](Self::load) with [`Code::Cuda`].
+    fn function(&self, module: &Opaque, name: &str) -> Result<Function> {
+        let image =
+            module.downcast_ref::<Vec<u8>>().ok_or_else(|| Error::unsupported("modules"))?;
+        self.load(name, Code::Cuda(image))
     }
 
     /// The signed milliseconds between two values of [`Queue::timestamp`], both of which have

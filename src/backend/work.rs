@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::{BinaryOp, Distribution, Function, LaunchConfig, MatMulShape, Region};
+use super::{Arg, BinaryOp, Distribution, Function, LaunchConfig, MatMulShape, Region};
 use crate::element::Scalar;
 
 /// One piece of work. A region named `to` is written, and overlaps no other.
@@ -131,31 +131,6 @@ impl Work<'_> {
             Self::Scale { .. } => "scale",
             Self::Sum { .. } => "sum",
             Self::MatMul { .. } => "matmul",
-        }
-    }
-}
-
-/// One argument of a launch.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Arg {
-    /// A number, passed by value.
-    Scalar(Scalar),
-    /// A structure, passed by value.
-    Bytes(Box<[u8]>),
-    /// Elements that the kernel reads, passed as their address.
-    Read(Region),
-    /// Elements that the kernel may also write, passed as their address.
-    Write(Region),
-}
-
-impl Arg {
-    /// The bytes that device code receives.
-    pub fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Scalar(scalar) => scalar.bytes(),
-            Self::Bytes(bytes) => bytes,
-            Self::Read(region) | Self::Write(region) => bytemuck::bytes_of(&region.address),
         }
     }
 }

@@ -6,10 +6,13 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
 
+use futures::channel::oneshot;
+
 use super::place::Place;
 use super::policy::WaitMode;
 use super::wait::{Status, Wait};
 use crate::error::{Error, Result};
+use crate::offload;
 
 /// The end of some queued work, as a future.
 ///
@@ -117,6 +120,21 @@ impl Completion {
                 }
             }
         }
+    }
+}
+
+impl Place {
+    /// Like awaiting a completion, but goes on until the place has passed, even if it fails first.
+    pub(crate) async fn settled(&self, mode: WaitMode) -> Result<()> {
+        if self.succeeded() {
+            return Ok(());
+        }
+        if Completion::new(self.clone(), mode).await.is_ok() {
+            return Ok(());
+        }
+        let (sender, receiver) = oneshot::channel();
+        self.then(|outcome| drop(sender.send(outcome)));
+        offload::received(receiver).await
     }
 }
 

@@ -29,7 +29,7 @@ use crate::error::Error;
 
 /// The handle through which a back end reports to `timeline`.
 pub(crate) fn progress(timeline: &Arc<Timeline>) -> Progress {
-    Progress::new(Arc::clone(timeline), || sync::reactor().ring())
+    Progress::new(Arc::clone(timeline), || timeline::reactor().ring())
 }
 
 impl Report for Arc<Timeline> {

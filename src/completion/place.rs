@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use futures::channel::oneshot;
-
+use super::actions;
 use super::faults::Fault;
 use super::timeline::Timeline;
-use super::{Completion, WaitMode, actions};
 use crate::error::Result;
 use crate::{fork, offload};
 
@@ -87,18 +85,5 @@ impl Place {
     pub(crate) fn then(&self, action: impl FnOnce(Result<()>) + Send + 'static) {
         let place = self.clone();
         self.after(move || action(place.outcome().unwrap_or(Ok(()))));
-    }
-
-    /// Like awaiting a completion, but goes on until the place has passed, even if it fails first.
-    pub(crate) async fn settled(&self, mode: WaitMode) -> Result<()> {
-        if self.succeeded() {
-            return Ok(());
-        }
-        if Completion::new(self.clone(), mode).await.is_ok() {
-            return Ok(());
-        }
-        let (sender, receiver) = oneshot::channel();
-        self.then(|outcome| drop(sender.send(outcome)));
-        offload::received(receiver).await
     }
 }

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::sync::{Condvar, Mutex, drop_aside, now, start_reactor};
-use super::timeline::Timeline;
 use crate::error::Result;
 
 /// With more streams than this awaited at once, spinning for one only delays the others.
@@ -14,16 +13,29 @@ const CROWD: usize = 4;
 /// An older wait ends too rarely to be part of a crowd.
 const YOUNG: Duration = Duration::from_millis(50);
 
-pub(crate) struct Reactor {
-    inbox: Mutex<Inbox>,
+/// A timeline, as the reactor sees it.
+pub(crate) trait Watch: Send + Sync + 'static {
+    /// Queries the device if a query is due or a device has `rung`, and wakes the tasks whose work
+    /// has ended. Returns `None` once nobody waits, and the reactor then drops its handle.
+    fn look(self: &Arc<Self>, rung: bool) -> Option<Look>;
+}
+
+/// What the reactor learns from a look.
+pub(crate) struct Look {
+    pub(crate) due: Instant,
+    /// When the earliest task that needs looks began to wait.
+    pub(crate) since: Option<Instant>,
+}
+
+pub(crate) struct Reactor<T> {
+    inbox: Mutex<Inbox<T>>,
     bell: Condvar,
     crowded: AtomicBool,
     epoch: Instant,
 }
 
-#[derive(Default)]
-struct Inbox {
-    arrivals: Vec<Arc<Timeline>>,
+struct Inbox<T> {
+    arrivals: Vec<Arc<T>>,
     /// When the next sweep starts. `None` lets the thread sleep for good.
     due: Option<Instant>,
     /// A device has called back, so look at everything, due or not.
@@ -31,10 +43,15 @@ struct Inbox {
     started: bool,
 }
 
-impl Reactor {
+impl<T: Watch> Reactor<T> {
     pub(crate) fn new() -> Self {
         Self {
-            inbox: Mutex::new(Inbox::default()),
+            inbox: Mutex::new(Inbox {
+                arrivals: Vec::new(),
+                due: None,
+                rung: false,
+                started: false,
+            }),
             bell: Condvar::new(),
             crowded: AtomicBool::new(false),
             epoch: now(),
@@ -57,12 +74,13 @@ impl Reactor {
     }
 
     /// Asks for a sweep no later than `due`, from now on with `arrival` in it.
-    pub(crate) fn call(&self, arrival: Option<Arc<Timeline>>, due: Instant) -> Result<()> {
+    pub(crate) fn call(&'static self, arrival: Option<Arc<T>>, due: Instant) -> Result<()> {
         let mut inbox = self.inbox.lock();
         inbox.arrivals.extend(arrival);
         self.hasten(&mut inbox, due);
         if !inbox.started {
-            start_reactor()?;
+            let mut watched = Vec::new();
+            start_reactor(move || self.turn(&mut watched))?;
             inbox.started = true;
         }
         Ok(())
@@ -75,7 +93,7 @@ impl Reactor {
         self.hasten(&mut inbox, now());
     }
 
-    fn hasten(&self, inbox: &mut Inbox, due: Instant) {
+    fn hasten(&self, inbox: &mut Inbox<T>, due: Instant) {
         if inbox.due.is_none_or(|planned| due < planned) {
             inbox.due = Some(due);
             self.bell.notify_one();
@@ -83,7 +101,7 @@ impl Reactor {
     }
 
     /// Sleeps until a sweep is due, then makes it.
-    pub(crate) fn turn(&self, watched: &mut Vec<Arc<Timeline>>) {
+    pub(crate) fn turn(&self, watched: &mut Vec<Arc<T>>) {
         let mut inbox = self.inbox.lock();
         loop {
             match inbox.due {
@@ -100,7 +118,7 @@ impl Reactor {
         let started = now();
         let mut young = 0;
         let mut next = None::<Instant>;
-        let is_over = |timeline: &mut Arc<Timeline>| {
+        let is_over = |timeline: &mut Arc<T>| {
             let Some(look) = timeline.look(rung) else { return true };
             young += usize::from(look.since.is_some_and(|since| started < since + YOUNG));
             next = Some(next.map_or(look.due, |next| next.min(look.due)));

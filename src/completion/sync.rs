@@ -1,42 +1,44 @@
-//! What the timeline and the reactor need from the system. `tests/loom` swaps this file for
-//! loom's models, and keeps the rest.
+//! What the waiting code needs from the system. `tests/loom` swaps this file for loom's models,
+//! and keeps the rest.
 
+pub(crate) use std::hint::spin_loop;
+use std::sync::Arc;
 pub(crate) use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use super::actions::{run, wake};
-use super::reactor::Reactor;
-use super::timeline::Timeline;
 use crate::error::{Error, Result};
 use crate::offload;
+
+/// A `LazyLock`, in the syntax of loom's macro.
+macro_rules! lazy_static {
+    (static ref $name:ident: $ty:ty = $value:expr;) => {
+        static $name: std::sync::LazyLock<$ty> = std::sync::LazyLock::new(|| $value);
+    };
+}
+pub(crate) use lazy_static;
 
 pub(crate) fn now() -> Instant {
     Instant::now()
 }
 
-pub(crate) fn reactor() -> &'static Reactor {
-    static REACTOR: LazyLock<Reactor> = LazyLock::new(Reactor::new);
-    &REACTOR
+pub(crate) fn drop_aside<T: Send + 'static>(handle: Arc<T>) {
+    offload::drop_if_last(Some(handle));
 }
 
-pub(crate) fn drop_aside(timeline: Arc<Timeline>) {
-    offload::drop_if_last(Some(timeline));
-}
-
-pub(crate) fn start_reactor() -> Result<()> {
-    let run = || {
+/// Starts the thread that calls `turn` for ever.
+pub(crate) fn start_reactor(mut turn: impl FnMut() + Send + 'static) -> Result<()> {
+    let run = move || {
         // By default Linux may prolong each nap by 50 µs.
         #[cfg(target_os = "linux")]
         // SAFETY: this option takes a number, and changes only the calling thread's timers.
         unsafe {
             libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
         }
-        let mut watched = Vec::new();
         loop {
-            reactor().turn(&mut watched);
+            turn();
         }
     };
     offload::start_thread("gpu-reactor", run)

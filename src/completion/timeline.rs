@@ -14,13 +14,21 @@ use smallvec::SmallVec;
 
 use super::faults::{Fault, Faults};
 use super::policy::{Forecast, LONGEST_NAP, Step, WaitMode};
-use super::sync::{AtomicU64, Mutex, MutexGuard, now, reactor, run, wake};
+use super::reactor::{Look, Reactor, Watch};
+use super::sync::{AtomicU64, Mutex, MutexGuard, lazy_static, now, run, wake};
 use crate::error::{Error, Result, catch_panic};
 
 /// The most waiters taken under the lock at once, and woken by the reactor before it moves on.
 const BATCH: usize = 256;
 /// How long the reactor keeps a pushed timeline, which it holds only to wake an overdue task.
 const OVERDUE_CHECK: Duration = Duration::from_millis(100);
+
+pub(crate) fn reactor() -> &'static Reactor<Timeline> {
+    lazy_static! {
+        static ref REACTOR: Reactor<Timeline> = Reactor::new();
+    }
+    &REACTOR
+}
 
 /// Where a timeline's work runs.
 pub(crate) trait Source: Any + Send + Sync {
@@ -111,13 +119,6 @@ struct State {
     /// The places that wait for another timeline's work which has not passed, in order.
     dependencies: VecDeque<u64>,
     lost: bool,
-}
-
-/// What the reactor learns from a look.
-pub(crate) struct Look {
-    pub(crate) due: Instant,
-    /// When the earliest task that needs looks began to wait.
-    pub(crate) since: Option<Instant>,
 }
 
 impl Timeline {
@@ -428,9 +429,10 @@ impl Timeline {
         let first = state.tasks.values().next().filter(|_| self.reporting != Reporting::Pushed);
         Look { due, since: first.map(|task| task.since) }
     }
+}
 
-    /// The reactor's visit. Returns `None` once nobody waits, and the reactor must then let go.
-    pub(crate) fn look(self: &Arc<Self>, rung: bool) -> Option<Look> {
+impl Watch for Timeline {
+    fn look(self: &Arc<Self>, rung: bool) -> Option<Look> {
         let state = self.state.lock();
         if let Some(due) = state.due.filter(|&due| !rung && now() < due) {
             return Some(self.planned(&state, due));

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::place::Place;
 use super::policy::{Step, WaitMode};
-use super::sync::reactor;
-use super::timeline::{Key, Reporting, Task};
+use super::sync::{now, spin_loop};
+use super::timeline::{Key, Reporting, Task, reactor};
 use super::watchdog::Watchdog;
 use crate::error::Result;
 use crate::fork;
@@ -75,14 +75,14 @@ impl Wait {
 
     fn time_alarm(&mut self) {
         if let Some((alarm, since)) = self.alarm.take().zip(self.since)
-            && let Some(late) = since.elapsed().checked_sub(alarm)
+            && let Some(late) = (now() - since).checked_sub(alarm)
         {
             self.place.timeline.forecast.lock().woke(alarm, late);
         }
     }
 
     fn spin_or_sleep(&mut self, waker: &Waker) -> Status {
-        let now = Instant::now();
+        let now = now();
         let since = *self.since.get_or_insert_with(|| {
             self.watchdog = Watchdog::start(&self.place, now);
             now
@@ -137,12 +137,12 @@ impl Wait {
             if let Some(outcome) = self.place.try_query() {
                 return Some(outcome);
             }
-            let now = Instant::now();
+            let now = now();
             if now - start >= SLICE {
                 CLAIMED.set(Some((self.spinner(), now + CLAIM)));
                 return None;
             }
-            std::hint::spin_loop();
+            spin_loop();
         }
     }
 
@@ -159,7 +159,7 @@ impl Wait {
             CLAIMED.set(None);
         }
         if self.led && self.mode == WaitMode::Adaptive {
-            let ended = woken.unwrap_or_else(Instant::now);
+            let ended = woken.unwrap_or_else(now);
             self.place.timeline.forecast.lock().ended(ended.saturating_duration_since(since));
         }
     }

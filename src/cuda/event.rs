@@ -14,7 +14,7 @@ use super::gpu;
 use crate::backend::cuda::context::Context;
 use crate::backend::cuda::driver::{self, Raw};
 use crate::backend::cuda::event::{self, OwnedEvent};
-use crate::backend::cuda::queue::refuse_capturing;
+use crate::backend::cuda::streams::refuse_capturing;
 use crate::completion::{Completion, Forecast, Place, Reporting, Source, Timeline, WaitMode};
 use crate::device::Device;
 use crate::error::Result;

@@ -27,6 +27,7 @@
 
 mod call;
 mod event;
+mod kernel;
 mod shared;
 mod slice;
 mod stream;

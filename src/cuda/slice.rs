@@ -52,7 +52,12 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
             forked = submission.queue(|queue| queue.begin());
             // SAFETY: the slice has given it up.
             let memory = unsafe { gpu.own(address) };
-            Block { memory, size, home: u64::MAX, uses: smallvec::smallvec![submission.split(false)] }
+            Block {
+                memory,
+                size,
+                home: u64::MAX,
+                uses: smallvec::smallvec![submission.split(false)],
+            }
         })?;
         if let Err(error) = forked {
             // The slice is gone, so the error goes to the buffer's first user.

@@ -1,7 +1,8 @@
-//! Finding devices by name.
+//! Finding devices by name, and the toolchains of their targets. Only this file of the core names
+//! a back end.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -10,39 +11,41 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use parking_lot::Mutex;
 
 use super::Device;
-use crate::backend::Backend;
+use crate::backend::cpu::fused::Routine;
+use crate::backend::cpu::workers::Workers;
 use crate::backend::cpu::{self, Cpu};
+use crate::backend::cuda::toolchain::CudaToolchain;
 use crate::backend::cuda::{self, Gpu};
+use crate::backend::fused::FusedLoop;
+use crate::backend::{Backend, HostBody, Target, Toolchain};
 use crate::error::{Error, Result};
 use crate::fork;
+use crate::load_once::LoadOnce;
 
 const VARIABLE: &str = "GPU_FUTURES_DEVICE";
 
 struct DeviceType {
     open: Box<dyn Fn(usize) -> Result<Arc<dyn Backend>> + Send + Sync>,
-    /// Held while a device of this type opens, so that it opens once.
-    opening: Mutex<()>,
-    opened: Mutex<HashMap<usize, Device>>,
+    opened: LoadOnce<usize, Device>,
 }
 
 impl DeviceType {
     fn new<B: Backend>(open: impl Fn(usize) -> Result<B> + Send + Sync + 'static) -> Arc<Self> {
         let open = Box::new(move |index| Ok(Arc::new(open(index)?) as Arc<dyn Backend>));
-        Arc::new(Self { open, opening: Mutex::default(), opened: Mutex::default() })
+        Arc::new(Self { open, opened: LoadOnce::default() })
     }
 
     fn device(&self, name: &str, index: usize) -> Result<Device> {
-        let opened = || self.opened.lock().get(&index).cloned();
-        if let Some(device) = opened() {
-            return Ok(device);
-        }
-        let _opening = self.opening.lock();
-        if let Some(device) = opened() {
-            return Ok(device);
-        }
-        let device = Device::lasting(format!("{name}:{index}"), (self.open)(index)?)?;
-        self.opened.lock().insert(index, device.clone());
-        Ok(device)
+        let open = || Device::lasting(format!("{name}:{index}"), (self.open)(index)?);
+        Ok(self.opened.get_or_load(index, open)?.0)
+    }
+}
+
+/// The toolchain of a target that the crate knows. The host needs none.
+pub(crate) fn toolchain(target: Target) -> Option<Arc<dyn Toolchain>> {
+    match target {
+        Target::Host => None,
+        Target::Cuda { .. } => Some(Arc::new(CudaToolchain::new(target))),
     }
 }
 
@@ -152,6 +155,18 @@ impl Device {
     pub fn set_workers(&self, count: usize) -> Result<()> {
         let other = || Error::unsupported(format!("a worker count: {self} is not a CPU device"));
         self.backend::<Cpu>().ok_or_else(other)?.workers.set(count)
+    }
+
+    pub(crate) fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
+        let backend = &self.inner().state.backend;
+        backend.toolchain().or_else(|| toolchain(backend.target()?))
+    }
+
+    /// A loop as a CPU body, which any device that runs on the host can load.
+    pub(crate) fn host_body(&self, fused: &FusedLoop) -> HostBody {
+        static SHARED: LazyLock<Arc<Workers>> = LazyLock::new(Arc::default);
+        let workers = self.backend::<Cpu>().map_or(&*SHARED, |cpu| &cpu.workers);
+        Routine::new(fused).into_body(Arc::clone(workers))
     }
 
     /// The names of all device types, built-in and registered, in alphabetical order.

@@ -1,6 +1,7 @@
 //! Defining a kernel, and loading it on a device.
 
 use std::any::{Any, TypeId};
+use std::collections::BTreeMap;
 use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -8,17 +9,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::body::CpuBody;
 use super::body::sealed::Kind;
-use super::{Kernel, Loaded, cache, live};
-use crate::backend::cuda::nvrtc::Source;
-use crate::backend::{Code, HostBody, Target};
-use crate::device::Device;
+use super::module::Module;
+use super::{Kernel, Loaded, cache};
+use crate::backend::fused::FusedLoop;
+use crate::backend::{Code, HostBody, Source, Target, Toolchain};
+use crate::device::{Device, registry};
 use crate::error::{Error, Result};
 use crate::offload;
 
 #[derive(Clone, Debug, Hash)]
-enum GpuCode {
-    /// The text is in the builder's `source`.
-    Cuda,
+enum DeviceCode {
+    Source(String),
     Image(Arc<[u8]>),
 }
 
@@ -29,8 +30,10 @@ enum GpuCode {
 #[must_use]
 pub struct KernelBuilder {
     name: String,
-    gpu: Option<GpuCode>,
-    source: Source,
+    /// By language, in lower case.
+    code: BTreeMap<String, DeviceCode>,
+    /// The headers and options, with no text.
+    settings: Source,
     cpu: Option<CpuCode>,
 }
 
@@ -43,43 +46,54 @@ struct CpuCode {
 }
 
 /// Text as a Windows editor saves it compiles, and is cached, like any other.
-fn clean(text: &str) -> String {
+pub(crate) fn clean(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
 }
 
+fn canonical(language: &str) -> String {
+    language.trim().to_lowercase()
+}
+
+impl Kernel {
+    /// Starts on the kernel whose entry point is `name`.
+    pub fn builder(name: &str) -> KernelBuilder {
+        KernelBuilder::new(name)
+    }
+}
+
 impl KernelBuilder {
-    pub(super) fn new(name: &str) -> Self {
-        Self { name: name.trim().to_owned(), gpu: None, source: Source::default(), cpu: None }
+    fn new(name: &str) -> Self {
+        let (code, settings, cpu) = Default::default();
+        Self { name: name.trim().to_owned(), code, settings, cpu }
     }
 
-    /// CUDA C in which the kernel is `extern "C" __global__`. Loading it on a GPU needs NVRTC.
-    pub fn cuda(mut self, source: impl AsRef<str>) -> Self {
-        self.source.text = clean(source.as_ref());
-        self.gpu = Some(GpuCode::Cuda);
+    /// The kernel of a program's loop, with nothing left to compile. Blocks.
+    pub(crate) fn of_loop(fused: &FusedLoop, toolchain: &dyn Toolchain) -> Result<Self> {
+        let image = cache::image(toolchain, FusedLoop::NAME, &toolchain.generate(fused)?)?;
+        Ok(Self::new(FusedLoop::NAME).with_image(toolchain.language(), image))
+    }
+
+    /// Source for the devices whose [toolchain](crate::backend::Toolchain) has this language, in
+    /// any letter case. A kernel can have source in several languages.
+    pub fn source(mut self, language: &str, source: impl AsRef<str>) -> Self {
+        self.code.insert(canonical(language), DeviceCode::Source(clean(source.as_ref())));
         self
     }
 
-    /// A file that the CUDA C can `#include` by `name`.
+    pub(crate) fn with_image(mut self, language: &str, image: Arc<[u8]>) -> Self {
+        self.code.insert(canonical(language), DeviceCode::Image(image));
+        self
+    }
+
+    /// A file that the source can `#include` by `name`.
     pub fn header(mut self, name: impl Into<String>, source: impl AsRef<str>) -> Self {
-        self.source.headers.push((name.into(), clean(source.as_ref())));
+        self.settings.headers.push((name.into(), clean(source.as_ref())));
         self
     }
 
-    /// One option for NVRTC, such as `--use_fast_math` or `-DWIDTH=4`.
+    /// One option for the compiler, such as NVRTC's `--use_fast_math` or `-DWIDTH=4`.
     pub fn option(mut self, option: impl AsRef<str>) -> Self {
-        self.source.options.push(option.as_ref().trim().to_owned());
-        self
-    }
-
-    /// PTX, which needs only a driver that is at least as new as the compiler that made it.
-    pub fn ptx(self, ptx: impl AsRef<str>) -> Self {
-        self.cubin(clean(ptx.as_ref()))
-    }
-
-    /// A cubin or fat binary with code for the device's architecture. One that is cut short
-    /// is refused; beyond that the driver trusts it, as the system trusts a shared library.
-    pub fn cubin(mut self, cubin: impl AsRef<[u8]>) -> Self {
-        self.gpu = Some(GpuCode::Image(cubin.as_ref().into()));
+        self.settings.options.push(option.as_ref().trim().to_owned());
         self
     }
 
@@ -109,17 +123,16 @@ impl KernelBuilder {
     ///
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn compile(&self, target: Target) -> Result<Arc<[u8]>> {
-        if target == Target::Host {
-            return Err(Error::unsupported("GPU code; name a CUDA target"));
-        }
+        let host = || Error::unsupported("GPU code; name a CUDA target");
+        let toolchain = registry::toolchain(target).ok_or_else(host)?;
         let this = self.clone();
-        offload::run(move || this.image(target)).await
+        offload::run(move || this.image(&*toolchain)).await
     }
 
     /// Compiles the kernel unless it is [cached](crate::kernel_cache), and loads it on `device`.
     /// That happens on a helper thread, but on CUDA loading stalls all launches until running
-    /// kernels end, so load kernels early. A kernel that is identical to a live one is not loaded
-    /// again, and shares its `__device__` variables.
+    /// kernels end, so load kernels early. Code that a live kernel has loaded is not loaded again:
+    /// kernels from the same source share one module, and its `__device__` variables.
     ///
     /// # Errors
     ///
@@ -140,25 +153,26 @@ impl KernelBuilder {
         let inner = device.inner();
         let load = |code| inner.state.note(inner.state.backend.load(&self.name, code));
         inner.state.check()?;
-        let (function, _lease) = match inner.state.backend.target() {
-            None => (load(Code::Named)?, None),
-            Some(Target::Host) => (load(Code::Host(self.body()?))?, None),
-            Some(target) => {
-                let (function, lease) = live::load(device, &self.name, &self.image(target)?)?;
-                (function, Some(lease))
+        let (function, _module) = match device.toolchain() {
+            Some(toolchain) => {
+                let module = Module::load(device, &self.name, &self.image(&*toolchain)?)?;
+                (module.function(device, &self.name)?, Some(module))
             }
+            None if device.runs_on_host() => (load(Code::Host(self.body()?))?, None),
+            None => (load(Code::Named)?, None),
         };
         let kinds = self.cpu.as_ref().map(|cpu| cpu.kinds.clone());
-        Ok(Kernel(Arc::new(Loaded { device: device.clone(), function, kinds, _lease })))
+        Ok(Kernel(Arc::new(Loaded { device: device.clone(), function, kinds, _module })))
     }
 
-    /// The same kernel, with nothing left to compile for `target`. Blocks.
-    pub(crate) fn compiled(&self, target: Target) -> Result<Self> {
-        let gpu = match target {
-            Target::Host => self.body().map(|_| None)?,
-            _ => Some(GpuCode::Image(self.image(target)?)),
-        };
-        Ok(Self { name: self.name.clone(), gpu, source: Source::default(), cpu: self.cpu.clone() })
+    /// The same kernel, with nothing left for `toolchain` to compile. With none, it is for the
+    /// host. Blocks.
+    pub(crate) fn compiled(&self, toolchain: Option<&dyn Toolchain>) -> Result<Self> {
+        let bare = Self { cpu: self.cpu.clone(), ..Self::new(&self.name) };
+        match toolchain {
+            Some(toolchain) => Ok(bare.with_image(toolchain.language(), self.image(toolchain)?)),
+            None => self.body().map(|_| bare),
+        }
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -167,18 +181,21 @@ impl KernelBuilder {
 
     /// All that decides what the kernel does.
     pub(crate) fn identity(&self) -> impl Hash {
-        (&self.name, &self.gpu, &self.source, self.cpu.as_ref().map(|cpu| cpu.identity))
+        (&self.name, &self.code, &self.settings, self.cpu.as_ref().map(|cpu| cpu.identity))
     }
 
     fn body(&self) -> Result<&HostBody> {
         self.cpu.as_ref().map(|cpu| &cpu.body).ok_or_else(|| self.lacks("a `cpu` body"))
     }
 
-    fn image(&self, target: Target) -> Result<Arc<[u8]>> {
-        match &self.gpu {
-            None => Err(self.lacks("`cuda` source, `ptx` or a `cubin`")),
-            Some(GpuCode::Image(image)) => Ok(Arc::clone(image)),
-            Some(GpuCode::Cuda) => cache::cubin(&self.name, &self.source, target),
+    fn image(&self, toolchain: &dyn Toolchain) -> Result<Arc<[u8]>> {
+        match self.code.get(&canonical(toolchain.language())) {
+            None => Err(self.lacks(toolchain.needs())),
+            Some(DeviceCode::Image(image)) => Ok(Arc::clone(image)),
+            Some(DeviceCode::Source(text)) => {
+                let source = Source { text: text.clone(), ..self.settings.clone() };
+                cache::image(toolchain, &self.name, &source)
+            }
         }
     }
 

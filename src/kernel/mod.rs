@@ -4,7 +4,7 @@ mod args;
 mod body;
 mod builder;
 pub mod cache;
-mod live;
+mod module;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -15,6 +15,7 @@ pub use args::{Argument, Arguments, ByValue};
 pub use body::CpuBody;
 pub(crate) use body::sealed::Kind;
 pub use builder::KernelBuilder;
+pub(crate) use builder::clean;
 
 use crate::backend::{Arg, Code, Function, HostBody, LaunchConfig, Work};
 use crate::completion::Completion;
@@ -64,20 +65,15 @@ struct Loaded {
     function: Function,
     /// The parameters of the CPU body, if there is one.
     kinds: Option<Vec<Kind>>,
-    _lease: Option<live::Lease>,
+    _module: Option<Arc<module::Module>>,
 }
 
 impl Kernel {
-    /// Starts on the kernel whose entry point is `name`.
-    pub fn builder(name: &str) -> KernelBuilder {
-        KernelBuilder::new(name)
-    }
-
     /// A kernel of the crate's own for a host target, which checks no arguments. Blocks.
     pub(crate) fn from_body(device: &Device, name: &str, body: &HostBody) -> Result<Self> {
         let inner = device.inner();
         let function = inner.state.note(inner.state.backend.load(name, Code::Host(body)))?;
-        Ok(Self(Arc::new(Loaded { device: device.clone(), function, kinds: None, _lease: None })))
+        Ok(Self(Arc::new(Loaded { device: device.clone(), function, kinds: None, _module: None })))
     }
 
     pub(crate) fn function(&self) -> &Function {

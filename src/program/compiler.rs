@@ -1,14 +1,11 @@
 //! Keeping programs by key, and compiling each once for a target.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
 use super::bindings::Bindings;
@@ -16,11 +13,12 @@ use super::builder::{Key, Program};
 use super::code::{self, Artifact};
 use super::executable::{Common, Executable, Scheduler};
 use super::plan::Plan;
-use crate::backend::Target;
+use crate::backend::{Target, Toolchain};
 use crate::completion::Completion;
 use crate::context::current_device;
-use crate::device::Device;
+use crate::device::{Device, registry};
 use crate::error::{Error, Result};
+use crate::load_once::LoadOnce;
 use crate::offload;
 
 /// Keeps programs, and what they were compiled to. This is a cheap handle.
@@ -38,13 +36,10 @@ struct Inner {
 struct Registered {
     program: Program,
     plan: OnceLock<Arc<Plan>>,
-    /// Held during a compile, so only helper threads take it.
-    compiled: Mutex<HashMap<Target, Arc<[Artifact]>>>,
-    /// A load that fails takes itself out, so that the next use tries again.
-    loads: Mutex<FxHashMap<Device, Load>>,
+    /// By language and target, which the host has none of.
+    compiled: LoadOnce<Option<[String; 2]>, Arc<[Artifact]>>,
+    loads: LoadOnce<Device, Executable>,
 }
-
-type Load = Shared<BoxFuture<'static, Result<Executable>>>;
 
 /// What a [`Compiler`] has done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,7 +107,10 @@ impl Compiler {
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn compile(&self, key: Key, target: Target) -> Result<()> {
         let (inner, registered) = (Arc::clone(&self.0), self.find(key)?);
-        offload::run(move || inner.compile(&registered, target).map(drop)).await
+        offload::run(move || {
+            inner.compile(&registered, registry::toolchain(target).as_deref()).map(drop)
+        })
+        .await
     }
 
     /// A program, ready to run on `device`. The first use compiles and loads it on a helper
@@ -121,49 +119,31 @@ impl Compiler {
     ///
     /// # Errors
     ///
-    /// [`Error::UnknownProgram`], [`Error::Unsupported`] for a device without a target, or those
+    /// [`Error::UnknownProgram`], [`Error::Unsupported`] for a device that takes no code, or those
     /// of loading and launching a [`Kernel`](crate::Kernel).
     ///
     /// # Cancel safety
     ///
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn load(&self, key: Key, device: &Device) -> Result<Executable> {
-        let registered = self.find(key)?;
-        let load = {
-            let mut loads = registered.loads.lock();
-            match loads.get(device) {
-                Some(load) => {
-                    self.0.hits.fetch_add(1, Relaxed);
-                    if let Some(loaded) = load.peek() {
-                        return loaded.clone();
-                    }
-                    load.clone()
-                }
-                None => {
-                    let load = self.start_load(&registered, device, device.target()?);
-                    loads.entry(device.clone()).or_insert(load).clone()
-                }
-            }
+        let (registered, toolchain) = (self.find(key)?, device.toolchain());
+        if toolchain.is_none() {
+            device.target()?;
+        }
+        let (inner, owner, on) = (Arc::clone(&self.0), Arc::clone(&registered), device.clone());
+        let load = move || {
+            let kernels = code::load(&inner.compile(&owner, toolchain.as_deref())?, &on)?;
+            let (program, plan) = (owner.program.clone(), Arc::clone(owner.plan()));
+            Executable::new(program, plan, kernels, on, Arc::clone(&inner.common))
         };
-        load.await
-    }
-
-    fn start_load(&self, registered: &Arc<Registered>, device: &Device, target: Target) -> Load {
-        let (inner, registered, device) = (self.0.clone(), registered.clone(), device.clone());
-        let job = move || {
-            let load = |artifacts: Arc<[Artifact]>| {
-                let kernels = code::load(&artifacts, &device)?;
-                let (program, plan) = (registered.program.clone(), registered.plan().clone());
-                Executable::new(program, plan, kernels, device.clone(), inner.common.clone())
-            };
-            let loaded = inner.compile(&registered, target).and_then(load);
-            loaded.inspect_err(|_| drop(registered.loads.lock().remove(&device)))
-        };
-        offload::run(job).boxed().shared()
+        let (executable, is_new) = registered.loads.get_or_spawn(device.clone(), load).await?;
+        self.0.hits.fetch_add((!is_new).into(), Relaxed);
+        Ok(executable)
     }
 
     /// [Loads](Self::load) a program on the device of its outputs, and [runs](Executable::run) it.
-    /// It is ready once the run is queued, and gives the run's completion.
+    /// It waits for [room](crate::Stream::ready) in the queue, is ready once the run is queued, and
+    /// gives the run's completion.
     ///
     /// # Errors
     ///
@@ -171,7 +151,8 @@ impl Compiler {
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped, nothing is queued, but a compile goes on.
+    /// Starts at the first poll. If it is dropped, nothing is queued, but a compile goes on. A run
+    /// of more than 64 launches is queued in batches, and the batches already queued finish.
     pub async fn run(
         &self,
         key: Key,
@@ -186,13 +167,13 @@ impl Compiler {
                 self.load(key, &device).await?
             }
         };
-        executable.run(scheduler, bindings)
+        executable.run_with_room(scheduler, bindings).await
     }
 
     fn loaded(&self, key: Key, device: &Device) -> Option<Executable> {
-        let loaded = self.0.programs.read().get(&key)?.loads.lock().get(device)?.peek()?.clone();
+        let loaded = self.0.programs.read().get(&key)?.loads.get(device)?;
         self.0.hits.fetch_add(1, Relaxed);
-        loaded.ok()
+        Some(loaded)
     }
 }
 
@@ -205,15 +186,18 @@ impl Registered {
 
 impl Inner {
     /// Blocks.
-    fn compile(&self, registered: &Registered, target: Target) -> Result<Arc<[Artifact]>> {
-        let mut compiled = registered.compiled.lock();
-        if let Some(artifacts) = compiled.get(&target) {
-            self.hits.fetch_add(1, Relaxed);
-            return Ok(Arc::clone(artifacts));
-        }
-        let artifacts = code::compile(&registered.program.ir, registered.plan(), target)?;
-        self.compiles.fetch_add(1, Relaxed);
-        Ok(Arc::clone(compiled.entry(target).or_insert(artifacts.into())))
+    fn compile(
+        &self,
+        registered: &Registered,
+        toolchain: Option<&dyn Toolchain>,
+    ) -> Result<Arc<[Artifact]>> {
+        let target =
+            toolchain.map(|toolchain| [toolchain.language().to_owned(), toolchain.target()]);
+        let compile =
+            || Ok(code::compile(&registered.program.ir, registered.plan(), toolchain)?.into());
+        let (artifacts, is_new) = registered.compiled.get_or_load(target, compile)?;
+        if is_new { &self.compiles } else { &self.hits }.fetch_add(1, Relaxed);
+        Ok(artifacts)
     }
 }
 

@@ -10,13 +10,13 @@ use smallvec::SmallVec;
 
 use super::bindings::{Bindings, Bound, Resolved};
 use super::builder::{Key, Program};
-use super::forks::Forks;
+use super::forks::{Forks, Streams};
 use super::ir::Pass;
 use super::plan::{Action, Plan, Slot, Stage, Temporary};
 use super::replays::Replays;
 use crate::backend::{Arg, ElementType, Node, Region, Scalar, Work};
 use crate::capture;
-use crate::completion::Completion;
+use crate::completion::{Completion, Place};
 use crate::device::Device;
 use crate::device::allocation::{Allocation, Use};
 use crate::error::Result;
@@ -24,6 +24,9 @@ use crate::graph::Replay;
 use crate::kernel::Kernel;
 use crate::stream::Stream;
 use crate::submit;
+
+/// How many launches are queued between two waits for room. Each may take several queue entries.
+const BATCH: usize = 64;
 
 /// How a run's launches reach the device. All give the same results, bit for bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -73,7 +76,7 @@ impl Executable {
         device: Device,
         common: Arc<Common>,
     ) -> Result<Self> {
-        let loaded = Loaded { program, plan, kernels, replays: Replays::default(), common, device };
+        let loaded = Loaded { program, plan, kernels, replays: Replays::new(), common, device };
         loaded.plan.stages.iter().try_for_each(|stage| loaded.check(stage))?;
         Ok(Self(Arc::new(loaded)))
     }
@@ -93,7 +96,8 @@ impl Executable {
         self.0.plan.stages.len()
     }
 
-    /// Queues a run on the current stream of the device. Inside a capture it is recorded.
+    /// Queues a run on the current stream of the device. Inside a capture it is recorded whole or,
+    /// after an error, not at all. Like any launch, it blocks while a CUDA queue is full.
     ///
     /// # Errors
     ///
@@ -105,14 +109,108 @@ impl Executable {
         let this = &*self.0;
         let bound = bindings.resolve(&this.program.ir, &this.device)?;
         let stream = this.device.current_stream();
-        match scheduler {
-            Scheduler::Parallel if this.plan.width > 1 => this.fork(&stream, bound),
-            // A capture makes a graph of its own.
-            Scheduler::Replay if !capture::claims(Some(stream.state()), &[]) => {
-                this.replay(&stream, bound)
+        let uses = bound.iter().filter_map(|bound| match bound {
+            Bound::Memory(_, used) => Some(used),
+            Bound::Scalar(_) => None,
+        });
+        let uses: Uses<'_> = if capture::is_active() { uses.collect() } else { Uses::new() };
+        capture::all_or_nothing(stream.state(), &uses, || {
+            match this.replay(scheduler, &stream, bound)? {
+                Some(completion) => Ok(completion),
+                None => Run::new(this, scheduler, &stream, bound)?.finish(),
             }
-            _ => this.queue(|_| &stream, bound),
+        })
+    }
+
+    /// Like [`run`](Self::run), but waits for room in the queues instead of blocking on them.
+    pub(super) async fn run_with_room(
+        &self,
+        scheduler: Scheduler,
+        bindings: &mut Bindings<'_>,
+    ) -> Result<Completion> {
+        if capture::is_active() {
+            return self.run(scheduler, bindings);
         }
+        let this = &*self.0;
+        let bound = bindings.resolve(&this.program.ir, &this.device)?;
+        let stream = this.device.current_stream();
+        stream.ready().await?;
+        if let Some(completion) = this.replay(scheduler, &stream, bound)? {
+            return Ok(completion);
+        }
+        let mut run = Run::new(this, scheduler, &stream, bound)?;
+        while run.stages.len() > BATCH {
+            run.queue(BATCH)?;
+            for stream in run.forks.iter().chain([&stream]) {
+                stream.ready().await?;
+            }
+        }
+        run.finish()
+    }
+}
+
+/// A run that is being queued launch by launch. The tracking of buffers adds the waits between
+/// its streams, and the pool reuses its temporaries.
+struct Run<'a> {
+    loaded: &'a Loaded,
+    bound: Resolved<'a>,
+    root: &'a Stream,
+    /// Empty unless the run is parallel.
+    forks: Streams,
+    /// The stages that are not queued yet.
+    stages: std::slice::Iter<'a, Stage>,
+    temporaries: Vec<Option<Arc<Allocation>>>,
+}
+
+impl<'a> Run<'a> {
+    fn new(
+        loaded: &'a Loaded,
+        scheduler: Scheduler,
+        root: &'a Stream,
+        bound: Resolved<'a>,
+    ) -> Result<Self> {
+        let (plan, mut forks) = (&*loaded.plan, Streams::new());
+        if scheduler == Scheduler::Parallel && plan.width > 1 {
+            forks = loaded.common.forks.of(root, plan.width - 1)?;
+            let start = submit::end(root.state())?;
+            forks.iter().try_for_each(|fork| fork.wait_place(&start))?;
+        }
+        let (stages, temporaries) = (plan.stages.iter(), vec![None; plan.temporaries.len()]);
+        Ok(Self { loaded, bound, root, forks, stages, temporaries })
+    }
+
+    /// Queues up to `count` stages, and returns the place of the last.
+    fn queue(&mut self, count: usize) -> Result<Option<Place>> {
+        let (loaded, temporaries, mut last) = (self.loaded, &mut self.temporaries, None);
+        for stage in self.stages.by_ref().take(count) {
+            let fork = stage.branch.checked_sub(1).and_then(|fork| self.forks.get(fork));
+            let stream = fork.unwrap_or(self.root);
+            for &index in &stage.makes {
+                let bytes = loaded.plan.temporaries[index].bytes();
+                temporaries[index] = Some(Allocation::on_device(stream, bytes)?);
+            }
+            let temporary =
+                |index: usize| (temporaries[index].as_ref().expect("the plan made it"), 0);
+            let (mut args, mut uses) = (Args::new(), Uses::new());
+            loaded.bind(stage, self.bound, temporary, (&mut args, &mut uses));
+            // SAFETY: the bindings fit the plan, whose launches were checked, and outputs are
+            // borrowed mutably. Whoever added a user's kernel vouched for it.
+            last =
+                Some(unsafe { submit::submit(stream.state(), &loaded.work(stage, &args), &uses) }?);
+            drop(uses);
+            stage.drops.iter().for_each(|&index| temporaries[index] = None);
+        }
+        Ok(last)
+    }
+
+    /// Queues the remaining stages, and joins the forks.
+    fn finish(mut self) -> Result<Completion> {
+        let queued = self.queue(usize::MAX);
+        let joined = self.forks.iter().try_for_each(|fork| self.root.wait_stream(fork));
+        Ok(match queued?.filter(|_| self.forks.is_empty()) {
+            Some(last) => self.root.state().completion(last),
+            None => joined.map(|()| self.root.completed())?,
+        })
     }
 }
 
@@ -135,7 +233,7 @@ impl Loaded {
             Pass::Read(slot) => Arg::Read(region(slot)),
             Pass::Write(slot) => Arg::Write(region(slot)),
             Pass::Parameter(port) => Arg::Scalar(Scalar::zero(ports[port].element)),
-            Pass::Constant(value) => Arg::Scalar(value.0),
+            Pass::Constant(value) => Arg::Scalar(value),
         });
         self.kernels[code].check(config, &args.collect::<Args>())
     }
@@ -160,7 +258,7 @@ impl Loaded {
                     let region = allocation.region(element, offset / element.size(), len);
                     Bound::Memory(region, Use::overwrite(allocation))
                 }
-                Pass::Constant(value) => Bound::Scalar(value.0),
+                Pass::Constant(value) => Bound::Scalar(value),
             };
             match value {
                 Bound::Scalar(value) => args.push(Arg::Scalar(value)),
@@ -188,48 +286,20 @@ impl Loaded {
         }
     }
 
-    /// Queues each stage on its branch's stream. The tracking of buffers adds the waits between
-    /// streams, and the pool reuses the temporaries. Returns the last stage's completion.
-    fn queue<'a>(
+    /// Queues the run as one graph, or returns `None` if it is to be queued launch by launch.
+    ///
+    /// A graph knows only addresses, so it serves whatever buffers have them now. So it owns no
+    /// memory, not even its temporaries: the pool gives a stream the same block again.
+    fn replay(
         &self,
-        stream_of: impl Fn(usize) -> &'a Stream,
+        scheduler: Scheduler,
+        stream: &Stream,
         bound: Resolved<'_>,
-    ) -> Result<Completion> {
-        let Plan { stages, temporaries, .. } = &*self.plan;
-        let (mut live, mut last) = (Vec::new(), None);
-        live.resize_with(temporaries.len(), || None);
-        for stage in stages {
-            let stream = stream_of(stage.branch);
-            for &index in &stage.makes {
-                live[index] = Some(Allocation::on_device(stream, temporaries[index].bytes())?);
-            }
-            let temporary = |index: usize| (live[index].as_ref().expect("the plan made it"), 0);
-            let (mut args, mut uses) = (Args::new(), Uses::new());
-            self.bind(stage, bound, temporary, (&mut args, &mut uses));
-            // SAFETY: the bindings fit the plan, whose launches were checked, and outputs are
-            // borrowed mutably. Whoever added a user's kernel vouched for it.
-            let place =
-                unsafe { crate::submit::submit(stream.state(), &self.work(stage, &args), &uses) }?;
-            last = Some((stream, place));
-            drop(uses);
-            stage.drops.iter().for_each(|&index| live[index] = None);
+    ) -> Result<Option<Completion>> {
+        // A capture makes a graph of its own.
+        if scheduler != Scheduler::Replay || capture::claims(Some(stream.state()), &[]) {
+            return Ok(None);
         }
-        let (stream, place) = last.expect("a program has an output");
-        Ok(stream.state().completion(place))
-    }
-
-    fn fork(&self, root: &Stream, bound: Resolved<'_>) -> Result<Completion> {
-        let forks = self.common.forks.of(root, self.plan.width - 1)?;
-        let start = submit::end(root.state())?;
-        forks.iter().try_for_each(|fork| fork.wait_place(&start))?;
-        let queued = self.queue(|branch| branch.checked_sub(1).map_or(root, |n| &forks[n]), bound);
-        let joined = forks.iter().try_for_each(|fork| root.wait_stream(fork));
-        queued.and(joined).map(|()| root.completed())
-    }
-
-    /// A graph knows only addresses, so it serves whatever buffers have them now. That is why it
-    /// need own none, not even its temporaries: the pool gives a stream the same block again.
-    fn replay(&self, stream: &Stream, bound: Resolved<'_>) -> Result<Completion> {
         let plan = &*self.plan;
         let arena = || Allocation::on_device(stream, plan.arena_bytes);
         let arena = (!plan.temporaries.is_empty()).then(arena).transpose()?;
@@ -259,15 +329,9 @@ impl Loaded {
             self.common.graphs.fetch_add(1, Relaxed);
             Replay::new(&self.device, plan.stages.iter().map(node).collect())
         };
-        match self.replays.find(&key, make)? {
-            // SAFETY: as in `queue`, and `uses` are now at the addresses that it was made for.
-            Some(replay) => unsafe { replay.launch(stream, &uses) },
-            None => {
-                drop(uses);
-                drop(arena);
-                self.queue(|_| stream, bound)
-            }
-        }
+        let replay = self.replays.find(&key, make)?;
+        // SAFETY: as in `Run::queue`, and `uses` are at the addresses that the graph was made for.
+        replay.map(|replay| unsafe { replay.launch(stream, &uses) }).transpose()
     }
 }
 

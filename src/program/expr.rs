@@ -4,8 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops;
 
-use super::builder::ProgramBuilder;
-use super::ir::{Binary, Ir, Operation, Unary};
+use super::draft::Draft;
+use super::ir::{Ir, Kind};
+use crate::backend::Scalar;
+use crate::backend::fused::{Binary, Operation, Unary};
 use crate::element::Element;
 use crate::error::Result;
 
@@ -34,14 +36,14 @@ impl Real for f64 {}
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Expr<'p, T> {
-    pub(super) builder: &'p ProgramBuilder,
+    pub(super) draft: &'p Draft,
     pub(super) node: usize,
     element: PhantomData<T>,
 }
 
 mod sealed {
     pub trait Lower<T> {
-        fn lower(self, builder: &super::ProgramBuilder) -> usize;
+        fn lower(self, draft: &super::Draft) -> usize;
     }
 }
 
@@ -50,28 +52,29 @@ pub trait Operand<T>: sealed::Lower<T> {}
 
 impl<T: Value> Operand<T> for T {}
 impl<T: Value> sealed::Lower<T> for T {
-    fn lower(self, builder: &ProgramBuilder) -> usize {
-        builder.constant(self).node
+    fn lower(self, draft: &Draft) -> usize {
+        Expr::constant(draft, self).node
     }
 }
 
 impl<T: Value> Operand<T> for Expr<'_, T> {}
 impl<T: Value> sealed::Lower<T> for Expr<'_, T> {
-    fn lower(self, builder: &ProgramBuilder) -> usize {
-        builder.own(self.builder, self.node)
+    fn lower(self, draft: &Draft) -> usize {
+        draft.own(self.draft, self.node)
     }
 }
 
 impl<'p, T: Value> Expr<'p, T> {
-    pub(super) fn new(
-        builder: &'p ProgramBuilder,
-        add: impl FnOnce(&mut Ir) -> Result<usize>,
-    ) -> Self {
-        Self { builder, node: builder.edit(add), element: PhantomData }
+    pub(super) fn constant(draft: &'p Draft, value: T) -> Self {
+        Self::new(draft, |ir| ir.push(Kind::Constant(Scalar::new(value)), T::TYPE, 1))
+    }
+
+    pub(super) fn new(draft: &'p Draft, add: impl FnOnce(&mut Ir) -> Result<usize>) -> Self {
+        Self { draft, node: draft.edit(add), element: PhantomData }
     }
 
     fn apply<U: Value>(self, operation: Operation) -> Expr<'p, U> {
-        Expr::new(self.builder, |ir| ir.apply(operation, U::TYPE))
+        Expr::new(self.draft, |ir| ir.apply(operation, U::TYPE))
     }
 
     fn unary<U: Value>(self, op: Unary) -> Expr<'p, U> {
@@ -79,11 +82,11 @@ impl<'p, T: Value> Expr<'p, T> {
     }
 
     fn binary<U: Value>(self, op: Binary, other: impl Operand<T>) -> Expr<'p, U> {
-        self.apply(Operation::Binary(op, [self.node, other.lower(self.builder)]))
+        self.apply(Operation::Binary(op, [self.node, other.lower(self.draft)]))
     }
 
     fn reversed<U: Value>(self, op: Binary, other: impl Operand<T>) -> Expr<'p, U> {
-        self.apply(Operation::Binary(op, [other.lower(self.builder), self.node]))
+        self.apply(Operation::Binary(op, [other.lower(self.draft), self.node]))
     }
 
     /// Converts as `as` does. A number is `true` unless it is zero.
@@ -140,7 +143,7 @@ impl<'p, T: Numeric> Expr<'p, T> {
 
     /// The sum of all elements, as a scalar. Floats are added up as `f64`.
     pub fn sum(self) -> Self {
-        Self::new(self.builder, |ir| ir.sum(self.node))
+        Self::new(self.draft, |ir| ir.sum(self.node))
     }
 }
 
@@ -169,7 +172,7 @@ impl<T: Real> Expr<'_, T> {
 impl<'p> Expr<'p, bool> {
     /// `yes` where this is true, and `no` elsewhere. Both are computed.
     pub fn select<T: Value>(self, yes: impl Operand<T>, no: impl Operand<T>) -> Expr<'p, T> {
-        self.apply(Operation::Select([self.node, yes.lower(self.builder), no.lower(self.builder)]))
+        self.apply(Operation::Select([self.node, yes.lower(self.draft), no.lower(self.draft)]))
     }
 }
 

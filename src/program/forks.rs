@@ -10,7 +10,7 @@ use crate::device::stream_state::StreamState;
 use crate::error::Result;
 use crate::stream::Stream;
 
-type Streams = SmallVec<[Stream; 3]>;
+pub(super) type Streams = SmallVec<[Stream; 3]>;
 
 /// Each calling stream has forks of its own, so that its backlog and its faults reach no other.
 #[derive(Default)]

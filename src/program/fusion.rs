@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
 
-use super::ir::{Ir, Kind, Operation, Pass};
+use super::ir::{Ir, Kind, Pass};
+use crate::backend::fused::Operation;
 
 /// The caps on one pass. They keep compiles short, and its arguments within CUDA's 4 KiB.
 const MOST_NODES: usize = 256;

@@ -26,14 +26,12 @@ mod bindings;
 mod builder;
 mod code;
 mod compiler;
-mod cuda;
+mod draft;
 mod executable;
 mod expr;
 mod forks;
 mod fusion;
-mod host;
 mod ir;
-mod loops;
 mod plan;
 mod replays;
 

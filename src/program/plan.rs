@@ -3,7 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::fusion;
-use super::ir::{self, Ir, Kind, Literal, Node, Operation, Pass};
+use super::ir::{Ir, Kind, Node, Pass};
+use crate::backend::fused::{self, FusedLoop, Origin, Step};
 use crate::backend::{ElementType, LaunchConfig, Scalar, assign_branches};
 
 /// The most streams that one run uses.
@@ -11,38 +12,9 @@ const WIDTH: usize = 4;
 /// The alignment of temporaries within one allocation.
 const ALIGN: usize = 256;
 
-/// One pass over memory. It holds no names and no lengths, so equal ones share their code.
-///
-/// Its arguments are numbered as its steps say, and the last one is the number of elements.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Fused {
-    pub(super) steps: Vec<Step>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Step {
-    pub(super) origin: Origin,
-    pub(super) element: ElementType,
-    /// The argument that the value is written to. A sum has one.
-    pub(super) store: Option<usize>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Origin {
-    /// The elements of this argument.
-    Load(usize),
-    /// The one element of this argument.
-    Broadcast(usize),
-    /// This argument, which is passed by value.
-    Parameter(usize),
-    Constant(Literal),
-    /// Its operands are earlier steps.
-    Operation(Operation),
-}
-
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Code {
-    Fused(Fused),
+    Fused(FusedLoop),
     /// The kernel of this call.
     Call(usize),
 }
@@ -79,7 +51,7 @@ pub(super) struct Stage {
 pub(super) struct Temporary {
     pub(super) element: ElementType,
     pub(super) len: usize,
-    /// Its place when all temporaries share one allocation.
+    /// Its offset when all temporaries share one allocation.
     pub(super) offset: usize,
     /// The stages that use it, in order.
     users: Vec<usize>,
@@ -147,12 +119,12 @@ impl Plan {
             self.stages[users[0]].makes.push(index);
             self.stages[users[users.len() - 1]].drops.push(index);
         }
-        let mut vacant = FxHashMap::<_, Vec<usize>>::default();
+        let mut free = FxHashMap::<_, Vec<usize>>::default();
         for stage in &mut self.stages {
             for &new in &stage.makes {
                 let bytes = self.temporaries[new].bytes();
                 let mut offset = self.arena_bytes;
-                match vacant.entry((stage.branch, bytes)).or_default().pop() {
+                match free.entry((stage.branch, bytes)).or_default().pop() {
                     Some(old) => {
                         stage.after.extend(&self.temporaries[old].users);
                         offset = self.temporaries[old].offset;
@@ -165,7 +137,7 @@ impl Plan {
                 self.temporaries[new].offset = offset;
             }
             for &old in &stage.drops {
-                vacant.entry((stage.branch, self.temporaries[old].bytes())).or_default().push(old);
+                free.entry((stage.branch, self.temporaries[old].bytes())).or_default().push(old);
             }
             stage.after.sort_unstable();
             stage.after.dedup();
@@ -255,34 +227,13 @@ impl Planner<'_> {
             step_of.insert(node, steps.len());
             steps.push(Step { origin, element, store });
         }
-        pass(Pass::Constant(Literal(Scalar::new(len as u64))));
+        pass(Pass::Constant(Scalar::new(len as u64)));
 
-        let fused = Fused { steps };
-        let config = match fused.sums().next() {
-            Some(_) => LaunchConfig::new([ir::shares(len) as u32, 1, 1], [Fused::BLOCK, 1, 1]),
+        let config = match steps.iter().any(Step::is_sum) {
+            true => LaunchConfig::new([fused::blocks(len) as u32, 1, 1], [FusedLoop::BLOCK, 1, 1]),
             // The kernel strides over what a grid this large leaves.
-            None => LaunchConfig::for_len(len.div_ceil(Fused::PACK).min(1 << 28)),
+            false => LaunchConfig::for_len(len.div_ceil(FusedLoop::PACK).min(1 << 28)),
         };
-        self.add_launch(Code::Fused(fused), config, args);
-    }
-}
-
-impl Fused {
-    /// The kernel's entry point.
-    pub(super) const NAME: &str = "fused";
-    /// The threads in a block of a pass with sums.
-    pub(super) const BLOCK: u32 = 256;
-    /// The elements that a GPU thread takes at a time.
-    pub(super) const PACK: usize = 4;
-
-    /// Each sum's step, with its number.
-    pub(super) fn sums(&self) -> impl Iterator<Item = (usize, &Step)> {
-        self.steps.iter().enumerate().filter(|(_, step)| step.is_sum())
-    }
-}
-
-impl Step {
-    pub(super) fn is_sum(&self) -> bool {
-        matches!(self.origin, Origin::Operation(Operation::Sum(_)))
+        self.add_launch(Code::Fused(FusedLoop { steps }), config, args);
     }
 }

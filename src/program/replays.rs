@@ -1,27 +1,27 @@
 //! The graphs of one executable, by the addresses and parameters that they were made for.
 
-use std::collections::VecDeque;
+use std::num::NonZero;
 use std::sync::Arc;
 
+use lru::LruCache;
 use parking_lot::Mutex;
 
 use crate::error::Result;
 use crate::graph::Replay;
 
-const KEPT: usize = 8;
+const KEPT: NonZero<usize> = NonZero::new(8).unwrap();
 
-#[derive(Default)]
-pub(super) struct Replays(Mutex<State>);
-
-/// Both have the latest first.
-#[derive(Default)]
-struct State {
-    graphs: VecDeque<(Box<[u8]>, Arc<Replay>)>,
+pub(super) struct Replays {
+    graphs: Mutex<LruCache<Box<[u8]>, Arc<Replay>>>,
     /// Keys that were asked for once while `graphs` was full.
-    passed_over: VecDeque<Box<[u8]>>,
+    seen_once: Mutex<LruCache<Box<[u8]>, ()>>,
 }
 
 impl Replays {
+    pub(super) fn new() -> Self {
+        Self { graphs: LruCache::new(KEPT).into(), seen_once: LruCache::new(KEPT).into() }
+    }
+
     /// The graph for `key`, unless it is not worth making. A graph costs more than its launches,
     /// so one is evicted only for a key that comes again, which a step counter never does.
     pub(super) fn find(
@@ -29,26 +29,18 @@ impl Replays {
         key: &[u8],
         make: impl FnOnce() -> Result<Replay>,
     ) -> Result<Option<Arc<Replay>>> {
-        let mut state = self.0.lock();
-        if let Some(index) = state.graphs.iter().position(|(known, _)| **known == *key) {
-            state.graphs.make_contiguous()[..=index].rotate_right(1);
-            return Ok(Some(Arc::clone(&state.graphs[0].1)));
+        let mut graphs = self.graphs.lock();
+        if let Some(replay) = graphs.get(key) {
+            return Ok(Some(Arc::clone(replay)));
         }
-        match state.passed_over.iter().position(|known| **known == *key) {
-            Some(index) => drop(state.passed_over.remove(index)),
-            None if state.graphs.len() < KEPT => {}
-            None => {
-                state.passed_over.push_front(key.into());
-                state.passed_over.truncate(KEPT);
-                return Ok(None);
-            }
+        if graphs.len() == KEPT.get() && self.seen_once.lock().pop(key).is_none() {
+            self.seen_once.lock().put(key.into(), ());
+            return Ok(None);
         }
-        drop(state);
-
+        drop(graphs);
         let replay = Arc::new(make()?);
-        let mut state = self.0.lock();
-        state.graphs.push_front((key.into(), Arc::clone(&replay)));
-        state.graphs.truncate(KEPT);
+        // Dropped after the lock, since destroying a graph calls the driver.
+        let _evicted = self.graphs.lock().push(key.into(), Arc::clone(&replay));
         Ok(Some(replay))
     }
 }

@@ -4,8 +4,8 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::Workers;
 use super::real::Real;
+use super::workers::Workers;
 use crate::backend::{ElementType, MatMulShape};
 
 type Operands<'a, T> = (&'a mut [T], &'a [T], &'a [T]);

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Workers, work};
+use super::work;
+use super::workers::Workers;
 use crate::backend::{Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work};
 use crate::error::{Error, Result, catch_panic};
 use crate::offload;

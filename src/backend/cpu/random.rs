@@ -7,9 +7,8 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::Workers;
 use super::real::Real;
-use super::work::CHUNK;
+use super::workers::{CHUNK, Workers};
 use crate::backend::ElementType;
 use crate::backend::random::philox::{BATCH_BLOCKS, Batch, Philox};
 use crate::backend::random::{Sampler, per_block};

@@ -3,14 +3,12 @@
 use bytemuck::Pod;
 
 use super::arithmetic::{self, Right};
+use super::matmul;
 use super::random::{self, Piece};
-use super::{Workers, matmul};
+use super::workers::{CHUNK, Workers};
 use crate::backend::random::Sampler;
 use crate::backend::random::philox::Philox;
 use crate::backend::{BinaryOp, HostBody, Region, Scalar, Work};
-
-/// Elements in one worker's share of a job.
-pub(super) const CHUNK: usize = 1 << 16;
 
 /// # Safety
 ///

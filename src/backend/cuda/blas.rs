@@ -7,9 +7,10 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
-use super::Gpu;
-use super::driver::{self, Raw, release_holds_at_exit};
+use super::driver::{self, Raw};
+use super::hold::release_holds_at_exit;
 use super::library::{Library, Releases, Version, functions};
+use super::memory::Allocator;
 use crate::backend::{ElementType, MatMulShape, Memory, Region, Target};
 use crate::error::{Error, Result};
 use crate::offload::stalling;
@@ -59,7 +60,7 @@ fn load(library: &Library) -> Result<(Version, Cublas)> {
 /// The first release that the driver and the GPU can run, and the best for a GPU from sm_100 on,
 /// for which releases before 12.8 have only PTX.
 fn choose(target: Target) -> Result<&'static Cublas> {
-    let (architecture, driver) = (super::architecture(target), driver::version());
+    let (architecture, driver) = (driver::architecture(target), driver::version());
     let runs = |(version, _): &(Version, _)| {
         driver.is_some_and(|driver| version.major <= driver.major)
             && (version.major < 13 || architecture >= 75)
@@ -76,37 +77,38 @@ fn choose(target: Target) -> Result<&'static Cublas> {
 /// With cuBLAS's own, results depend on what other streams are doing, and a captured product
 /// allocates, which a GPU without memory pools cannot.
 pub(super) struct Workspace {
-    gpu: &'static Gpu,
+    blas: &'static Blas,
+    allocator: &'static Allocator,
     memory: OnceLock<Memory>,
 }
 
 impl Workspace {
-    pub(super) fn new(gpu: &'static Gpu) -> Self {
-        Self { gpu, memory: OnceLock::new() }
+    pub(super) fn new(blas: &'static Blas, allocator: &'static Allocator) -> Self {
+        Self { blas, allocator, memory: OnceLock::new() }
     }
 
     /// Its address and its size, which is the one that NVIDIA recommends.
     fn get(&self) -> Result<(u64, usize)> {
-        let bytes = if super::architecture(self.gpu.target) >= 90 { 32 << 20 } else { 4 << 20 };
+        let bytes = if driver::architecture(self.blas.target) >= 90 { 32 << 20 } else { 4 << 20 };
         if let Some(memory) = self.memory.get() {
             return Ok((memory.address(), bytes));
         }
-        let spare = self.gpu.blas.spare_workspaces.lock().pop();
-        let memory = spare.map_or_else(|| self.gpu.allocator.alloc_now(bytes), Ok)?;
+        let spare = self.blas.spare_workspaces.lock().pop();
+        let memory = spare.map_or_else(|| self.allocator.alloc_now(bytes), Ok)?;
         Ok((self.memory.get_or_init(|| memory).address(), bytes))
     }
 }
 
 impl Drop for Workspace {
     fn drop(&mut self) {
-        self.gpu.blas.spare_workspaces.lock().extend(self.memory.take());
+        self.blas.spare_workspaces.lock().extend(self.memory.take());
     }
 }
 
 /// One device's handle, which is never destroyed, as that would wait for the device. All streams
 /// share it, since making one stalls and costs tens of MiB.
-#[derive(Default)]
 pub(super) struct Blas {
+    target: Target,
     started: Mutex<Option<Started>>,
     /// Freeing one stalls, so only `trim` does.
     pub(super) spare_workspaces: Mutex<Vec<Memory>>,
@@ -120,6 +122,10 @@ struct Started {
 }
 
 impl Blas {
+    pub(super) fn new(target: Target) -> Self {
+        Self { target, started: Mutex::default(), spare_workspaces: Mutex::default() }
+    }
+
     /// # Safety
     ///
     /// The operands are those of a checked [`Work::MatMul`](crate::backend::Work::MatMul) with no
@@ -146,7 +152,7 @@ impl Blas {
         let mut slot = self.started.lock();
         let Started { cublas, handle: Raw(handle), types } = match &mut *slot {
             Some(started) => started,
-            None => slot.insert(start(workspace.gpu.target)?),
+            None => slot.insert(start(self.target)?),
         };
         let (handle, (address, bytes)) = (*handle, workspace.get()?);
         // SAFETY: the handle and the stream are live.

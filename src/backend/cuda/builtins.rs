@@ -1,10 +1,8 @@
 //! The kernels that ship with the crate. They are PTX, so that they need only the driver;
 //! `scripts/build_ptx.py` makes it from the sources beside it.
 
-use std::collections::HashMap;
-
 use super::module::{Entry, Module, Retired};
-use crate::backend::LaunchConfig;
+use crate::backend::{ElementType, LaunchConfig};
 use crate::error::{Error, Result};
 
 const PTX: &[&str] = &[
@@ -16,8 +14,24 @@ const PTX: &[&str] = &[
 /// The threads in each block of a built-in kernel.
 pub(super) const BLOCK: usize = 256;
 
+/// The kernels that do one job, of which most have one for each element type.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Family {
+    Fill,
+    Copy,
+    Elementwise,
+    Sum,
+    Uniform,
+    Normal,
+    Integers,
+}
+
+/// In the order of [`Family`].
+const FAMILIES: [&str; 7] = ["fill", "copy", "elementwise", "sum", "uniform", "normal", "integers"];
+
 pub(super) struct Builtins {
-    entries: HashMap<&'static str, Entry>,
+    /// By family and element type. A kernel whose name has no type works on `u8`.
+    entries: [[Option<Entry>; ElementType::ALL.len()]; FAMILIES.len()],
     /// Enough blocks to keep the device busy. The kernels stride over the rest.
     most_blocks: usize,
 }
@@ -25,14 +39,20 @@ pub(super) struct Builtins {
 impl Builtins {
     /// Needs the context entered.
     pub(super) fn load(multiprocessors: u32, retired: &Retired) -> Result<Self> {
-        let mut entries = HashMap::new();
+        let mut builtins =
+            Self { entries: Default::default(), most_blocks: multiprocessors as usize * 32 };
         for ptx in PTX {
             let module = Module::load("built-in kernels", ptx.as_bytes(), retired)?;
             for (name, _) in ptx.split(".entry ").skip(1).filter_map(|rest| rest.split_once('(')) {
-                entries.insert(name, module.entry(name)?);
+                let (family, element) = name.split_once('_').unwrap_or((name, "u8"));
+                let family = FAMILIES.iter().position(|known| *known == family);
+                let element =
+                    ElementType::ALL.iter().position(|known| known.to_string() == element);
+                let (family, element) = family.zip(element).expect("the kernels are named so");
+                builtins.entries[family][element] = Some(module.entry(name)?);
             }
         }
-        Ok(Self { entries, most_blocks: multiprocessors as usize * 32 })
+        Ok(builtins)
     }
 
     /// The shape for a kernel whose threads stride over `items`.
@@ -41,7 +61,8 @@ impl Builtins {
     }
 
     /// All parameters of all built-in kernels are 64 bits wide.
-    pub(super) fn entry(&self, name: &str) -> Result<&Entry> {
-        self.entries.get(name).ok_or_else(|| Error::unsupported(name))
+    pub(super) fn entry(&self, family: Family, element: ElementType) -> Result<&Entry> {
+        let missing = || Error::unsupported(format!("{} of {element}", FAMILIES[family as usize]));
+        self.entries[family as usize][element as usize].as_ref().ok_or_else(missing)
     }
 }

@@ -2,14 +2,14 @@
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::CUstream;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+use cudarc::driver::sys::{CUgraph, CUstream};
 
 use super::blas::Workspace;
+use super::context::Context;
 use super::driver::{Raw, cu};
 use super::event::OwnedEvent;
-use super::graph::Graph;
-use super::queue::refuse_capturing;
+use super::streams::refuse_capturing;
 use super::{Gpu, work};
 use crate::backend::{Node, Priority, assign_branches};
 use crate::error::Result;
@@ -20,11 +20,24 @@ const WIDTH: usize = 8;
 const ATTEMPTS: usize = 3;
 const CAPTURE_INVALIDATED: u32 = 901;
 
+/// A graph that is destroyed on drop.
+pub(super) struct Graph {
+    pub(super) raw: CUgraph,
+    pub(super) context: Context,
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and what was made from it does not need it.
+        self.context.clean_up(|| unsafe { cu!(cuGraphDestroy(self.raw)) });
+    }
+}
+
 /// The graph, and the workspaces that it uses. Needs the context entered.
 pub(super) fn graph(gpu: &'static Gpu, nodes: &[Node]) -> Result<Option<(Graph, Vec<Workspace>)>> {
     let branches = assign_branches(nodes.iter().map(|node| &node.after[..]), WIDTH);
     let width = branches.iter().max().map_or(1, |last| last + 1);
-    let workspaces: Vec<_> = (0..width).map(|_| Workspace::new(gpu)).collect();
+    let workspaces: Vec<_> = (0..width).map(|_| gpu.workspace()).collect();
     for _ in 0..ATTEMPTS {
         let mut borrowed = Borrowed { gpu, streams: Vec::new(), workspaces: &workspaces };
         for _ in 0..width {

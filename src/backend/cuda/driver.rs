@@ -5,8 +5,11 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::Mutex;
+
 use super::api::Api;
 use super::library::{Library, MISSING, Version};
+use crate::backend::Target;
 use crate::error::{Error, Result};
 use crate::fork;
 
@@ -86,7 +89,10 @@ pub(crate) fn start() -> Result<()> {
     static STARTED: LazyLock<Result<()>> = LazyLock::new(|| {
         fork::watch();
         // SAFETY: the flags must be zero.
-        unsafe { cu!(cuInit(0)) }.inspect(|()| release_holds_at_exit())
+        unsafe { cu!(cuInit(0)) }?;
+        // SAFETY: the handler does not unwind.
+        unsafe { libc::atexit(note_exit) };
+        Ok(())
     });
     fork::check().and_then(|()| STARTED.clone())
 }
@@ -97,17 +103,9 @@ pub(crate) fn hides_a_gpu(error: &Error) -> bool {
         && (LIBRARY.is_ok() || std::path::Path::new("/dev/nvidiactl").exists())
 }
 
-/// Lets held streams go at exit, ahead of the handlers that have been added so far. Those of
-/// NVIDIA's libraries may wait for the device.
-pub(super) fn release_holds_at_exit() {
-    extern "C" fn at_exit() {
-        // The words of a forked child are its parent's, or are not mapped.
-        if !fork::is_child() && !EXITING.swap(true, Relaxed) {
-            super::hold::release_all();
-        }
-    }
-    // SAFETY: the handler does not unwind.
-    unsafe { libc::atexit(at_exit) };
+/// Makes later calls fail instead of reaching a driver that is shutting down.
+pub(super) extern "C" fn note_exit() {
+    EXITING.store(true, Relaxed);
 }
 
 #[inline]
@@ -166,3 +164,18 @@ pub(crate) struct Raw<T>(pub(crate) T);
 unsafe impl<T> Send for Raw<*mut T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Raw<*mut T> {}
+
+/// The targets of the GPUs that are open.
+pub(super) static OPEN: Mutex<Vec<Target>> = Mutex::new(Vec::new());
+
+pub(super) fn is_open(target: Target) -> bool {
+    OPEN.lock().contains(&target)
+}
+
+/// The number in a name such as `sm_90`.
+pub(super) fn architecture(target: Target) -> u32 {
+    match target {
+        Target::Cuda { major, minor } => major.saturating_mul(10).saturating_add(minor),
+        Target::Host => 0,
+    }
+}

@@ -8,14 +8,15 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST};
-use cudarc::driver::sys::{CUDA_MEMCPY3D, CUgraph, CUgraphExec, CUgraphNode, CUstream};
+use cudarc::driver::sys::{CUDA_MEMCPY3D, CUgraphExec, CUgraphNode, CUstream};
 use parking_lot::Mutex;
 
+use super::Gpu;
 use super::api::KernelNode;
+use super::capture::{self, Graph};
 use super::context::Context;
 use super::driver::{Raw, cu, is_unsupported};
 use super::work::{self, Call};
-use super::{Gpu, capture};
 use crate::backend::{LaunchConfig, Node, Opaque, Region, Work};
 use crate::error::{Error, Result};
 
@@ -25,12 +26,6 @@ pub(super) struct Executable {
     context: Context,
     /// cuBLAS's memory, which each launch needs until it has passed.
     pub(super) workspaces: Option<Opaque>,
-}
-
-/// A graph that is destroyed on drop.
-pub(super) struct Graph {
-    pub(super) raw: CUgraph,
-    pub(super) context: Context,
 }
 
 impl Executable {
@@ -129,13 +124,6 @@ fn copy_node(to: &Region, from: &Region) -> CUDA_MEMCPY3D {
         WidthInBytes: to.byte_len(),
         Height: 1,
         Depth: 1,
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: the graph is ours, and what was made from it does not need it.
-        self.context.clean_up(|| unsafe { cu!(cuGraphDestroy(self.raw)) });
     }
 }
 

@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
 use super::context::Context;
-use super::driver::{Raw, cu};
+use super::driver::{self, Raw, cu};
 use super::memory::alloc_host;
 use crate::error::Result;
 use crate::fork;
@@ -93,9 +93,18 @@ pub(super) unsafe fn hold(context: Context, stream: Raw<CUstream>) -> Result<Hel
     context.call_last(|| wait(stream)).map(|()| held)
 }
 
-/// Lets every stream go, since the driver waits for them at exit.
-pub(super) fn release_all() {
-    for word in WORDS.lock().pages.iter().copied().flatten() {
-        word.fetch_add(1, Ordering::Release);
+/// Lets every stream go at exit, ahead of the exit handlers that have been added so far. Those of
+/// NVIDIA's libraries may wait for the device.
+pub(super) fn release_holds_at_exit() {
+    extern "C" fn at_exit() {
+        // The words of a forked child are its parent's, or are not mapped.
+        if !fork::is_child() {
+            driver::note_exit();
+            for word in std::mem::take(&mut WORDS.lock().pages).into_iter().flatten() {
+                word.fetch_add(1, Ordering::Release);
+            }
+        }
     }
+    // SAFETY: the handler does not unwind.
+    unsafe { libc::atexit(at_exit) };
 }

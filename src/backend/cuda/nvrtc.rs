@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use super::driver;
 use super::library::{Library, MISSING, Releases, Version, functions};
-use crate::backend::Target;
+use crate::backend::{Source, Target};
 use crate::error::{Error, Result};
 
 type Handle = *mut c_void;
@@ -88,12 +88,12 @@ impl Compiler {
     pub(crate) fn new(target: Target) -> Result<Self> {
         let driver = driver::version();
         // Code for a GPU that is not in use here may be meant for another machine.
-        let elsewhere = || Self::choose(target, None).filter(|_| !super::is_open(target));
+        let elsewhere = || Self::choose(target, None).filter(|_| !driver::is_open(target));
         Self::choose(target, driver).or_else(elsewhere).ok_or_else(|| NVRTC.refusal(driver, target))
     }
 
     fn choose(target: Target, driver: Option<Version>) -> Option<Self> {
-        let gpu = super::architecture(target);
+        let gpu = driver::architecture(target);
         [false, true].into_iter().find_map(|makes_ptx| {
             NVRTC.iter().find_map(|(version, release)| {
                 let architecture = release.newest(gpu)?;
@@ -174,15 +174,6 @@ fn file_size(function: *const c_void) -> Option<u64> {
 #[cfg(not(unix))]
 fn file_size(_: *const c_void) -> Option<u64> {
     None
-}
-
-/// CUDA C, with all that decides what it compiles to.
-#[derive(Clone, Debug, Default, Hash)]
-pub(crate) struct Source {
-    pub(crate) text: String,
-    /// Names and contents.
-    pub(crate) headers: Vec<(String, String)>,
-    pub(crate) options: Vec<String>,
 }
 
 fn pointers(texts: &[CString]) -> Vec<*const c_char> {

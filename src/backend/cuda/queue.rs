@@ -6,21 +6,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::{CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::CUstream;
 
 use super::blas::Workspace;
-use super::driver::{Raw, cu};
+use super::driver::Raw;
 use super::event::{self, OwnedEvent};
 use super::graph::Executable;
 use super::markers::{Found, Marker, Markers, call_back};
-use super::{Gpu, hold, streams, work};
+use super::streams::{self, refuse_capturing};
+use super::{Gpu, hold, work};
 use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, Work};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::offload;
 
 /// The handle that means a different stream on each thread.
 pub(crate) const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
-const CAPTURE_IMPLICIT: u32 = 906;
 
 enum Origin {
     Pooled(Priority),
@@ -54,7 +54,7 @@ impl Drop for Ring {
 impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
         let (wrapper, is_unmarked) = Default::default();
-        let (markers, workspace) = (Markers::new(gpu, progress.clone()), Workspace::new(gpu));
+        let (markers, workspace) = (Markers::new(gpu, progress.clone()), gpu.workspace());
         Self { gpu, raw, origin, wrapper, markers, is_unmarked, workspace }
     }
 
@@ -122,21 +122,6 @@ impl CudaQueue {
             self.is_unmarked.store(false, Relaxed);
         }
         Ok(())
-    }
-}
-
-/// Refuses a stream on which a record would become part of someone's graph, or ruin it.
-///
-/// # Safety
-///
-/// `stream` is live, and its context is entered.
-pub(crate) unsafe fn refuse_capturing(stream: CUstream) -> Result<()> {
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: the caller's promise, and the pointer is to a local.
-    match unsafe { cu!(cuStreamIsCapturing(stream, &mut status)) } {
-        Ok(()) if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
-        Err(error) if error.code() != Some(CAPTURE_IMPLICIT) => Err(error),
-        _ => Err(Error::Capture { what: "use a stream that other code is capturing" }),
     }
 }
 

@@ -5,12 +5,12 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{CUstream, CUstreamCaptureStatus};
 use parking_lot::Mutex;
 
 use super::driver::{Raw, api, check_query, cu};
 use crate::backend::Priority;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::offload::stalling;
 
 const NON_BLOCKING: u32 = 1;
@@ -101,4 +101,20 @@ impl Spare {
 pub(super) unsafe fn is_idle(stream: CUstream) -> Result<bool> {
     // SAFETY: the caller's promise.
     check_query("cuStreamQuery", unsafe { (api()?.cuStreamQuery)(stream) })
+}
+
+/// Refuses a stream on which a record would become part of someone's graph, or ruin it.
+///
+/// # Safety
+///
+/// `stream` is live, and its context is entered.
+pub(crate) unsafe fn refuse_capturing(stream: CUstream) -> Result<()> {
+    const CAPTURE_IMPLICIT: u32 = 906;
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the caller's promise, and the pointer is to a local.
+    match unsafe { cu!(cuStreamIsCapturing(stream, &mut status)) } {
+        Ok(()) if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+        Err(error) if error.code() != Some(CAPTURE_IMPLICIT) => Err(error),
+        _ => Err(Error::Capture { what: "use a stream that other code is capturing" }),
+    }
 }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::Gpu;
 use super::blas::Workspace;
-use super::builtins::BLOCK;
+use super::builtins::{BLOCK, Family};
 use super::driver::cu;
 use super::module::Entry;
 use crate::backend::builtin::partial_sums;
@@ -95,13 +95,18 @@ pub(super) fn lower<R>(
         let mut args: SmallVec<[_; 16]> = args.map(|arg| arg.as_ptr().cast_mut().cast()).collect();
         make(Call::Kernel { function: entry.raw(), config, args: &mut args })
     };
-    let launch = |name: &str, config, args: &[u64]| {
-        kernel(builtins.entry(name)?, config, &mut args.iter().map(bytemuck::bytes_of))
+    let launch = |family, element, config, args: &[u64]| {
+        kernel(builtins.entry(family, element)?, config, &mut args.iter().map(bytemuck::bytes_of))
     };
     let packs = |to: &Region| builtins.striding(to.byte_len().div_ceil(16));
     let fill = |to: &Region, value: &Scalar| {
         let pattern = std::array::from_fn(|index| value.bytes()[index % value.bytes().len()]);
-        launch("fill", packs(to), &[to.address, to.byte_len() as u64, u64::from_le_bytes(pattern)])
+        launch(
+            Family::Fill,
+            ElementType::U8,
+            packs(to),
+            &[to.address, to.byte_len() as u64, u64::from_le_bytes(pattern)],
+        )
     };
     let elementwise = |op, to: &Region, left: &Region, right: u64, repeated: u64| {
         let multiplies = match op {
@@ -109,15 +114,18 @@ pub(super) fn lower<R>(
             BinaryOp::Multiply => 1,
         };
         let args = [to.address, left.address, right, to.len as u64, multiplies, repeated];
-        launch(&format!("elementwise_{}", signless(to.element)), packs(to), &args)
+        launch(Family::Elementwise, signless(to.element), packs(to), &args)
     };
     match work {
         Work::Fill { to, value } => fill(to, value),
         // The driver would copy within the host at once, on our thread, after waiting for the
         // stream. And a graph takes no empty copy.
-        Work::Copy { to, from } if (to.on_host && from.on_host) || to.len == 0 => {
-            launch("copy", packs(to), &[to.address, from.address, to.byte_len() as u64])
-        }
+        Work::Copy { to, from } if (to.on_host && from.on_host) || to.len == 0 => launch(
+            Family::Copy,
+            ElementType::U8,
+            packs(to),
+            &[to.address, from.address, to.byte_len() as u64],
+        ),
         Work::Copy { to, from } => make(Call::Copy { to, from }),
         Work::Launch { function, config, args } => {
             let entry = function.handle::<Entry>();
@@ -125,10 +133,10 @@ pub(super) fn lower<R>(
             kernel(entry, *config, &mut args.iter().map(Arg::bytes))
         }
         Work::Random { to, seed, position, distribution } => {
-            let (kind, parameters) = parameters(Sampler::new(distribution, to.element)?);
+            let (family, parameters) = parameters(Sampler::new(distribution, to.element)?);
             let args = [&[to.address, to.len as u64, *seed, *position][..], &parameters].concat();
             let config = builtins.striding(to.len.div_ceil(per_block(to.element)));
-            launch(&format!("{kind}_{}", signless(to.element)), config, &args)
+            launch(family, signless(to.element), config, &args)
         }
         Work::Binary { op, to, left, right } => elementwise(*op, to, left, right.address, 0),
         Work::Scale { to, from, factor } => {
@@ -136,11 +144,7 @@ pub(super) fn lower<R>(
         }
         Work::Sum { to, from } => {
             let config = LaunchConfig::for_len(partial_sums(from.len) * BLOCK);
-            launch(
-                &format!("sum_{}", from.element),
-                config,
-                &[to.address, from.address, from.len as u64],
-            )
+            launch(Family::Sum, from.element, config, &[to.address, from.address, from.len as u64])
         }
         Work::MatMul { to, shape, .. } if to.len == 0 || shape.inner == 0 => {
             fill(to, &Scalar::new(0u8))
@@ -152,15 +156,17 @@ pub(super) fn lower<R>(
 }
 
 /// The family of kernels that follows `sampler`, and their last parameters.
-fn parameters(sampler: Sampler) -> (&'static str, Vec<u64>) {
+fn parameters(sampler: Sampler) -> (Family, Vec<u64>) {
     match sampler {
         Sampler::Uniform { offset, span, scale, top } => {
-            ("uniform", [offset, span, scale, top].map(f64::to_bits).into())
+            (Family::Uniform, [offset, span, scale, top].map(f64::to_bits).into())
         }
         Sampler::Normal { mean, std, limit } => {
-            ("normal", [mean, std, limit].map(f64::to_bits).into())
+            (Family::Normal, [mean, std, limit].map(f64::to_bits).into())
         }
-        Sampler::Integers { low, range, threshold } => ("integers", vec![low, range, threshold]),
+        Sampler::Integers { low, range, threshold } => {
+            (Family::Integers, vec![low, range, threshold])
+        }
     }
 }
 

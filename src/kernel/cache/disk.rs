@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::key::Key;
+pub(super) type Key = blake3::Hash;
 
-/// An entry is this line, the checksum, and the cubin.
+/// An entry is this line, the checksum, and the image.
 const FORMAT: &[u8] = b"gpu-futures kernel, format 1\n";
 const EXTENSION: &str = ".kernel";
 const UNFINISHED: &str = ".gpu-futures-unfinished-";
@@ -23,8 +23,8 @@ pub(super) struct Disk {
 }
 
 /// Keyed, so that a sound entry under another's name is a miss too.
-fn checksum(key: &Key, cubin: &[u8]) -> [u8; blake3::OUT_LEN] {
-    blake3::keyed_hash(key.as_bytes(), cubin).into()
+fn checksum(key: &Key, image: &[u8]) -> [u8; blake3::OUT_LEN] {
+    blake3::keyed_hash(key.as_bytes(), image).into()
 }
 
 fn path(directory: &Path, key: &Key) -> PathBuf {
@@ -41,19 +41,19 @@ impl Disk {
         let (mut file, mut bytes) = (File::open(&path).ok()?, Vec::new());
         file.read_to_end(&mut bytes).ok()?;
         let entry = bytes.strip_prefix(FORMAT).and_then(<[u8]>::split_first_chunk);
-        let Some((_, cubin)) = entry.filter(|(sum, cubin)| **sum == checksum(key, cubin)) else {
+        let Some((_, image)) = entry.filter(|(sum, image)| **sum == checksum(key, image)) else {
             tracing::warn!(path = %path.display(), "a cache entry is damaged, or of another format");
             return None;
         };
         // For the order of eviction, which a read-only folder can do without.
         let _ = file.set_modified(SystemTime::now());
-        Some(cubin.into())
+        Some(image.into())
     }
 
     /// A failure only costs a later compile.
-    pub(super) fn write(&self, key: &Key, cubin: &[u8]) {
+    pub(super) fn write(&self, key: &Key, image: &[u8]) {
         let Some(directory) = &self.directory else { return };
-        let entry = [FORMAT, &checksum(key, cubin), cubin].concat();
+        let entry = [FORMAT, &checksum(key, image), image].concat();
         let fits = entry.len() as u64 <= self.limit;
         let written = if fits { store(directory, key, &entry) } else { Ok(()) };
         if let Err(error) = written.and(self.evict()) {
@@ -118,8 +118,8 @@ mod tests {
     fn any_change_to_an_entry_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
         let (disk, key, other) = (disk(&folder, 1000), blake3::hash(b"a"), blake3::hash(b"b"));
-        disk.write(&key, b"a cubin");
-        assert_eq!(disk.read(&key).as_deref(), Some(&b"a cubin"[..]));
+        disk.write(&key, b"a image");
+        assert_eq!(disk.read(&key).as_deref(), Some(&b"a image"[..]));
 
         let file = path(folder.path(), &key);
         let sound = fs::read(&file).unwrap();

@@ -1,35 +1,50 @@
-//! The process's cache of compiled CUDA C, for kernels and programs: in memory, and on disk.
+//! The process's cache of compiled source, for kernels and programs: in memory, and on disk.
 //!
-//! An entry's key covers the source, the headers, the options, the architecture and the compiler.
-//! Source that includes a file other than its [headers](crate::KernelBuilder::header) is compiled
-//! each time, since that file may have changed.
+//! The [toolchain](crate::backend::Toolchain) gives each entry its key. For CUDA C the key covers
+//! the source, the headers, the options, the architecture and the compiler. Source that includes a
+//! file other than its [headers](crate::KernelBuilder::header) is compiled each time, since that
+//! file may have changed.
 
 mod disk;
-mod key;
-mod memory;
 
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
-use disk::Disk;
-use memory::Memory;
+use disk::{Disk, Key};
+use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::backend::Target;
-use crate::backend::cuda::nvrtc::{Compiler, Source};
+use crate::backend::{Source, Toolchain};
 use crate::error::{Error, Result};
+use crate::load_once::LoadOnce;
 use crate::offload;
 
 /// Never held during a compile, or any work on files.
 static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| {
     let disk = Disk { directory: default_directory(), limit: 1 << 30 };
-    Mutex::new(Cache { memory: Memory::new(64 << 20), disk, stats: Stats::default() })
+    let (memory, stats) = (LruCache::unbounded(), Stats::default());
+    Mutex::new(Cache { memory, memory_limit: 64 << 20, disk, stats })
 });
 
+/// The lookups and compiles that are under way.
+static PENDING: LazyLock<LoadOnce<Key, Arc<[u8]>>> = LazyLock::new(LoadOnce::default);
+
 struct Cache {
-    memory: Memory,
+    memory: LruCache<Key, Arc<[u8]>>,
+    memory_limit: usize,
     disk: Disk,
     stats: Stats,
+}
+
+impl Cache {
+    fn evict(&mut self) {
+        let mut bytes: usize = self.memory.iter().map(|(_, image)| image.len()).sum();
+        while bytes > self.memory_limit
+            && let Some((_, image)) = self.memory.pop_lru()
+        {
+            bytes -= image.len();
+        }
+    }
 }
 
 /// What the cache has done in this process.
@@ -42,7 +57,7 @@ pub struct Stats {
     pub disk_hits: u64,
     /// Calls of the compiler, failed ones included.
     pub compiles: u64,
-    /// Modules that were loaded on a GPU. Identical kernels that are live at once share one.
+    /// Modules that were loaded on a device. Live kernels from the same code share one.
     pub loads: u64,
 }
 
@@ -88,7 +103,9 @@ pub fn set_disk_limit(bytes: u64) {
 
 /// Limits the entries in memory. The limit starts as 64 MiB.
 pub fn set_memory_limit(bytes: usize) {
-    CACHE.lock().memory.set_limit(bytes);
+    let mut cache = CACHE.lock();
+    cache.memory_limit = bytes;
+    cache.evict();
 }
 
 /// Removes all entries, from memory and from disk. Loaded kernels, other files in the folder and
@@ -115,38 +132,37 @@ pub(super) fn count_load() {
     CACHE.lock().stats.loads += 1;
 }
 
-/// The cubin or PTX of `source`. Blocks. Callers that ask for the same one at once share a compile.
-pub(super) fn cubin(kernel: &str, source: &Source, target: Target) -> Result<Arc<[u8]>> {
-    let compiler = Compiler::new(target)?;
+/// What `source` compiles to. Blocks. Callers that ask for the same image at once share a compile.
+pub(super) fn image(toolchain: &dyn Toolchain, kernel: &str, source: &Source) -> Result<Arc<[u8]>> {
     let compile = || {
         CACHE.lock().stats.compiles += 1;
-        let _span = tracing::debug_span!("compile", kernel, %target).entered();
+        let _span = tracing::debug_span!("compile", kernel, target = %toolchain.target()).entered();
         tracing::debug!("compiling");
-        compiler.compile(kernel, source).map(Arc::<[u8]>::from)
+        toolchain.compile(kernel, source).map(Arc::<[u8]>::from)
     };
-    let Some(key) = key::of(source, target, compiler.identity()) else { return compile() };
+    let Some(key) = toolchain.cache_key(source)? else { return compile() };
+    // Keyed by the language, so that one toolchain's key cannot find another's image.
+    let key = blake3::keyed_hash(blake3::hash(toolchain.language().as_bytes()).as_bytes(), &key);
 
-    let (flight, disk) = {
+    let find = || {
         let mut cache = CACHE.lock();
-        (cache.memory.flight(key), cache.disk.clone())
-    };
-    let mut led = false;
-    let outcome = flight.get_or_init(|| {
-        led = true;
-        if let Some(cubin) = disk.read(&key) {
-            CACHE.lock().stats.disk_hits += 1;
-            return Ok(cubin);
+        if let Some(image) = cache.memory.get(&key).cloned() {
+            cache.stats.memory_hits += 1;
+            return Ok(image);
         }
-        compile().inspect(|cubin| disk.write(&key, cubin))
-    });
-    match (led, outcome) {
-        (true, _) => CACHE.lock().memory.land(key, &flight),
-        (false, Ok(_)) => CACHE.lock().stats.memory_hits += 1,
-        (false, Err(_)) => {}
-    }
-    // The compile may have been for another entry point of the same source.
-    outcome.clone().map_err(|error| match error {
-        Error::Compile { log, .. } => Error::Compile { kernel: kernel.to_owned(), log },
-        other => other,
-    })
+        let disk = cache.disk.clone();
+        drop(cache);
+        let stored = disk.read(&key).inspect(|_| CACHE.lock().stats.disk_hits += 1);
+        let image =
+            stored.map_or_else(|| compile().inspect(|image| disk.write(&key, image)), Ok)?;
+        let mut cache = CACHE.lock();
+        cache.memory.put(key, Arc::clone(&image));
+        cache.evict();
+        Ok(image)
+    };
+    let (image, is_first) =
+        PENDING.get_or_load(key, find).map_err(|error| error.for_kernel(kernel))?;
+    PENDING.retain(|pending, _| *pending != key);
+    CACHE.lock().stats.memory_hits += u64::from(!is_first);
+    Ok(image)
 }

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::ir::{Binary, Operation, Unary};
 use crate::backend::ElementType::{self, *};
+use crate::backend::fused::{Binary, Operation, Unary};
 
 /// Computes a tile from its operands' tiles. For a sum the target is one element, to which the
 /// operand's are added.

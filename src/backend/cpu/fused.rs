@@ -1,14 +1,13 @@
-//! A fused pass on the CPU. It runs step by step over tiles small enough to stay in the cache, so
+//! A fused loop on the CPU. It runs step by step over tiles small enough to stay in the cache, so
 //! memory is crossed once, and choosing the next step costs little beside its loop.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use super::ir::{self, Literal};
 use super::loops::{self, Loop};
-use super::plan::{Fused, Origin};
-use crate::backend::cpu::Workers;
-use crate::backend::{Arg, ElementType, HostBody};
+use super::workers::Workers;
+use crate::backend::fused::{self, FusedLoop, Origin};
+use crate::backend::{Arg, ElementType, HostBody, Scalar};
 
 /// The elements in a tile.
 const TILE: usize = 512;
@@ -40,7 +39,7 @@ enum Home {
 enum Uniform {
     Broadcast(usize),
     Parameter(usize),
-    Constant(Literal),
+    Constant(Scalar),
 }
 
 struct Instruction {
@@ -50,17 +49,17 @@ struct Instruction {
 }
 
 #[derive(Default)]
-pub(super) struct Routine {
+pub(crate) struct Routine {
     registers: usize,
     /// Registers that hold one value throughout.
     uniforms: Vec<(Location, Uniform)>,
     body: Vec<Instruction>,
-    /// Each moves a running sum to its share's element of an argument.
+    /// Each moves a running sum to its block's element of an argument.
     totals: Vec<Instruction>,
 }
 
 impl Routine {
-    pub(super) fn new(fused: &Fused) -> Self {
+    pub(crate) fn new(fused: &FusedLoop) -> Self {
         let mut last_users = vec![0; fused.steps.len()];
         for (user, step) in fused.steps.iter().enumerate() {
             if let Origin::Operation(operation) = step.origin {
@@ -74,16 +73,16 @@ impl Routine {
             let at = |home| Location { home, element: step.element };
             let location = match step.origin {
                 Origin::Load(arg) => at(Home::Argument(arg)),
-                Origin::Broadcast(arg) => routine.hold(step.element, Uniform::Broadcast(arg)),
-                Origin::Parameter(arg) => routine.hold(step.element, Uniform::Parameter(arg)),
-                Origin::Constant(value) => routine.hold(step.element, Uniform::Constant(value)),
+                Origin::Broadcast(arg) => routine.uniform(step.element, Uniform::Broadcast(arg)),
+                Origin::Parameter(arg) => routine.uniform(step.element, Uniform::Parameter(arg)),
+                Origin::Constant(value) => routine.uniform(step.element, Uniform::Constant(value)),
                 Origin::Operation(operation) => {
                     let to = match step.store {
                         Some(arg) if step.is_sum() => routine.total(at(Home::Argument(arg))),
                         Some(arg) => at(Home::Argument(arg)),
                         None => {
-                            let vacant = scratch.iter().position(|&(_, until)| until < index);
-                            let reused = vacant.map(|vacant| scratch.swap_remove(vacant).0);
+                            let free = scratch.iter().position(|&(_, until)| until < index);
+                            let reused = free.map(|free| scratch.swap_remove(free).0);
                             let register = reused.unwrap_or_else(|| routine.register());
                             scratch.push((register, last_users[index]));
                             at(Home::Register(register))
@@ -106,14 +105,14 @@ impl Routine {
         self.registers - 1
     }
 
-    fn hold(&mut self, element: ElementType, uniform: Uniform) -> Location {
+    fn uniform(&mut self, element: ElementType, uniform: Uniform) -> Location {
         let location = Location { home: Home::Register(self.register()), element };
         self.uniforms.push((location, uniform));
         location
     }
 
     fn total(&mut self, to: Location) -> Location {
-        let element = ir::accumulator(to.element);
+        let element = fused::accumulator(to.element);
         let total = Location { home: Home::Total(self.register()), element };
         let run = loops::cast(element, to.element);
         self.totals.push(Instruction { run, to, from: [total; 3] });
@@ -121,23 +120,24 @@ impl Routine {
     }
 
     /// The kernel's body. It must be given the arguments of the plan's stage.
-    pub(super) fn into_body(self: Arc<Self>, workers: Arc<Workers>) -> HostBody {
+    pub(crate) fn into_body(self, workers: Arc<Workers>) -> HostBody {
         HostBody::new(move |args| {
             let Some(Arg::Scalar(len)) = args.last() else { unreachable!("the length is last") };
             let len = len.get::<u64>().unwrap_or_default() as usize;
             let bytes = len.saturating_mul(self.body.len()).saturating_mul(4);
-            // SAFETY: the contract of `HostBody::call`, and each share is run once.
-            workers.for_each(ir::shares(len), bytes, |share| unsafe { self.run(args, len, share) });
+            // SAFETY: the contract of `HostBody::call`, and each block is run once.
+            workers
+                .for_each(fused::blocks(len), bytes, |block| unsafe { self.run(args, len, block) });
         })
     }
 
     /// # Safety
     ///
     /// `args` are those of this routine's stage, in host memory that may be used as they say. No
-    /// other thread runs the same `share`.
-    unsafe fn run(&self, args: &[Arg], len: usize, share: usize) {
-        let size = len.div_ceil(ir::shares(len)).next_multiple_of(TILE);
-        let (start, end) = (len.min(share * size), len.min((share + 1) * size));
+    /// other thread runs the same `block`.
+    unsafe fn run(&self, args: &[Arg], len: usize, block: usize) {
+        let size = len.div_ceil(fused::blocks(len)).next_multiple_of(TILE);
+        let (start, end) = (len.min(block * size), len.min((block + 1) * size));
         REGISTERS.with_borrow_mut(|registers| {
             if registers.len() < self.registers {
                 registers.resize(self.registers, Register([0; TILE]));
@@ -151,7 +151,7 @@ impl Routine {
                         unsafe { &*frame.tile(first, 0, 1) }
                     }
                     Uniform::Parameter(arg) => args[*arg].bytes(),
-                    Uniform::Constant(value) => value.0.bytes(),
+                    Uniform::Constant(value) => value.bytes(),
                 };
                 // SAFETY: this thread's register, which nothing else borrows.
                 let tile = unsafe { &mut *frame.tile(*location, 0, TILE.min(end - start)) };
@@ -162,18 +162,18 @@ impl Routine {
                 unsafe { &mut *frame.tile(total.from[0], 0, 1) }.fill(0);
             }
             for at in (start..end).step_by(TILE) {
-                // SAFETY: the tile lies within this share.
+                // SAFETY: the tile lies within this block.
                 self.body
                     .iter()
                     .for_each(|step| unsafe { frame.run(step, at, TILE.min(end - at)) });
             }
-            // SAFETY: a sum's argument has an element for each share.
-            self.totals.iter().for_each(|total| unsafe { frame.run(total, share, 1) });
+            // SAFETY: a sum's argument has an element for each block.
+            self.totals.iter().for_each(|total| unsafe { frame.run(total, block, 1) });
         });
     }
 }
 
-/// The memory of one share's run.
+/// The memory of one block's run.
 struct Frame<'a> {
     args: &'a [Arg],
     registers: *mut Register,

@@ -1,17 +1,11 @@
-//! A fused pass as CUDA C. It is made of numbers alone, never of a user's text.
+//! A fused loop as CUDA C. It is made of numbers alone, never of a user's text.
 
-use super::ir::{self, Binary, Literal, Operation, Unary};
-use super::plan::{Fused, Origin, Step};
 use crate::backend::ElementType::{self, *};
-use crate::kernel::{Kernel, KernelBuilder};
+use crate::backend::Scalar;
+use crate::backend::fused::{self, Binary, FusedLoop, Operation, Origin, Step, Unary};
 
-const PRELUDE: &str = include_str!("prelude.cuh");
-const TOTAL: &str = include_str!("total.cuh");
-
-pub(super) fn definition(fused: &Fused) -> KernelBuilder {
-    // Without contraction a product is rounded as on the CPU, wherever the passes are cut.
-    Kernel::builder(Fused::NAME).cuda(source(fused)).option("--fmad=false")
-}
+const PRELUDE: &str = include_str!("kernels/prelude.cuh");
+const TOTAL: &str = include_str!("kernels/total.cuh");
 
 /// The pieces of a kernel. Step `i` is the variable `vi`, and argument `i` is `ai`.
 #[derive(Default)]
@@ -28,7 +22,7 @@ struct Parts {
 }
 
 impl Parts {
-    fn add(&mut self, fused: &Fused, v: usize, step: &Step) {
+    fn add(&mut self, fused: &FusedLoop, v: usize, step: &Step) {
         let ty = type_name(step.element);
         match step.origin {
             Origin::Load(a) => {
@@ -51,7 +45,7 @@ impl Parts {
                 match (step.store, step.is_sum()) {
                     (Some(a), true) => {
                         // Unsigned, so that integers wrap.
-                        let wide = if ir::is_float(step.element) { "double" } else { "u64" };
+                        let wide = if fused::is_float(step.element) { "double" } else { "u64" };
                         self.setup += &format!("    {wide} v{v} = 0;\n");
                         self.body += &format!("        v{v} += ({wide}){value};\n");
                         self.totals += &format!("    total(v{v}, a{a} + blockIdx.x);\n");
@@ -68,7 +62,7 @@ impl Parts {
     }
 }
 
-fn source(fused: &Fused) -> String {
+pub(super) fn source(fused: &FusedLoop) -> String {
     let mut parts = Parts::default();
     fused.steps.iter().enumerate().for_each(|(v, step)| parts.add(fused, v, step));
     let Parts { parameters, setup, arrays, body, totals } = parts;
@@ -90,7 +84,7 @@ fn source(fused: &Fused) -> String {
     }
     let [inputs, packed, single] = [inputs, packed, single].map(|list| list.join(", "));
     let total = if totals.is_empty() { "" } else { TOTAL };
-    let (name, pack, block) = (Fused::NAME, Fused::PACK, Fused::BLOCK);
+    let (name, pack, block) = (FusedLoop::NAME, FusedLoop::PACK, FusedLoop::BLOCK);
     format!(
         r#"#define PACK {pack}
 #define BLOCK {block}
@@ -122,7 +116,7 @@ fn type_name(element: ElementType) -> &'static str {
     }
 }
 
-fn literal(Literal(value): Literal) -> String {
+fn literal(value: Scalar) -> String {
     let ty = type_name(value.element());
     // Every `f32` is an `f64`, and Rust prints digits that read back exactly.
     match value.get::<f32>().map(f64::from).or(value.get()) {
@@ -135,9 +129,10 @@ fn literal(Literal(value): Literal) -> String {
     }
 }
 
-fn expression(fused: &Fused, operation: Operation, to: ElementType) -> String {
+fn expression(fused: &FusedLoop, operation: Operation, to: ElementType) -> String {
     let from = fused.steps[operation.operands()[0]].element;
-    let (ty, is_float, f) = (type_name(to), ir::is_float(from), if from == F32 { "f" } else { "" });
+    let (ty, is_float, f) =
+        (type_name(to), fused::is_float(from), if from == F32 { "f" } else { "" });
     let infix = |sign, a, b| match is_float {
         true => format!("v{a} {sign} v{b}"),
         false => format!("({ty})((u64)v{a} {sign} (u64)v{b})"),
@@ -145,7 +140,7 @@ fn expression(fused: &Fused, operation: Operation, to: ElementType) -> String {
     match operation {
         Operation::Unary(op, a) => match op {
             Unary::Cast if to == Bool || from == Bool => format!("({ty})(v{a} != 0)"),
-            Unary::Cast if is_float && !ir::is_float(to) => format!("saturated<{ty}>(v{a})"),
+            Unary::Cast if is_float && !fused::is_float(to) => format!("saturated<{ty}>(v{a})"),
             Unary::Cast => format!("({ty})v{a}"),
             Unary::Neg if is_float => format!("-v{a}"),
             Unary::Neg => format!("negated(v{a})"),

@@ -1,12 +1,61 @@
-//! What makes two compiles the same.
+//! CUDA C as a kernel language.
 
-use crate::backend::Target;
-use crate::backend::cuda::nvrtc::Source;
+use std::sync::OnceLock;
 
-pub(super) type Key = blake3::Hash;
+use super::fused;
+use super::nvrtc::Compiler;
+use crate::backend::fused::FusedLoop;
+use crate::backend::{Source, Target, Toolchain};
+use crate::error::Result;
+
+pub(crate) const LANGUAGE: &str = "cuda";
+
+pub(crate) struct CudaToolchain {
+    target: Target,
+    /// Chosen once, so that a key and its compile agree even if a driver starts in between.
+    compiler: OnceLock<Result<Compiler>>,
+}
+
+impl CudaToolchain {
+    pub(crate) fn new(target: Target) -> Self {
+        Self { target, compiler: OnceLock::new() }
+    }
+
+    fn compiler(&self) -> Result<&Compiler> {
+        self.compiler.get_or_init(|| Compiler::new(self.target)).as_ref().map_err(Clone::clone)
+    }
+}
+
+impl Toolchain for CudaToolchain {
+    fn language(&self) -> &str {
+        LANGUAGE
+    }
+
+    fn target(&self) -> String {
+        self.target.to_string()
+    }
+
+    fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>> {
+        self.compiler()?.compile(kernel, source)
+    }
+
+    fn cache_key(&self, source: &Source) -> Result<Option<Vec<u8>>> {
+        Ok(key(source, self.target, self.compiler()?.identity()).map(|key| key.as_bytes().into()))
+    }
+
+    fn generate(&self, fused: &FusedLoop) -> Result<Source> {
+        // Without contraction a product is rounded as on the CPU, wherever the loops are cut.
+        let options = vec!["--fmad=false".to_owned()];
+        Ok(Source { text: fused::source(fused), headers: Vec::new(), options })
+    }
+
+    fn needs(&self) -> &'static str {
+        "`cuda` source, `ptx` or a `cubin`"
+    }
+}
 
 /// The key of a compile, unless it may read files that we do not know.
-pub(super) fn of(source: &Source, target: Target, compiler: &str) -> Option<Key> {
+fn key(source: &Source, target: Target, compiler: &str) -> Option<blake3::Hash> {
     let mut hasher = blake3::Hasher::new();
     // Each with its length, so that text cannot move from one field to the next unnoticed.
     let mut field = |text: &str| {
@@ -38,10 +87,10 @@ fn is_self_contained(source: &Source) -> bool {
 mod tests {
     use super::*;
 
-    fn key(text: &str, headers: &[(&str, &str)], options: &[&str]) -> Option<Key> {
+    fn key(text: &str, headers: &[(&str, &str)], options: &[&str]) -> Option<blake3::Hash> {
         let headers = headers.iter().map(|&(name, text)| (name.into(), text.into())).collect();
         let options = options.iter().map(|&option| option.into()).collect();
-        of(&Source { text: text.into(), headers, options }, Target::Host, "13.0")
+        super::key(&Source { text: text.into(), headers, options }, Target::Host, "13.0")
     }
 
     #[test]
@@ -53,8 +102,8 @@ mod tests {
             key("", &[("ab", "")], &[]),
             key("", &[], &["a", "b"]),
             key("", &[], &["ab"]),
-            of(&Source::default(), Target::Host, "12.9"),
-            of(&Source::default(), Target::Cuda { major: 9, minor: 0 }, "13.0"),
+            super::key(&Source::default(), Target::Host, "12.9"),
+            super::key(&Source::default(), Target::Cuda { major: 9, minor: 0 }, "13.0"),
         ];
         assert_eq!(keys.iter().flatten().collect::<std::collections::HashSet<_>>().len(), 8);
     }

@@ -1,0 +1,46 @@
+//! Kernel languages as the crate sees them.
+
+use super::fused::FusedLoop;
+use crate::error::{Error, Result};
+
+/// Source code, with everything else that decides what it compiles to.
+#[derive(Clone, Debug, Default, Hash)]
+#[non_exhaustive]
+pub struct Source {
+    /// The main file, with `\n` line ends.
+    pub text: String,
+    /// The names and contents of files that it may include.
+    pub headers: Vec<(String, String)>,
+    /// Options for the compiler.
+    pub options: Vec<String>,
+}
+
+/// Compiles one language for one kind of device. Its methods are called on threads that may block.
+pub trait Toolchain: Send + Sync {
+    /// The name by which [`KernelBuilder::source`](crate::KernelBuilder::source) knows the language.
+    fn language(&self) -> &str;
+
+    /// What the code is compiled for, such as `sm_90`. Devices with the same language and target
+    /// share compiled programs.
+    fn target(&self) -> String;
+
+    /// Turns source into an image for [`Backend::load_module`](super::Backend::load_module).
+    /// `kernel` is for messages only: the image must hold every kernel of the source.
+    fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>>;
+
+    /// Bytes that differ whenever the result of [`compile`](Self::compile) may, in any process.
+    /// With `None`, the [kernel cache](crate::kernel_cache) keeps nothing for this source.
+    fn cache_key(&self, _source: &Source) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+
+    /// Writes a kernel named [`FusedLoop::NAME`] that runs one loop of a [program](crate::program).
+    fn generate(&self, _fused: &FusedLoop) -> Result<Source> {
+        Err(Error::unsupported("programs"))
+    }
+
+    /// What [`Error::NoBody`] asks for when a kernel has no code in this language.
+    fn needs(&self) -> &'static str {
+        "`source` in the device's language"
+    }
+}

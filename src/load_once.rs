@@ -1,0 +1,100 @@
+//! A map whose values are loaded once, however many threads and tasks ask for them at a time.
+
+use std::hash::Hash;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::Notify;
+
+use crate::error::{Error, Result};
+use crate::{fork, offload};
+
+/// Callers that arrive during a load share its result. A failure is not kept for later ones.
+pub(crate) struct LoadOnce<K, V>(Arc<Mutex<FxHashMap<K, Arc<Slot<V>>>>>);
+
+struct Slot<V> {
+    result: OnceLock<Result<V>>,
+    is_set: Notify,
+}
+
+impl<K, V> Default for LoadOnce<K, V> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
+    /// The value, if it has been loaded. Never blocks.
+    pub(crate) fn get(&self, key: &K) -> Option<V> {
+        self.0.lock().get(key)?.result.get()?.clone().ok()
+    }
+
+    /// The value, and whether this call loaded it. Blocks while anyone loads it.
+    pub(crate) fn get_or_load(
+        &self,
+        key: K,
+        load: impl FnOnce() -> Result<V>,
+    ) -> Result<(V, bool)> {
+        let (slot, is_new) = self.slot(&key);
+        if is_new {
+            self.load(&key, &slot, load);
+        }
+        Ok((slot.result.wait().clone()?, is_new))
+    }
+
+    /// Like [`get_or_load`](Self::get_or_load), but only the load takes a thread. It goes on if
+    /// the future is dropped.
+    pub(crate) async fn get_or_spawn(
+        &self,
+        key: K,
+        load: impl FnOnce() -> Result<V> + Send + 'static,
+    ) -> Result<(V, bool)>
+    where
+        K: Send + 'static,
+        V: Send + Sync + 'static,
+    {
+        fork::check()?;
+        let (slot, is_new) = self.slot(&key);
+        let is_set = slot.is_set.notified();
+        if is_new {
+            let (map, slot, span) =
+                (Self(Arc::clone(&self.0)), Arc::clone(&slot), tracing::Span::current());
+            offload::spawn(move || span.in_scope(|| map.load(&key, &slot, load)));
+        }
+        if slot.result.get().is_none() {
+            is_set.await;
+        }
+        Ok((slot.result.wait().clone()?, is_new))
+    }
+
+    /// Removes the loaded values for which `keep` is false. Loads that are under way stay.
+    pub(crate) fn retain(&self, keep: impl Fn(&K, &V) -> bool) {
+        self.0
+            .lock()
+            .retain(|key, slot| !matches!(slot.result.get(), Some(Ok(value)) if !keep(key, value)));
+    }
+
+    fn slot(&self, key: &K) -> (Arc<Slot<V>>, bool) {
+        let new = Arc::new(Slot { result: OnceLock::new(), is_set: Notify::new() });
+        let slot = Arc::clone(self.0.lock().entry(key.clone()).or_insert_with(|| Arc::clone(&new)));
+        let is_new = Arc::ptr_eq(&slot, &new);
+        (slot, is_new)
+    }
+
+    fn load(&self, key: &K, slot: &Slot<V>, load: impl FnOnce() -> Result<V>) {
+        let (result, panic) = match catch_unwind(AssertUnwindSafe(load)) {
+            Ok(result) => (result, None),
+            Err(panic) => {
+                (Err(Error::HostPanic { message: "during a load".to_owned() }), Some(panic))
+            }
+        };
+        if result.is_err() {
+            self.0.lock().remove(key);
+        }
+        slot.result.get_or_init(|| result);
+        slot.is_set.notify_waiters();
+        panic.into_iter().for_each(|panic| resume_unwind(panic));
+    }
+}
