@@ -6,10 +6,8 @@
 mod stand_in;
 
 use std::io::{BufRead, BufReader};
-use std::pin::Pin;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Waker};
 
 use cudarc::driver::sys::CUgraphInstantiate_flags as Flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -36,7 +34,7 @@ fn on_cuda(test: impl AsyncFnOnce(Device, Arc<CudaContext>) -> Outcome) {
 }
 
 fn is_pending(future: &mut (impl Future + Unpin)) -> bool {
-    Pin::new(future).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+    stand_in::poll_once(future).is_pending()
 }
 
 fn kinds_of_stream(context: &Arc<CudaContext>) -> Result<[Arc<CudaStream>; 3]> {

@@ -1,12 +1,11 @@
 //! What the tests share.
 
-use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use gpu_futures::{Device, Kernel, Stream, WaitMode};
 
 use crate::stand_in::{self, Counts, PATIENCE};
+pub use crate::stand_in::{eventually, poll_once};
 
 pub const MODES: [WaitMode; 4] =
     [WaitMode::Adaptive, WaitMode::Spin, WaitMode::Poll, WaitMode::Callback];
@@ -35,19 +34,6 @@ pub async fn kernel(name: &str) -> Kernel {
     Kernel::builder(name).cuda(KERNELS).load(&gpu()).await.unwrap()
 }
 
-pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
-    Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
-}
-
-/// Waits for something that another thread does with no future to show for it.
-pub async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE / 4, "never true: {what}");
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
-}
-
 /// Makes even a panic that is caught end the process, as it does under `panic = "abort"`.
 pub fn abort_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
@@ -65,7 +51,7 @@ pub async fn settle_at(expected: &Counts, after: &str) {
         if live == *expected {
             return;
         }
-        assert!(start.elapsed() < PATIENCE / 4, "after {after}: {live:?}, not {expected:?}");
+        assert!(start.elapsed() < PATIENCE, "after {after}: {live:?}, not {expected:?}");
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
 }

@@ -1,18 +1,16 @@
 //! What the tests share.
 
-use std::pin::Pin;
-use std::process::Command;
-use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+#[path = "../common/mod.rs"]
+mod common;
 
+use std::process::Command;
+
+pub use common::*;
 use gpu_futures::{Device, Error, Kernel, Result, Stream, Target, WaitMode};
 use tokio::sync::{Mutex, MutexGuard};
 
 pub const MODES: [WaitMode; 4] =
     [WaitMode::Adaptive, WaitMode::Spin, WaitMode::Poll, WaitMode::Callback];
-
-/// Only turns a hang into a failure. No test depends on how long anything takes.
-pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The device under test, and the right to use it.
 ///
@@ -86,13 +84,6 @@ pub async fn skips_without_nvrtc() -> bool {
     is_missing
 }
 
-/// Writes past the test harness's capture, so that a skip is seen.
-pub fn skipped(why: &str) {
-    use std::io::Write;
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    std::io::stderr().write_all(format!("skipped {test}: {why}\n").as_bytes()).unwrap();
-}
-
 pub fn cpu_stream(index: usize) -> Stream {
     Stream::new(&Device::open(&format!("cpu:{index}")).unwrap()).unwrap()
 }
@@ -103,19 +94,6 @@ pub fn assert_fault<T: std::fmt::Debug>(result: Result<T>, text: &str) {
         matches!(&result, Err(Error::Fault { message }) if message.contains(text)),
         "{result:?}"
     );
-}
-
-pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
-    Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
-}
-
-/// Waits for something that a helper thread does with no future to show for it.
-pub async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let start = std::time::Instant::now();
-    while !holds() {
-        assert!(start.elapsed() < PATIENCE, "never true: {what}");
-        tokio::time::sleep(Duration::from_millis(1)).await;
-    }
 }
 
 /// Runs the calling test again in a process of its own, for tests of what a whole process shares.
@@ -129,7 +107,7 @@ pub fn isolated_with(variables: &[(&str, &str)]) -> bool {
     if std::env::var_os(MARK).is_some() {
         return true;
     }
-    let test = std::thread::current().name().unwrap().to_owned();
+    let test = test_name();
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args([&test, "--exact", "--nocapture"]).env(MARK, "1").envs(variables.iter().copied());
     let output = command.output().unwrap();

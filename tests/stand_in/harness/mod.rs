@@ -2,9 +2,11 @@
 
 #![allow(dead_code, unused_imports, reason = "each test program uses a part")]
 
+#[path = "../../common/mod.rs"]
+mod common;
 mod controls;
 
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
@@ -12,10 +14,9 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+pub use common::*;
 pub use controls::*;
 
-/// Only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
 const CASE: &str = "GPU_FUTURES_STAND_IN_CASE";
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -80,15 +81,6 @@ pub fn block_on(test: impl Future<Output = ()>) {
     runtime.build().unwrap().block_on(test);
 }
 
-/// Writes past the test harness's capture, so that a skip is seen.
-pub fn skipped(why: &str) {
-    let _ = writeln!(std::io::stderr(), "skipped {}: {why}", test_name());
-}
-
-fn test_name() -> String {
-    thread::current().name().unwrap().to_owned()
-}
-
 /// False if the test was skipped.
 fn passes(libraries: Libraries, case: usize) -> bool {
     let Some((status, output)) = rerun(libraries, case) else { return false };
@@ -129,7 +121,8 @@ pub fn rerun(libraries: Libraries, case: usize) -> Option<(ExitStatus, String)> 
     command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
 
     let (mut child, start) = (command.spawn().unwrap(), Instant::now());
-    while child.try_wait().unwrap().is_none() && start.elapsed() < PATIENCE {
+    // Longer than a wait in the child, which can say what it was waiting for.
+    while child.try_wait().unwrap().is_none() && start.elapsed() < 2 * PATIENCE {
         thread::sleep(Duration::from_millis(2));
     }
     child.kill().unwrap();
