@@ -6,10 +6,8 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use super::{adopt_stream, gpu};
 use crate::capture;
-use crate::completion::{Place, Reporting, Timeline};
 use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::Block;
-use crate::device::uses::Access;
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Writable};
@@ -29,8 +27,8 @@ fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce() -> R) -> R
 ///
 /// # Errors
 ///
-/// If its stream cannot be [adopted](adopt_stream), or it passes the device's memory limit. The
-/// slice is handed back with the error.
+/// If its stream cannot be [adopted](adopt_stream) or is being captured, if the driver refuses a
+/// wait, or if it passes the device's memory limit. The slice is handed back with the error.
 #[allow(clippy::result_large_err, reason = "the error hands the slice back")]
 pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, CudaSlice<T>)> {
     let (owner, len, size) = (Arc::clone(slice.stream()), slice.len(), slice.num_bytes());
@@ -44,27 +42,23 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
         let gpu = gpu(stream.device())?;
         let _entered = gpu.context.enter()?;
         let mut submission = Submission::begin(stream.state())?;
-        let mut forked = Ok(());
+        // `leak` waits for cudarc's tracked uses too, but when that fails the slice is gone.
+        let wait_for_uses = || {
+            // The guard would record a write, in place of one that may not have been waited for.
+            std::mem::forget(slice.as_mut().expect("not taken yet").device_ptr_mut(&owner));
+            Ok(owner.context().check_err()?)
+        };
+        submission.queue(|_| past_deferred_error(owner.context(), wait_for_uses))?;
+        // A per-thread stream's stand-in must follow those waits too.
+        submission.queue(|queue| queue.begin())?;
         let allocation = Allocation::adopt(stream.device(), size, || {
             let slice = slice.take().expect("this runs once");
             let address = past_deferred_error(owner.context(), || slice.leak());
-            // cudarc has just queued waits, which a per-thread stream's stand-in must follow too.
-            forked = submission.queue(|queue| queue.begin());
             // SAFETY: the slice has given it up.
             let memory = unsafe { gpu.own(address) };
-            Block {
-                memory,
-                size,
-                home: u64::MAX,
-                uses: smallvec::smallvec![submission.split(false)],
-            }
+            let uses = smallvec::smallvec![submission.split(false)];
+            Block { memory, size, home: u64::MAX, uses }
         })?;
-        if let Err(error) = forked {
-            // The slice is gone, so the error goes to the buffer's first user.
-            let failed = Timeline::new(Reporting::Pushed, Arc::default());
-            failed.lose(error);
-            allocation.uses.lock().note(&Place { timeline: failed, number: 1 }, Access::Update);
-        }
         Ok(Buffer::from_allocation(allocation, len))
     };
     take_over().map_err(|error| (error, slice.expect("only success takes it")))

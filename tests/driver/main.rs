@@ -16,6 +16,7 @@ mod machines;
 mod model;
 mod neighbours;
 mod refusals;
+mod slices;
 mod stalls;
 mod support;
 mod workload;
