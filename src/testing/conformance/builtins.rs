@@ -2,12 +2,11 @@
 
 use half::{bf16, f16};
 
-use super::{assert_same, checks, cpu_stream};
+use super::{assert_contents, assert_same, checks, cpu_stream};
 use crate::backend::MatMulShape;
 use crate::{Buffer, Completion, Device, Element, Event, Generator, Result, ops};
 
 checks! {
-    required: [],
     optional: [
         uniform_floats_match_the_cpu,
         normal_floats_match_the_cpu,
@@ -22,10 +21,10 @@ checks! {
     ],
 }
 
+type Fill<T> = fn(&mut Generator, &mut Buffer<T>) -> Result<Completion>;
+
 /// What two fills in a row give on the current device, and on the CPU.
-async fn drawn<T: Element>(
-    fill: impl Fn(&mut Generator, &mut Buffer<T>) -> Result<Completion>,
-) -> Result<(Vec<T>, Vec<T>)> {
+async fn drawn<T: Element>(fill: Fill<T>) -> Result<(Vec<T>, Vec<T>)> {
     let draw = async || {
         let (mut generator, mut values) = (Generator::new(0x0123_4567_89ab_cdef), Vec::new());
         for len in [7, 20_001] {
@@ -38,39 +37,46 @@ async fn drawn<T: Element>(
     Ok((draw().await?, cpu_stream()?.scope(draw()).await?))
 }
 
+/// The CPU device agrees with itself whatever it draws. So `digest`, like the normals below, comes
+/// from a separate implementation of the mapping in `docs/random.md`.
+async fn assert_draws<T: Element>(digest: u32, fill: Fill<T>) -> Result<Vec<T>> {
+    let (found, on_cpu) = drawn(fill).await?;
+    assert_same(&found, &on_cpu);
+    let add = |sum: u32, &byte: &u8| sum.wrapping_mul(16_777_619).wrapping_add(byte.into());
+    let sum = bytemuck::cast_slice(&found).iter().fold(0, add);
+    assert_eq!(sum, digest, "the {} values are not those of the documented mapping", T::TYPE);
+    Ok(found)
+}
+
 async fn uniform_floats_match_the_cpu(_: &Device) -> Result<()> {
-    let (found, expected) = drawn(|generator, to| generator.uniform(to, -1.0..3.0f32)).await?;
-    assert_same(&found, &expected);
-    Ok(())
+    assert_draws(0xf4c8_32c3, |generator, to| generator.uniform(to, -1.0..3.0f32)).await.map(drop)
 }
 
 async fn normal_floats_match_the_cpu(_: &Device) -> Result<()> {
-    let (found, expected) = drawn(|generator, to| generator.normal(to, 3.0f32, 4.0)).await?;
+    let (found, on_cpu) = drawn(|generator, to| generator.normal(to, 3.0f32, 4.0)).await?;
+    let known = [3.4403, 9.8919, 4.3148, -0.7388, 1.7011, 1.4954];
     // Logarithms and sines may round differently.
-    for (found, expected) in found.into_iter().zip(expected) {
+    for (found, expected) in found.iter().zip(on_cpu).chain(found.iter().step_by(4001).zip(known)) {
         assert!((found - expected).abs() < 1e-3, "{found} should be {expected}");
     }
     Ok(())
 }
 
 async fn integers_match_the_cpu(_: &Device) -> Result<()> {
-    let (found, expected) = drawn(|generator, to| generator.integers(to, -127..128i32)).await?;
-    assert_same(&found, &expected);
-    Ok(())
+    assert_draws(0xd640_739c, |generator, to| generator.integers(to, -127..128i32)).await.map(drop)
 }
 
 async fn nonzero_fills_match_the_cpu_in_every_type(_: &Device) -> Result<()> {
-    async fn fill<T: Element>() -> Result<()> {
-        let (found, expected) = drawn::<T>(|generator, to| generator.fill_nonzero(to)).await?;
-        assert!(!found.contains(&T::default()), "a zero was drawn in {}", T::TYPE);
-        assert_same(&found, &expected);
-        Ok(())
-    }
-
     macro_rules! each {
-        ($($element:ty),*) => { $(fill::<$element>().await?;)* };
+        ($($element:ty = $digest:literal),*) => {$(
+            let found = assert_draws::<$element>($digest, Generator::fill_nonzero).await?;
+            assert!(!found.contains(&Default::default()), "a zero in {}", <$element>::TYPE);
+        )*};
     }
-    each!(bool, i8, u8, i16, u16, i32, u32, i64, u64, f16, bf16, f32, f64);
+    each!(bool = 0x187f_8750);
+    each!(i8 = 0x2c38_bc4b, i16 = 0xfdbe_95da, i32 = 0xbe58_43c6, i64 = 0xd9f9_34b0);
+    each!(u8 = 0x99d0_c847, u16 = 0x79b7_8f9b, u32 = 0x6fbe_d290, u64 = 0xca88_c9e0);
+    each!(f16 = 0x18d9_4661, bf16 = 0x8a00_7ce0, f32 = 0x3a6b_04f9, f64 = 0x8397_4f23);
     Ok(())
 }
 
@@ -87,8 +93,7 @@ async fn floats_add_multiply_and_scale(_: &Device) -> Result<()> {
     ops::multiply(&mut b, &a, &x.view(1..)?)?;
     ops::scale(&mut a, &b, 0.5)?;
     let expected = values.windows(2).map(|x| (x[1] + x[0]) * x[1] * 0.5);
-    assert_same(&a.to_vec().await?, &Vec::from_iter(expected));
-    Ok(())
+    assert_contents(&a, &Vec::from_iter(expected)).await
 }
 
 async fn integer_arithmetic_wraps(_: &Device) -> Result<()> {
@@ -96,8 +101,7 @@ async fn integer_arithmetic_wraps(_: &Device) -> Result<()> {
     ops::add(&mut to, &x, &x)?;
     assert_eq!(to.to_vec().await?, [-2, -6]);
     ops::multiply(&mut to, &x, &x)?;
-    assert_eq!(to.to_vec().await?, [1, 9]);
-    Ok(())
+    assert_contents(&to, &[1, 9]).await
 }
 
 async fn floats_sum(_: &Device) -> Result<()> {
@@ -124,8 +128,7 @@ async fn matrices_multiply(_: &Device) -> Result<()> {
     let expected = (0..rows * columns).map(|at| {
         (0..inner).map(|k| left[at / columns * inner + k] * right[k * columns + at % columns]).sum()
     });
-    assert_same(&product.to_vec().await?, &Vec::from_iter(expected));
-    Ok(())
+    assert_contents(&product, &Vec::from_iter(expected)).await
 }
 
 async fn operations_take_time(_: &Device) -> Result<()> {
@@ -137,7 +140,7 @@ async fn operations_take_time(_: &Device) -> Result<()> {
     ops::matmul(&mut product, &x, &x, MatMulShape { rows: SIDE, inner: SIDE, columns: SIDE })?;
     let mean = ops::mean(&product)?;
     stop.record()?;
-    assert!(mean.await?.abs() < 1.0);
+    assert!((f64::MIN_POSITIVE..1.0).contains(&mean.await?.abs()));
     assert!(start.await_elapsed_ms(&stop).await? > 0.0);
     Ok(())
 }

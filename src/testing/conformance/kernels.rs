@@ -1,10 +1,9 @@
 //! Users' kernels, on a device that has a target.
 
-use super::{assert_same, checks, two_streams};
+use super::{assert_contents, assert_same, checks, two_streams};
 use crate::{Buffer, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Result, Target};
 
 checks! {
-    required: [],
     optional: [kernels_read_and_write_their_arguments, a_panicking_kernel_faults_only_its_stream],
 }
 
@@ -45,9 +44,10 @@ async fn a_panicking_kernel_faults_only_its_stream(device: &Device) -> Result<()
     faulted.in_scope(|| unsafe { kernel.launch(LaunchConfig::for_len(1), (&mut buffer,)) })?;
     waiting.wait_stream(&faulted)?;
     for stream in [faulted, waiting] {
-        assert!(matches!(stream.await, Err(Error::Fault { .. })));
+        assert!(matches!(stream.completed().await, Err(Error::Fault { .. })));
+        // A dropped stream stays for a moment, and would fail the first check of another run.
+        let _ = stream.clear_fault();
     }
     drop(buffer);
-    assert_eq!(Buffer::full(1, 9u8)?.to_vec().await?, [9]);
-    Ok(())
+    assert_contents(&Buffer::full(1, 9u8)?, &[9]).await
 }

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{assert_held, assert_same, checks, cpu_stream, two_streams};
+use super::{assert_contents, assert_held, assert_same, checks, cpu_stream, two_streams};
 use crate::testing::Gate;
 use crate::{Buffer, Device, Element, Error, PinnedBuffer, Result, current_stream};
 
@@ -17,7 +17,6 @@ checks! {
         too_large_an_allocation_is_refused,
         graphs_replay,
     ],
-    optional: [],
 }
 
 /// No stretch of it repeats at a power of two, so a misplaced chunk shows.
@@ -73,8 +72,7 @@ async fn pinned_memory_is_used_in_stream_order(_: &Device) -> Result<()> {
     gate.open();
     assert_same(&first.read().await?, &vec![0x0102_0304; LEN]);
     assert_same(&second.read().await?, &values);
-    assert_same(&to.to_vec().await?, &values);
-    Ok(())
+    assert_contents(&to, &values).await
 }
 
 async fn copies_cross_devices(_: &Device) -> Result<()> {
@@ -85,20 +83,22 @@ async fn copies_cross_devices(_: &Device) -> Result<()> {
     let _guard = cpu.enter();
     here.copy_from(&from)?;
     back.copy_from(&here)?;
-    assert_same(&back.to_vec().await?, &values);
-    Ok(())
+    assert_contents(&back, &values).await
 }
 
 async fn streams_do_not_race_on_a_buffer(device: &Device) -> Result<()> {
     let (reader, rewriter) = two_streams(device)?;
     let (mut shared, mut copy) = (Buffer::<u16>::zeros(1000)?, Buffer::<u16>::zeros(1000)?);
-    let gate = Gate::hold(&current_stream()?)?;
-    shared.fill(1)?;
-    assert_held(&reader.in_scope(|| copy.copy_from(&shared))?);
-    assert_held(&rewriter.in_scope(|| shared.fill(2))?);
-    gate.open();
-    assert_same(&copy.to_vec().await?, &[1; 1000]);
-    assert_same(&shared.to_vec().await?, &[2; 1000]);
+    // Only with the reader held does the rewrite have nothing but the read to wait for.
+    for held in [&current_stream()?, &reader] {
+        let gate = Gate::hold(held)?;
+        shared.fill(1)?;
+        assert_held(&reader.in_scope(|| copy.copy_from(&shared))?);
+        assert_held(&rewriter.in_scope(|| shared.fill(2))?);
+        gate.open();
+        assert_same(&copy.to_vec().await?, &[1; 1000]);
+        assert_same(&shared.to_vec().await?, &[2; 1000]);
+    }
     Ok(())
 }
 
@@ -106,25 +106,26 @@ async fn dropped_memory_is_reused_in_order(device: &Device) -> Result<()> {
     const LEN: usize = 5000;
     let (held, free) = two_streams(device)?;
     let mut kept = Buffer::zeros(8 * LEN)?;
+    // Filled ahead of the hold, or the fills would repair what too early a reuse overwrites.
+    let briefs: Result<Vec<_>> = (0..8u8).map(|turn| Buffer::full(LEN, turn)).collect();
+    current_stream()?.await?;
     let gate = Gate::hold(&held)?;
-    for turn in 0..8 {
-        let brief = held.in_scope(|| Buffer::full(LEN, turn))?;
-        held.in_scope(|| kept.view_mut(turn as usize * LEN..)?.view_mut(..LEN)?.copy_from(&brief))?;
+    for (start, brief) in (0..).step_by(LEN).zip(briefs?) {
+        held.in_scope(|| kept.view_mut(start..start + LEN)?.copy_from(&brief))?;
         drop(brief);
         drop(free.in_scope(|| Buffer::full(LEN, u8::MAX))?);
     }
+    assert_held(&held.completed());
     gate.open();
     assert_same(&kept.to_vec().await?, &Vec::from_iter((0..8).flat_map(|turn| [turn; LEN])));
     drop(kept);
     device.trim().await?;
-    assert_eq!(Buffer::full(1, 9u8)?.to_vec().await?, [9]);
-    Ok(())
+    assert_contents(&Buffer::full(1, 9u8)?, &[9]).await
 }
 
 async fn too_large_an_allocation_is_refused(_: &Device) -> Result<()> {
     assert!(matches!(Buffer::<u8>::zeros(isize::MAX as usize), Err(Error::OutOfMemory { .. })));
-    assert_eq!(Buffer::full(1, 9u8)?.to_vec().await?, [9]);
-    Ok(())
+    assert_contents(&Buffer::full(1, 9u8)?, &[9]).await
 }
 
 async fn graphs_replay(_: &Device) -> Result<()> {

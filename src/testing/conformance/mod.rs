@@ -11,10 +11,8 @@ use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
 
-use crate::completion::Completion;
-use crate::device::Device;
-use crate::error::{Error, Result, catch_panic};
-use crate::stream::Stream;
+use crate::error::catch_panic;
+use crate::{Buffer, Completion, Device, Element, Error, Result, Stream};
 
 /// Only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -28,9 +26,9 @@ struct Check {
 }
 
 macro_rules! checks {
-    (required: [$($required:ident),* $(,)?], optional: [$($optional:ident),* $(,)?] $(,)?) => {
+    ($(required: [$($required:ident),* $(,)?],)? $(optional: [$($optional:ident),* $(,)?],)?) => {
         pub(super) const CHECKS: &[super::Check] =
-            &[$(checks!($required, false),)* $(checks!($optional, true),)*];
+            &[$($(checks!($required, false),)*)? $($(checks!($optional, true),)*)?];
     };
     ($name:ident, $is_optional:literal) => {
         super::Check {
@@ -69,8 +67,8 @@ impl fmt::Display for Conformance {
 /// and kernels are skipped if the device answers [`Error::Unsupported`] or
 /// [`Error::LibraryMissing`]. A check that hangs fails after a minute, and ends the run.
 ///
-/// The suite waits for the whole device, so leave no other stream of it held. It needs 8 streams
-/// and 64 MiB, and uses `cpu:0` as a reference. Later releases may add checks.
+/// The suite waits for the whole device, so leave no other stream of it held or faulted. It needs 8
+/// streams and 64 MiB, and uses `cpu:0` as a reference. Later releases may add checks.
 ///
 /// ```
 /// let report = gpu_futures::testing::conformance(&gpu_futures::Device::best()?);
@@ -81,7 +79,7 @@ pub fn conformance(device: &Device) -> Conformance {
     let mut report = Conformance::default();
     for check in [streams::CHECKS, memory::CHECKS, builtins::CHECKS, kernels::CHECKS].concat() {
         let ((sender, receiver), device) = (mpsc::channel(), device.clone());
-        std::thread::spawn(move || sender.send(catch_panic(|| check.block_on(&device))));
+        std::thread::spawn(move || sender.send(catch_panic(|| run(check, &device))));
         match receiver.recv_timeout(PATIENCE) {
             Ok(Ok(Ok(()))) => report.passed.push(check.name),
             Ok(Ok(Err(error @ (Error::Unsupported { .. } | Error::LibraryMissing { .. }))))
@@ -100,12 +98,10 @@ pub fn conformance(device: &Device) -> Conformance {
     report
 }
 
-impl Check {
-    fn block_on(self, device: &Device) -> Result<()> {
-        let runtime = tokio::runtime::Builder::new_current_thread().build();
-        let runtime = runtime.expect("a runtime without drivers needs nothing from the system");
-        runtime.block_on(Stream::new(device)?.scope((self.run)(device)))
-    }
+fn run(check: Check, device: &Device) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
+    let runtime = runtime.expect("a runtime without drivers needs nothing from the system");
+    runtime.block_on(Stream::new(device)?.scope((check.run)(device)))
 }
 
 fn two_streams(device: &Device) -> Result<(Stream, Stream)> {
@@ -114,6 +110,10 @@ fn two_streams(device: &Device) -> Result<(Stream, Stream)> {
 
 fn cpu_stream() -> Result<Stream> {
     Stream::new(&Device::open("cpu:0")?)
+}
+
+async fn assert_contents<T: Element>(buffer: &Buffer<T>, expected: &[T]) -> Result<()> {
+    buffer.to_vec().await.map(|found| assert_same(&found, expected))
 }
 
 /// Gives a faulty device time to run what it should not. A correct one passes at any speed.

@@ -4,13 +4,15 @@ use std::sync::mpsc;
 
 use futures::channel::oneshot;
 
-use super::{assert_held, checks, cpu_stream, two_streams};
+use super::{assert_contents, assert_held, checks, cpu_stream, two_streams};
 use crate::testing::{Gate, fault};
 use crate::{Buffer, Device, Error, Event, Priority, Result, Stream, WaitMode};
 use crate::{current_device, current_stream, set_stream};
 
 checks! {
     required: [
+        // First, since a stream that a later check faults would fail the whole device's completion.
+        a_device_covers_its_dropped_streams,
         nothing_queued_is_complete,
         streams_and_events_know_their_device,
         guards_and_setters_steer_work,
@@ -20,7 +22,6 @@ checks! {
         host_functions_run_in_order,
         streams_wait_for_streams_of_any_device,
         a_fault_passes_to_streams_that_wait,
-        a_device_covers_its_dropped_streams,
         values_are_dropped_with_nobody_waiting,
         a_long_queue_drains,
     ],
@@ -152,8 +153,7 @@ async fn a_fault_passes_to_streams_that_wait(device: &Device) -> Result<()> {
     let (value, dropped) = oneshot::channel::<()>();
     second.keep_alive(value)?;
     let _ = dropped.await;
-    assert_eq!(Buffer::full(64, 2u8)?.to_vec().await?, [2; 64]);
-    Ok(())
+    assert_contents(&Buffer::full(64, 2u8)?, &[2; 64]).await
 }
 
 async fn a_device_covers_its_dropped_streams(device: &Device) -> Result<()> {
@@ -161,13 +161,9 @@ async fn a_device_covers_its_dropped_streams(device: &Device) -> Result<()> {
     let (gate, end) = (Gate::hold(&stream)?, stream.completed());
     drop(stream);
     let all = device.completed();
-    // A faulted stream of an earlier check, or of the caller's, may still be there.
-    assert_ne!(all.query(), Ok(true));
+    assert_held(&all);
     gate.open();
-    if all.await.is_ok() {
-        assert!(end.query()?);
-    }
-    end.await
+    all.await.map(|()| assert_eq!(end.query(), Ok(true)))
 }
 
 async fn values_are_dropped_with_nobody_waiting(device: &Device) -> Result<()> {
@@ -188,8 +184,7 @@ async fn a_long_queue_drains(_: &Device) -> Result<()> {
         stream.ready().await?;
         buffer.view_mut(index as usize..)?.fill(index)?;
     }
-    super::assert_same(&buffer.to_vec().await?, &Vec::from_iter(0..COUNT));
-    Ok(())
+    assert_contents(&buffer, &Vec::from_iter(0..COUNT)).await
 }
 
 async fn events_keep_time(device: &Device) -> Result<()> {
