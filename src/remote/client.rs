@@ -6,7 +6,7 @@ use tonic::codegen::http::uri::Authority;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
 use super::{TIMEOUT, Token, check_timeout};
-use crate::backend::remote::{Destination, root_cause};
+use crate::backend::remote::{ConnectOptions, root_cause};
 use crate::device::Device;
 use crate::error::{Error, Result};
 
@@ -21,13 +21,13 @@ pub struct Client {
 }
 
 impl Client {
-    /// Starts on a connection to `HOST:PORT`.
+    /// Creates the default settings for connecting to `HOST:PORT`.
     pub fn new(address: impl ToString) -> Self {
         let address = address.to_string().trim().to_owned();
         Self { address, token: None, authority: None, timeout: TIMEOUT }
     }
 
-    /// Sets the token that the server asks for. Spaces around it do not count.
+    /// Sets the token that the server asks for. Surrounding whitespace is ignored.
     pub fn token(mut self, token: impl AsRef<str>) -> Self {
         self.token = Some(Token::new(token.as_ref()));
         self
@@ -41,13 +41,14 @@ impl Client {
     }
 
     /// Sets how long connecting may take, and how long the server may be silent before all waiters
-    /// fail with [`Error::DeviceLost`]. Long work is not silence. The default is 10 seconds.
+    /// fail with [`Error::DeviceLost`]. A busy server still answers pings. The default is 10
+    /// seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
     }
 
-    /// Connects, and returns the server's device. It needs no runtime, and outlives this one.
+    /// Connects, and returns the server's device, which needs no runtime and outlives the caller's.
     ///
     /// Each call makes a device of its own. The connection closes once that device's handles,
     /// streams and buffers are dropped and its work has ended.
@@ -59,17 +60,17 @@ impl Client {
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped, the connection is closed as soon as it is made.
+    /// Starts at the first poll. If the future is dropped, the connection is closed once made.
     pub async fn connect(&self) -> Result<Device> {
         check_timeout(self.timeout)?;
         let name = format!("remote:{}", self.address);
-        let destination = Destination {
+        let options = ConnectOptions {
             name: name.clone(),
             endpoint: self.endpoint()?,
             token: self.token.as_ref().map(Token::checked).transpose()?.map(str::to_owned),
             timeout: self.timeout,
         };
-        Device::from_backend(name, destination.connect().await?)
+        Device::from_backend(name, options.connect().await?)
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
@@ -83,7 +84,7 @@ impl Client {
         let endpoint = Endpoint::from_shared(format!("{scheme}://{address}"));
         let endpoint = endpoint.map_err(|_| malformed())?;
         let Some(authority) = self.authority.clone() else { return Ok(endpoint) };
-        // The brackets of an IPv6 address are no part of a certificate's name.
+        // The brackets of an IPv6 address are not part of a certificate's name.
         let tls = ClientTlsConfig::new().domain_name(address.host().trim_matches(['[', ']']));
         let secured = endpoint.tls_config(tls.ca_certificate(authority));
         secured.map_err(|error| Error::invalid("TLS settings", root_cause(&error)))

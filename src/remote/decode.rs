@@ -2,11 +2,11 @@
 
 use half::{bf16, f16};
 
-use super::memory::Table;
-use super::offer::Offered;
-use super::visit::{Refusal, breach};
+use super::config::RegisteredKernel;
+use super::error::{CommandError, CommandResult, bad_request};
+use super::memory::MemoryTable;
+use crate::backend::remote::element;
 use crate::backend::remote::wire::{self, Kind, Operand, Value};
-use crate::backend::remote::work::ELEMENTS;
 use crate::backend::{
     Arg, BinaryOp, Distribution, ElementType, LaunchConfig, MatMulShape, Region, Scalar, Work,
 };
@@ -14,28 +14,28 @@ use crate::error::{Error, catch_panic};
 use crate::kernel::List;
 use crate::stream::Stream;
 
-/// As many as a launch can have.
+/// The most arguments that a launch can have.
 const MAX_OPERANDS: usize = 16;
 
 pub(super) fn submit(
     work: wire::Work,
     stream: &Stream,
-    memory: &Table,
-    kernels: &[Offered],
-) -> Result<(), Refusal> {
+    memory: &MemoryTable,
+    kernels: &[RegisteredKernel],
+) -> CommandResult<()> {
     let Ok(kind) = Kind::try_from(work.kind) else {
-        return breach!("there is no kind of work {}", work.kind);
+        return bad_request!("there is no kind of work {}", work.kind);
     };
     let list = operands(work.operands, memory)?;
     if kind == Kind::Launch {
         return launch(&list, &work.numbers, stream, kernels);
     }
     let Some(work) = built_in(kind, &list.args, &work.numbers) else {
-        return breach!("the operands do not suit {kind:?}");
+        return bad_request!("the operands do not suit {kind:?}");
     };
-    work.check().map_err(|error| Refusal::Breach(error.to_string()))?;
-    // SAFETY: `operands` has checked the regions and listed their uses, `check` that they agree,
-    // and only this visit has its allocations.
+    work.check().map_err(|error| CommandError::BadRequest(error.to_string()))?;
+    // SAFETY: `operands` has checked the regions and listed their uses, `check` has checked that
+    // the operands agree, and only this connection uses the allocations.
     unsafe { stream.submit(&work, &list.uses) }?;
     Ok(())
 }
@@ -79,29 +79,29 @@ fn launch(
     list: &List<'_>,
     numbers: &[u64],
     stream: &Stream,
-    kernels: &[Offered],
-) -> Result<(), Refusal> {
+    kernels: &[RegisteredKernel],
+) -> CommandResult<()> {
     let numbers: Result<Vec<_>, _> = numbers.iter().map(|&number| u32::try_from(number)).collect();
     let Ok(&[index, x, y, z, width, height, depth, shared]) = numbers.as_deref() else {
-        return breach!("a launch's shape is malformed");
+        return bad_request!("a launch's shape is malformed");
     };
-    let Some(Offered { kernel, check }) = kernels.get(index as usize) else {
-        return breach!("there is no kernel {index}");
+    let Some(RegisteredKernel { kernel, check }) = kernels.get(index as usize) else {
+        return bad_request!("there is no kernel {index}");
     };
     let config = LaunchConfig::new([x, y, z], [width, height, depth]).shared_bytes(shared);
     kernel.check(config, &list.args)?;
     catch_panic(|| check(config, &list.args))
         .unwrap_or_else(Err)
         .map_err(|reason| Error::Arguments { kernel: kernel.name().to_owned(), reason })?;
-    // SAFETY: the promise made for `check`; `operands` has checked the regions, and only this
-    // visit has its allocations.
+    // SAFETY: the caller of `ServerBuilder::kernel` guarantees that a launch accepted by `check` is
+    // sound, `operands` has checked the regions, and only this connection uses the allocations.
     unsafe { kernel.launch_list(stream, config, list) }?;
     Ok(())
 }
 
-fn operands(operands: Vec<Operand>, memory: &Table) -> Result<List<'_>, Refusal> {
+fn operands(operands: Vec<Operand>, memory: &MemoryTable) -> CommandResult<List<'_>> {
     if operands.len() > MAX_OPERANDS {
-        return breach!("{} operands are more than {MAX_OPERANDS}", operands.len());
+        return bad_request!("{} operands are more than {MAX_OPERANDS}", operands.len());
     }
     let mut list = List::default();
     for operand in operands {
@@ -113,7 +113,7 @@ fn operands(operands: Vec<Operand>, memory: &Table) -> Result<List<'_>, Refusal>
                 Arg::Scalar(_) | Arg::Bytes(_) => false,
             };
             if list.args.iter().any(clashes) {
-                return breach!("a region that is written overlaps another");
+                return bad_request!("a region that is written overlaps another");
             }
             list.uses.push(used);
             Ok(region)
@@ -123,7 +123,7 @@ fn operands(operands: Vec<Operand>, memory: &Table) -> Result<List<'_>, Refusal>
             Some(Value::Bytes(bytes)) => Arg::Bytes(bytes.into()),
             Some(Value::Read(region)) => Arg::Read(resolve(region, false)?),
             Some(Value::Write(region)) => Arg::Write(resolve(region, true)?),
-            None => return breach!("an operand is empty"),
+            None => return bad_request!("an operand is empty"),
         };
         list.args.push(arg);
     }
@@ -135,18 +135,11 @@ fn overlap(a: &Region, b: &Region) -> bool {
     a.address.max(b.address) < end(a).min(end(b))
 }
 
-pub(super) fn element(code: u32) -> Result<ElementType, Refusal> {
-    match ELEMENTS.get(code as usize) {
-        Some(&element) => Ok(element),
-        None => breach!("there is no element type {code}; the smallest take a whole byte"),
-    }
-}
-
-fn scalar(wire::Scalar { element: code, bits }: wire::Scalar) -> Result<Scalar, Refusal> {
-    let element = element(code)?;
+fn scalar(wire::Scalar { element: code, bits }: wire::Scalar) -> CommandResult<Scalar> {
+    let element = element::from_code(code).map_err(CommandError::BadRequest)?;
     let width = if element == ElementType::Bool { 1 } else { 8 * element.size() as u32 };
     if bits.checked_shr(width).is_some_and(|excess| excess != 0) {
-        return breach!("{bits:#x} is not a value of {element}");
+        return bad_request!("{bits:#x} is not a value of {element}");
     }
     Ok(match element {
         ElementType::Bool => Scalar::new(bits == 1),

@@ -1,7 +1,7 @@
 //! Accepting connections, and closing those that do not become clients.
 //!
-//! HTTP/2's pings watch a client. They do not start before a peer has spoken, and a peer can
-//! answer them for ever without showing a token.
+//! HTTP/2 keep-alive is not enough for that: pings start only after the peer has sent something,
+//! and a peer can answer pings for ever without sending a token.
 
 use std::io;
 use std::net::SocketAddr;
@@ -18,65 +18,65 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tonic::transport::server::{Connected, TcpIncoming};
 
-/// How many connections may be open without being clients. One more closes the oldest.
-const MOST_STRANGERS: usize = 128;
-/// The pause after a failed `accept`, which fails again at once while file handles are short.
+/// The most connections that may be open without being clients. One more closes the oldest.
+const MAX_UNAUTHENTICATED: usize = 128;
+/// The pause after a failed `accept`. Without free file handles, a retry would fail at once.
 const BACKOFF: Duration = Duration::from_millis(100);
 
 /// The other end of a connection.
 pub(super) struct Peer {
     pub(super) address: Option<SocketAddr>,
     timeout: Duration,
-    /// When the connection is closed. A client has none.
+    /// When to close the connection. `None` while the peer is a client.
     deadline: Mutex<Option<Instant>>,
-    /// A proxy may start its next call before the work of its last one has ended.
-    admission: Mutex<Weak<Admission>>,
-    connection: AtomicWaker,
+    /// Shared between calls, because a proxy may start a call before its last call's work ends.
+    guard: Mutex<Weak<KeepAlive>>,
+    waker: AtomicWaker,
 }
 
-/// Keeps a peer's connection open.
-pub(super) struct Admission(Arc<Peer>);
+/// Suspends a peer's deadline, so that the connection stays open.
+pub(super) struct KeepAlive(Arc<Peer>);
 
 impl Peer {
-    pub(super) fn admit(self: Arc<Self>) -> Arc<Admission> {
-        let mut current = self.admission.lock();
-        let admission = current.upgrade().unwrap_or_else(|| Arc::new(Admission(Arc::clone(&self))));
-        *current = Arc::downgrade(&admission);
+    pub(super) fn keep_alive(self: Arc<Self>) -> Arc<KeepAlive> {
+        let mut current = self.guard.lock();
+        let guard = current.upgrade().unwrap_or_else(|| Arc::new(KeepAlive(Arc::clone(&self))));
+        *current = Arc::downgrade(&guard);
         self.set_deadline(None);
-        admission
+        guard
     }
 
     fn set_deadline(&self, deadline: Option<Instant>) {
         *self.deadline.lock() = deadline;
-        self.connection.wake();
+        self.waker.wake();
     }
 }
 
-impl Drop for Admission {
+impl Drop for KeepAlive {
     fn drop(&mut self) {
-        let current = self.0.admission.lock();
+        let current = self.0.guard.lock();
         if current.strong_count() == 0 {
             self.0.set_deadline(Some(Instant::now() + self.0.timeout));
         }
     }
 }
 
-pub(super) struct Listener {
+struct Listener {
     incoming: TcpIncoming,
     timeout: Duration,
     peers: Vec<Weak<Peer>>,
 }
 
+pub(super) fn sockets(
+    incoming: TcpIncoming,
+    timeout: Duration,
+) -> impl futures::Stream<Item = io::Result<Socket>> {
+    let listener = Listener { incoming, timeout, peers: Vec::new() };
+    futures::stream::unfold(listener, async |mut this| Some((Ok(this.accept().await?), this)))
+}
+
 impl Listener {
-    pub(super) fn new(incoming: TcpIncoming, timeout: Duration) -> Self {
-        Self { incoming, timeout, peers: Vec::new() }
-    }
-
-    pub(super) fn connections(self) -> impl futures::Stream<Item = io::Result<Connection>> {
-        futures::stream::unfold(self, async |mut this| Some((Ok(this.accept().await?), this)))
-    }
-
-    async fn accept(&mut self) -> Option<Connection> {
+    async fn accept(&mut self) -> Option<Socket> {
         let stream = loop {
             match self.incoming.next().await? {
                 Ok(stream) => break stream,
@@ -84,40 +84,40 @@ impl Listener {
             }
             sleep(BACKOFF).await;
         };
-        self.make_room().await;
+        self.evict_if_full().await;
         let (address, timeout) = (stream.peer_addr().ok(), self.timeout);
         let end = Instant::now() + timeout;
-        let (deadline, (admission, connection)) = (Mutex::new(Some(end)), Default::default());
-        let peer = Arc::new(Peer { address, timeout, deadline, admission, connection });
+        let (deadline, (guard, waker)) = (Mutex::new(Some(end)), Default::default());
+        let peer = Arc::new(Peer { address, timeout, deadline, guard, waker });
         self.peers.push(Arc::downgrade(&peer));
-        Some(Connection { stream, peer, timer: Box::pin(sleep_until(end)) })
+        Some(Socket { stream, peer, timer: Box::pin(sleep_until(end)) })
     }
 
-    async fn make_room(&mut self) {
+    async fn evict_if_full(&mut self) {
         self.peers.retain(|peer| peer.strong_count() > 0);
-        let strangers = self.peers.iter().enumerate().filter_map(|(index, peer)| {
+        let deadlines = self.peers.iter().enumerate().filter_map(|(index, peer)| {
             let deadline = *peer.upgrade()?.deadline.lock();
             Some((deadline?, index))
         });
-        let (count, oldest) = (strangers.clone().count(), strangers.min());
-        if let Some((_, index)) = oldest.filter(|_| count >= MOST_STRANGERS) {
+        let (count, oldest) = (deadlines.clone().count(), deadlines.min());
+        if let Some((_, index)) = oldest.filter(|_| count >= MAX_UNAUTHENTICATED) {
             self.peers.remove(index).upgrade().inspect(|p| p.set_deadline(Some(Instant::now())));
-            // Its handle is closed by its own task.
+            // Let the evicted socket's task run, since that task closes the file handle.
             tokio::task::yield_now().await;
         }
     }
 }
 
-/// A socket that fails once its peer's deadline has come.
-pub(super) struct Connection {
+/// A TCP stream whose reads and writes fail after the peer's deadline.
+pub(super) struct Socket {
     stream: TcpStream,
     peer: Arc<Peer>,
     timer: Pin<Box<Sleep>>,
 }
 
-impl Connection {
-    fn open(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
-        self.peer.connection.register(cx.waker());
+impl Socket {
+    fn checked(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+        self.peer.waker.register(cx.waker());
         let deadline = *self.peer.deadline.lock();
         if let Some(deadline) = deadline {
             self.timer.as_mut().reset(deadline);
@@ -129,7 +129,7 @@ impl Connection {
     }
 }
 
-impl Connected for Connection {
+impl Connected for Socket {
     type ConnectInfo = Arc<Peer>;
 
     fn connect_info(&self) -> Arc<Peer> {
@@ -139,15 +139,15 @@ impl Connected for Connection {
 
 type Polled<T> = Poll<io::Result<T>>;
 
-impl AsyncRead for Connection {
+impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, to: &mut ReadBuf<'_>) -> Polled<()> {
-        self.get_mut().open(cx)?.poll_read(cx, to)
+        self.get_mut().checked(cx)?.poll_read(cx, to)
     }
 }
 
-impl AsyncWrite for Connection {
+impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, from: &[u8]) -> Polled<usize> {
-        self.get_mut().open(cx)?.poll_write(cx, from)
+        self.get_mut().checked(cx)?.poll_write(cx, from)
     }
 
     fn poll_write_vectored(
@@ -155,7 +155,7 @@ impl AsyncWrite for Connection {
         cx: &mut Context<'_>,
         from: &[io::IoSlice<'_>],
     ) -> Polled<usize> {
-        self.get_mut().open(cx)?.poll_write_vectored(cx, from)
+        self.get_mut().checked(cx)?.poll_write_vectored(cx, from)
     }
 
     fn is_write_vectored(&self) -> bool {

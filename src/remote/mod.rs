@@ -1,6 +1,6 @@
 //! A device in another process or on another machine. Needs the `remote` feature.
 //!
-//! A [`Server`] offers one of its devices, and a [`Client`] connects and gets an ordinary
+//! A [`Server`] serves one of its devices, and a [`Client`] connects and gets an ordinary
 //! [`Device`](crate::Device).
 //!
 //! ```
@@ -17,24 +17,26 @@
 //! ```
 
 mod client;
+mod config;
+mod connection;
 mod decode;
+mod error;
 mod listener;
 mod memory;
-mod offer;
+mod permit;
 mod reporter;
 mod server;
 mod service;
-mod visit;
 
 use std::time::Duration;
 
 pub use client::Client;
-pub use offer::Usage;
+pub use permit::Usage;
 pub use server::{Server, ServerBuilder};
 
 use crate::error::{Error, Result};
 
-/// How long a peer may be silent, unless a builder says otherwise.
+/// The default for how long a peer may be silent.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 fn check_timeout(timeout: Duration) -> Result<()> {
@@ -44,7 +46,7 @@ fn check_timeout(timeout: Duration) -> Result<()> {
     Err(Error::invalid("timeout", format!("{timeout:?} is not between 10 ms and a day")))
 }
 
-/// Text that `Debug` does not show.
+/// A value that `Debug` does not show.
 #[derive(Clone)]
 struct Secret<T>(T);
 
@@ -54,7 +56,7 @@ impl<T> std::fmt::Debug for Secret<T> {
     }
 }
 
-/// A token as both sides compare it: without the line end of the file that it was read from.
+/// An access token. Both sides trim it, because a token read from a file ends in a newline.
 #[derive(Clone, Debug)]
 struct Token(Secret<String>);
 
@@ -66,7 +68,9 @@ impl Token {
     fn checked(&self) -> Result<&str> {
         match self.0.0.len() {
             1..=1024 => Ok(&self.0.0),
-            len => Err(Error::invalid("token", format!("it has {len} bytes, and needs 1 to 1024"))),
+            len => {
+                Err(Error::invalid("token", format!("its length is {len} bytes, not 1 to 1024")))
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Telling a client how far one of its streams has got.
+//! Reporting a stream's progress to the client.
 
 use std::sync::Arc;
 
@@ -14,45 +14,45 @@ use crate::device::allocation::Allocation;
 use crate::error::{Error, Result};
 use crate::event::Event;
 
-/// An interval is an `f32`, which keeps a fraction of a microsecond for this many milliseconds.
+/// How often [`Clock`] moves its anchor. Longer `f32` intervals lose sub-microsecond precision.
 const ANCHOR_MS: f32 = 1000.0;
-/// The most of a fault's message that is sent.
+/// A fault's message is cut to this many characters.
 const MAX_FAULT: usize = 4096;
 
 pub(super) type Replies = mpsc::Sender<Result<Reply, Status>>;
 
-/// A step of a stream, and the place at which it is over.
-pub(super) struct Pending {
+/// A step of a stream, and the place at which the step ends.
+pub(super) struct PendingStep {
     pub(super) place: Place,
     pub(super) step: Step,
 }
 
 pub(super) enum Step {
     Plain,
-    Upload { _room: OwnedSemaphorePermit },
-    Download(Staged),
+    Upload { _permit: OwnedSemaphorePermit },
+    Download(Staging),
     Timestamp(Event),
     Refused(Error),
 }
 
-/// Pinned memory that a download is copied into, and its share of the stream's window.
-pub(super) struct Staged {
+/// Pinned memory that a download is copied into, and the download's share of the stream's window.
+pub(super) struct Staging {
     pub(super) block: Arc<Allocation>,
     pub(super) len: usize,
-    pub(super) _room: OwnedSemaphorePermit,
+    pub(super) _permit: OwnedSemaphorePermit,
 }
 
 /// A download whose copy has succeeded.
-struct Landed(Staged);
+struct Downloaded(Staging);
 
-impl AsRef<[u8]> for Landed {
+impl AsRef<[u8]> for Downloaded {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: the block's only work has passed, and nobody else has it.
+        // SAFETY: the block's only work has passed, and nothing else refers to the block.
         unsafe { self.0.block.region(ElementType::U8, 0, self.0.len).slice() }
     }
 }
 
-/// Turns a visit's events into times. It holds a recent event, and that event's time.
+/// Converts a connection's events to times, measured from an anchor: a recent event and its time.
 #[derive(Default)]
 pub(super) struct Clock(Mutex<Option<(Event, f64)>>);
 
@@ -72,14 +72,14 @@ impl Clock {
 /// Reports each step once it has passed, until `steps` or the connection is closed.
 pub(super) async fn run(
     stream: u32,
-    mut steps: mpsc::Receiver<Pending>,
+    mut steps: mpsc::Receiver<PendingStep>,
     clock: Arc<Clock>,
     replies: Replies,
 ) {
     let (mut passed, mut faulted, mut next) = (0, false, None);
     loop {
         let pending = if next.is_some() { next } else { steps.recv().await };
-        let Some(Pending { place, step }) = pending else { return };
+        let Some(PendingStep { place, step }) = pending else { return };
         let ended = place.settled(WaitMode::Adaptive).await;
         let outcome = match ended.and_then(|()| outcome(step, &clock)) {
             Err(error @ Error::DeviceLost { .. }) => {
@@ -94,7 +94,7 @@ pub(super) async fn run(
         };
         passed += 1;
         next = steps.try_recv().ok();
-        // One report stands for all the steps before it.
+        // A report covers all earlier steps, so the next step's report can replace this one.
         if outcome.is_none() && next.as_ref().is_some_and(|next| next.place.has_passed()) {
             continue;
         }
@@ -108,7 +108,7 @@ pub(super) async fn run(
 fn outcome(step: Step, clock: &Clock) -> Result<Option<Outcome>> {
     match step {
         Step::Plain | Step::Upload { .. } => Ok(None),
-        Step::Download(staged) => Ok(Some(Outcome::Data(Bytes::from_owner(Landed(staged))))),
+        Step::Download(staged) => Ok(Some(Outcome::Data(Bytes::from_owner(Downloaded(staged))))),
         Step::Timestamp(event) => clock.read(event).map(|time| Some(Outcome::Time(time))),
         Step::Refused(error) => Err(error),
     }

@@ -1,4 +1,4 @@
-//! Offering a device to other processes.
+//! Serving a device to other processes.
 
 use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -11,10 +11,10 @@ use tokio::sync::watch;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
 
-use super::listener::Listener;
-use super::offer::{Offer, Offered, Usage};
+use super::config::{Config, RegisteredKernel};
+use super::permit::Usage;
 use super::service::Service;
-use super::{Secret, TIMEOUT, Token, check_timeout};
+use super::{Secret, TIMEOUT, Token, check_timeout, listener};
 use crate::backend::remote::{root_cause, wire};
 use crate::backend::{Arg, LaunchConfig};
 use crate::device::Device;
@@ -24,9 +24,9 @@ use crate::kernel::Kernel;
 /// A stream's step takes up to three entries of a CUDA queue, which blocks at 1,022.
 const MAX_STEPS: usize = 256;
 
-/// A running server, which offers one device to [`Client`](super::Client)s.
+/// A running server, which serves one device to [`Client`](super::Client)s.
 ///
-/// Dropping it stops listening, and disconnects its clients.
+/// Dropping the server closes its listener and disconnects its clients.
 #[derive(Debug)]
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
@@ -36,9 +36,9 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts on a server for `device`.
+    /// Returns a builder for a server of `device`.
     pub fn builder(device: &Device) -> ServerBuilder {
-        let offer = Offer {
+        let config = Config {
             device: device.clone(),
             kernels: Vec::new(),
             token: None,
@@ -48,15 +48,15 @@ impl Server {
             streams: 64,
             steps: MAX_STEPS,
         };
-        ServerBuilder { address: (Ipv4Addr::LOCALHOST, 0).into(), identity: None, offer }
+        ServerBuilder { address: (Ipv4Addr::LOCALHOST, 0).into(), identity: None, config }
     }
 
-    /// The address that it listens on.
+    /// The address that the server listens on.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// What its clients hold now.
+    /// The resources that the server's clients use now.
     pub fn usage(&self) -> Usage {
         *self.usage.lock()
     }
@@ -68,7 +68,7 @@ impl Server {
 pub struct ServerBuilder {
     address: SocketAddr,
     identity: Option<Secret<Identity>>,
-    offer: Offer,
+    config: Config,
 }
 
 impl ServerBuilder {
@@ -79,10 +79,10 @@ impl ServerBuilder {
         self
     }
 
-    /// Turns away clients that lack `token`. Spaces around it do not count. Without
-    /// [`tls`](Self::tls) it crosses the network in the clear, as all data does.
+    /// Rejects clients that lack `token`. Surrounding whitespace is ignored. Without
+    /// [`tls`](Self::tls), the token and all data cross the network unencrypted.
     pub fn token(mut self, token: impl AsRef<str>) -> Self {
-        self.offer.token = Some(Token::new(token.as_ref()));
+        self.config.token = Some(Token::new(token.as_ref()));
         self
     }
 
@@ -92,56 +92,57 @@ impl ServerBuilder {
         self
     }
 
-    /// Sets how long a client may be silent before it is disconnected. An idle client is not
-    /// silent. A connection that has not become a client by then is closed too. The default is 10
-    /// seconds.
+    /// Sets how long a client may be silent before it is disconnected (an idle client still answers
+    /// pings), and how long a connection has to become a client. The default is 10 seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.offer.timeout = timeout;
+        self.config.timeout = timeout;
         self
     }
 
     /// Limits the number of clients at once. The default is 16.
     pub fn client_limit(mut self, clients: usize) -> Self {
-        self.offer.clients = clients;
+        self.config.clients = clients;
         self
     }
 
     /// Limits each client's device memory. The default is 1 GiB.
     pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.offer.memory = bytes;
+        self.config.memory = bytes;
         self
     }
 
     /// Limits each client's streams, its default one included, to at most 4,096. The default is 64.
     pub fn stream_limit(mut self, streams: usize) -> Self {
-        self.offer.streams = streams;
+        self.config.streams = streams;
         self
     }
 
-    /// Limits the work that one stream has queued on the server. More waits in the client. The
-    /// default is 256, which is the most.
+    /// Limits the work that one stream has queued on the server. Further work waits in the client.
+    /// The default and maximum is 256.
     pub fn queue_limit(mut self, submissions: usize) -> Self {
-        self.offer.steps = submissions;
+        self.config.steps = submissions;
         self
     }
 
     /// Lets clients launch `kernel`, which they load by its name.
     ///
-    /// A client chooses the shape and the arguments, so `check` sees each launch first. It runs on
-    /// the runtime, and must be brief. Its `Err`, or its panic, faults the client's stream.
+    /// A client chooses the shape and the arguments, so `check` sees each launch first. The check
+    /// runs on the runtime, so keep it brief. An `Err` or a panic faults the client's stream.
     ///
     /// # Safety
     ///
     /// Every launch that `check` accepts meets the contract of [`Kernel::launch`], whatever its
     /// buffers contain. The server ensures only that each region lies within the client's own
-    /// memory, that one which is written overlaps no other, and what [`Kernel::launch`] itself
-    /// checks. A CPU body asks for no promise.
+    /// memory, that a written region overlaps no other, and what [`Kernel::launch`] itself
+    /// checks. A CPU body has no safety requirements.
     pub unsafe fn kernel(
         mut self,
         kernel: &Kernel,
         check: impl Fn(LaunchConfig, &[Arg]) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
-        self.offer.kernels.push(Offered { kernel: kernel.clone(), check: Arc::new(check) });
+        self.config
+            .kernels
+            .push(RegisteredKernel { kernel: kernel.clone(), check: Arc::new(check) });
         self
     }
 
@@ -154,7 +155,7 @@ impl ServerBuilder {
     ///
     /// # Panics
     ///
-    /// If the runtime has no I/O driver. It needs timers too.
+    /// If the runtime has no I/O driver. The server needs the runtime's timers too.
     ///
     /// # Cancel safety
     ///
@@ -162,8 +163,8 @@ impl ServerBuilder {
     pub async fn start(&self) -> Result<Server> {
         self.check()?;
         let runtime = Handle::try_current();
-        let runtime = runtime.map_err(|_| Error::invalid("runtime", "a server needs tokio's"))?;
-        let timeout = self.offer.timeout;
+        let runtime = runtime.map_err(|_| Error::invalid("runtime", "a server needs tokio"))?;
+        let timeout = self.config.timeout;
         let mut transport = tonic::transport::Server::builder()
             .http2_keepalive_interval(Some(timeout / 2))
             .http2_keepalive_timeout(Some(timeout / 2))
@@ -178,39 +179,43 @@ impl ServerBuilder {
                 secured.map_err(|error| Error::invalid("TLS settings", root_cause(&error)))?;
         }
 
-        let unbound = |error| Error::invalid("address", format!("{}: {error}", self.address));
-        let incoming = TcpIncoming::bind(self.address).map_err(unbound)?.with_nodelay(Some(true));
-        let address = incoming.local_addr().map_err(unbound)?;
+        let bind_error = |error| Error::invalid("address", format!("{}: {error}", self.address));
+        let incoming =
+            TcpIncoming::bind(self.address).map_err(bind_error)?.with_nodelay(Some(true));
+        let address = incoming.local_addr().map_err(bind_error)?;
         let (usage, (running, mut stopped)) = (Arc::default(), watch::channel(()));
-        let service = Service::new(self.offer.clone(), Arc::clone(&usage), stopped.clone());
+        let config = Arc::new(self.config.clone());
+        let service = Service { config, usage: Arc::clone(&usage), stopped: stopped.clone() };
         let stop = async move { _ = stopped.changed().await };
-        let incoming = Listener::new(incoming, timeout).connections();
+        let incoming = listener::sockets(incoming, timeout);
         runtime.spawn(transport.serve_with_incoming_shutdown(service, incoming, stop));
-        tracing::info!(%address, device = %self.offer.device, "serving");
+        tracing::info!(%address, device = %self.config.device, "serving");
         Ok(Server { address, usage, _running: running })
     }
 
     fn check(&self) -> Result<()> {
-        let offer = &self.offer;
-        check_timeout(offer.timeout)?;
-        let token = offer.token.as_ref().map(Token::checked).transpose()?;
+        let config = &self.config;
+        check_timeout(config.timeout)?;
+        let token = config.token.as_ref().map(Token::checked).transpose()?;
         if token.is_none() && !self.address.ip().to_canonical().is_loopback() {
             let reason = format!("{} is not loopback, so the server needs a token", self.address);
             return Err(Error::invalid("address", reason));
         }
         for (what, limit, most) in [
-            ("client limit", offer.clients, usize::MAX),
-            ("memory limit", offer.memory, usize::MAX),
-            ("stream limit", offer.streams, 4096),
-            ("queue limit", offer.steps, MAX_STEPS),
+            ("client limit", config.clients, usize::MAX),
+            ("memory limit", config.memory, usize::MAX),
+            ("stream limit", config.streams, 4096),
+            ("queue limit", config.steps, MAX_STEPS),
         ] {
             if !(1..=most).contains(&limit) {
                 return Err(Error::invalid(what, format!("{limit} is not from 1 to {most}")));
             }
         }
         let mut names = HashSet::new();
-        for Offered { kernel, .. } in &offer.kernels {
-            offer.device.check_same(kernel.device(), format_args!("kernel {:?}", kernel.name()))?;
+        for RegisteredKernel { kernel, .. } in &config.kernels {
+            config
+                .device
+                .check_same(kernel.device(), format_args!("kernel {:?}", kernel.name()))?;
             if !names.insert(kernel.name()) {
                 return Err(Error::invalid("kernel", format!("two are named {:?}", kernel.name())));
             }

@@ -1,4 +1,4 @@
-//! The gRPC service, which decides who gets a visit.
+//! The gRPC service, which authenticates clients and spawns a task for each.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -19,9 +19,10 @@ use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
 use tracing::Instrument;
 
+use super::config::Config;
+use super::connection;
 use super::listener::Peer;
-use super::offer::{Offer, Seat, Usage};
-use super::visit;
+use super::permit::{ClientPermit, Usage};
 use crate::backend::remote::version_mismatch;
 use crate::backend::remote::wire::{self, Batch, Reply};
 
@@ -30,36 +31,28 @@ const BACKLOG: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Service {
-    offer: Arc<Offer>,
-    usage: Arc<Mutex<Usage>>,
-    stopped: watch::Receiver<()>,
+    pub(super) config: Arc<Config>,
+    pub(super) usage: Arc<Mutex<Usage>>,
+    pub(super) stopped: watch::Receiver<()>,
 }
 
 impl Service {
-    pub(super) fn new(
-        offer: Offer,
-        usage: Arc<Mutex<Usage>>,
-        stopped: watch::Receiver<()>,
-    ) -> Self {
-        Self { offer: Arc::new(offer), usage, stopped }
-    }
-
-    fn admit(&self, headers: &MetadataMap) -> Result<Seat, Status> {
+    fn admit(&self, headers: &MetadataMap) -> Result<ClientPermit, Status> {
         let version = headers.get(wire::VERSION_HEADER);
         let version = version.and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
         if version != Some(wire::VERSION) {
-            let theirs = version.map_or("unknown".to_owned(), |version| version.to_string());
-            return Err(Status::failed_precondition(version_mismatch(wire::VERSION, theirs)));
+            let client = version.map_or("unknown".to_owned(), |version| version.to_string());
+            return Err(Status::failed_precondition(version_mismatch(wire::VERSION, client)));
         }
-        if let Some(token) = &self.offer.token {
+        if let Some(token) = &self.config.token {
             let given = headers.get_bin(wire::TOKEN_HEADER).and_then(|value| value.to_bytes().ok());
             let given = given.ok_or_else(|| Status::unauthenticated("the server needs a token"))?;
             if !bool::from(given.ct_eq(token.0.0.as_bytes())) {
                 return Err(Status::unauthenticated("the token is wrong"));
             }
         }
-        Seat::take(&self.usage, self.offer.clients).ok_or_else(|| {
-            let limit = self.offer.clients;
+        ClientPermit::try_acquire(&self.usage, self.config.clients).ok_or_else(|| {
+            let limit = self.config.clients;
             Status::resource_exhausted(format!("the server is full: its client limit is {limit}"))
         })
     }
@@ -75,14 +68,13 @@ impl StreamingService<Batch> for Service {
         let peer = request.extensions().get::<Arc<Peer>>().or_else(secured).cloned();
         let address = peer.as_ref().and_then(|peer| peer.address);
         let span = tracing::info_span!("client", ?address);
-        let seat = self.admit(request.metadata());
-        let seat = seat.inspect_err(|status| tracing::info!(parent: &span, %status, "turned away"));
-        ready(seat.map(|seat| {
+        let log = |status: &Status| tracing::info!(parent: &span, %status, "rejected");
+        ready(self.admit(request.metadata()).inspect_err(log).map(|permit| {
             let (replies, mut receiver) = mpsc::channel(BACKLOG);
-            let (offer, stopped) = (Arc::clone(&self.offer), self.stopped.clone());
-            let visit = visit::run(offer, seat, request.into_inner(), replies, stopped);
-            let admission = peer.map(Peer::admit);
-            tokio::spawn(visit.instrument(span).map(|()| drop(admission)));
+            let (config, stopped) = (Arc::clone(&self.config), self.stopped.clone());
+            let task = connection::run(config, permit, request.into_inner(), replies, stopped);
+            let keep_alive = peer.map(Peer::keep_alive);
+            tokio::spawn(task.instrument(span).map(|()| drop(keep_alive)));
             Response::new(futures::stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed())
         }))
     }

@@ -6,7 +6,7 @@ use gpu_futures::remote::{Client, Server};
 use gpu_futures::{Device, Error, Kernel};
 use tokio::net::TcpListener;
 
-use crate::rig::{Raw, assert_works, cpu, until_empty};
+use crate::fixtures::{Raw, assert_works, cpu, until_empty};
 use crate::wire::{self, Batch};
 
 async fn refusal(client: Client) -> String {
@@ -110,9 +110,9 @@ async fn bad_settings_are_named() {
     let hasty = Client::new(address).timeout(Duration::ZERO).connect().await;
     assert!(matches!(hasty, Err(Error::Invalid { what: "timeout", .. })));
 
-    let offering = async |builder: gpu_futures::remote::ServerBuilder, device: &Device| {
+    let with_kernel = async |builder: gpu_futures::remote::ServerBuilder, device: &Device| {
         let kernel = Kernel::builder("k").cpu(|| ()).load(device).await.unwrap();
-        // SAFETY: a CPU body asks for no promise.
+        // SAFETY: a CPU body has no safety requirements.
         unsafe { builder.kernel(&kernel, |_, _| Ok(())) }
     };
     for (bad, named) in [
@@ -121,8 +121,8 @@ async fn bad_settings_are_named() {
         (builder.clone().memory_limit(0), "memory limit"),
         (builder.clone().stream_limit(5000), "stream limit"),
         (builder.clone().queue_limit(257), "queue limit"),
-        (offering(offering(builder.clone(), &cpu()).await, &cpu()).await, "two are named"),
-        (offering(builder.clone(), &Device::open("cpu:2").unwrap()).await, "must be on cpu:1"),
+        (with_kernel(with_kernel(builder.clone(), &cpu()).await, &cpu()).await, "two are named"),
+        (with_kernel(builder.clone(), &Device::open("cpu:2").unwrap()).await, "must be on cpu:1"),
     ] {
         let error = bad.start().await.unwrap_err();
         assert!(error.to_string().contains(named), "{error}");

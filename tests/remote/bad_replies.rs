@@ -15,17 +15,17 @@ use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::rig::patiently;
+use crate::fixtures::with_timeout;
 use crate::wire::{self, Action, Batch, Outcome, Reply, Report, Welcome};
 
 /// A server that answers the first download or timestamp with `report`.
 #[derive(Clone)]
-struct Liar {
+struct FakeServer {
     version: u32,
     report: Report,
 }
 
-impl Liar {
+impl FakeServer {
     async fn connect(self) -> Result<Device> {
         let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let address = incoming.local_addr().unwrap();
@@ -34,7 +34,7 @@ impl Liar {
     }
 }
 
-impl StreamingService<Batch> for Liar {
+impl StreamingService<Batch> for FakeServer {
     type Response = Reply;
     type ResponseStream = BoxStream<'static, Result<Reply, Status>>;
     type Future = Ready<Result<Response<Self::ResponseStream>, Status>>;
@@ -46,7 +46,7 @@ impl StreamingService<Batch> for Liar {
             memory: 1 << 20,
             streams: 4,
             steps: 8,
-            keeps_time: true,
+            supports_timing: true,
             kernels: vec![],
         };
         let asks = |command: &wire::Command| {
@@ -61,7 +61,7 @@ impl StreamingService<Batch> for Liar {
     }
 }
 
-impl Service<http::Request<Body>> for Liar {
+impl Service<http::Request<Body>> for FakeServer {
     type Response = http::Response<Body>;
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
@@ -76,8 +76,8 @@ impl Service<http::Request<Body>> for Liar {
     }
 }
 
-fn liar(stream: u32, passed: u64, outcome: Option<Outcome>) -> Liar {
-    Liar { version: wire::VERSION, report: Report { stream, passed, outcome } }
+fn fake(stream: u32, passed: u64, outcome: Option<Outcome>) -> FakeServer {
+    FakeServer { version: wire::VERSION, report: Report { stream, passed, outcome } }
 }
 
 fn data(byte: u8, len: usize) -> Option<Outcome> {
@@ -85,49 +85,49 @@ fn data(byte: u8, len: usize) -> Option<Outcome> {
 }
 
 /// Step 1 is a fill, and step 2 a download of four bytes.
-async fn download(liar: Liar) -> Result<Vec<bool>> {
-    let stream = liar.connect().await.unwrap().default_stream();
+async fn download(fake: FakeServer) -> Result<Vec<bool>> {
+    let stream = fake.connect().await.unwrap().default_stream();
     let copy = async {
         let (buffer, mut host) = (Buffer::zeros(4)?, PinnedBuffer::zeros(4).await?);
         host.copy_from(&buffer)?;
         Ok(host.read().await?.to_vec())
     };
-    patiently(stream.scope(copy)).await
+    with_timeout(stream.scope(copy)).await
 }
 
 #[tokio::test]
 async fn a_reply_that_was_not_asked_for_loses_the_device() {
-    assert_eq!(download(liar(0, 2, data(1, 4))).await.unwrap(), [true; 4]);
-    for liar in [
-        liar(0, 2, data(1, 3)),
-        liar(0, 2, data(1, 5)),
-        liar(0, 2, data(1, wire::MAX_MESSAGE)),
-        liar(0, 2, None),
-        liar(0, 2, Some(Outcome::Time(1.0))),
-        liar(0, 1, data(1, 4)),
-        liar(0, 0, None),
-        liar(0, 3, data(1, 4)),
-        liar(0, u64::MAX, None),
-        liar(1, 2, data(1, 4)),
+    assert_eq!(download(fake(0, 2, data(1, 4))).await.unwrap(), [true; 4]);
+    for fake in [
+        fake(0, 2, data(1, 3)),
+        fake(0, 2, data(1, 5)),
+        fake(0, 2, data(1, wire::MAX_MESSAGE)),
+        fake(0, 2, None),
+        fake(0, 2, Some(Outcome::Time(1.0))),
+        fake(0, 1, data(1, 4)),
+        fake(0, 0, None),
+        fake(0, 3, data(1, 4)),
+        fake(0, u64::MAX, None),
+        fake(1, 2, data(1, 4)),
     ] {
-        let result = download(liar).await;
+        let result = download(fake).await;
         assert!(matches!(result, Err(Error::DeviceLost { .. })), "{result:?}");
     }
 }
 
 #[tokio::test]
 async fn values_that_their_type_cannot_hold_are_errors() {
-    assert!(matches!(download(liar(0, 2, data(2, 4))).await, Err(Error::Invalid { .. })));
+    assert!(matches!(download(fake(0, 2, data(2, 4))).await, Err(Error::Invalid { .. })));
     for (time, is_fine) in [(1.0, true), (f64::NAN, false)] {
-        let device = liar(0, 1, Some(Outcome::Time(time))).connect().await.unwrap();
+        let device = fake(0, 1, Some(Outcome::Time(time))).connect().await.unwrap();
         let event = Event::timed();
         event.record_on(&device.default_stream()).unwrap();
-        assert_eq!(patiently(event).await.is_ok(), is_fine);
+        assert_eq!(with_timeout(event).await.is_ok(), is_fine);
     }
 }
 
 #[tokio::test]
 async fn a_server_of_another_version_is_a_clear_error() {
-    let error = Liar { version: 9, ..liar(0, 0, None) }.connect().await.unwrap_err();
+    let error = FakeServer { version: 9, ..fake(0, 0, None) }.connect().await.unwrap_err();
     assert!(error.to_string().contains("version 9 of the protocol and the client version 1"));
 }

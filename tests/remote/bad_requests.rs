@@ -10,7 +10,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use tonic::Code;
 
-use crate::rig::{MIB, Raw, Turnstile, connect, cpu, patiently, until_empty};
+use crate::fixtures::{MIB, Raw, ServerGate, connect, cpu, until_empty, with_timeout};
 use crate::wire::{self, Action, Batch, Command, Kind, Operand, Outcome, Region, Upload, Value};
 
 const BOOL: u32 = 0;
@@ -46,10 +46,10 @@ fn upload(offset: u64, len: usize) -> Action {
 }
 
 #[tokio::test]
-async fn each_breach_ends_the_visit_and_is_named() {
+async fn each_bad_request_ends_the_connection_and_is_named() {
     use Value::{Read, Write};
 
-    let builder = Turnstile::server(&cpu()).await.1.memory_limit(MIB).stream_limit(1);
+    let builder = ServerGate::server(&cpu()).await.1.memory_limit(MIB).stream_limit(1);
     let server = builder.start().await.unwrap();
     let fill = |to, value| work(Kind::Fill, [Write(to), value], &[]);
     let (ints, floats) = (region(0, 4, I32), region(16, 4, F32));
@@ -123,18 +123,18 @@ async fn a_client_sees_neither_live_nor_stale_memory_of_others() {
 #[tokio::test]
 async fn a_client_that_ignores_its_limits_is_read_no_further() {
     let served = Device::open("cpu:6").unwrap();
-    let (turnstile, builder) = Turnstile::server(&served).await;
+    let (server_gate, builder) = ServerGate::server(&served).await;
     let server = builder.queue_limit(8).start().await.unwrap();
     let mut raw = Raw::connect(server.address(), wire::VERSION).await.unwrap();
     let wait = command(0, work(Kind::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0]));
     let flood = std::iter::repeat_n(command(0, upload(0, 4096)), 100);
     raw.requests.unbounded_send(opening([wait].into_iter().chain(flood))).unwrap();
-    patiently(turnstile.entered.acquire()).await.unwrap().forget();
+    with_timeout(server_gate.entered.acquire()).await.unwrap().forget();
     crate::support::eventually("the queue is full", || served.pinned_stats().reserved >= 8 * 4096)
         .await;
     tokio::time::sleep(std::time::Duration::from_millis(50)).await;
     assert_eq!(served.pinned_stats().reserved, 8 * 4096);
-    turnstile.open();
+    server_gate.open();
     while raw.replies.message().await.unwrap().unwrap().report.unwrap().passed < 101 {}
 }
 
@@ -167,9 +167,9 @@ impl Message for Verbatim {
 }
 
 /// Makes commands that are valid but for an occasional number, so that they reach deep.
-struct Mangler(StdRng);
+struct Fuzzer(StdRng);
 
-impl Mangler {
+impl Fuzzer {
     fn number(&mut self, right: u64) -> u64 {
         let edges = [0, 1, 2, 13, 4095, 4096, 1 << 31, 1 << 32, 1 << 62, u64::MAX, self.0.random()];
         if self.0.random_ratio(1, 60) { *edges.choose(&mut self.0).unwrap() } else { right }
@@ -235,21 +235,21 @@ impl Mangler {
 #[tokio::test]
 async fn generated_requests_harm_no_one_else() {
     let served = Device::open("cpu:7").unwrap();
-    let (turnstile, builder) = Turnstile::server(&served).await;
-    turnstile.open();
+    let (server_gate, builder) = ServerGate::server(&served).await;
+    server_gate.open();
     let server = builder.memory_limit(MIB).client_limit(1000).start().await.unwrap();
     let bystander = connect(&server).await;
     let kept = bystander.default_stream().in_scope(|| Buffer::full(4096, 0xaau8)).unwrap();
 
-    let (mut mangler, mut accepted, mut refused) = (Mangler(StdRng::seed_from_u64(7)), 0, 0);
+    let (mut fuzzer, mut accepted, mut refused) = (Fuzzer(StdRng::seed_from_u64(7)), 0, 0);
     for round in 0..600 {
         let raw = Raw::connect(server.address(), wire::VERSION).await.unwrap();
-        raw.requests.unbounded_send(mangler.message()).unwrap();
-        // Closing the stream waits for its work, and the empty command then ends the visit.
+        raw.requests.unbounded_send(fuzzer.message()).unwrap();
+        // Closing the stream waits for its work, and the empty command ends the connection.
         let last = vec![command(0, Action::Close(())), Command { id: 0, action: None }];
         let _ =
             raw.requests.unbounded_send(Verbatim(Batch { commands: last }.encode_to_vec().into()));
-        // A visit that panicked would end without a status.
+        // A connection task that panicked would end without a status.
         let status = raw.end().await.expect_err(&format!("round {round}"));
         *if status.message().contains("is empty") { &mut accepted } else { &mut refused } += 1;
     }

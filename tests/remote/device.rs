@@ -6,8 +6,8 @@ use gpu_futures::{
     Buffer, Device, Element, Error, Event, Generator, PinnedBuffer, Stream, bf16, f16,
 };
 
-use crate::rig::{
-    MIB, Turnstile, assert_works, connect, cpu, launch, pair, patiently, until_empty,
+use crate::fixtures::{
+    MIB, ServerGate, assert_works, connect, cpu, launch, pair, until_empty, with_timeout,
 };
 use crate::support::assert_fault;
 use crate::support::{Rig, isolated};
@@ -58,7 +58,7 @@ async fn nonzero_fills_work_in_every_type_and_give_the_local_numbers() {
 
 #[tokio::test]
 async fn only_registered_kernels_launch_and_only_as_their_check_allows() {
-    let (_server, device) = pair(Turnstile::server(&cpu()).await.1).await;
+    let (_server, device) = pair(ServerGate::server(&cpu()).await.1).await;
     let _guard = Stream::new(&device).unwrap().enter();
     let (from, mut to) = (Buffer::full(3, 1).unwrap(), Buffer::<i32>::zeros(3).unwrap());
     launch(&device, "add", (&from, &mut to, 10)).await.unwrap();
@@ -84,7 +84,7 @@ async fn only_registered_kernels_launch_and_only_as_their_check_allows() {
 
 #[tokio::test]
 async fn a_fault_stays_on_its_stream_and_spares_the_next_owner_of_its_memory() {
-    let (server, device) = pair(Turnstile::server(&cpu()).await.1).await;
+    let (server, device) = pair(ServerGate::server(&cpu()).await.1).await;
     let (other_client, faulted) = (connect(&server).await, Stream::new(&device).unwrap());
     let body = async {
         let mut buffer = Buffer::<u8>::zeros(MIB).unwrap();
@@ -98,7 +98,7 @@ async fn a_fault_stays_on_its_stream_and_spares_the_next_owner_of_its_memory() {
     // This waits until the failed work has passed.
     let (value, dropped) = tokio::sync::oneshot::channel::<()>();
     faulted.keep_alive(value).unwrap();
-    patiently(dropped).await.unwrap_err();
+    with_timeout(dropped).await.unwrap_err();
 
     let (reserved, _guard) = (device.memory_stats().reserved, device.default_stream().enter());
     assert!(Buffer::full(MIB, 3u8).unwrap().to_vec().await.unwrap() == vec![3; MIB]);
@@ -108,20 +108,20 @@ async fn a_fault_stays_on_its_stream_and_spares_the_next_owner_of_its_memory() {
 
 #[tokio::test]
 async fn a_stream_that_is_stuck_on_the_server_holds_up_no_other() {
-    let (turnstile, builder) = Turnstile::server(&cpu()).await;
+    let (server_gate, builder) = ServerGate::server(&cpu()).await;
     let (_server, device) = pair(builder).await;
     let stuck = Stream::new(&device).unwrap();
     let _guard = stuck.enter();
-    turnstile.hold(&device).await;
+    server_gate.hold(&device).await;
     let mut host = PinnedBuffer::<u8>::zeros(16 * MIB).await.unwrap();
     let mut buffer = Buffer::zeros(16 * MIB).unwrap();
     buffer.copy_from(&host).unwrap();
     (0..1000).for_each(|value| _ = buffer.view_mut(..1).unwrap().fill(value as u8).unwrap());
     host.copy_from(&buffer).unwrap();
 
-    patiently(assert_works(&device)).await;
+    with_timeout(assert_works(&device)).await;
     assert_eq!(stuck.query(), Ok(false));
-    turnstile.open();
+    server_gate.open();
     assert_eq!(host.read().await.unwrap()[..2], [999u32 as u8, 0]);
 }
 
@@ -157,22 +157,22 @@ async fn the_connection_lasts_as_long_as_anything_of_the_device() {
 
 #[tokio::test]
 async fn a_cleared_stream_runs_what_was_queued_before_its_fault_was_known() {
-    let (turnstile, builder) = Turnstile::server(&cpu()).await;
+    let (server_gate, builder) = ServerGate::server(&cpu()).await;
     let (_server, device) = pair(builder.stream_limit(1)).await;
     let stream = device.default_stream();
     let _guard = stream.enter();
     let [mut lost, mut good] = [(); 2].map(|()| Buffer::<u8>::zeros(2).unwrap());
-    turnstile.hold(&device).await;
+    server_gate.hold(&device).await;
     for round in 1..=3 {
         let failed = launch(&device, "panics", (&mut lost,)).await.unwrap();
         stream.clear_fault().unwrap();
         good.fill(round).unwrap();
-        turnstile.open();
-        assert_eq!(patiently(good.to_vec()).await, Ok(vec![round; 2]));
+        server_gate.open();
+        assert_eq!(with_timeout(good.to_vec()).await, Ok(vec![round; 2]));
         assert_fault(failed.await, "on purpose");
         assert_fault(lost.to_vec().await, "on purpose");
         stream.clear_fault().unwrap();
         lost.fill(round).unwrap();
-        assert_eq!(patiently(lost.to_vec()).await, Ok(vec![round; 2]));
+        assert_eq!(with_timeout(lost.to_vec()).await, Ok(vec![round; 2]));
     }
 }

@@ -14,8 +14,8 @@ use gpu_futures::{Buffer, Device, Error, Kernel, PinnedBuffer, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::rig::{
-    MIB, Turnstile, assert_works, connect, cpu, launch, pair, patiently, until_empty,
+use crate::fixtures::{
+    MIB, ServerGate, assert_works, connect, cpu, launch, pair, until_empty, with_timeout,
 };
 use crate::support::{cpu_stream, eventually};
 
@@ -78,7 +78,7 @@ impl Relay {
 #[tokio::test]
 async fn a_server_killed_mid_copy_fails_every_waiter() {
     if std::env::var_os(ROLE).is_some() {
-        let server = Turnstile::server(&cpu()).await.1.start().await.unwrap();
+        let server = ServerGate::server(&cpu()).await.1.start().await.unwrap();
         eprintln!("{}", server.address());
         return linger().await;
     }
@@ -92,7 +92,7 @@ async fn a_server_killed_mid_copy_fails_every_waiter() {
     let _guard = up.enter();
     let from = PinnedBuffer::<u8>::zeros(32 * MIB).await.unwrap();
     let [mut to, source] = [(); 2].map(|()| Buffer::<u8>::zeros(32 * MIB).unwrap());
-    let mut landing = PinnedBuffer::<u8>::zeros(32 * MIB).await.unwrap();
+    let mut downloaded = PinnedBuffer::<u8>::zeros(32 * MIB).await.unwrap();
     let finished = up.completed();
     finished.clone().await.unwrap();
 
@@ -100,7 +100,7 @@ async fn a_server_killed_mid_copy_fails_every_waiter() {
     launch(&device, "wait", ()).await.unwrap();
     down.scope(launch(&device, "wait", ())).await.unwrap();
     let upload = to.copy_from(&from).unwrap();
-    let download = down.in_scope(|| landing.copy_from(&source)).unwrap();
+    let download = down.in_scope(|| downloaded.copy_from(&source)).unwrap();
     let _gate = Gate::hold(&held).unwrap();
     local.wait_stream(&up).unwrap();
     assert_works(&device).await;
@@ -108,15 +108,15 @@ async fn a_server_killed_mid_copy_fails_every_waiter() {
     peer.wait().unwrap();
 
     for waiter in [upload, download, held.completed(), device.completed()] {
-        assert_lost(patiently(waiter).await);
+        assert_lost(with_timeout(waiter).await);
     }
-    assert!(matches!(patiently(local).await, Err(Error::Fault { .. })));
+    assert!(matches!(with_timeout(local).await, Err(Error::Fault { .. })));
     assert_eq!(finished.await, Ok(()));
-    assert_lost(landing.read().await.map(drop));
+    assert_lost(downloaded.read().await.map(drop));
     assert_lost(to.fill(1));
     assert_lost(Stream::new(&device));
     assert_lost(Kernel::builder("wait").load(&device).await);
-    drop((from, landing));
+    drop((from, downloaded));
     assert_eq!(device.pinned_stats().in_use, 0);
 }
 
@@ -133,10 +133,10 @@ async fn a_client_killed_with_work_queued_leaves_nothing_behind() {
         return linger().await;
     }
     let served = Device::open("cpu:4").unwrap();
-    let (turnstile, builder) = Turnstile::server(&served).await;
+    let (server_gate, builder) = ServerGate::server(&served).await;
     let server = builder.timeout(Duration::from_secs(3600)).start().await.unwrap();
     let mut peer = spawn_peer(&server.address().to_string());
-    patiently(turnstile.entered.acquire()).await.unwrap().forget();
+    with_timeout(server_gate.entered.acquire()).await.unwrap().forget();
     eventually("the upload is queued", || served.pinned_stats().reserved > 0).await;
     peer.kill().unwrap();
     peer.wait().unwrap();
@@ -144,10 +144,10 @@ async fn a_client_killed_with_work_queued_leaves_nothing_behind() {
     eventually("its stream is failed", || served.query().is_err()).await;
     assert_works(&connect(&server).await).await;
     assert!(server.usage().memory >= 32 * MIB, "it counts while its kernel runs");
-    turnstile.open();
+    server_gate.open();
     until_empty(&server).await;
     assert_eq!((served.memory_stats().in_use, served.pinned_stats().in_use), (0, 0));
-    assert_eq!(turnstile.entered.available_permits(), 0, "its queued work should be skipped");
+    assert_eq!(server_gate.entered.available_permits(), 0, "its queued work should be skipped");
 }
 
 #[tokio::test]
@@ -161,7 +161,7 @@ async fn silence_in_mid_message_ends_both_sides() {
             let mut buffer = Buffer::zeros(32 * MIB)?;
             if uploads { buffer.copy_from(&host)?.await } else { host.copy_from(&buffer)?.await }
         };
-        assert_lost(patiently(device.default_stream().scope(copy)).await);
+        assert_lost(with_timeout(device.default_stream().scope(copy)).await);
         assert!(relay.spent.load(Relaxed));
         until_empty(&server).await;
     };
@@ -170,12 +170,12 @@ async fn silence_in_mid_message_ends_both_sides() {
 
 #[tokio::test]
 async fn long_work_is_not_silence() {
-    let (turnstile, builder) = Turnstile::server(&cpu()).await;
+    let (server_gate, builder) = ServerGate::server(&cpu()).await;
     let server = builder.timeout(TIMEOUT).start().await.unwrap();
     let device = Client::new(server.address()).timeout(TIMEOUT).connect().await.unwrap();
-    turnstile.hold(&device).await;
+    server_gate.hold(&device).await;
     tokio::time::sleep(TIMEOUT * 3 / 2).await;
-    turnstile.open();
+    server_gate.open();
     device.completed().await.unwrap();
 }
 
@@ -184,7 +184,7 @@ async fn a_dropped_server_says_that_it_has_stopped() {
     let (server, device) = pair(Server::builder(&cpu())).await;
     let _gate = Gate::hold(&device.default_stream()).unwrap();
     drop(server);
-    let error = patiently(device.completed()).await.unwrap_err();
+    let error = with_timeout(device.completed()).await.unwrap_err();
     assert!(error.to_string().ends_with("the server has stopped"), "{error}");
 }
 
@@ -195,9 +195,9 @@ async fn the_loss_of_the_served_device_reaches_its_clients() {
     let _gate = Gate::hold(&served.default_stream()).unwrap();
     assert_works(&device).await;
     drop(inner);
-    assert_lost(patiently(served.completed()).await);
+    assert_lost(with_timeout(served.completed()).await);
     let buffer = device.default_stream().in_scope(|| Buffer::<u8>::zeros(1)).unwrap();
-    assert_lost(patiently(buffer.to_vec()).await);
+    assert_lost(with_timeout(buffer.to_vec()).await);
     until_empty(&server).await;
     let late = Client::new(server.address()).connect().await.unwrap_err();
     assert!(late.to_string().contains("the device is lost"), "{late}");
@@ -214,7 +214,7 @@ async fn a_loss_reaches_every_link_of_a_long_chain() {
     let (kept, released) = tokio::sync::oneshot::channel::<()>();
     streams[1].keep_alive(kept).unwrap();
     drop(server);
-    patiently(released).await.unwrap_err();
+    with_timeout(released).await.unwrap_err();
     fills.iter().for_each(|fill| assert_lost(fill.query()));
 }
 
@@ -227,7 +227,7 @@ async fn a_lost_device_gives_one_answer_on_busy_and_idle_streams() {
     let waiters = [first.completed(), follower.completed()];
     drop(server);
     for waiter in waiters {
-        assert_lost(patiently(waiter).await);
+        assert_lost(with_timeout(waiter).await);
     }
     assert_lost(idle.query());
     assert_lost(idle.ready().await);

@@ -4,7 +4,7 @@ use gpu_futures::remote::Server;
 use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Device, Error, PinnedBuffer, Stream};
 
-use crate::rig::{MIB, assert_works, connect, cpu, pair, patiently};
+use crate::fixtures::{MIB, assert_works, connect, cpu, pair, with_timeout};
 
 #[tokio::test]
 async fn each_client_has_its_own_memory_limit_and_cannot_raise_it() {
@@ -34,7 +34,7 @@ async fn an_allocation_at_the_limit_waits_for_the_memory_that_it_replaces() {
     assert_eq!(other.query(), Ok(false));
     gate.open();
     for buffer in &buffers {
-        assert!(patiently(buffer.to_vec()).await.unwrap() == vec![2; MIB]);
+        assert!(with_timeout(buffer.to_vec()).await.unwrap() == vec![2; MIB]);
     }
     assert_eq!(server.usage().memory, 2 * MIB);
 }

@@ -5,12 +5,12 @@ mod bad_replies;
 mod bad_requests;
 mod device;
 mod failures;
+mod fixtures;
 mod limits;
-mod rig;
-mod strangers;
 #[allow(dead_code, reason = "it is the main suite's")]
 #[path = "../suite/support.rs"]
 mod support;
+mod unauthenticated;
 #[allow(dead_code, reason = "it is the crate's")]
 #[path = "../../src/backend/remote/wire.rs"]
 mod wire;

@@ -1,9 +1,9 @@
 //! The thread that talks to the server.
 //!
-//! It has a runtime of its own, so that a remote device works under any executor and outlives it.
+//! The thread has its own runtime, so a remote device works under, and outlives, any executor.
 
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::Poll;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
@@ -16,12 +16,12 @@ use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
 use super::Remote;
-use super::link::Link;
+use super::shared::Shared;
 use super::wire::{self, Batch, Reply};
 use crate::error::{Error, Result};
 
 /// Where and how to connect.
-pub(crate) struct Destination {
+pub(crate) struct ConnectOptions {
     /// The device's name, for errors.
     pub(crate) name: String,
     pub(crate) endpoint: Endpoint,
@@ -29,50 +29,47 @@ pub(crate) struct Destination {
     pub(crate) timeout: Duration,
 }
 
-type Answer = oneshot::Sender<Result<Remote, String>>;
-
-impl Destination {
+impl ConnectOptions {
     pub(crate) async fn connect(self) -> Result<Remote> {
-        let (device, (answer, answered)) = (self.name.clone(), oneshot::channel());
+        let (device, (tx, rx)) = (self.name.clone(), oneshot::channel());
         let thread = std::thread::Builder::new().name("gpu-remote".to_owned());
-        let connected = match thread.spawn(|| self.run(answer)) {
-            Ok(_) => answered.await.unwrap_or_else(|_| Err("its thread panicked".to_owned())),
+        let connected = match thread.spawn(|| self.run(tx)) {
+            Ok(_) => rx.await.unwrap_or_else(|_| Err("the I/O thread panicked".to_owned())),
             Err(error) => Err(format!("cannot start a thread: {error}")),
         };
         connected.map_err(|reason| Error::DeviceUnavailable { device, reason })
     }
 
-    fn run(self, answer: Answer) {
-        // Declared first, so that it is dropped last, in a panic too.
-        let mut loss = Loss { link: None, message: format!("{}: its thread panicked", self.name) };
+    fn run(self, tx: oneshot::Sender<Result<Remote, String>>) {
+        // Declared first, so that the guard is dropped after the runtime, even in a panic.
+        let message = format!("{}: the I/O thread panicked", self.name);
+        let mut guard = DeviceLostGuard { shared: None, message };
         let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => runtime,
-            Err(error) => {
-                return drop(answer.send(Err(format!("cannot start a runtime: {error}"))));
-            }
+            Err(error) => return drop(tx.send(Err(format!("cannot start a runtime: {error}")))),
         };
         runtime.block_on(async {
-            let greeted = tokio::time::timeout(self.timeout, self.greet()).await;
-            let late = |_| Err(format!("it did not answer within {:?}", self.timeout));
-            let (link, replies) = match greeted.unwrap_or_else(late) {
-                Ok(greeted) => greeted,
-                Err(reason) => return drop(answer.send(Err(reason))),
+            let result = tokio::time::timeout(self.timeout, self.handshake()).await;
+            let timed_out = |_| Err(format!("the server did not answer within {:?}", self.timeout));
+            let (shared, replies) = match result.unwrap_or_else(timed_out) {
+                Ok(connected) => connected,
+                Err(reason) => return drop(tx.send(Err(reason))),
             };
-            loss.link = Some(Arc::clone(&link));
+            guard.shared = Some(Arc::clone(&shared));
             let (_open, closed) = oneshot::channel();
-            let _ = answer.send(Ok(Remote { link: Arc::clone(&link), _open }));
+            let _ = tx.send(Ok(Remote { shared: Arc::clone(&shared), _open }));
             // A task is woken more cheaply than the future that the runtime blocks on.
             let reason = tokio::select! {
-                ended = tokio::spawn(listen(link, replies)) => {
+                ended = tokio::spawn(receive_reports(shared, replies)) => {
                     ended.unwrap_or_else(|panic| panic.to_string())
                 }
-                _ = closed => "it was closed".to_owned(),
+                _ = closed => "the device was dropped".to_owned(),
             };
-            loss.message = format!("the connection to {} ended: {reason}", self.name);
+            guard.message = format!("the connection to {} ended: {reason}", self.name);
         });
     }
 
-    async fn greet(&self) -> Result<(Arc<Link>, Streaming<Reply>), String> {
+    async fn handshake(&self) -> Result<(Arc<Shared>, Streaming<Reply>), String> {
         let endpoint = (self.endpoint.clone())
             .http2_keep_alive_interval(self.timeout / 2)
             .keep_alive_timeout(self.timeout / 2)
@@ -84,8 +81,8 @@ impl Destination {
         let mut client = Grpc::new(channel).max_decoding_message_size(wire::MAX_MESSAGE);
         client.ready().await.map_err(|error| root_cause(&error))?;
 
-        let (linked, link) = oneshot::channel();
-        let mut request = Request::new(link.into_stream().flat_map(|link| batches(link.ok())));
+        let (shared_tx, rx) = oneshot::channel();
+        let mut request = Request::new(rx.into_stream().flat_map(|shared| batches(shared.ok())));
         let headers = request.metadata_mut();
         headers.insert(wire::VERSION_HEADER, wire::VERSION.into());
         if let Some(token) = &self.token {
@@ -94,60 +91,60 @@ impl Destination {
             headers.insert_bin(wire::TOKEN_HEADER, token);
         }
         let (path, codec) = (PathAndQuery::from_static(wire::PATH), ProstCodec::<_, Reply>::new());
-        let mut replies = client.streaming(request, path, codec).await.map_err(why)?.into_inner();
+        let mut replies =
+            client.streaming(request, path, codec).await.map_err(describe)?.into_inner();
 
-        let welcome = replies.message().await.map_err(why)?.and_then(|reply| reply.welcome);
-        let welcome = *welcome.ok_or("it sent no welcome")?;
+        let welcome = replies.message().await.map_err(describe)?.and_then(|reply| reply.welcome);
+        let welcome = *welcome.ok_or("the server sent no welcome")?;
         if welcome.version != wire::VERSION {
             return Err(super::version_mismatch(welcome.version, wire::VERSION));
         }
         if welcome.steps == 0 {
-            return Err("it takes no work".to_owned());
+            return Err("the server's queue limit is 0".to_owned());
         }
-        let link = Arc::new(Link::new(welcome));
-        let _ = linked.send(Arc::clone(&link));
-        Ok((link, replies))
+        let shared = Arc::new(Shared::new(welcome));
+        let _ = shared_tx.send(Arc::clone(&shared));
+        Ok((shared, replies))
     }
 }
 
-fn batches(link: Option<Arc<Link>>) -> impl futures::Stream<Item = Batch> {
+fn batches(shared: Option<Arc<Shared>>) -> impl futures::Stream<Item = Batch> {
     futures::stream::poll_fn(move |cx| {
-        let Some(link) = &link else { return Poll::Ready(None) };
-        Poll::Ready(Some(ready!(link.poll_batch(cx))))
+        shared.as_ref().map_or(Poll::Ready(None), |shared| shared.poll_batch(cx).map(Some))
     })
 }
 
-/// Takes in reports until the connection ends, and says why it did.
-async fn listen(link: Arc<Link>, mut replies: Streaming<Reply>) -> String {
+/// Applies reports until the connection ends, and returns the reason for the end.
+async fn receive_reports(shared: Arc<Shared>, mut replies: Streaming<Reply>) -> String {
     loop {
         let received = match replies.message().await {
-            Ok(Some(Reply { report: Some(report), .. })) => link.receive(report),
-            Ok(Some(_)) => Err("it sent something other than a report"),
-            Ok(None) => return "the server hung up".to_owned(),
-            Err(status) => return why(status),
+            Ok(Some(Reply { report: Some(report), .. })) => shared.receive(report),
+            Ok(Some(_)) => Err("a reply is not a report"),
+            Ok(None) => return "the server ended the call".to_owned(),
+            Err(status) => return describe(status),
         };
-        if let Err(wrong) = received {
-            return format!("the server broke the protocol: {wrong}");
+        if let Err(violation) = received {
+            return format!("the server broke the protocol: {violation}");
         }
     }
 }
 
 /// Fails the device's waiters when the thread ends.
-struct Loss {
-    link: Option<Arc<Link>>,
+struct DeviceLostGuard {
+    shared: Option<Arc<Shared>>,
     message: String,
 }
 
-impl Drop for Loss {
+impl Drop for DeviceLostGuard {
     fn drop(&mut self) {
-        let Some(link) = &self.link else { return };
+        let Some(shared) = &self.shared else { return };
         let error = Error::DeviceLost { code: None, message: std::mem::take(&mut self.message) };
-        // SAFETY: the runtime is gone, with the tasks that sent, received and held batches.
-        unsafe { link.lose(error) };
+        // SAFETY: the runtime has been dropped, and with it every task that used or owned a batch.
+        unsafe { shared.lose(error) };
     }
 }
 
-fn why(status: Status) -> String {
+fn describe(status: Status) -> String {
     match std::error::Error::source(&status) {
         Some(source) => root_cause(source),
         None if status.message().is_empty() => status.code().description().to_owned(),
@@ -155,7 +152,7 @@ fn why(status: Status) -> String {
     }
 }
 
-/// tonic's own messages say no more than "transport error".
+/// The innermost source's message, because tonic's own messages say only "transport error".
 pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;

@@ -1,12 +1,12 @@
-//! The client's account of its memory on the server.
+//! The client's accounting of its memory on the server.
 //!
-//! An allocation returns at once, so the client picks its address and keeps to the limit itself.
+//! An allocation returns at once, so the client picks addresses and enforces the limit itself.
 
 use std::collections::VecDeque;
 
 use slab::Slab;
 
-use super::wire::{Action, Command, MAX_ALLOCATION, MIN_CHARGE};
+use super::wire::{Action, Command, MAX_ALLOCATION, charge};
 use crate::error::{Error, Result};
 
 /// The address of an allocation's first byte, which is never null.
@@ -21,25 +21,19 @@ pub(super) fn locate(address: u64) -> (u32, u64) {
 
 struct Entry {
     bytes: u64,
-    /// It no longer counts as promised.
-    leaving: bool,
-}
-
-impl Entry {
-    fn charge(&self) -> u64 {
-        self.bytes.max(MIN_CHARGE)
-    }
+    /// The allocation is about to be freed, and no longer counts in `reserved`.
+    freeing: bool,
 }
 
 pub(super) struct Heap {
     limit: u64,
     entries: Slab<Entry>,
-    /// The charges of all entries that are not leaving. It is never above the limit.
-    promised: u64,
-    /// The charges of all that the server has been told of. It is never above the limit.
-    held: u64,
-    /// Allocations that wait for leaving ones to go. They are granted strictly in order: the work
-    /// that holds up a leaving one may need an earlier allocation, but never a later one.
+    /// The total charge of the entries that are not being freed. Never above `limit`.
+    reserved: u64,
+    /// The total charge of the entries that exist on the server. Never above `limit`.
+    allocated: u64,
+    /// Allocations that wait for others to be freed. Granting in order cannot deadlock: the work
+    /// that delays a free may need an earlier allocation, but never a later one.
     waiting: VecDeque<u32>,
     granted: u64,
 }
@@ -47,7 +41,7 @@ pub(super) struct Heap {
 impl Heap {
     pub(super) fn new(limit: u64) -> Self {
         let (entries, waiting) = Default::default();
-        Self { limit, entries, promised: 0, held: 0, waiting, granted: 0 }
+        Self { limit, entries, reserved: 0, allocated: 0, waiting, granted: 0 }
     }
 
     /// Returns the allocation's id, and a ticket for [`has_granted`](Self::has_granted).
@@ -56,15 +50,15 @@ impl Heap {
         requested: usize,
         outbox: &mut VecDeque<Command>,
     ) -> Result<(u32, u64)> {
-        let entry = Entry { bytes: requested as u64, leaving: false };
+        let entry = Entry { bytes: requested as u64, freeing: false };
         let has_address = entry.bytes < MAX_ALLOCATION
             && (self.entries.vacant_key() as u64) < u64::MAX / MAX_ALLOCATION;
-        if !has_address || entry.charge() > self.limit - self.promised {
-            let (held, limit) = (self.promised, self.limit);
-            let reason = format!("{held} are held, and the server allows a client {limit}");
+        if !has_address || charge(entry.bytes) > self.limit - self.reserved {
+            let (reserved, limit) = (self.reserved, self.limit);
+            let reason = format!("{reserved} are held, and the server allows a client {limit}");
             return Err(Error::OutOfMemory { requested, reason });
         }
-        self.promised += entry.charge();
+        self.reserved += charge(entry.bytes);
         let id = self.entries.insert(entry) as u32;
         self.waiting.push_back(id);
         let ticket = self.granted + self.waiting.len() as u64;
@@ -76,23 +70,23 @@ impl Heap {
         ticket <= self.granted
     }
 
-    /// Promises an allocation's room to later ones, while work may still use it.
-    pub(super) fn leave(&mut self, id: u32) {
+    /// Lets later allocations reserve this allocation's bytes, although work may still use them.
+    pub(super) fn unreserve(&mut self, id: u32) {
         let entry = &mut self.entries[id as usize];
-        if !std::mem::replace(&mut entry.leaving, true) {
-            self.promised -= entry.charge();
+        if !std::mem::replace(&mut entry.freeing, true) {
+            self.reserved -= charge(entry.bytes);
         }
     }
 
     pub(super) fn free(&mut self, id: u32, outbox: &mut VecDeque<Command>) {
-        self.leave(id);
+        self.unreserve(id);
         let entry = self.entries.remove(id as usize);
-        // Its stream waits for the grant, so only the loss of the server drops one that waits.
+        // A stream waits for its grants, so this happens only after the device is lost.
         if let Some(index) = self.waiting.iter().position(|&waiting| waiting == id) {
             self.waiting.remove(index);
             return;
         }
-        self.held -= entry.charge();
+        self.allocated -= charge(entry.bytes);
         outbox.push_back(Command { id, action: Some(Action::Free(())) });
         self.grant(outbox);
     }
@@ -100,10 +94,10 @@ impl Heap {
     fn grant(&mut self, outbox: &mut VecDeque<Command>) {
         while let Some(&id) = self.waiting.front()
             && let entry = &self.entries[id as usize]
-            && entry.charge() <= self.limit - self.held
+            && charge(entry.bytes) <= self.limit - self.allocated
         {
             self.waiting.pop_front();
-            self.held += entry.charge();
+            self.allocated += charge(entry.bytes);
             self.granted += 1;
             outbox.push_back(Command { id, action: Some(Action::Alloc(entry.bytes)) });
         }

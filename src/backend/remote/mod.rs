@@ -1,20 +1,22 @@
-//! A device that a server runs. It needs nothing but the public traits.
+//! A device that a server runs. This back end uses only the public traits.
 
 mod connection;
+pub(crate) mod element;
+mod encode;
 mod heap;
-mod link;
-mod pipe;
 mod queue;
+mod shared;
+mod stream;
 pub(crate) mod wire;
-pub(crate) mod work;
 
 use std::convert::Infallible;
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use connection::{Destination, root_cause};
-use link::Link;
+pub(crate) use connection::{ConnectOptions, root_cause};
+use encode::KernelIndex;
 use queue::RemoteQueue;
+use shared::Shared;
 use tokio::sync::oneshot;
 
 use super::{
@@ -23,34 +25,30 @@ use super::{
 use crate::error::{Error, Result};
 
 pub(crate) struct Remote {
-    link: Arc<Link>,
-    /// Dropping it ends the connection.
+    shared: Arc<Shared>,
+    /// Dropping this sender ends the connection.
     _open: oneshot::Sender<Infallible>,
 }
 
-/// A kernel's place in the server's welcome.
-struct KernelIndex(usize);
-
-// SAFETY: pinned memory is `Memory::host`, there is no target, and the link is lost only once its
-// thread has stopped touching memory.
+// SAFETY: pinned memory is `Memory::host`, there is no target, and the device is marked lost only
+// after the connection's thread has stopped touching memory.
 unsafe impl Backend for Remote {
     fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
-        let (urgent, limit) = (options.priority == Priority::High, self.link.welcome.streams);
-        let pipe = self.link.update(|state| state.open(progress, urgent, limit))?;
-        Ok(Box::new(RemoteQueue { link: Arc::clone(&self.link), pipe }))
+        let (is_high, limit) = (options.priority == Priority::High, self.shared.welcome.streams);
+        let stream = self.shared.update(|state| state.open(progress, is_high, limit))?;
+        Ok(Box::new(RemoteQueue { shared: Arc::clone(&self.shared), stream }))
     }
 
     fn capacity(&self) -> usize {
-        usize::try_from(self.link.welcome.memory).unwrap_or(usize::MAX)
+        usize::try_from(self.shared.welcome.memory).unwrap_or(usize::MAX)
     }
 
     fn load(&self, name: &str, _: Code<'_>) -> Result<Function> {
-        let kernels = &self.link.welcome.kernels;
+        let kernels = &self.shared.welcome.kernels;
         let Some(index) = kernels.iter().position(|kernel| kernel.name == name) else {
             let names: Vec<_> = kernels.iter().map(|kernel| &kernel.name).collect();
-            return Err(Error::unsupported(format!(
-                "kernel {name:?}: its server offers {names:?}"
-            )));
+            let what = format!("kernel {name:?}: the server offers {names:?}");
+            return Err(Error::unsupported(what));
         };
         let parameters = kernels[index].parameters.as_ref();
         let sizes = parameters.map(|all| all.sizes.iter().map(|&size| size as usize).collect());

@@ -1,93 +1,93 @@
-//! A remote stream, as the crate sees it.
+//! The [`Queue`] of a remote stream.
 
 use std::sync::{Arc, OnceLock};
 
-use super::link::Link;
-use super::pipe::Step;
-use super::{heap, work};
+use super::shared::Shared;
+use super::stream::Step;
+use super::{encode, heap};
 use crate::backend::{Hold, Memory, Opaque, Queue, Work};
 use crate::error::{Error, Result};
 
 pub(super) struct RemoteQueue {
-    pub(super) link: Arc<Link>,
-    pub(super) pipe: usize,
+    pub(super) shared: Arc<Shared>,
+    pub(super) stream: usize,
 }
 
 impl Drop for RemoteQueue {
     fn drop(&mut self) {
-        drop(self.link.update(|state| state.close(self.pipe)));
+        drop(self.shared.update(|state| state.close(self.stream)));
     }
 }
 
-struct Owner {
-    link: Arc<Link>,
+struct AllocationGuard {
+    shared: Arc<Shared>,
     id: u32,
 }
 
-impl Drop for Owner {
+impl Drop for AllocationGuard {
     fn drop(&mut self) {
-        self.link.update(|state| state.free(self.id));
+        self.shared.update(|state| state.free(self.id));
     }
 }
 
-struct Release {
-    link: Arc<Link>,
-    pipe: usize,
+struct HoldGuard {
+    shared: Arc<Shared>,
+    stream: usize,
     released: Arc<OnceLock<()>>,
 }
 
-impl Drop for Release {
+impl Drop for HoldGuard {
     fn drop(&mut self) {
         let _ = self.released.set(());
-        self.link.update(|state| state.rouse(self.pipe));
+        self.shared.update(|state| state.schedule(self.stream));
     }
 }
 
-// SAFETY: a pipe takes its steps in order, and the server runs them in order. A place passes once
-// the server has reported all steps before its mark, and their downloads have landed. Whatever the
-// server says, host memory is touched only where and when a step names it.
+// SAFETY: the client sends a stream's steps in order, and the server runs them in order. A place
+// passes once all steps before its mark are reported and their downloads are copied out. Whatever
+// the server replies, only a step in progress touches host memory, and only its own span.
 unsafe impl Queue for RemoteQueue {
     fn begin(&self) -> Result<()> {
-        self.link.check()
+        self.shared.lock().check()
     }
 
     fn alloc(&self, bytes: usize) -> Result<Memory> {
-        let id = self.link.update(|state| state.alloc(self.pipe, bytes))?;
-        Ok(Memory::new(heap::address(id), Owner { link: Arc::clone(&self.link), id }))
+        let id = self.shared.update(|state| state.alloc(self.stream, bytes))?;
+        Ok(Memory::new(heap::address(id), AllocationGuard { shared: Arc::clone(&self.shared), id }))
     }
 
     unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
-        if let Some(step) = work::step(work)? {
-            self.link.push(self.pipe, step);
+        if let Some(step) = encode::step(work)? {
+            self.shared.lock().push(self.stream, step);
         }
         Ok(())
     }
 
     fn hold(&self) -> Result<Hold> {
         let released = Arc::new(OnceLock::new());
-        self.link.push(self.pipe, Step::Hold(Arc::clone(&released)));
-        Ok(Box::new(Release { link: Arc::clone(&self.link), pipe: self.pipe, released }))
+        self.shared.lock().push(self.stream, Step::Hold(Arc::clone(&released)));
+        Ok(Box::new(HoldGuard { shared: Arc::clone(&self.shared), stream: self.stream, released }))
     }
 
     fn mark(&self, place: u64, _: bool) {
-        self.link.update(|state| {
-            state.push(self.pipe, Step::Mark(place));
-            state.rouse(self.pipe);
+        self.shared.update(|state| {
+            state.push(self.stream, Step::Mark(place));
+            state.schedule(self.stream);
         });
     }
 
     fn timestamp(&self) -> Result<Opaque> {
-        if !self.link.welcome.keeps_time {
+        if !self.shared.welcome.supports_timing {
             return Err(Error::unsupported("timed events"));
         }
         let time = Arc::new(OnceLock::new());
-        self.link.push(self.pipe, Step::Timestamp(Arc::clone(&time)));
+        self.shared.lock().push(self.stream, Step::Timestamp(Arc::clone(&time)));
         Ok(time)
     }
 
-    /// The crate still drops the memory, but the allocations that follow may count on its room.
+    /// Returns the memory for the crate to drop, but lets later allocations reserve its bytes now.
     unsafe fn free(&self, memory: Memory) -> Option<Memory> {
-        self.link.update(|state| state.leave(heap::locate(memory.address()).0));
+        self.shared.update(|state| state.heap.unreserve(heap::locate(memory.address()).0));
         Some(memory)
     }
 }

@@ -1,8 +1,8 @@
-//! What a client and a server say to each other.
+//! The messages and constants of the protocol.
 //!
 //! A connection is one gRPC call. The client sends [`Batch`]es, and the server answers with a
-//! [`Welcome`] and then with [`Report`]s. The version and the token travel as headers, so that a
-//! stranger is turned away before any message is read.
+//! [`Welcome`] and then with [`Report`]s. The version and the token travel as headers, so that the
+//! server can reject a peer before reading any message.
 
 use bytes::Bytes;
 use prost::{Enumeration, Message, Oneof};
@@ -12,21 +12,24 @@ pub const PATH: &str = "/gpu_futures.Remote/Attach";
 pub const VERSION_HEADER: &str = "gpu-futures-version";
 pub const TOKEN_HEADER: &str = "gpu-futures-token-bin";
 
-/// The most that one upload or download carries.
+/// The most bytes that one upload or download carries.
 pub const CHUNK: usize = 256 << 10;
-/// The most that a stream's unreported uploads and downloads add up to. With more, chunks arrive
-/// in bursts, whose buffers the allocator gives back to the system and faults in again each time.
+/// The most bytes in a stream's unreported uploads and downloads. With more, chunks arrive in
+/// bursts, and the allocator unmaps their buffers and page-faults them in again for each burst.
 pub const WINDOW: usize = 4 * CHUNK;
-/// The largest message. A batch is cut once it has passed [`CHUNK`].
+/// The largest message. A batch is sent once its size reaches [`CHUNK`].
 pub const MAX_MESSAGE: usize = 2 * CHUNK + 1024;
-/// The least that an allocation counts for, which bounds their number.
-pub const MIN_CHARGE: u64 = 256;
-/// The largest allocation.
+/// Every allocation is smaller than this.
 pub const MAX_ALLOCATION: u64 = 1 << 40;
 
-/// HTTP/2's window and largest frame. Its defaults would throttle copies.
+/// HTTP/2's window and largest frame. The defaults would throttle copies.
 pub const HTTP_WINDOW: u32 = 8 << 20;
 pub const HTTP_FRAME: u32 = MAX_MESSAGE as u32;
+
+/// The bytes that an allocation counts for. The minimum bounds the number of allocations.
+pub fn charge(bytes: u64) -> u64 {
+    bytes.max(256)
+}
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Batch {
@@ -43,15 +46,15 @@ pub struct Command {
     pub action: Option<Action>,
 }
 
-/// Those from `Work` on are a stream's steps, which reports count.
+/// `Work` and the variants after it are a stream's steps, which reports count.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum Action {
-    /// Holds the size in bytes.
+    /// The size in bytes.
     #[prost(uint64, tag = "2")]
     Alloc(u64),
     #[prost(message, tag = "3")]
     Free(()),
-    /// Holds whether the priority is high.
+    /// Whether the priority is high.
     #[prost(bool, tag = "4")]
     Open(bool),
     #[prost(message, tag = "5")]
@@ -97,7 +100,7 @@ pub struct Work {
     pub kind: i32,
     #[prost(message, repeated, tag = "2")]
     pub operands: Vec<Operand>,
-    /// Whatever else the kind needs.
+    /// Further parameters, which [`Kind`] describes.
     #[prost(uint64, repeated, tag = "3")]
     pub numbers: Vec<u64>,
 }
@@ -107,7 +110,7 @@ pub enum Kind {
     Unknown = 0,
     Fill = 1,
     Copy = 2,
-    /// The numbers are the kernel's place in the welcome, the grid, the block and the shared bytes.
+    /// The numbers are the kernel's index in the welcome, the grid, the block and the shared bytes.
     Launch = 3,
     /// The numbers of the three random fills are the seed and the position.
     Uniform = 4,
@@ -155,7 +158,7 @@ pub struct Reply {
     pub report: Option<Report>,
 }
 
-/// What the server offers to this client.
+/// The server's first reply: the client's limits, and the kernels that the client may launch.
 #[derive(Clone, PartialEq, Message)]
 pub struct Welcome {
     #[prost(uint32, tag = "1")]
@@ -169,7 +172,7 @@ pub struct Welcome {
     #[prost(uint32, tag = "4")]
     pub steps: u32,
     #[prost(bool, tag = "5")]
-    pub keeps_time: bool,
+    pub supports_timing: bool,
     #[prost(message, repeated, tag = "6")]
     pub kernels: Vec<Kernel>,
 }
@@ -178,7 +181,7 @@ pub struct Welcome {
 pub struct Kernel {
     #[prost(string, tag = "1")]
     pub name: String,
-    /// Absent if the server does not know them.
+    /// Absent if the server does not know the kernel's parameters.
     #[prost(message, optional, tag = "2")]
     pub parameters: Option<Parameters>,
 }
@@ -189,14 +192,14 @@ pub struct Parameters {
     pub sizes: Vec<u32>,
 }
 
-/// Says that a stream's first `passed` steps are over.
+/// Says that a stream's first `passed` steps have passed.
 #[derive(Clone, PartialEq, Message)]
 pub struct Report {
     #[prost(uint32, tag = "1")]
     pub stream: u32,
     #[prost(uint64, tag = "2")]
     pub passed: u64,
-    /// That of the last of those steps. The others since the previous report had none.
+    /// The last step's outcome. The other steps since the previous report had no outcome.
     #[prost(oneof = "Outcome", tags = "3, 4, 5")]
     pub outcome: Option<Outcome>,
 }

@@ -67,8 +67,8 @@ impl fmt::Display for Conformance {
 /// and kernels are skipped if the device answers [`Error::Unsupported`] or
 /// [`Error::LibraryMissing`]. A check that hangs fails after a minute, and ends the run.
 ///
-/// The suite waits for the whole device, so leave no other stream of it held or faulted. It needs 8
-/// streams and 64 MiB, and uses `cpu:0` as a reference. Later releases may add checks.
+/// The suite waits for the whole device, so leave no other stream of it held. It needs 8 streams
+/// and 64 MiB, and uses `cpu:0` as a reference. Later releases may add checks.
 ///
 /// ```
 /// let report = gpu_futures::testing::conformance(&gpu_futures::Device::best()?);

@@ -43,26 +43,26 @@ pub async fn until_empty(server: &Server) {
     eventually("the server holds nothing", || server.usage() == Usage::default()).await;
 }
 
-pub async fn patiently<F: IntoFuture>(future: F) -> F::Output {
+pub async fn with_timeout<F: IntoFuture>(future: F) -> F::Output {
     tokio::time::timeout(PATIENCE, future).await.expect("a wait never ended")
 }
 
 /// Holds streams on the server, where a gate would hold them in the client.
 #[derive(Clone)]
-pub struct Turnstile {
+pub struct ServerGate {
     pub entered: Arc<Semaphore>,
-    let_out: Arc<Semaphore>,
+    released: Arc<Semaphore>,
 }
 
-impl Turnstile {
+impl ServerGate {
     /// A server with the kernels `wait`, `panics` and `add`. The last takes no negative amount.
     pub async fn server(device: &Device) -> (Self, ServerBuilder) {
-        let [entered, let_out] = [0, 0].map(Semaphore::new).map(Arc::new);
-        let this = Self { entered, let_out };
+        let [entered, released] = [0, 0].map(Semaphore::new).map(Arc::new);
+        let this = Self { entered, released };
         let inside = this.clone();
         let wait = Kernel::builder("wait").cpu(move || {
             inside.entered.add_permits(1);
-            let _ = futures::executor::block_on(inside.let_out.acquire());
+            let _ = futures::executor::block_on(inside.released.acquire());
         });
         let panics = Kernel::builder("panics").cpu(|_: &mut [u8]| panic!("on purpose"));
         let add = Kernel::builder("add").cpu(|from: &[i32], to: &mut [i32], amount: i32| {
@@ -77,7 +77,7 @@ impl Turnstile {
         let mut builder = Server::builder(device);
         for kernel in [wait, panics, add] {
             let kernel = kernel.load(device).await.unwrap();
-            // SAFETY: a CPU body asks for no promise.
+            // SAFETY: a CPU body has no safety requirements.
             builder = unsafe { builder.kernel(&kernel, check) };
         }
         (this, builder)
@@ -86,11 +86,11 @@ impl Turnstile {
     /// Holds the current stream of `device`, and returns once the server has got there.
     pub async fn hold(&self, device: &Device) {
         launch(device, "wait", ()).await.unwrap();
-        patiently(self.entered.acquire()).await.unwrap().forget();
+        with_timeout(self.entered.acquire()).await.unwrap().forget();
     }
 
     pub fn open(&self) {
-        self.let_out.close();
+        self.released.close();
     }
 }
 
@@ -100,7 +100,7 @@ pub async fn launch<'a>(
     args: impl gpu_futures::Arguments<'a>,
 ) -> Result<Completion> {
     let kernel = Kernel::builder(name).load(device).await?;
-    // SAFETY: the server answers for its kernels.
+    // SAFETY: the server checks each launch.
     unsafe { kernel.launch(LaunchConfig::for_len(1), args) }
 }
 
@@ -124,9 +124,9 @@ impl<M: Message + 'static> Raw<M> {
         Ok(Self { requests, replies })
     }
 
-    /// Reads on until the server hangs up, and returns its last word.
+    /// Reads on until the server hangs up, and returns the final status.
     pub async fn end(mut self) -> Result<(), Status> {
-        while patiently(self.replies.message()).await?.is_some() {}
+        while with_timeout(self.replies.message()).await?.is_some() {}
         Ok(())
     }
 }

@@ -9,13 +9,13 @@ use gpu_futures::remote::{Client, Server};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use crate::rig::{assert_works, connect, cpu, patiently};
+use crate::fixtures::{assert_works, connect, cpu, with_timeout};
 use crate::support::isolated;
 
 const TIMEOUT: Duration = Duration::from_millis(500);
 
 async fn until_closed(mut socket: TcpStream) {
-    let _ = patiently(socket.read_to_end(&mut Vec::new())).await;
+    let _ = with_timeout(socket.read_to_end(&mut Vec::new())).await;
 }
 
 #[tokio::test]
@@ -35,7 +35,7 @@ async fn only_a_client_outlives_the_timeout() {
     let idle = async {
         let socket = TcpStream::connect(plain.address()).await.unwrap();
         let (_requests, connection) = h2::client::handshake(socket).await.unwrap();
-        let _ = patiently(connection).await;
+        let _ = with_timeout(connection).await;
     };
     tokio::join!(silent(&plain), silent(&secure), idle);
     for client in &clients {

@@ -2,24 +2,17 @@
 
 use prost::Message;
 
-use super::pipe::{Span, Step, Transfer};
+use super::stream::{Span, Step, Transfer};
 use super::wire::{self, Kind, Operand, Value};
-use super::{KernelIndex, heap};
-use crate::backend::{Arg, BinaryOp, Distribution, ElementType, Region, Scalar, Work};
+use super::{element, heap};
+use crate::backend::{Arg, BinaryOp, Distribution, Region, Scalar, Work};
 use crate::error::{Error, Result};
 
-/// The largest piece of work, which is twice the parameters that CUDA allows a kernel.
+/// The largest encoded work, in bytes: twice CUDA's limit on a kernel's parameters.
 const MAX_WORK: usize = 64 << 10;
 
-/// The element types, in the order of their codes on the wire.
-pub(crate) const ELEMENTS: [ElementType; 13] = {
-    use ElementType::*;
-    [Bool, I8, U8, I16, U16, I32, U32, I64, U64, F16, Bf16, F32, F64]
-};
-
-pub(crate) fn element_code(element: ElementType) -> u32 {
-    ELEMENTS.iter().position(|&known| known == element).map_or(u32::MAX, |code| code as u32)
-}
+/// A kernel's index in [`wire::Welcome::kernels`].
+pub(super) struct KernelIndex(pub(super) usize);
 
 /// Returns `None` if there is nothing to do.
 pub(super) fn step(work: &Work<'_>) -> Result<Option<Step>> {
@@ -74,7 +67,7 @@ fn message(work: &Work<'_>) -> Result<Step> {
         }
     }?;
     if work.encoded_len() > MAX_WORK {
-        let reason = format!("they take more than {MAX_WORK} bytes");
+        let reason = format!("the encoded arguments take more than {MAX_WORK} bytes");
         return Err(Error::Invalid { what: "arguments", reason });
     }
     Ok(Step::Work(work))
@@ -98,7 +91,7 @@ fn operand(arg: &Arg) -> Result<Operand> {
 fn scalar(value: &Scalar) -> wire::Scalar {
     let mut bits = [0; 8];
     bits[..value.bytes().len()].copy_from_slice(value.bytes());
-    wire::Scalar { element: element_code(value.element()), bits: u64::from_le_bytes(bits) }
+    wire::Scalar { element: element::code(value.element()), bits: u64::from_le_bytes(bits) }
 }
 
 fn region(region: &Region) -> Result<wire::Region> {
@@ -106,6 +99,6 @@ fn region(region: &Region) -> Result<wire::Region> {
         return Err(Error::unsupported("pinned memory in anything but fills and copies"));
     }
     let (memory, offset) = heap::locate(region.address);
-    let (len, element) = (region.len as u64, element_code(region.element));
+    let (len, element) = (region.len as u64, element::code(region.element));
     Ok(wire::Region { memory, offset, len, element })
 }
