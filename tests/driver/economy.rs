@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use gpu_futures::testing::Gate;
-use gpu_futures::{Buffer, LaunchConfig, Stream};
+use gpu_futures::{Buffer, Kernel, LaunchConfig, Stream};
 
 use crate::stand_in;
 use crate::support::*;
@@ -120,5 +120,52 @@ fn streams_wait_for_each_other_only_where_they_could_race() {
             (y.to_vec().await.unwrap(), z.to_vec().await.unwrap()),
             (vec![3; 4], vec![2; 4])
         );
+    });
+}
+
+#[test]
+fn a_launch_enters_the_context_once() {
+    stand_in::run(async {
+        let (add, [stream]) = (kernel("add").await, streams());
+        let _guard = stream.enter();
+        let (input, mut out) = (Buffer::full(8, 1).unwrap(), Buffer::<i32>::zeros(8).unwrap());
+        stream.completed().await.unwrap();
+        let total = || stand_in::all_calls().values().sum::<usize>();
+        // The least of several, since the reactor may still be making a query.
+        let calls = (0..20).map(|_| {
+            let before = total();
+            // SAFETY: both buffers have that length.
+            unsafe { add.launch(LaunchConfig::for_len(8), (&input, &mut out, 2, 8u32)) }.unwrap();
+            let calls = total() - before;
+            stream.synchronize().unwrap();
+            calls
+        });
+        // The launch, its event, a look at the context, and the capture mode set and restored.
+        assert_eq!(calls.min(), Some(5));
+    });
+}
+
+#[test]
+fn kernels_of_one_source_share_a_module_and_its_variables() {
+    stand_in::run(async {
+        let kernel = |n| {
+            format!(r#"extern "C" __global__ void k{n}(int* out) {{ *out = total += {n}; }}"#)
+                + "\n"
+        };
+        let source: String =
+            ["__device__ int total;\n".to_owned()].into_iter().chain((0..64).map(kernel)).collect();
+        let (device, mut kernels) = (gpu(), Vec::new());
+        let loads = stand_in::calls("cuModuleLoadDataEx");
+        for n in 0..64 {
+            kernels
+                .push(Kernel::builder(&format!("k{n}")).cuda(&source).load(&device).await.unwrap());
+        }
+        assert_eq!(stand_in::calls("cuModuleLoadDataEx") - loads, 1);
+        let mut out = Buffer::<i32>::zeros(1).unwrap();
+        for kernel in &kernels {
+            // SAFETY: it writes one element.
+            unsafe { kernel.launch(LaunchConfig::new([1; 3], [1; 3]), (&mut out,)) }.unwrap();
+        }
+        assert_eq!(out.to_vec().await.unwrap(), [63 * 64 / 2]);
     });
 }

@@ -15,6 +15,7 @@ mod libraries;
 mod machines;
 mod model;
 mod neighbours;
+mod programs;
 mod refusals;
 mod slices;
 mod stalls;

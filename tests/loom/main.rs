@@ -1,11 +1,14 @@
-//! Model-checks the wake-up protocol: the crate's own timeline and reactor, on loom's primitives.
+//! Model-checks waits and the ordering of buffers: the crate's own files, on loom's primitives.
 
 #![allow(dead_code, reason = "the models race only part of the files that they include")]
 
+mod buffers;
 #[path = "../../src/error.rs"]
 mod error;
 #[path = "../../src/completion/faults.rs"]
 mod faults;
+#[path = "../../src/completion/place.rs"]
+mod place;
 #[path = "../../src/completion/policy.rs"]
 mod policy;
 #[path = "../../src/completion/reactor.rs"]
@@ -13,6 +16,18 @@ mod reactor;
 mod sync;
 #[path = "../../src/completion/timeline.rs"]
 mod timeline;
+#[path = "../../src/device/uses.rs"]
+mod uses;
+#[path = "../../src/completion/wait.rs"]
+mod wait;
+mod waits;
+#[path = "../../src/completion/watchdog.rs"]
+mod watchdog;
+
+mod completion {
+    pub(crate) use crate::place::Place;
+    pub(crate) use crate::timeline::Timeline;
+}
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -24,9 +39,10 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::thread;
 use policy::WaitMode;
+use sync::{actions, fork, offload};
 use timeline::{Key, Reporting, Source, Task, Timeline};
 
-fn model(test: fn()) {
+fn model(test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(test);
@@ -157,7 +173,7 @@ impl Source for Reluctant {
 fn with_reactor(test: impl FnOnce(Arc<Timeline>)) {
     let (timeline, stop) = (timeline(Reporting::Polled), Arc::new(AtomicBool::new(false)));
     timeline.set_source(Reluctant(AtomicU64::new(0)));
-    let (reactor, stopped) = (sync::reactor(), Arc::clone(&stop));
+    let (reactor, stopped) = (timeline::reactor(), Arc::clone(&stop));
     let thread = thread::spawn(move || {
         let mut watched = Vec::new();
         while !stopped.load(Acquire) {

@@ -4,19 +4,40 @@ use std::ops::{Deref, DerefMut};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+pub use loom::lazy_static;
 pub use loom::sync::atomic::AtomicU64;
 
 use crate::error::Result;
-use crate::reactor::Reactor;
 
 loom::lazy_static! {
-    static ref REACTOR: Reactor = Reactor::new();
-    /// Milliseconds. It moves only when the reactor naps, so that every run of a model is the same.
+    /// Milliseconds. It moves only when a thread naps or spins, so that every run of a model is the same.
     static ref CLOCK: std::cell::Cell<u64> = Default::default();
 }
 
-pub fn reactor() -> &'static Reactor {
-    &REACTOR
+pub mod actions {
+    pub fn is_running() -> bool {
+        false
+    }
+}
+
+pub mod fork {
+    pub fn is_child() -> bool {
+        false
+    }
+
+    pub fn check() -> crate::error::Result<()> {
+        Ok(())
+    }
+}
+
+pub mod offload {
+    pub fn is_stalling() -> bool {
+        false
+    }
+}
+
+pub fn spin_loop() {
+    CLOCK.set(CLOCK.get() + 1);
 }
 
 /// loom's threads would share the real one's thread-local.
@@ -31,7 +52,7 @@ pub fn wake(waker: std::task::Waker) {
 pub fn drop_aside<T>(_: T) {}
 
 /// The models run the reactor's turns themselves.
-pub fn start_reactor() -> Result<()> {
+pub fn start_reactor(_: impl FnMut()) -> Result<()> {
     Ok(())
 }
 

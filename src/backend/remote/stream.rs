@@ -281,7 +281,7 @@ impl ClientStream {
                 outcome.take_if(|o| matches!(o, Outcome::Fault(_)))
                 && !std::mem::replace(&mut self.faulted, true)
             {
-                let message = format!("the server says: {message}");
+                let message = format!("its server says: {message}");
                 fault = Some((place, Error::Fault { message }));
             }
             self.complete(expected, outcome)?;

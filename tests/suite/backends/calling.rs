@@ -10,6 +10,8 @@ use gpu_futures::backend::{
 };
 use gpu_futures::{Buffer, Device, ElementType, Error, Generator, Result, Stream, Target};
 
+use super::stack::Words;
+
 pub struct Calling;
 
 enum Step {
@@ -114,13 +116,14 @@ fn pointer<T>(region: Region) -> *mut [T] {
     std::ptr::slice_from_raw_parts_mut(start, region.byte_len() / size_of::<T>())
 }
 
-fn read<'a, T>(region: Region) -> &'a [T] {
-    // SAFETY: `run` calls this for a region that its work reads, as its type or as bytes.
+pub fn read<'a, T>(region: Region) -> &'a [T] {
+    // SAFETY: this is called for a region that the running work reads, as its type or as bytes.
     unsafe { &*pointer(region) }
 }
 
-fn write<'a, T>(region: Region) -> &'a mut [T] {
-    // SAFETY: `run` calls this once for the region that its work writes, as its type or as bytes.
+pub fn write<'a, T>(region: Region) -> &'a mut [T] {
+    // SAFETY: this is called for a region that the running work writes, as its type or as bytes,
+    // and only one result is in use at a time.
     unsafe { &mut *pointer(region) }
 }
 
@@ -136,10 +139,11 @@ fn run(work: &Work<'_>) {
                 .for_each(|to| to.copy_from_slice(value.bytes()));
         }
         Work::Copy { to, from, .. } => write::<u8>(to).copy_from_slice(read(from)),
-        Work::Launch { ref function, ref args, .. } => {
-            // SAFETY: the launch's turn has come.
-            unsafe { function.handle::<HostBody>().unwrap().call(args) }
-        }
+        Work::Launch { ref function, config, ref args, .. } => match function.handle::<Words>() {
+            Some(words) => words.run(config, args),
+            // SAFETY: the launch is due to run.
+            None => unsafe { function.handle::<HostBody>().unwrap().call(args) },
+        },
         Work::Random { to, seed, position, distribution, .. } => {
             write(to).copy_from_slice(&draw(to.len, seed, position, distribution).unwrap());
         }

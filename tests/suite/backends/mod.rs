@@ -1,7 +1,9 @@
 //! Devices from outside the crate, and the suite that holds all devices to one behaviour.
 
 mod calling;
+mod languages;
 mod polled;
+mod stack;
 
 use gpu_futures::ops::{self, MatMulShape};
 use gpu_futures::testing::{conformance, fault};
