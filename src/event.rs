@@ -36,8 +36,8 @@ use crate::submit::Submission;
 /// # Ok(()) }
 /// ```
 ///
-/// A poll latches onto the latest record. The handle lets go of it when it is ready, or when
-/// this same handle records again. Clones start unlatched.
+/// A pending handle keeps waiting for the record that was the latest at its first poll, until it is
+/// ready or this same handle records again. A clone does not inherit that wait.
 ///
 /// # Cancel safety
 ///
@@ -45,7 +45,7 @@ use crate::submit::Submission;
 pub struct Event {
     shared: Arc<Shared>,
     latch: Option<Completion>,
-    /// This handle has recorded since it latched.
+    /// Whether this handle has recorded again since `latch` was set.
     moved: AtomicBool,
 }
 
@@ -75,12 +75,12 @@ impl Event {
         Self::builder().build()
     }
 
-    /// An event that notes the device's time. On CUDA that lessens the overlap between streams.
+    /// An event that records the device's time. On CUDA that reduces the overlap between streams.
     pub fn timed() -> Self {
         Self::builder().timing(true).build()
     }
 
-    /// Starts on an event with a device, timing or a wait mode.
+    /// Starts building an event with a device, timing or a wait mode.
     pub fn builder() -> EventBuilder {
         EventBuilder::default()
     }
@@ -100,7 +100,7 @@ impl Event {
     }
 
     /// Moves the event to the end of the work queued so far on `stream`. Completions taken
-    /// earlier, and streams that already wait for the event, stay where they are.
+    /// earlier, and streams that already wait for the event, keep waiting for the earlier record.
     ///
     /// # Errors
     ///
@@ -164,7 +164,7 @@ impl Event {
     ///
     /// # Cancel safety
     ///
-    /// It times the records that are the latest at this call. Dropping it ends only the wait.
+    /// Times the records that are the latest at this call. Dropping the future ends only the wait.
     pub fn await_elapsed_ms(&self, end: &Event) -> impl Future<Output = Result<f32>> + use<> {
         let interval = self.interval(end);
         async move {
@@ -267,19 +267,19 @@ pub struct EventBuilder {
 }
 
 impl EventBuilder {
-    /// Ties the event to `device`. Otherwise its first record does.
+    /// Ties the event to `device`. By default, the first record chooses the device.
     pub fn device(mut self, device: &Device) -> Self {
         self.device = Some(device.clone());
         self
     }
 
-    /// Sets whether the event notes the device's time.
+    /// Sets whether the event records the device's time.
     pub fn timing(mut self, timing: bool) -> Self {
         self.timing = timing;
         self
     }
 
-    /// Sets how tasks wait for the event. Otherwise they wait as for the stream that recorded it.
+    /// Sets how tasks wait for the event. The default is the recording stream's wait mode.
     pub fn wait_mode(mut self, mode: WaitMode) -> Self {
         self.mode = Some(mode);
         self

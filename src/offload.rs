@@ -1,7 +1,7 @@
 //! Threads for whatever may block: CPU streams, host functions, compilers and users' destructors.
 //!
-//! tokio's blocking pool will not do, since the crate works without a runtime and outlives them.
-//! There are four pools, so that a job never queues behind one that is waiting for it.
+//! tokio's blocking pool is not used, since the crate works without a runtime and may outlive one.
+//! There are four pools, so that a job never queues behind another job that is waiting for it.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -25,20 +25,20 @@ pub(crate) static USER: Pool = Pool::new("gpu-helper", 256);
 pub(crate) static DESTRUCTORS: Pool = Pool::new("gpu-helper", 64);
 /// The crate's own jobs. The driver may stall them until a host function has ended.
 static OWN: Pool = Pool::new("gpu-helper", 64);
-/// The news of drivers' callbacks. These jobs end stalls, so they make no driver call.
+/// Reports from driver callbacks. A stall may be waiting for these, so they make no driver call.
 pub(crate) static CALLBACKS: Pool = Pool::new("gpu-callback", 8);
 
 thread_local!(static MAY_BLOCK: Cell<bool> = const { Cell::new(false) });
 
-/// Whether this thread is the crate's, so that blocking it holds up no executor.
+/// Whether the crate started this thread, so that blocking here delays no executor.
 pub(crate) fn may_block() -> bool {
     MAY_BLOCK.get()
 }
 
-/// How many of our driver calls may be holding up those of other threads.
+/// How many [`stalling`] calls are in progress.
 static STALLS: AtomicUsize = AtomicUsize::new(0);
 
-/// Makes a driver call that may hold up those of other threads, even until running kernels end.
+/// Makes a driver call that may block other threads' driver calls until running kernels end.
 pub(crate) fn stalling<T>(call: impl FnOnce() -> T) -> T {
     STALLS.fetch_add(1, Relaxed);
     let result = call();
@@ -46,13 +46,13 @@ pub(crate) fn stalling<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Whether a query could block now, so that a poll should leave it to the reactor.
+/// Whether a driver query could block now. If so, a poll should leave queries to the reactor.
 #[inline]
 pub(crate) fn is_stalling() -> bool {
     STALLS.load(Relaxed) > 0
 }
 
-/// Starts a thread of the crate's.
+/// Starts a thread on which [`may_block`] is true.
 pub(crate) fn start_thread(name: &str, run: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     fork::watch();
     let thread = thread::Builder::new().name(name.to_owned()).spawn(|| {
@@ -67,7 +67,7 @@ pub(crate) fn spawn(job: impl FnOnce() + Send + 'static) {
     OWN.spawn(job);
 }
 
-/// Lets go of `handle`. If it was the last, the value's destructor runs on another thread.
+/// Drops `handle`. If it is the last handle, the value's destructor runs on another thread.
 pub(crate) fn drop_if_last<T: Send + 'static>(handle: Option<Arc<T>>) {
     if let Some(last) = handle.and_then(Arc::into_inner) {
         spawn(|| drop(last));
@@ -96,7 +96,7 @@ pub(crate) async fn received<T>(mut receiver: oneshot::Receiver<Result<T>>) -> R
     .await
 }
 
-/// Threads that are started as jobs need them. Once all are busy, jobs wait in line.
+/// Threads that are started on demand. Once all are busy, jobs queue.
 pub(crate) struct Pool {
     name: &'static str,
     most_threads: usize,
@@ -107,8 +107,8 @@ pub(crate) struct Pool {
 struct State {
     jobs: VecDeque<Box<dyn FnOnce() + Send>>,
     threads: usize,
-    /// A thread is on its way to `jobs`. Only one is called at a time, and it calls the next if
-    /// jobs remain: a burst of short jobs needs few threads, yet none waits behind a blocked one.
+    /// A thread has been woken or started, and has not checked `jobs` yet. That thread notifies the
+    /// next if jobs remain, so short jobs need few threads and no job waits behind a blocked one.
     notified: bool,
 }
 

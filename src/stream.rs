@@ -13,7 +13,7 @@ use crate::error::{Error, Result, catch_panic};
 use crate::submit::{self, Reason, Submission};
 use crate::{capture, fork, offload};
 
-/// CUDA blocks a stream's 1,022nd pending entry, and a submission can take two.
+/// A CUDA stream blocks at its 1,022nd pending entry, and a submission can take two entries.
 const READY_BELOW: u64 = 256;
 
 /// A queue of work that runs in order, and concurrently with other streams.
@@ -54,7 +54,7 @@ impl Drop for Created {
 }
 
 impl Device {
-    /// The stream that is current on this device unless something says otherwise.
+    /// The stream that is current on this device unless a scope, guard or setter chooses another.
     ///
     /// On CUDA it is the null stream. Created streams are not ordered with it.
     pub fn default_stream(&self) -> Stream {
@@ -100,7 +100,7 @@ impl Stream {
         Self::builder(device).build()
     }
 
-    /// Starts on a stream with a name, a priority or a wait mode.
+    /// Starts building a stream with a name, a priority or a wait mode.
     pub fn builder(device: &Device) -> StreamBuilder {
         StreamBuilder { device: device.clone(), settings: Settings::default() }
     }
@@ -175,11 +175,11 @@ impl Stream {
             .unwrap_or_else(|| Submission::begin(state)?.wait(place, Reason::Wait))
     }
 
-    /// Lets the work that is queued from now on run, even if earlier work has failed or is yet to.
+    /// Lets work that is queued from now on run, even if earlier work has failed or fails later.
     /// The caller does not wait.
     ///
     /// Earlier completions stay failed, and so does reading a buffer that the failed work should
-    /// have written, until all of it is overwritten.
+    /// have written, until the whole buffer is overwritten.
     ///
     /// ```
     /// # use gpu_futures::{Buffer, Device, Result, testing};
@@ -210,7 +210,7 @@ impl Stream {
     ///
     /// # Cancel safety
     ///
-    /// It reserves nothing, so dropping it has no effect.
+    /// This reserves nothing, so dropping the future has no effect.
     pub async fn ready(&self) -> Result<()> {
         let state = self.state();
         loop {
@@ -219,17 +219,17 @@ impl Stream {
             if last.saturating_sub(state.timeline.passed()) < READY_BELOW {
                 return Ok(());
             }
-            // Aiming lower than needed lets a whole batch follow one wake-up.
+            // Wait for extra room, so that one wake-up lets a whole batch be queued.
             state.wait_for_room(last - READY_BELOW * 3 / 4).await?;
         }
     }
 
-    /// Runs `function` in stream order on a thread of the crate's. Later work waits for it.
+    /// Runs `function` in stream order on a helper thread. Later work waits for the function.
     ///
-    /// It may block, though while 256 do, other host functions and CPU streams wait. On CUDA it
-    /// should not call into its own device or wait for another stream of it: a full queue, a loading
-    /// kernel or a shared hardware queue would then wait for this stream, which waits for the
-    /// function. If the stream has faulted, `function` is dropped instead.
+    /// `function` may block, but once 256 are blocked, other host functions and CPU streams wait.
+    /// On CUDA it should not call into its own device or wait for another stream of that device: a
+    /// full queue, a kernel load or a shared hardware queue would then wait for this stream and
+    /// deadlock. If the stream has faulted, `function` is dropped without being called.
     ///
     /// # Errors
     ///
@@ -250,7 +250,7 @@ impl Stream {
             let (before, hold) = match submission.hold_behind() {
                 Ok(held) => held,
                 Err(error) => {
-                    // Ended first, since dropping the user's function may submit.
+                    // End the submission first, since dropping `function` may submit work.
                     drop(submission);
                     return Err(error);
                 }
@@ -266,8 +266,8 @@ impl Stream {
         Ok(Completion::fallible(place, self.wait_mode(), error))
     }
 
-    /// Drops `value` once the work queued so far has ended, well or not: a semaphore's permit, say,
-    /// or memory that the crate does not track. The drop runs on a thread of the crate's.
+    /// Drops `value` on a helper thread once the work queued so far has succeeded or failed. Use
+    /// this for a semaphore's permit, for example, or for memory that the crate does not track.
     ///
     /// # Errors
     ///
@@ -336,7 +336,7 @@ pub struct StreamBuilder {
 }
 
 impl StreamBuilder {
-    /// Names the stream, for its text form and for traces.
+    /// Names the stream, for `Display` and for traces.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.settings.name = Some(name.into());
         self

@@ -1,4 +1,4 @@
-//! A fixed number of streams, lent in turn.
+//! A fixed number of streams, leased in FIFO order.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -16,8 +16,8 @@ const MOST_STREAMS: usize = 4096;
 
 /// Streams that tasks lease in the order in which they asked.
 ///
-/// A stream comes back only when the work queued on it has ended, so the pool bounds the work in
-/// flight even when tasks are cancelled. One that has faulted is replaced. This is a cheap handle.
+/// A stream returns to the pool only when its work has ended, so the pool bounds the work in flight
+/// even when tasks are cancelled. A faulted stream is replaced. This is a cheap handle.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Device, Result, Stream, StreamPool};
@@ -65,11 +65,11 @@ impl StreamPool {
     ///
     /// # Cancel safety
     ///
-    /// It joins the line at the first poll, and dropping it gives up its turn. Leaking it while
-    /// it waits loses the pool a stream.
+    /// The future joins the queue at its first poll, and dropping it loses its position. Leaking
+    /// the future while it waits permanently removes one stream from the pool.
     pub async fn lease(&self) -> Result<StreamLease> {
         fork::check()?;
-        let permit = Arc::clone(&self.0.permits).acquire_owned().await.expect("it is never closed");
+        let permit = Arc::clone(&self.0.permits).acquire_owned().await.expect("semaphore is open");
         let idle = self.0.idle.lock().pop();
         let healthy = idle.filter(|stream| !stream.state().timeline.is_faulted());
         let stream = healthy.map_or_else(|| self.0.builder.build(), Ok)?;
@@ -82,7 +82,7 @@ impl StreamPool {
     }
 }
 
-/// A [`Stream`] on loan from a [`StreamPool`]. Dropping it never waits.
+/// A [`Stream`] leased from a [`StreamPool`]. Dropping the lease never waits.
 #[derive(Debug)]
 pub struct StreamLease {
     stream: Stream,
@@ -113,7 +113,7 @@ impl Drop for StreamLease {
         if !stream.state().queue.is_shared() {
             return give_back(stream.state().last(), stream);
         }
-        // Other code's work needs a new marker, and a submission can block.
+        // Covering other code's work takes a new submission, which can block, so use a helper.
         offload::spawn(|| {
             give_back(submit::end(stream.state()).unwrap_or_else(|_| stream.state().last()), stream)
         });

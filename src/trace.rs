@@ -27,8 +27,8 @@ const HOST: u32 = 2;
 
 /// Records the work of all streams, the waits between them, and the host's waits for them.
 ///
-/// It puts a timed event on each side of each submission. On CUDA that costs about 4 µs of device
-/// time each, and lessens the overlap between streams. Dropping the recorder discards the record.
+/// Each submission is bracketed by two timed events. On CUDA that costs about 4 µs of device time
+/// each, and reduces the overlap between streams. Dropping the recorder discards the recording.
 #[derive(Debug)]
 #[must_use = "nothing is written until `finish` is called"]
 pub struct Recorder(());
@@ -47,7 +47,7 @@ impl Recorder {
         }
     }
 
-    /// Stops recording, and writes Chrome's trace format. Work that has not ended well by now is
+    /// Stops recording, and writes Chrome's trace format. Work that has not succeeded by now is
     /// left out, so await it first. This blocks for as long as the writing takes.
     pub fn finish(self, mut writer: impl Write) -> io::Result<()> {
         // The drop would end a recording that another thread has begun since.
@@ -99,8 +99,8 @@ fn slices(log: &TraceLog) -> BTreeMap<(u64, u64), Slice<'_>> {
             })
         });
         let slices: Vec<_> = slices.collect();
-        // The device has its own clock. The least shift by which no work starts before it was
-        // submitted is right to within the latency of a launch on an idle stream.
+        // The device has its own clock. Shift it just enough that no work starts before it was
+        // submitted. The error is at most the latency of a launch on an idle stream.
         let shifts = slices.iter().map(|slice| micros(log, slice.work.submitted) - slice.start);
         let shift = shifts.fold(f64::MIN, f64::max);
         for slice in slices {

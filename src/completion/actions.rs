@@ -1,4 +1,4 @@
-//! Running actions, one of which may set off the next through a whole backlog.
+//! Runs actions without recursion, since each may trigger the next in a long chain.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -14,7 +14,7 @@ struct Deferred {
 }
 
 thread_local! {
-    /// `Some` while an action runs. It has no destructor, so those of other thread-locals can use it.
+    /// `Some` while an action runs. Has no destructor, so thread-local destructors can use it.
     static DEFERRED: RefCell<ManuallyDrop<Option<Deferred>>> =
         const { RefCell::new(ManuallyDrop::new(None)) };
 }
@@ -27,8 +27,8 @@ pub(super) fn is_running() -> bool {
     deferred(|_| ()).is_some()
 }
 
-/// Runs `action` now or, from within another, right after that one. So the stack stays flat. A
-/// panic ends only the action.
+/// Runs `action` now, or queues it if this thread is already running one, so that the stack does
+/// not grow. A panic ends only the action that panicked.
 pub(crate) fn run(action: impl FnOnce() + 'static) {
     if is_running() {
         deferred(|deferred| deferred.actions.push_back(Box::new(action)));
@@ -43,12 +43,12 @@ pub(crate) fn run(action: impl FnOnce() + 'static) {
     done.into_iter().flat_map(|done| done.wakers).for_each(wake);
 }
 
-/// Wakes a task once this thread's actions have run, so that it finds those of its place done.
+/// Wakes a task after this thread's queued actions have run, so that the task sees their effects.
 pub(crate) fn wake(waker: Waker) {
     if is_running() {
         deferred(|deferred| deferred.wakers.push(waker));
         return;
     }
-    // A waker is someone else's code, and its panic must not strand the other waiters.
+    // A waker runs foreign code, whose panic must not keep other waiters from being woken.
     let _ = catch_panic(|| waker.wake());
 }

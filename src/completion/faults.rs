@@ -5,12 +5,12 @@ use std::ops::RangeInclusive;
 
 use crate::error::Error;
 
-/// How many steps of its way a fault's message tells: the first ones, and the last.
+/// How many streams a fault's message lists as reached: the first ones, and the last.
 const TOLD_STEPS: usize = 8;
 /// How many of a stream's cleared faults keep their messages.
 const TOLD_FAULTS: usize = 1024;
 
-/// An error, and the way that it took from one stream to the next.
+/// An error, and the streams that have inherited it, in order.
 #[derive(Clone)]
 pub(crate) struct Fault {
     cause: Error,
@@ -26,7 +26,7 @@ impl From<Error> for Fault {
 }
 
 impl Fault {
-    /// The fault as another stream inherits it. `step` says which, and how.
+    /// Records that another stream inherits the fault. `step` says which stream, and how.
     pub(crate) fn reaching(mut self, step: String) -> Self {
         if self.steps.len() == TOLD_STEPS {
             self.steps.pop();
@@ -59,14 +59,14 @@ struct Span {
     fault: Option<Box<Fault>>,
 }
 
-/// A fault covers the places from its own up to the next clear, whether that came first or not.
+/// A fault covers the places from its own to the next clear, even if reported after that clear.
 #[derive(Default)]
 pub(super) struct Faults {
     /// In order, with at most one between two clears.
     spans: Vec<Span>,
-    /// The clears that a fault may still come before, in order.
+    /// The places of the clears that have not passed, in order. A fault may still precede them.
     clears: VecDeque<u64>,
-    /// A fault that no clear ends, and its first place.
+    /// The first place of a fault that cannot be cleared, and that fault.
     lasting: Option<(u64, Fault)>,
 }
 
@@ -95,7 +95,7 @@ impl Faults {
         self.lasting.clone().map(|(_, fault)| fault.into_error())
     }
 
-    /// Keeps the faults of the places up to `last`, the latest, from those after it.
+    /// Stops faults at or before `last`, the latest place, from failing later places.
     pub(super) fn clear(&mut self, last: u64, passed: u64) {
         self.clears.push_back(last);
         self.clears.drain(..self.clears.partition_point(|&clear| clear <= passed));
@@ -120,7 +120,7 @@ impl Faults {
         &self.spans[self.spans.partition_point(|span| span.last < place)..]
     }
 
-    /// The failed places, less some of those before `place`.
+    /// The ranges of failed places. Ranges that end before `place` are left out.
     pub(super) fn ranges_from(&self, place: u64) -> impl Iterator<Item = RangeInclusive<u64>> {
         let spans = self.spans_from(place).iter().map(|span| span.first..=span.last);
         spans.chain(self.lasting.iter().map(|(first, _)| *first..=u64::MAX))
@@ -141,7 +141,7 @@ impl Faults {
     pub(super) fn at(&self, place: u64) -> Option<Fault> {
         let Some(span) = self.span_at(place) else { return self.lasting_at(place).cloned() };
         let untold = || {
-            let message = format!("its stream has had {TOLD_FAULTS} faults since, and forgot why");
+            let message = format!("cause discarded: the stream had {TOLD_FAULTS} faults since");
             Error::Fault { message }.into()
         };
         Some(span.fault.as_deref().cloned().unwrap_or_else(untold))

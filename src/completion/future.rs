@@ -31,7 +31,7 @@ enum Kind {
     Ready(Result<()>),
     /// The cell holds an error of this submission alone, such as a host function's panic.
     One(Wait, Option<Arc<OnceLock<Error>>>),
-    /// The ones that have not succeeded yet.
+    /// The parts that have not succeeded yet.
     All(Vec<Completion>),
 }
 
@@ -101,7 +101,7 @@ impl Completion {
                 pending => pending,
             },
             Kind::All(parts) => {
-                // All are polled, so that a fault on one is not hidden behind a wait for another.
+                // Poll every part, so that a pending part does not hide another part's fault.
                 let (mut failure, mut spinning) = (None, false);
                 parts.retain_mut(|part| {
                     match part.status(waker) {
@@ -124,7 +124,7 @@ impl Completion {
 }
 
 impl Place {
-    /// Like awaiting a completion, but goes on until the place has passed, even if it fails first.
+    /// Like awaiting a completion, but waits until the place has passed even if the work fails.
     pub(crate) async fn settled(&self, mode: WaitMode) -> Result<()> {
         if self.succeeded() {
             return Ok(());

@@ -55,7 +55,7 @@ impl Report for Arc<Timeline> {
     }
 }
 
-/// Logs an error that a back end reports, and has a fault name the stream where it began.
+/// Logs a back end's error unless the stream has already failed. Adds the stream's name to a fault.
 fn began(timeline: &Timeline, error: Error) -> Error {
     let subject = timeline.subject();
     if !timeline.is_faulted() {

@@ -8,7 +8,7 @@ use super::timeline::Timeline;
 use crate::error::Result;
 use crate::{fork, offload};
 
-/// The end of one submission, and so of all before it on the same stream.
+/// The index of one submission on a stream. Places pass in order.
 #[derive(Clone)]
 pub(crate) struct Place {
     pub(crate) timeline: Arc<Timeline>,
@@ -30,13 +30,13 @@ impl Place {
         self.timeline.has_failed(self.number)
     }
 
-    /// Whether the work is known to have ended well.
+    /// Whether the work is known to have succeeded.
     pub(crate) fn succeeded(&self) -> bool {
         self.has_passed() && !self.has_failed()
     }
 
-    /// Whether its stream's faults have been cleared since, so that later places there can succeed
-    /// where this one fails.
+    /// Whether the stream's faults were cleared after this place, so that later places can succeed
+    /// even if this one fails.
     pub(crate) fn is_cleared(&self) -> bool {
         self.number <= self.timeline.cleared()
     }
@@ -49,7 +49,7 @@ impl Place {
         self.timeline.outcome(self.number)
     }
 
-    /// Like [`outcome`](Self::outcome), but asks the device.
+    /// Like [`outcome`](Self::outcome), but queries the device.
     pub(crate) fn query(&self) -> Option<Result<()>> {
         if fork::is_child() {
             return Some(fork::check());
@@ -58,9 +58,9 @@ impl Place {
         self.outcome().or(asked.err().map(Err))
     }
 
-    /// Like [`query`](Self::query) where that cannot block, and else like `outcome`.
+    /// Calls [`query`](Self::query) if that cannot block, and otherwise `outcome`.
     pub(crate) fn try_query(&self) -> Option<Result<()>> {
-        // The next action may let a held stream go, so this one must not wait for a driver.
+        // An action must not block in the driver, since the next action may release a hold.
         let may_block = offload::is_stalling() || actions::is_running();
         if may_block && !fork::is_child() { self.outcome() } else { self.query() }
     }
@@ -81,7 +81,7 @@ impl Place {
         }
     }
 
-    /// Like [`after`](Self::after), for an action that wants to know how the work ended.
+    /// Like [`after`](Self::after), and passes the work's result to `action`.
     pub(crate) fn then(&self, action: impl FnOnce(Result<()>) + Send + 'static) {
         let place = self.clone();
         self.after(move || action(place.outcome().unwrap_or(Ok(()))));

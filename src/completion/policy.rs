@@ -1,8 +1,8 @@
-//! When to spin, when to sleep and when to look: a pure function of times.
+//! When a wait spins, sleeps and queries the device, as a pure function of durations.
 //!
-//! Most of a sleeping wait's lateness is the cost of waking a thread. So a stream remembers how
-//! long its recent waits took. Where they agree, the next waiter is woken just before that time
-//! and spins across it. A wrong guess costs time, never correctness.
+//! Most of a sleeping wait's latency is the cost of waking a thread. So each stream records how
+//! long its recent waits took. If several took about as long, the next waiter is woken just before
+//! that time and spins. A wrong prediction costs time, never correctness.
 
 use std::time::Duration;
 
@@ -18,10 +18,10 @@ pub enum WaitMode {
     Adaptive,
     /// Spins for the whole wait, yielding to other tasks in between. Costs a core.
     Spin,
-    /// Sleeps while the reactor thread looks at the device, less often the longer it waits.
+    /// Sleeps while the reactor thread queries the device, less often as the wait gets longer.
     Poll,
-    /// Sleeps until the driver calls back. The cheapest and the latest, and on CUDA each callback
-    /// idles the stream for about 50 µs.
+    /// Sleeps until the driver calls back. Uses the least CPU and has the highest latency. On CUDA,
+    /// each callback idles the stream for about 50 µs.
     Callback,
 }
 
@@ -33,7 +33,7 @@ pub(crate) const fn micros(n: u64) -> Duration {
 const BRIEF: Duration = micros(50);
 const SHORTEST_NAP: Duration = micros(25);
 pub(crate) const LONGEST_NAP: Duration = micros(1000);
-/// How soon a fault is noticed when the callback that should report it never comes.
+/// How often a `Callback` wait queries the device, in case a fault prevents the callback.
 const FAULT_CHECK: Duration = micros(10_000);
 const HISTORY: usize = 12;
 
@@ -42,32 +42,32 @@ const HISTORY: usize = 12;
 pub(crate) enum Step {
     Spin,
     Sleep {
-        /// How long the reactor may leave the device alone.
+        /// The time until the reactor's next query.
         nap: Duration,
         /// When the task should be woken to spin.
         alarm: Option<Duration>,
     },
 }
 
-/// A span in which several recent waits ended.
+/// A range of elapsed time in which several recent waits ended.
 #[derive(Clone, Copy, Debug)]
 struct Window {
     start: Duration,
     end: Duration,
 }
 
-/// What a stream has learned from its recent waits.
+/// A prediction of when a stream's next wait ends, from the durations of its recent waits.
 #[derive(Debug)]
 pub(crate) struct Forecast {
-    /// The oldest first.
+    /// The durations of recent waits, oldest first.
     recent: SmallVec<[Duration; HISTORY]>,
-    /// The latest, if the windows do not reflect it yet.
+    /// The latest duration, if `windows` does not reflect it yet.
     unlearned: Option<Duration>,
-    /// The earliest first.
+    /// Sorted by start.
     windows: SmallVec<[Window; 4]>,
-    /// The latest wait ended in a window, so there is little point in looking between them.
+    /// The latest wait ended in a window, so queries between windows can be less frequent.
     on_track: bool,
-    /// How late a task runs after an alarm, by `sleep_class`: a longer sleep is a deeper one.
+    /// How late a task runs after an alarm, by `sleep_class`. Longer sleeps wake more slowly.
     wake_cost: [Duration; 3],
 }
 
@@ -84,8 +84,8 @@ impl Default for Forecast {
 }
 
 impl Forecast {
-    /// Decides a wait that is `elapsed` old. With `may_spin` off, `Adaptive` leaves even the
-    /// windows to the reactor.
+    /// The next step of a wait that is `elapsed` old. Without `may_spin`, `Adaptive` sleeps during
+    /// the windows too, and the reactor queries.
     pub(crate) fn step(&self, mode: WaitMode, elapsed: Duration, may_spin: bool) -> Step {
         let longest =
             if elapsed < Duration::from_millis(500) { LONGEST_NAP } else { LONGEST_NAP * 2 };
@@ -105,7 +105,7 @@ impl Forecast {
         Step::Sleep { nap: nap.min(alarm - elapsed), alarm: may_spin.then_some(alarm) }
     }
 
-    /// Whether a wait that is `elapsed` old may still be one of the brief ones.
+    /// Whether a wait that is `elapsed` old is within a window that starts before `BRIEF`.
     pub(crate) fn is_brief(&self, elapsed: Duration) -> bool {
         self.windows.first().is_some_and(|window| window.start < BRIEF && elapsed < window.end)
     }
@@ -119,8 +119,8 @@ impl Forecast {
         self.unlearned = Some(took);
     }
 
-    /// Brings the windows up to date. This is left to the start of the next wait, when the device
-    /// is busy and the time is free.
+    /// Recomputes the windows. Called at the start of the next wait, when the device is busy and
+    /// the computation delays nothing.
     pub(crate) fn learn(&mut self) {
         let Some(took) = self.unlearned.take() else { return };
 
@@ -147,11 +147,11 @@ impl Forecast {
     /// Notes that a task ran `late` after an alarm set for `alarm`.
     pub(crate) fn woke(&mut self, alarm: Duration, late: Duration) {
         let cost = &mut self.wake_cost[sleep_class(alarm)];
-        // One long preemption says little about the next wake-up.
+        // Clamp the sample, since one long preemption does not predict the next wake-up.
         *cost = (*cost * 7 + late.min(*cost * 3 + micros(10))) / 8;
     }
 
-    /// How far ahead of `end` to wake. The cap bounds the share of a wait that is spun.
+    /// How long before `end` to wake the task. The cap limits the share of a wait spent spinning.
     fn lead(&self, end: Duration) -> Duration {
         (self.wake_cost[sleep_class(end)] * 5 / 4 + micros(5)).min(micros(70) + end / 16)
     }

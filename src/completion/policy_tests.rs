@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::policy::{Forecast, LONGEST_NAP, Step, WaitMode, micros};
 
-/// What one look costs the reactor, going to sleep included.
+/// What one query costs the reactor, including going back to sleep.
 const LOOK: Duration = micros(7);
 
 /// How long a task takes to run after a wake-up, when it has slept for `slept`.
@@ -47,7 +47,7 @@ fn simulate(
     (now - work + if asleep { wake_cost(now) } else { Duration::ZERO }, busy)
 }
 
-/// Waits for each length of work in turn, and judges the second half.
+/// Waits for each length of work in turn, and measures only the second half of the waits.
 fn run(mode: WaitMode, lengths: impl IntoIterator<Item = u64>, may_spin: bool) -> Outcome {
     let (mut forecast, mut late) = (Forecast::default(), Vec::new());
     let (mut busy, mut total) = (Duration::ZERO, Duration::ZERO);

@@ -1,4 +1,4 @@
-//! The one thread that looks at polled devices on behalf of sleeping tasks.
+//! The thread that queries polled devices on behalf of sleeping tasks.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use super::sync::{Condvar, Mutex, drop_aside, now, start_reactor};
 use crate::error::Result;
 
-/// With more streams than this awaited at once, spinning for one only delays the others.
+/// With more streams than this awaited at once, the reactor is crowded: adaptive waits do not spin,
+/// since spinning for one stream would delay the others.
 const CROWD: usize = 4;
-/// An older wait ends too rarely to be part of a crowd.
+/// Waits older than this end too rarely to count towards `CROWD`.
 const YOUNG: Duration = Duration::from_millis(50);
 
 /// A timeline, as the reactor sees it.
@@ -20,10 +21,9 @@ pub(crate) trait Watch: Send + Sync + 'static {
     fn look(self: &Arc<Self>, rung: bool) -> Option<Look>;
 }
 
-/// What the reactor learns from a look.
 pub(crate) struct Look {
     pub(crate) due: Instant,
-    /// When the earliest task that needs looks began to wait.
+    /// When the earliest task began to wait, unless the timeline is pushed.
     pub(crate) since: Option<Instant>,
 }
 
@@ -36,9 +36,9 @@ pub(crate) struct Reactor<T> {
 
 struct Inbox<T> {
     arrivals: Vec<Arc<T>>,
-    /// When the next sweep starts. `None` lets the thread sleep for good.
+    /// When the reactor next checks its timelines. With `None`, it sleeps until notified.
     due: Option<Instant>,
-    /// A device has called back, so look at everything, due or not.
+    /// A doorbell has rung, so query every timeline, due or not.
     rung: bool,
     started: bool,
 }
@@ -62,7 +62,7 @@ impl<T: Watch> Reactor<T> {
         self.crowded.load(Relaxed)
     }
 
-    /// The end of a nap. In a crowd it falls on a grid, so that one sweep serves many streams.
+    /// When a sleep of `nap` ends. Rounded when crowded, so that one wake-up serves many streams.
     pub(crate) fn align(&self, now: Instant, nap: Duration) -> Instant {
         if !self.is_crowded() {
             return now + nap;
@@ -73,7 +73,7 @@ impl<T: Watch> Reactor<T> {
         self.epoch + Duration::from_micros(end as u64)
     }
 
-    /// Asks for a sweep no later than `due`, from now on with `arrival` in it.
+    /// Adds `arrival` to the watched timelines, and schedules a check no later than `due`.
     pub(crate) fn call(&'static self, arrival: Option<Arc<T>>, due: Instant) -> Result<()> {
         let mut inbox = self.inbox.lock();
         inbox.arrivals.extend(arrival);
@@ -86,7 +86,7 @@ impl<T: Watch> Reactor<T> {
         Ok(())
     }
 
-    /// Asks for a sweep now. Runs no code but its own, so a driver's callback may call it.
+    /// Schedules an immediate check. Runs no foreign code, so a CUDA callback may call this.
     pub(crate) fn ring(&self) {
         let mut inbox = self.inbox.lock();
         inbox.rung = true;
@@ -100,7 +100,7 @@ impl<T: Watch> Reactor<T> {
         }
     }
 
-    /// Sleeps until a sweep is due, then makes it.
+    /// Sleeps until a check is due, then checks every watched timeline.
     pub(crate) fn turn(&self, watched: &mut Vec<Arc<T>>) {
         let mut inbox = self.inbox.lock();
         loop {

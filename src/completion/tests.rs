@@ -1,4 +1,4 @@
-//! Corners of the timeline that a device reaches only by a race.
+//! Timeline edge cases that a real device reaches only through a race.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

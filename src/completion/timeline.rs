@@ -1,7 +1,7 @@
-//! A stream's progress as one rising number, and those who wait for it.
+//! A stream's progress as one increasing number, and the tasks and actions that wait for it.
 //!
-//! Work finishes in order, so only the earliest waiter of a timeline is ever looked after: the
-//! cost of watching grows with busy streams, never with waiters.
+//! Work finishes in order, so only a timeline's earliest waiter decides when the device is queried.
+//! The cost of polling grows with the number of busy streams, not with the number of waiters.
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
@@ -20,7 +20,7 @@ use crate::error::{Error, Result, catch_panic};
 
 /// The most waiters taken under the lock at once, and woken by the reactor before it moves on.
 const BATCH: usize = 256;
-/// How long the reactor keeps a pushed timeline, which it holds only to wake an overdue task.
+/// How often the reactor checks a pushed timeline, which it keeps only to wake an overdue task.
 const OVERDUE_CHECK: Duration = Duration::from_millis(100);
 
 pub(crate) fn reactor() -> &'static Reactor<Timeline> {
@@ -30,23 +30,23 @@ pub(crate) fn reactor() -> &'static Reactor<Timeline> {
     &REACTOR
 }
 
-/// Where a timeline's work runs.
+/// The stream or event whose progress a timeline tracks.
 pub(crate) trait Source: Any + Send + Sync {
-    /// Whether all the work up to `place` is over. Never blocks.
+    /// Whether all places up to `place` have passed. Never blocks.
     fn has_passed(&self, place: u64) -> Result<bool>;
 
     fn subject(&self) -> Option<Subject> {
         None
     }
 
-    /// Told of each wait that found its work pending, when it ends.
+    /// Called at the end of each wait that found its work pending.
     fn waited(&self, _since: Instant) {}
 
-    /// Told that a back end is about to lose this timeline.
+    /// Called when a back end reports a lost device, before the timeline fails.
     fn losing(&self, _error: &Error) {}
 }
 
-/// What a timeline is of, for logs.
+/// The names that identify a timeline in logs.
 pub(crate) struct Subject {
     pub(crate) device: String,
     pub(crate) stream: String,
@@ -57,22 +57,22 @@ pub(crate) struct Subject {
 /// How a timeline learns of progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reporting {
-    /// Someone calls [`Timeline::advance`].
+    /// The back end calls [`Timeline::advance`].
     Pushed,
-    /// Waiters and the reactor ask the [`Source`].
+    /// Waiters and the reactor query the [`Source`].
     Polled,
-    /// Only the waiter can ask, so the reactor wakes it whenever a look is due.
+    /// Only the waiting task can query, so the reactor wakes that task whenever a query is due.
     ByWaiter,
 }
 
-/// A place, and a ticket that tells its waiters apart.
+/// A place, and a serial number that distinguishes the waiters for that place.
 pub(crate) type Key = (u64, u64);
 
 pub(crate) struct Task {
     pub(crate) waker: Waker,
     pub(crate) since: Instant,
     pub(crate) mode: WaitMode,
-    /// The task is looking for itself, and the reactor is only its backstop.
+    /// The task is querying the device itself, so the reactor queries only as a fallback.
     pub(crate) spinning: bool,
     /// When to wake the task, once, so that it can warn of a slow wait.
     pub(crate) overdue: Option<Instant>,
@@ -92,7 +92,7 @@ struct Action {
 pub(crate) struct Timeline {
     /// The device is finished with the memory of all places up to this one, failed or not.
     passed: AtomicU64,
-    /// No later place has failed. Stored before `passed` moves over a place that has.
+    /// No place after this one has failed. Stored before `passed` advances over a failed place.
     last_failed: AtomicU64,
     /// The last place before the latest [`clear`](Self::clear).
     cleared: AtomicU64,
@@ -100,7 +100,7 @@ pub(crate) struct Timeline {
     source: OnceLock<Box<dyn Source>>,
     /// Locked after `state`, never before it.
     pub(crate) forecast: Arc<Mutex<Forecast>>,
-    /// Never held while waking, dropping a waker, running an action or asking the source.
+    /// Never held while waking, dropping a waker, running an action or querying the source.
     state: Mutex<State>,
 }
 
@@ -112,7 +112,7 @@ struct State {
     /// Run once their place has passed.
     actions: BTreeMap<Key, Action>,
     tickets: u64,
-    /// When the reactor looks next. It is `Some` exactly while the reactor holds this timeline.
+    /// When the reactor next checks this timeline. `Some` exactly while the reactor has a handle.
     due: Option<Instant>,
     /// When a task was last woken by progress.
     woke_at: Option<Instant>,
@@ -185,9 +185,9 @@ impl Timeline {
         (1..=self.last_failed.load(Acquire)).contains(&place)
     }
 
-    /// How `place` ended, as far as is known without asking the device.
+    /// The result of `place`, if known without querying the device.
     pub(crate) fn outcome(&self, place: u64) -> Option<Result<()>> {
-        // In this order: a place that is seen to have passed is also seen to have failed.
+        // Load `passed` first: a fault is stored before its place passes, so none is missed.
         let passed = self.passed();
         match self.fault(place) {
             Some(fault) => Some(Err(fault.into_error())),
@@ -201,18 +201,18 @@ impl Timeline {
         while self.release_batch() {}
     }
 
-    /// Fails `from` and the later places up to the next [`clear`](Self::clear). They still pass
-    /// only when the device gets there.
+    /// Fails `from` and the later places up to the next [`clear`](Self::clear). Failed places still
+    /// pass only when the device has finished with their memory.
     pub(crate) fn fail(self: &Arc<Self>, from: u64, fault: impl Into<Fault>) {
         self.change_faults(|faults, next| faults.record(from.max(next), fault.into()));
     }
 
-    /// Like [`fail`](Self::fail), and no clear ends it.
+    /// Like [`fail`](Self::fail), but the fault cannot be cleared.
     pub(crate) fn fail_for_good(self: &Arc<Self>, from: u64, error: Error) {
         self.change_faults(|faults, next| faults.record_lasting(from.max(next), error.into()));
     }
 
-    /// Keeps the faults of the places up to `last`, the latest, from those after it.
+    /// Stops faults at or before `last`, the latest place, from failing later places.
     pub(crate) fn clear(self: &Arc<Self>, last: u64) -> Result<()> {
         self.change_faults(|faults, next| {
             faults.lasting().map_or(Ok(()), Err)?;
@@ -232,7 +232,7 @@ impl Timeline {
         value
     }
 
-    /// Fails all that has not passed, on a device that will never touch memory again.
+    /// Fails all pending places. The device must never access memory again.
     pub(crate) fn lose(self: &Arc<Self>, error: Error) {
         self.fail_for_good(0, error);
         let mut state = self.state.lock();
@@ -240,8 +240,8 @@ impl Timeline {
         self.settle(state);
     }
 
-    /// Keeps a loss from passing `place`, the latest, until [`remove_dependency`](Self::remove_dependency). A buffer's later
-    /// use stands for its earlier ones, so it must not pass while those run on another device.
+    /// Keeps `place`, the latest, from passing on device loss until `remove_dependency`. A buffer's
+    /// latest use stands for its earlier uses, which may still be running on another device.
     pub(crate) fn add_dependency(&self, place: u64) -> Result<()> {
         let mut state = self.state.lock();
         if let Some(error) = state.faults.lasting().filter(|_| state.lost) {
@@ -261,7 +261,7 @@ impl Timeline {
 
     fn settle(self: &Arc<Self>, state: MutexGuard<'_, State>) {
         if state.lost {
-            // The places before a dependency must pass, since its other may be waiting for them.
+            // Earlier places must pass, since the awaited work may itself be waiting for them.
             let end = state.dependencies.front().map_or(u64::MAX, |first| first - 1);
             drop(state);
             self.advance(end);
@@ -272,7 +272,7 @@ impl Timeline {
         self.passed.fetch_max(place, Release);
     }
 
-    /// Asks a polled device how far it has got, between the places `first` and `last`.
+    /// Queries a polled device for its progress between the places `first` and `last`.
     pub(crate) fn refresh(self: &Arc<Self>, first: u64, last: u64) -> Result<()> {
         if self.search(first, last)? {
             while self.release_batch() {}
@@ -291,7 +291,7 @@ impl Timeline {
         }
         let (mut passed, mut pending, mut next) = (first, last + 1, last);
         while next > passed {
-            // What is known by now must reach its waiters; the error will come again.
+            // On an error, keep the progress found so far. A later query will report the error.
             if source.has_passed(next).unwrap_or(false) {
                 passed = next;
             } else {
@@ -303,7 +303,7 @@ impl Timeline {
         Ok(true)
     }
 
-    /// Runs and wakes some of those whose time has come. Returns whether there may be more.
+    /// Runs ready actions and wakes ready tasks, up to `BATCH` each. Returns `true` if at a limit.
     fn release_batch(self: &Arc<Self>) -> bool {
         let mut actions = SmallVec::<[_; 4]>::new();
         let mut wakers = SmallVec::<[_; 4]>::new();
@@ -336,8 +336,8 @@ impl Timeline {
         more
     }
 
-    /// Runs `action` once `place` has passed, on whichever thread notices. It must be brief, and
-    /// must not block, call a driver or submit work.
+    /// Runs `action` on the thread that finds that `place` has passed. The action must be brief,
+    /// and must not block, call a driver or submit work.
     pub(crate) fn after(self: &Arc<Self>, place: u64, action: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
         if place <= self.passed() {
@@ -373,7 +373,7 @@ impl Timeline {
         true
     }
 
-    /// Keeps a waiter's turn but forgets its waker. It must register again before it sleeps.
+    /// Drops a waiter's waker but keeps its entry. The waiter must register again before sleeping.
     pub(crate) fn mute(&self, key: Key) {
         let waker = self.state.lock().tasks.get_mut(&key).map(Task::take_waker);
         drop(waker);
@@ -388,7 +388,7 @@ impl Timeline {
         None
     }
 
-    /// Calls the reactor if the earliest waiter needs a look sooner than is planned.
+    /// Notifies the reactor if the earliest waiter needs a check sooner than the planned one.
     fn schedule(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         let Some(due) = self.next_look(&state) else { return };
         if state.due.is_some_and(|planned| planned <= due) {
@@ -418,7 +418,7 @@ impl Timeline {
             Step::Spin => now,
         };
         let action = state.actions.first_key_value();
-        // The looks made for a task serve all actions at its place or later.
+        // The queries for a task also cover all actions at the task's place or later.
         let action = action.filter(|(key, _)| task.is_none_or(|(first, _)| key.0 < first.0));
         let for_task = task.map(|(_, task)| due(task.mode, task.since, task.spinning));
         let for_action = action.map(|(_, action)| due(WaitMode::Poll, action.since, false));
@@ -445,7 +445,7 @@ impl Watch for Timeline {
 
         let mut state = self.state.lock();
         let now = now();
-        // A waiter that asks for itself gets the error, or the panic, of a failed query for itself.
+        // If the query failed or panicked, wake the task to repeat it and get the failure.
         let must_ask =
             matches!(answer, Err(_) | Ok(Some(Err(_)))) || self.reporting == Reporting::ByWaiter;
         let roused = state.tasks.values_mut().next().and_then(|task| {
@@ -453,7 +453,7 @@ impl Watch for Timeline {
                 && self.step(task.mode, task.since, now) == Step::Spin;
             let starts = !std::mem::replace(&mut task.spinning, spins) && spins;
             let is_overdue = task.overdue.take_if(|overdue| *overdue <= now).is_some();
-            // A clone would run someone else's code under the lock. The task registers again.
+            // Cloning the waker would run foreign code under the lock. The task registers again.
             (starts || must_ask || is_overdue).then(|| task.take_waker())
         });
         state.due = if more { Some(now) } else { self.next_look(&state) };

@@ -15,18 +15,18 @@ use crate::fork;
 
 /// The longest that one poll spins.
 const SLICE: Duration = Duration::from_micros(40);
-/// After a slice in vain, no other wait spins on that thread for this long.
+/// After a wait spins for a whole `SLICE`, no other wait spins on that thread for this long.
 const CLAIM: Duration = Duration::from_micros(100);
 
 /// Whether another core could be doing the work while this one spins.
 static HAS_CORES: LazyLock<bool> =
     LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
 
-/// Tells waits apart: a timeline's address, and when the wait began.
+/// Identifies a wait by its timeline's address and its start time.
 type Spinner = (usize, Option<Instant>);
 
 thread_local! {
-    /// The one wait that may spin on this thread, and when its claim lapses.
+    /// The one wait that may spin on this thread, and when that claim expires.
     static CLAIMED: Cell<Option<(Spinner, Instant)>> = const { Cell::new(None) };
 }
 
@@ -34,7 +34,7 @@ pub(crate) enum Status {
     Ready(Result<()>),
     /// The waker will be called.
     Asleep,
-    /// The waker will be called too, but the end is near: yield and poll again.
+    /// The waker will be called, but the work should end soon: yield and poll again.
     Spinning,
 }
 
@@ -45,7 +45,7 @@ pub(crate) struct Wait {
     /// When the work was first found pending.
     since: Option<Instant>,
     alarm: Option<Duration>,
-    /// This was the timeline's earliest waiter, so its length is worth learning.
+    /// Whether this wait has been the timeline's earliest. Only those update the forecast.
     led: bool,
     watchdog: Option<Box<Watchdog>>,
 }
@@ -98,10 +98,10 @@ impl Wait {
             true => watchdog.check(&self.place, since, now),
             false => watchdog.overdue,
         });
-        // Even a spinner registers, so that it finishes under an executor that ignores its yield.
+        // Register even while spinning, in case the executor ignores the yield.
         let task = Task { waker: waker.clone(), since, mode: self.mode, spinning, overdue };
         let registered = self.place.timeline.register(self.place.number, &mut self.key, task);
-        // A callback that came just before the registration found nobody to look for.
+        // A callback that ran just before the registration found no waiter, so query again.
         if (!registered || self.mode == WaitMode::Callback)
             && let Some(outcome) = self.place.try_query()
         {
@@ -115,7 +115,7 @@ impl Wait {
         let mut forecast = timeline.forecast.lock();
         forecast.learn();
         if timeline.reporting() == Reporting::Pushed && self.mode == WaitMode::Adaptive {
-            // Such a device wakes its waiters itself, and may need the core.
+            // A pushed device wakes its waiters itself, and may need this core for its work.
             return *HAS_CORES && forecast.is_brief(elapsed);
         }
         match forecast.step(self.mode, elapsed, !reactor().is_crowded()) {
@@ -131,7 +131,7 @@ impl Wait {
         if CLAIMED.get().is_some_and(|(who, until)| who != self.spinner() && start < until) {
             return None;
         }
-        // Otherwise the query that ends the wait would wake this task, which costs microseconds.
+        // Drop the waker, or the last query would wake this running task, costing microseconds.
         self.key.inspect(|&key| self.place.timeline.mute(key));
         loop {
             if let Some(outcome) = self.place.try_query() {

@@ -1,4 +1,4 @@
-//! What a wait tells `tracing`.
+//! The `tracing` spans and events of a wait, including the slow-wait warning.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,21 +12,21 @@ use crate::error::{Error, catch_panic};
 
 static AGE_MICROS: AtomicU64 = AtomicU64::new(10_000_000);
 
-/// Sets the age at which a wait logs a warning that names the stream and the work that it is at.
-/// It starts as ten seconds, and `None` turns the warning off.
+/// Sets how long a wait may last before it logs a warning that names the stream and its earliest
+/// pending work. The default is ten seconds, and `None` turns the warning off.
 ///
-/// A wait warns once, and of several on one stream only the earliest does.
+/// Each wait warns at most once. Of several waits on one stream, only the earliest warns.
 pub fn set_slow_wait_age(age: Option<Duration>) {
     AGE_MICROS
         .store(age.and_then(|age| age.as_micros().try_into().ok()).unwrap_or(u64::MAX), Relaxed);
 }
 
-/// A pending wait that a subscriber is interested in.
+/// The tracing state of a pending wait. Exists only if warnings are enabled.
 pub(super) struct Watchdog {
     /// A child of the span in which the wait was first polled.
     span: Span,
     caller: Span,
-    /// `None` once it has warned.
+    /// When to warn. `None` after the warning, or if the warning is off.
     pub(super) overdue: Option<Instant>,
 }
 
@@ -51,7 +51,7 @@ impl Watchdog {
         if self.span.is_disabled() { &self.caller } else { &self.span }
     }
 
-    /// Warns if it is time to. Otherwise returns when it will be.
+    /// Logs the warning if it is due. Returns the deadline if the warning is still to come.
     pub(super) fn check(&mut self, place: &Place, since: Instant, now: Instant) -> Option<Instant> {
         if self.overdue.take_if(|overdue| *overdue <= now).is_some() {
             let (Subject { device, stream, work }, age) = (place.timeline.subject(), now - since);
@@ -68,6 +68,6 @@ impl Watchdog {
 
 /// Logs the fault with which a back end fails a stream.
 pub(super) fn fault(Subject { device, stream, work }: &Subject, error: &Error) {
-    // A subscriber's panic must not keep the fault from its waiters.
+    // A subscriber's panic must not keep the fault from reaching the waiters.
     let _ = catch_panic(|| tracing::error!(device, stream, work, %error, "fault"));
 }

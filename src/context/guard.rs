@@ -37,7 +37,7 @@ impl Drop for Entry {
     #[inline]
     fn drop(&mut self) {
         loop {
-            // The choice is dropped outside the lock, since a stream's drop asks its device.
+            // The choice is dropped outside the lock, since dropping a stream queries its device.
             let (_choice, more) = self.context.stack.lock().pop(self.number);
             if !more {
                 return;
@@ -56,7 +56,7 @@ impl fmt::Debug for Entry {
 ///
 /// Like all guards it is `Send`, may be held across `.await`, is never seen by another tokio task,
 /// and may be dropped in any order. Branches of one task that have no [scope](Stream::scope) of
-/// their own do share it.
+/// their own do share the guard's choice.
 #[derive(Debug)]
 #[must_use = "the stream is current only while the guard lives"]
 pub struct StreamGuard(Entry);

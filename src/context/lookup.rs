@@ -1,4 +1,4 @@
-//! Whose context applies here: the innermost scope's, else the tokio task's, else the thread's.
+//! Finds the current context: the innermost scope's, else the tokio task's, else the thread's.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -18,7 +18,7 @@ use super::stack::Stack;
 #[derive(Default)]
 pub(super) struct Context {
     pub(super) stack: Mutex<Stack>,
-    /// The task without a scope that this belongs to. Only its guards keep it meaningful.
+    /// The owning task, if that task has no scope. Such a context applies only while it has guards.
     pub(super) task: Option<Id>,
 }
 
@@ -33,7 +33,7 @@ impl Drop for Context {
         if let Some(task) = self.task {
             let shard = Shard::of(task);
             let mut contexts = shard.contexts.lock();
-            // The task may have made a new one since this one's count reached zero.
+            // The task may have created a new context since this one's count reached zero.
             if contexts.get(&task).is_some_and(|context| context.strong_count() == 0) {
                 contexts.remove(&task);
                 shard.len.store(contexts.len(), Relaxed);
@@ -42,12 +42,12 @@ impl Drop for Context {
     }
 }
 
-/// Some of the contexts of tasks without a scope.
+/// One shard of the map from tasks without a scope to their contexts.
 #[derive(Default)]
 #[repr(align(128))]
 struct Shard {
     contexts: Mutex<HashMap<Id, Weak<Context>, FxBuildHasher>>,
-    /// Lets a task that has no context find that out without the lock.
+    /// The length of `contexts`, so that a lookup in an empty shard takes no lock.
     len: AtomicUsize,
 }
 
@@ -82,10 +82,10 @@ type Installed = Option<(Option<Id>, Arc<Context>)>;
 
 struct Local {
     scope: Installed,
-    /// The context of the task that last asked on this thread.
+    /// A cache of the task context that was last looked up on this thread.
     task: Option<Arc<Context>>,
     thread: Option<Arc<Context>>,
-    /// Stands in for `thread` once nothing would drop that. Only its guards keep it.
+    /// Replaces `thread` after `Exit` has run. Weak, so that the last guard frees the context.
     exiting: Weak<Context>,
 }
 
@@ -99,7 +99,7 @@ impl Drop for Exit {
 }
 
 thread_local! {
-    /// It has no destructor, so that scopes and guards work in those of other thread-locals.
+    /// Has no destructor, so that scopes and guards work in other thread-locals' destructors.
     static LOCAL: RefCell<ManuallyDrop<Local>> = const {
         let local = Local { scope: None, task: None, thread: None, exiting: Weak::new() };
         RefCell::new(ManuallyDrop::new(local))
@@ -107,8 +107,8 @@ thread_local! {
     static EXIT: Exit = const { Exit };
 }
 
-/// Calls `f` with the context that applies here. There is none if it would be empty and `create`
-/// is off.
+/// Calls `f` with the current context. Without `create`, returns `None` if no context exists yet
+/// for this task or exiting thread.
 #[inline]
 pub(super) fn with<R>(create: bool, f: impl FnOnce(&Arc<Context>) -> R) -> Option<R> {
     let task = tokio::task::try_id();

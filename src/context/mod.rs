@@ -43,8 +43,8 @@ pub fn current_stream() -> Result<Stream> {
     lookup::with(false, |context| context.stack.lock().top()).flatten().map_or_else(search, Ok)
 }
 
-/// Makes `device` current until the innermost guard or scope ends, and returns the device that
-/// was. On a plain thread with neither, the setting stays.
+/// Makes `device` current until the innermost guard or scope ends, and returns the previous
+/// device. On a plain thread with no guard or scope, the setting is permanent.
 ///
 /// # Errors
 ///

@@ -8,7 +8,7 @@ use crate::stream::Stream;
 #[derive(Clone)]
 pub(super) enum Choice {
     Device(Device),
-    /// A stream on its own device, which does not become the current one.
+    /// A stream, made current on its own device. The current device does not change.
     Stream(Stream),
     /// A stream and its device.
     Both(Stream),
@@ -36,7 +36,7 @@ impl Choice {
 /// The owner of the choices that no guard undoes.
 const BASE: u64 = 0;
 
-/// Choices with their owners; a later one wins. A guard removes its own rather than restoring a
+/// Choices with their owners; a later choice wins. A guard removes its own choices and restores no
 /// saved value, so guards can be dropped in any order. One owner's choices are adjacent.
 #[derive(Default)]
 pub(super) struct Stack {
@@ -48,11 +48,11 @@ pub(super) struct Stack {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Choices<'a>(&'a [(u64, Choice)]);
 
-/// What a lookup found. The default device is left open, since opening it must happen outside the
-/// stack's lock, and only if it is needed.
+/// What a lookup found. The default device is resolved later, since opening it must happen outside
+/// the stack's lock, and only if needed.
 pub(super) enum Found {
     Stream(Stream),
-    /// No device is chosen. These are the streams that are, the latest first.
+    /// No device is chosen. These are the chosen streams, latest first.
     OnDefault(Vec<Stream>),
 }
 
@@ -91,10 +91,10 @@ impl<'a> Choices<'a> {
 
     /// Like [`current`](Self::current), for choices that end with a guard's choice of a device.
     pub(super) fn chosen(self) -> Stream {
-        self.stream_on(self.latest_first().find_map(Choice::device).expect("a guard chose one"))
+        self.stream_on(self.latest_first().find_map(Choice::device).expect("a device is set"))
     }
 
-    /// A stack that gives the same answers, and owes nothing to any guard.
+    /// A stack with the same current device and streams, but no guards.
     pub(super) fn snapshot(self) -> Stack {
         let mut stack = Stack::default();
         self.0.iter().for_each(|(_, choice)| stack.set(choice.clone()));
@@ -107,7 +107,7 @@ impl Stack {
         Choices(&self.entries)
     }
 
-    /// The current stream, in the usual case that the latest choice settles it.
+    /// The current stream, in the usual case that the latest choice is a stream and its device.
     #[inline]
     pub(super) fn top(&self) -> Option<Stream> {
         if let (_, Choice::Both(stream)) = self.entries.last()? {
@@ -172,7 +172,7 @@ impl Stack {
     /// Adds a choice that the innermost guard undoes, if there is one.
     pub(super) fn set(&mut self, choice: Choice) {
         let owner = self.entries.last().map_or(BASE, |(owner, _)| *owner);
-        // What the new choice hides for good is removed, so that setters in a loop use no memory.
+        // Remove what the new choice permanently hides, so that repeated calls use no more memory.
         self.entries.retain_mut(|(other, old)| {
             if *other != owner {
                 return true;

@@ -1,4 +1,4 @@
-//! Other libraries' calls on our buffers.
+//! Other libraries' calls on this crate's buffers.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -17,11 +17,11 @@ use crate::memory::{Readable, Writable};
 use crate::stream::Stream;
 use crate::submit::Submission;
 
-/// Queues a call of cuBLAS, cuDNN, NCCL or the like, ordered against the other uses of our
-/// buffers as a launch is.
+/// Queues a call of cuBLAS, cuDNN, NCCL or the like. Like a kernel launch, the call is ordered
+/// against other uses of its buffers.
 ///
-/// Name the buffers with [`reads`](Self::reads) and [`writes`](Self::writes). What they return
-/// goes wherever cudarc takes a `CudaSlice`.
+/// Declare the buffers with [`reads`](Self::reads) and [`writes`](Self::writes). Their results
+/// can be passed to cudarc in place of a `CudaSlice`.
 ///
 /// ```no_run
 /// # use gpu_futures::{Buffer, Result, Stream, cuda::ForeignCall};
@@ -44,7 +44,7 @@ pub struct ForeignCall<'a> {
 }
 
 impl<'a> ForeignCall<'a> {
-    /// Starts on a call that will be queued on `stream`.
+    /// Starts building a call that will be queued on `stream`.
     ///
     /// # Errors
     ///
@@ -94,19 +94,19 @@ impl<'a> ForeignCall<'a> {
         Ok(ForeignSlice { region, stream: self.cudarc, element: PhantomData })
     }
 
-    /// Calls `call` with the device's context current, behind the waits that the buffers need,
-    /// and returns the end of whatever it queued.
+    /// Queues the waits that the buffers need, then calls `call` with the device's context current.
+    /// Returns the completion of the work that `call` queued.
     ///
     /// The stream is locked meanwhile, so `call` must not queue work through this crate.
     ///
     /// # Safety
     ///
-    /// `call` queues work on the given stream only. Of our memory, that work touches only what was
-    /// declared, and as it was declared.
+    /// `call` queues work on the given stream only. That work accesses only the declared buffers of
+    /// this crate, and only as declared.
     ///
     /// # Errors
     ///
-    /// [`Error::Foreign`] with the error or the panic of `call`. What it did queue is still tracked.
+    /// [`Error::Foreign`] with the error or panic of `call`. Work that it queued is still tracked.
     pub unsafe fn queue<E: std::fmt::Debug>(
         self,
         call: impl FnOnce(&Arc<CudaStream>) -> Result<(), E>,

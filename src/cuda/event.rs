@@ -28,7 +28,7 @@ pub trait CompletedExt: sealed::Sealed {
         Self: 'a;
 
     /// For a stream, the end of the work queued before this call. For an event, its latest record
-    /// at the time of each look, as the driver keeps no earlier one.
+    /// at the time of each query, as the driver keeps no earlier record.
     ///
     /// # Cancel safety
     ///
@@ -57,7 +57,7 @@ impl CompletedExt for CudaStream {
 
     fn completed(&self) -> Completion {
         let mark = || {
-            // SAFETY: the watch keeps the context until after the event.
+            // SAFETY: `owner`, below, keeps the context alive and drops it after the event.
             let context = unsafe { context_of(self.context()) }?;
             let _entered = context.enter()?;
             // SAFETY: the stream is borrowed.
@@ -85,8 +85,8 @@ impl CompletedExt for CudaEvent {
 
 /// Waits for an event that it does not own. See [`CompletedExt::completed`].
 ///
-/// A future can be leaked, so a borrowed event cannot be lent to the reactor: the task is woken
-/// for each look. [`event_completed`] is cheaper.
+/// A future can be leaked, so the reactor cannot safely query a borrowed event. The task is woken
+/// for each query instead. [`event_completed`] is cheaper.
 #[must_use = "futures do nothing unless awaited"]
 pub struct BorrowedEvent<'a> {
     context: Result<Context>,
@@ -128,10 +128,10 @@ impl fmt::Debug for BorrowedEvent<'_> {
     }
 }
 
-/// Waits for a `CudaEvent`, or an `Arc` of one, and keeps it for as long as it needs to.
+/// Waits for a `CudaEvent`, or an `Arc` of one, and keeps the event alive for the wait.
 pub fn event_completed(event: impl Into<Arc<CudaEvent>>) -> Completion {
     let event = event.into();
-    // SAFETY: the event keeps its context, and the watch keeps the event.
+    // SAFETY: the event keeps its context alive, and `watch` keeps the event alive.
     match unsafe { context_of(event.context()) } {
         // SAFETY: as above.
         Ok(context) => unsafe { watch(context, event.cu_event(), 0, LastAside(Some(event))) },
@@ -148,7 +148,7 @@ pub unsafe fn raw_event_completed(device: &Device, event: CUevent) -> BorrowedEv
     BorrowedEvent::new(gpu(device).map(|gpu| gpu.context), event)
 }
 
-/// If this is the last handle, its destructor, which may tear down a context, runs on a helper.
+/// An `Arc` whose value is dropped on a helper thread, since that may tear down a context.
 struct LastAside<T: Send + Sync + 'static>(Option<Arc<T>>);
 
 impl<T: Send + Sync> Drop for LastAside<T> {
@@ -170,7 +170,7 @@ impl<O: Send + Sync + 'static> Source for Watched<O> {
     }
 }
 
-/// A timeline of one place. Waits with the same `habit` share what they learn about their length.
+/// Waits for `event` through a timeline of one place. Waits with equal `habit` share a forecast.
 ///
 /// # Safety
 ///

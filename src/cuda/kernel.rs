@@ -14,8 +14,8 @@ impl KernelBuilder {
         self.cubin(clean(ptx.as_ref()))
     }
 
-    /// A cubin or fat binary with code for the device's architecture. One that is cut short
-    /// is refused; beyond that the driver trusts it, as the system trusts a shared library.
+    /// A cubin or fat binary with code for the device's architecture. A truncated image is
+    /// refused. Nothing else is checked: like a shared library, the image must be trusted.
     pub fn cubin(self, cubin: impl AsRef<[u8]>) -> Self {
         self.with_image(LANGUAGE, cubin.as_ref().into())
     }

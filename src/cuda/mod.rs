@@ -17,13 +17,13 @@
 //! | await a cudarc stream or event | [`CompletedExt`] |
 //! | await an owned event, or a raw one | [`event_completed`], [`raw_event_completed`] |
 //! | use a cudarc stream, or a raw one, as a [`Stream`](crate::Stream) | [`adopt_stream`], [`adopt_raw_stream`] |
-//! | hand one of our streams to other code | [`cudarc_stream`], [`raw_stream`] |
+//! | share a [`Stream`](crate::Stream) with other code | [`cudarc_stream`], [`raw_stream`] |
 //! | move memory either way without a copy | [`from_slice`], [`into_slice`] |
-//! | queue cuBLAS, cuDNN or NCCL on our buffers | [`ForeignCall`] |
+//! | queue cuBLAS, cuDNN or NCCL on this crate's buffers | [`ForeignCall`] |
 //! | wait for work in another process | [`SharedEvent`] |
 //!
-//! None of it relies on cudarc's event tracking, takes an error that cudarc has stored for another
-//! caller, or disturbs another thread's graph capture.
+//! Nothing here relies on cudarc's event tracking, takes an error that cudarc has stored for
+//! another caller, or disturbs another thread's graph capture.
 
 mod call;
 mod event;

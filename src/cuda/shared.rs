@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::Submission;
 
-/// An event that one process records and another awaits. It keeps no time.
+/// An event that one process records and another awaits. It does not support timing.
 ///
 /// As with any of the driver's events, a waiter follows the latest record, and an event that was
 /// never recorded is complete. So tell the other process after recording, not before.
@@ -61,7 +61,7 @@ impl SharedEvent {
         let (mut raw, handle) = (null_mut(), CUipcEventHandle { reserved: bytemuck::cast(bytes) });
         // SAFETY: the caller's promise, and the pointer is to a local.
         unsafe { cu!(cuIpcOpenEventHandle(&mut raw, handle)) }?;
-        // SAFETY: it was just opened, and is closed by destroying it.
+        // SAFETY: the event was just opened, and destroying it closes the handle.
         let event = Arc::new(unsafe { OwnedEvent::from_raw(context, raw) });
         Ok(Self { device: device.clone(), event })
     }
@@ -91,7 +91,7 @@ impl SharedEvent {
     pub fn completed(&self) -> Completion {
         let raw = self.event.raw();
         match gpu(&self.device) {
-            // SAFETY: the clone keeps the event, and a device's context lives for good.
+            // SAFETY: the clone keeps the event alive, and a device's context is never destroyed.
             Ok(gpu) => unsafe { watch(gpu.context, raw, raw.addr(), Arc::clone(&self.event)) },
             Err(error) => Completion::ready(Err(error)),
         }

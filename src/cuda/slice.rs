@@ -1,4 +1,4 @@
-//! Moving device memory between cudarc's type and ours, without a copy.
+//! Moving device memory between `CudaSlice` and `Buffer`, without a copy.
 
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ use crate::error::{Error, Result};
 use crate::memory::{Buffer, Writable};
 use crate::submit::Submission;
 
-/// Runs calls of cudarc's that would otherwise take, and act on, an error that it has stored for
-/// somebody else.
+/// Runs `calls` with cudarc's deferred error set aside, so that they do not consume an error that
+/// belongs to another caller.
 fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce() -> R) -> R {
     let deferred = context.check_err();
     let result = calls();
@@ -27,8 +27,8 @@ fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce() -> R) -> R
 ///
 /// # Errors
 ///
-/// If its stream cannot be [adopted](adopt_stream) or is being captured, if the driver refuses a
-/// wait, or if it passes the device's memory limit. The slice is handed back with the error.
+/// If the slice's stream cannot be [adopted](adopt_stream) or is being captured, if a wait fails,
+/// or if the device's memory limit would be exceeded. The slice is returned with the error.
 #[allow(clippy::result_large_err, reason = "the error hands the slice back")]
 pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, CudaSlice<T>)> {
     let (owner, len, size) = (Arc::clone(slice.stream()), slice.len(), slice.num_bytes());
@@ -44,24 +44,24 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
         let mut submission = Submission::begin(stream.state())?;
         // `leak` waits for cudarc's tracked uses too, but when that fails the slice is gone.
         let wait_for_uses = || {
-            // The guard would record a write, in place of one that may not have been waited for.
+            // Dropping the guard would record a write, replacing one whose wait may have failed.
             std::mem::forget(slice.as_mut().expect("not taken yet").device_ptr_mut(&owner));
             Ok(owner.context().check_err()?)
         };
         submission.queue(|_| past_deferred_error(owner.context(), wait_for_uses))?;
-        // A per-thread stream's stand-in must follow those waits too.
+        // The pooled stream that replaces the per-thread stream must follow those waits too.
         submission.queue(|queue| queue.begin())?;
         let allocation = Allocation::adopt(stream.device(), size, || {
-            let slice = slice.take().expect("this runs once");
+            let slice = slice.take().expect("the slice is taken only once");
             let address = past_deferred_error(owner.context(), || slice.leak());
-            // SAFETY: the slice has given it up.
+            // SAFETY: the slice was leaked, so nothing else frees the address.
             let memory = unsafe { gpu.own(address) };
             let uses = smallvec::smallvec![submission.split(false)];
             Block { memory, size, home: u64::MAX, uses }
         })?;
         Ok(Buffer::from_allocation(allocation, len))
     };
-    take_over().map_err(|error| (error, slice.expect("only success takes it")))
+    take_over().map_err(|error| (error, slice.expect("an error leaves the slice")))
 }
 
 /// Gives a buffer to cudarc, as a slice of `stream`. Later work on that stream waits for the
@@ -77,7 +77,7 @@ pub fn into_slice<T: Element>(
 ) -> Result<CudaSlice<T>, (Error, Buffer<T>)> {
     let held = || Error::invalid("buffer", "a graph refers to it; drop the graph first");
     let prepare = |used: Use<'_>| {
-        // First, or a graph could be launched and dropped after the ordering below.
+        // Checked first, or a graph could be launched and dropped after the ordering below.
         if Arc::strong_count(used.allocation) > 1 {
             return Err(held());
         }
@@ -99,7 +99,7 @@ pub fn into_slice<T: Element>(
     let address = memory.address();
     gpu.disown(memory);
     Ok(past_deferred_error(stream.context(), || {
-        // SAFETY: the memory is a whole allocation of this context, which we have given up.
+        // SAFETY: the memory is a whole allocation of this context, and has just been disowned.
         let mut slice = unsafe { stream.upgrade_device_ptr(address, len) };
         // Counts as a write, so that cudarc's other streams wait too.
         drop(slice.device_ptr_mut(stream));

@@ -1,4 +1,4 @@
-//! Streams, in both directions.
+//! Converting between cudarc's streams and this crate's.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ use crate::device::stream_state::{Settings, StreamState};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
-/// The explicit name of the null stream.
+/// `CU_STREAM_LEGACY`, the explicit handle of the null stream.
 const LEGACY: usize = 1;
 
 fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
@@ -37,12 +37,12 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
     Ok(device)
 }
 
-/// A [`Stream`] that queues its work on cudarc's `stream`, and keeps it alive without taking it
-/// over. Adopting the same stream again gives an equal handle.
+/// A [`Stream`] that queues its work on cudarc's `stream` and keeps that stream alive. Other code
+/// may still use `stream`. Adopting the same stream again gives an equal handle.
 ///
 /// The default, per-thread and created streams all work. With the per-thread stream, each call is
 /// ordered with the stream of the thread that makes it. A context other than the primary one
-/// becomes a device of its own, and stays alive for good.
+/// becomes a device of its own, and stays alive for the rest of the process.
 ///
 /// The first adoption opens the device, which blocks. See [`Device::open`].
 pub fn adopt_stream(stream: &Arc<CudaStream>) -> Result<Stream> {
@@ -98,7 +98,7 @@ pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
         .share()
 }
 
-/// One of our streams as cudarc's type, as `CudaBlas::new` wants it. From now on
+/// `stream` as cudarc's type, for functions such as `CudaBlas::new`. From now on
 /// [`Stream::completed`] covers work that other code queues on it.
 ///
 /// # Safety
@@ -113,7 +113,7 @@ pub unsafe fn cudarc_stream(stream: &Stream) -> Result<Arc<CudaStream>> {
     share(stream).cloned()
 }
 
-/// The driver's handle of one of our streams, valid while `stream` lives. From now on
+/// The driver's handle for `stream`, valid while `stream` lives. From now on
 /// [`Stream::completed`] covers work that other code queues on it.
 ///
 /// # Errors

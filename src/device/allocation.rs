@@ -17,12 +17,12 @@ pub(crate) struct Allocation {
     pub(crate) is_pinned: bool,
     address: u64,
     pub(crate) bytes: usize,
-    /// `None` once the memory has been given up.
+    /// `None` once `into_memory` or the destructor has taken the block.
     block: Option<Block>,
     pub(crate) uses: Mutex<Uses>,
     /// Whether a graph has captured the memory, and so may use it without a borrow.
     pub(crate) is_in_graph: AtomicBool,
-    /// A submission that uses a graph's memory holds this until it has recorded its use.
+    /// Held by a submission that uses a graph's memory, until the use is recorded.
     pub(crate) submit_lock: Mutex<()>,
 }
 
@@ -65,9 +65,9 @@ impl Allocation {
         })
     }
 
-    /// Gives up the memory for good. The caller must have ordered its next use.
+    /// Removes the memory from the pool's accounting. The caller must have ordered its next use.
     pub(crate) fn into_memory(mut self) -> Memory {
-        let block = self.block.take().expect("only this and the drop take it");
+        let block = self.block.take().expect("only `into_memory` and `drop` take the block");
         self.device.pool(self.is_pinned).transfer(0, block.size);
         block.memory
     }

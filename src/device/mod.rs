@@ -39,7 +39,7 @@ pub struct Device(Handle);
 
 #[derive(Clone)]
 enum Handle {
-    /// Cloning this touches no shared counter, which all threads would fight over.
+    /// Leaked, so that cloning touches no reference count that threads would contend on.
     Lasting(&'static Inner),
     Counted(Arc<Inner>),
 }
@@ -111,7 +111,7 @@ impl Device {
         (&*self.0.state.backend as &dyn Any).downcast_ref()
     }
 
-    /// Refuses `what`, which is on `other`, unless that is this device.
+    /// Returns an error about `what`, which is on `other`, unless `other` is this device.
     pub(crate) fn check_same(&self, other: &Self, what: impl fmt::Display) -> Result<()> {
         if self == other {
             return Ok(());
@@ -140,7 +140,7 @@ impl Device {
         self.0.pinned.stats()
     }
 
-    /// Limits the device memory that the crate reserves from now on. The limit starts as the
+    /// Limits the device memory that the crate reserves from now on. The default limit is the
     /// device's capacity, which on the CPU is the machine's physical memory.
     pub fn set_memory_limit(&self, bytes: usize) {
         self.0.memory.set_limit(bytes);

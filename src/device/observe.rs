@@ -1,4 +1,4 @@
-//! What submissions tell `tracing` and the trace log. With neither listening, this costs two loads.
+//! Reports submissions to `tracing` and the trace log. With both off, this costs two atomic loads.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -10,16 +10,16 @@ use super::stream_state::StreamState;
 use super::trace_log::{self, Entry, WorkEntry};
 use crate::backend::Opaque;
 
-/// A submission that takes this long behind this many others has met a full queue.
+/// A submission that takes this long, with this many pending, has blocked on a full queue.
 const BLOCKED: (Duration, u64) = (Duration::from_millis(1), 256);
 /// How many pending submissions of a stream keep their names.
 const NAMED: usize = 1024;
 
-/// A submission that a subscriber or a recorder is interested in.
+/// The tracing state of a submission. Exists only if warnings are enabled or a recorder runs.
 pub(crate) struct Observed {
     name: SmolStr,
     began: Instant,
-    /// How many submissions were ahead of it.
+    /// How many submissions were pending, including this one.
     depth: u64,
     start: Option<Opaque>,
     end: Option<Opaque>,
@@ -39,7 +39,7 @@ impl Observed {
         })
     }
 
-    /// Whether [`start`](Self::start) queued something.
+    /// Whether [`start`](Self::start) queued a timestamp.
     pub(crate) fn is_timed(&self) -> bool {
         self.start.is_some()
     }

@@ -1,7 +1,7 @@
 //! Memory that has been dropped, kept with the work that may still use it.
 //!
-//! Dropping a buffer only files its block here, and the block's next owner is ordered behind that
-//! work. So a drop makes no driver call, holds up no stream, and is safe during a capture.
+//! Dropping a buffer only returns its block to the pool, and the block's next owner waits for that
+//! work. So a drop makes no driver call, delays no stream, and is safe during a capture.
 
 use std::cmp::Reverse;
 use std::collections::btree_map::{BTreeMap, Range};
@@ -14,13 +14,13 @@ use crate::backend::Memory;
 use crate::completion::Place;
 use crate::error::{Error, Result};
 
-/// How many of a stream's blocks may be busy on other streams before it waits for one of them
-/// rather than take more memory.
+/// Once this many of a stream's blocks are busy on other streams, the stream waits for one of them
+/// instead of allocating more memory.
 const RUN_AHEAD: usize = 3;
-/// How many blocks of a suitable size are considered, from either end: the latest may be the
-/// first_use's own, and the oldest are the likeliest to be idle.
+/// How many blocks of a suitable size are searched from each end. The newest may have been used by
+/// the requesting stream only, and the oldest are the most likely to be idle.
 const CANDIDATES: usize = 1024;
-/// Spare memory up to this size, or up to the peak in use, is not given back to make room.
+/// Spare memory up to this size, or up to the peak in use, is evicted only if memory runs out.
 const SLACK: usize = 64 << 20;
 
 /// How much memory of one kind a device has handed out, in bytes.
@@ -31,7 +31,7 @@ pub struct MemoryStats {
     pub in_use: usize,
     /// The most that has been in use at once.
     pub peak: usize,
-    /// All that is held: live buffers, rounded up, and dropped ones kept for reuse.
+    /// The sizes of live buffers, rounded up, and of dropped ones that are kept for reuse.
     pub reserved: usize,
     /// The most that may be reserved.
     pub limit: usize,
@@ -40,7 +40,7 @@ pub struct MemoryStats {
 pub(crate) struct Block {
     pub(crate) memory: Memory,
     pub(crate) size: usize,
-    /// The id of the stream that last took it.
+    /// The id of the stream that last took the block.
     pub(crate) home: u64,
     /// Work of earlier owners that may not have passed.
     pub(crate) uses: SmallVec<[Place; 2]>,
@@ -51,30 +51,30 @@ impl Block {
         self.uses.iter().all(Place::has_passed)
     }
 
-    /// Whether `stream` can use it without waiting for another stream.
+    /// Whether `stream` can use the block without waiting for another stream.
     fn suits(&self, stream: &StreamState) -> bool {
         self.uses.iter().all(|place| place.has_passed() || place.is_on(&stream.timeline))
     }
 
-    /// Frees it once its uses have passed.
+    /// Frees the block once its uses have passed.
     pub(crate) fn release(mut self) {
         let uses = std::mem::take(&mut self.uses).into_vec();
         Place::after_all(uses, || crate::offload::spawn(|| drop(self)));
     }
 }
 
-/// Who touches a block first.
+/// What accesses a newly allocated block first.
 #[derive(Clone, Copy)]
 pub(crate) enum FirstUse<'a> {
     Host,
     Stream(&'a StreamState),
 }
 
-/// Room that has been made for a new block. It is given back unless `fill` is called.
+/// Bytes counted as reserved for a new block. Dropping this undoes that, unless `fill` was called.
 pub(crate) struct Reservation<'a> {
     pool: &'a Pool,
     pub(crate) size: usize,
-    /// No longer counted. The first_use must free them, in stream order before it allocates.
+    /// Blocks no longer counted as reserved. The caller frees them in stream order, then allocates.
     pub(crate) evicted: Vec<Block>,
 }
 
@@ -95,13 +95,13 @@ impl Drop for Reservation<'_> {
 type Key = (usize, Reverse<u64>);
 
 pub(crate) struct Pool {
-    /// Never held while asking a device, whose answer may drop buffers.
+    /// Never held while querying a device, since a query may run actions that drop buffers.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The largest step between sizes.
+    /// The largest step between size classes.
     coarsest: usize,
     spare: BTreeMap<Key, Block>,
     spare_bytes: usize,
@@ -114,7 +114,7 @@ impl Pool {
         Self::new(limit, 2 << 20)
     }
 
-    /// Its blocks are rarely freed, so it has few sizes.
+    /// Pinned blocks are rarely freed, so this pool has few size classes.
     pub(crate) fn pinned() -> Self {
         Self::new(Memory::physical(), usize::MAX)
     }
@@ -132,7 +132,7 @@ impl Pool {
         self.state.lock().stats.limit = limit;
     }
 
-    /// Counts `bytes` as in use, unless that alone passes the limit.
+    /// Counts `bytes` as in use, unless the bytes in use would then exceed the limit.
     pub(crate) fn admit(&self, bytes: usize) -> Result<()> {
         let stats = &mut self.state.lock().stats;
         if stats.in_use.saturating_add(bytes) > stats.limit {
@@ -143,13 +143,13 @@ impl Pool {
         Ok(())
     }
 
-    /// Counts a block from elsewhere as reserved, or one that leaves for good as gone.
+    /// Adjusts the reserved bytes for a block that is adopted from, or given to, another library.
     pub(crate) fn transfer(&self, gained: usize, lost: usize) {
         let stats = &mut self.state.lock().stats;
         stats.reserved = stats.reserved + gained - lost;
     }
 
-    /// Takes `bytes` out of use, and keeps their block.
+    /// Subtracts `bytes` from the bytes in use, and keeps `block` for reuse.
     pub(crate) fn put(&self, bytes: usize, block: Option<Block>) {
         let mut state = self.state.lock();
         state.stats.in_use -= bytes;
@@ -161,7 +161,7 @@ impl Pool {
         }
     }
 
-    /// A spare block of at least `bytes`. One for the host is idle.
+    /// Takes a spare block of at least `bytes`. For `FirstUse::Host`, only an idle block.
     pub(crate) fn take(&self, bytes: usize, first_use: FirstUse<'_>) -> Option<Block> {
         let suits = |block: &Block| match first_use {
             FirstUse::Host => block.is_idle(),
@@ -176,7 +176,7 @@ impl Pool {
         if let Some(key) = find(&state) {
             return state.remove(key);
         }
-        // Work may have ended unobserved. Each stream is asked about its oldest use.
+        // Work may have finished since the last query, so query each stream's oldest use.
         let mut oldest = SmallVec::<[Place; 4]>::new();
         for place in state.sized(bytes).rev().take(CANDIDATES).flat_map(|(_, block)| &block.uses) {
             if !place.has_passed() && !oldest.iter().any(|other| other.is_on(&place.timeline)) {
@@ -196,8 +196,8 @@ impl Pool {
         state.remove(key)
     }
 
-    /// Makes room for a new block of at least `bytes`. Spare blocks are evicted only for a `stream`,
-    /// and with `squeeze` all of them are.
+    /// Reserves room for a new block of at least `bytes`. Evicts spare blocks only if `stream` is
+    /// given, and then all of them if `squeeze` is set.
     pub(crate) fn reserve(
         &self,
         bytes: usize,
@@ -215,7 +215,7 @@ impl Pool {
         let over = |state: &State| squeeze || state.stats.reserved + size > limit;
         let bloated = |state: &State| over(state) || state.spare_bytes > peak.max(SLACK);
         if let Some(stream) = stream.filter(|_| bloated(&state)) {
-            // The largest first, and those that need no wait before those that do.
+            // Evict blocks that need no wait before those that do, and the largest first.
             let mut keys: Vec<_> = state.spare.iter().map(|(k, b)| (b.suits(stream), *k)).collect();
             keys.sort_unstable();
             for (suits, key) in keys.into_iter().rev() {
@@ -229,7 +229,7 @@ impl Pool {
         Ok(Reservation { pool: self, size, evicted })
     }
 
-    /// Something to wait for, if busy spare blocks add up to more than `bytes`.
+    /// A pending use of the oldest busy spare block, if such blocks total more than `bytes`.
     pub(crate) fn backlog(&self, bytes: usize) -> Option<Place> {
         let state = self.state.lock();
         if state.spare_bytes <= bytes {
@@ -241,7 +241,7 @@ impl Pool {
         oldest.uses.iter().find(|place| total > bytes && !place.has_passed()).cloned()
     }
 
-    /// Gives up the spare blocks that are idle.
+    /// Removes and returns the idle spare blocks.
     pub(crate) fn drain_idle(&self) -> Vec<Block> {
         let mut state = self.state.lock();
         let idle = state.spare.iter().filter(|(_, block)| block.is_idle()).map(|(key, _)| *key);

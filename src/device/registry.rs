@@ -88,7 +88,7 @@ impl Device {
     }
 
     /// The device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU, else
-    /// `cpu:0`. Passing over a GPU logs a warning through `tracing`, with the reason.
+    /// `cpu:0`. Skipping a GPU logs a warning through `tracing`, with the reason.
     ///
     /// # Errors
     ///
@@ -146,7 +146,7 @@ impl Device {
     }
 
     /// Sets how many threads share a CPU device's built-in work: fills, copies and
-    /// [`ops`](crate::ops). It starts as one for each core. Results do not depend on it.
+    /// [`ops`](crate::ops). The default is one per core. Results do not depend on the count.
     ///
     /// # Errors
     ///

@@ -18,7 +18,7 @@ pub(crate) struct DeviceState {
     /// The timelines of the device's live streams.
     pub(super) timelines: Mutex<Slab<Arc<Timeline>>>,
     lost: OnceLock<Error>,
-    /// The back end has said that no queue will touch memory again.
+    /// The back end has reported that no queue will access memory again.
     has_stopped: AtomicBool,
 }
 
@@ -38,8 +38,8 @@ impl DeviceState {
         self.lost.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Passes on a back end's result. If it says that the device is lost, every waiter is told,
-    /// and all memory is released.
+    /// Returns a back end's result unchanged. If the device is lost, first fails all its timelines,
+    /// which wakes every waiter and releases all memory.
     pub(crate) fn note<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| {
             self.set_lost(error);
@@ -47,7 +47,7 @@ impl DeviceState {
                 && !fork::is_child()
                 && !self.has_stopped.swap(true, Relaxed)
             {
-                // A subscriber's panic must not keep the loss from its waiters.
+                // A subscriber's panic must not keep the loss from reaching the waiters.
                 let _ = catch_panic(|| tracing::error!(device = self.name, %error, "fault"));
                 let error = self.lost.get().unwrap_or(error);
                 self.timelines().iter().for_each(|timeline| timeline.lose(error.clone()));
@@ -55,7 +55,7 @@ impl DeviceState {
         })
     }
 
-    /// If `error` is a loss, makes it the answer to all later calls.
+    /// If `error` is `DeviceLost`, stores it for all later calls of `check` to return.
     pub(super) fn set_lost(&self, error: &Error) {
         if matches!(error, Error::DeviceLost { .. }) {
             self.lost.get_or_init(|| error.clone());

@@ -17,8 +17,8 @@ use crate::completion::{self, Completion, Place, Reporting, Source, Subject, Tim
 use crate::error::{Error, Result};
 use crate::fork;
 
-/// The latest places whose faults a stream has inherited, as stream ids and place numbers, the
-/// latest first. A stream does not wait for these again.
+/// The places whose faults a stream most recently inherited, as stream ids and place numbers,
+/// newest first. The stream does not wait for these places again.
 pub(crate) type RecentWaits = SmallVec<[(u64, u64); 8]>;
 
 #[derive(Clone, Debug, Default)]
@@ -31,7 +31,7 @@ pub(crate) struct Settings {
 pub(crate) struct StreamState {
     /// Unique in the process.
     pub(crate) id: u64,
-    /// The stream's text form.
+    /// The stream's `Display` text.
     pub(crate) title: Arc<str>,
     pub(crate) settings: Settings,
     pub(crate) timeline: Arc<Timeline>,
@@ -39,9 +39,9 @@ pub(crate) struct StreamState {
     pub(crate) device: Arc<DeviceState>,
     /// The places and sizes of copies through staging blocks that may not have passed.
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
-    /// The streams that run parts of this one's work, and whose faults are cleared with its own.
+    /// The streams that run parts of this stream's work. Clearing its faults clears them too.
     pub(crate) forks: Mutex<Vec<Weak<StreamState>>>,
-    /// Waits on the host that are not watched yet: this stream's place, and the awaited one.
+    /// Host-side waits that have no callback yet: this stream's place, and the awaited place.
     unwatched: Mutex<VecDeque<(u64, Place)>>,
     /// The names of the work at places that may not have passed, for logs.
     pub(super) names: Mutex<VecDeque<(u64, SmolStr)>>,
@@ -49,10 +49,10 @@ pub(crate) struct StreamState {
     pub(super) has_blocked: AtomicBool,
     /// The key of `timeline` among the device's timelines.
     slot: usize,
-    /// The latest marked place. It rises only under `submit_lock`.
+    /// The latest marked place. Increases only under `submit_lock`.
     pub(crate) submitted: AtomicU64,
     /// The latest place that waits on the host. The device cannot see such a wait fail, so until
-    /// that place passes, other streams must wait for this one on the host too.
+    /// that place passes, other streams must wait for this stream on the host too.
     pub(crate) last_host_wait: AtomicU64,
     /// Held for a whole submission, which may block on a full queue.
     pub(crate) submit_lock: Mutex<RecentWaits>,
@@ -162,7 +162,7 @@ impl StreamState {
         last.after(move || drop((stream, owner)));
     }
 
-    /// Waits until a place has left the queue. A fault ends the wait early, unless it has been cleared.
+    /// Waits until a place has left the queue. An uncleared fault ends the wait early.
     pub(crate) async fn wait_for_room(&self, number: u64) -> Result<()> {
         let place = self.place(number);
         match Completion::new(place.clone(), WaitMode::Poll).await {
@@ -176,8 +176,8 @@ impl StreamState {
 
     /// Call this before holding the queue at place `number` until `dependency` has passed.
     ///
-    /// A query of a polled device may wait for that hold. So the dependency, and all that it waits
-    /// for on the host, are reported by callbacks. Other devices put that off until it is needed.
+    /// A query of a polled device may block on that hold. So callbacks report the dependency and
+    /// all that it waits for on the host. Other devices only record the dependency, in `unwatched`.
     pub(crate) fn watch_dependency(&self, number: u64, dependency: &Place) {
         if !self.device.backend.is_polled() {
             let mut unwatched = self.unwatched.lock();
@@ -193,7 +193,7 @@ impl StreamState {
             stream.queue.watch(place.number);
             let mut unwatched = stream.unwatched.lock();
             let count = unwatched.partition_point(|(at, _)| *at <= place.number);
-            // The earliest is popped first, so that one callback stream serves them all.
+            // Pop the earliest place first, so that one callback stream can report all of them.
             places.extend(unwatched.drain(..count).rev().map(|(_, awaited)| awaited));
         }
     }

@@ -1,4 +1,4 @@
-//! What happened on all devices, kept while a recorder runs.
+//! The log of work and waits on all devices, kept while a recorder runs.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -12,7 +12,7 @@ use super::state::DeviceState;
 use crate::backend::Opaque;
 use crate::completion::Place;
 
-/// A stream, named without keeping it out of its pool.
+/// Identifies a stream without keeping the stream alive.
 #[derive(Clone)]
 pub(crate) struct Track {
     pub(crate) id: u64,
@@ -88,7 +88,7 @@ pub(super) fn add(entry: Entry) {
         Some(log) if log.entries.len() < log.capacity => log.entries.push(entry),
         Some(log) => {
             log.overflowed = true;
-            // So that the device stops paying for timestamps that would be thrown away.
+            // Stop recording device timestamps, which cost time and would be discarded.
             IS_ON.store(false, Relaxed);
         }
         None => {}

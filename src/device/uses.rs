@@ -1,4 +1,4 @@
-//! The work that has used an allocation: what later work must wait for, and whose faults it shares.
+//! The work that has used an allocation. Later work waits for it, and may inherit its faults.
 
 use std::sync::Arc;
 
@@ -10,9 +10,9 @@ use crate::completion::{Place, Timeline};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
     Read,
-    /// It may read and write any of it, as a kernel may.
+    /// May read and write any byte, as a kernel may.
     Update,
-    /// It writes all of these bytes, and reads none.
+    /// Writes all bytes in this range, and reads none.
     Overwrite {
         start: usize,
         end: usize,
@@ -37,19 +37,19 @@ impl Access {
 /// Earlier work that a use must wait for.
 pub(crate) struct Hazard {
     pub(crate) place: Place,
-    /// The use reads what that work wrote, and so fails with it.
+    /// The use reads what that work wrote, and so fails if that work fails.
     pub(crate) is_source: bool,
 }
 
 pub(crate) struct Uses {
     bytes: usize,
-    /// Those of earlier owners. Cleared by the first write, which has waited for them.
+    /// The uses by the block's earlier owners. Cleared by the first write, which waits for them.
     inherited: SmallVec<[Place; 2]>,
     write: Option<Place>,
-    /// Earlier writes that may fail where `write` does not, the oldest first. Each comes with the
-    /// byte up to which it has been overwritten.
+    /// Earlier writes that may fail even if `write` succeeds, oldest first. Each is paired with the
+    /// byte offset up to which its data has been overwritten.
     pub(super) remains: Vec<(Place, usize)>,
-    /// Each stream's last read since the write, which each of them has waited for.
+    /// Each stream's last read since `write`. All of these reads have waited for `write`.
     pub(super) reads: SmallVec<[Place; 2]>,
     pub(crate) host: HostUses,
 }
@@ -77,7 +77,7 @@ impl Uses {
         Self { bytes, inherited, write, remains, reads, host }
     }
 
-    /// Lists what a use on `stream`, or on the host, must wait for. The caller has the stream's submit lock.
+    /// Lists what a use on `stream` (under its submit lock), or on the host, must wait for.
     pub(crate) fn hazards(
         &self,
         stream: Option<&Arc<Timeline>>,
@@ -102,14 +102,14 @@ impl Uses {
         }
     }
 
-    /// Notes a use that has waited for its hazards. The caller still has the stream's submit lock.
+    /// Records a use that has waited for its hazards. The stream's submit lock must still be held.
     pub(crate) fn note(&mut self, place: &Place, access: Access) {
         match access {
             Access::Read => {}
             Access::Overwrite { start, end } if start > 0 || end < self.bytes => {
                 self.overwrite_part(place, start, end);
             }
-            // It has inherited the earlier writes' faults, or leaves nothing of their data.
+            // This write has inherited the earlier writes' faults, or overwrites all their data.
             _ => self.remains.clear(),
         }
         let same_stream = match access.writes() {
@@ -130,13 +130,13 @@ impl Uses {
         }
     }
 
-    /// Pieces that follow one another from the first byte to the last overwrite the whole.
+    /// Records a partial write. Consecutive parts from the first byte to the last count as a whole.
     fn overwrite_part(&mut self, place: &Place, start: usize, end: usize) {
         let fails_with = |early: &Place, late: &Place| {
             late.has_failed() || (early.is_on(&late.timeline) && !early.is_cleared())
         };
         if let Some(last) = self.write.as_ref().filter(|last| !last.succeeded()) {
-            // A later write has more left of it, so one that fails with it need not be kept.
+            // Forget earlier writes whose fault `last` would share: more of `last`'s data remains.
             self.remains.retain(|(early, _)| !fails_with(early, last));
             if !last.is_on(&place.timeline) || last.is_cleared() {
                 self.remains.push((last.clone(), 0));

@@ -13,7 +13,7 @@ use crate::stream::Stream;
 use crate::submit::{Reason, Submission};
 use crate::{capture, offload};
 
-/// A task that keeps taking pinned memory waits once this much of what it dropped is still busy.
+/// A pinned allocation waits while more than this much dropped pinned memory is still busy.
 const PINNED_BACKLOG: usize = 256 << 20;
 
 impl Allocation {
@@ -27,7 +27,7 @@ impl Allocation {
             match pool.take(bytes, FirstUse::Stream(state)) {
                 Some(block) => Ok(Block { home: state.id, ..block }),
                 None => match grow(pool, state, bytes, false) {
-                    // The system may have less than our limit allows, and our spare blocks are in the way.
+                    // The device may have less free than the limit allows. Evict all spare blocks.
                     Err(Error::OutOfMemory { .. })
                         if bytes <= stream.device().inner().state.backend.capacity() =>
                     {
@@ -39,18 +39,18 @@ impl Allocation {
         })
     }
 
-    /// For a capture, in which the work that should overwrite stale contents does not run.
+    /// For a capture, during which the work that would overwrite stale contents does not run.
     #[cold]
     fn zeroed(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         let allocation = Self::on_device(stream, bytes)?;
         let (to, value) = (allocation.region(ElementType::U8, 0, bytes), Scalar::new(0u8));
         let uses = [Use::overwrite(&allocation)];
-        // SAFETY: nobody else has it, and the value has the region's type.
+        // SAFETY: the allocation has no other handle, and the value has the region's type.
         unsafe { stream.submit(&Work::Fill { to, value }, &uses) }?;
         Ok(allocation)
     }
 
-    /// Pinned memory with unspecified contents, for `first_use` to use first. If the pool has none,
+    /// Pinned memory with unspecified contents. If the pool has no block that suits `first_use`,
     /// this blocks for up to a millisecond for each MiB.
     pub(crate) fn pinned_now(
         device: &Device,
@@ -62,7 +62,7 @@ impl Allocation {
             Some(block) => Ok(Block { home, ..block }),
             None => {
                 let reservation = pool.reserve(bytes, None, false).or_else(|_| {
-                    // Freeing pinned memory stalls the device, but it is that or failing.
+                    // Freeing pinned memory stalls the device, but the alternative is to fail.
                     pool.drain_idle().into_iter().for_each(Block::release);
                     pool.reserve(bytes, None, false)
                 })?;
@@ -74,8 +74,8 @@ impl Allocation {
         })
     }
 
-    /// Idle pinned memory with unspecified contents. The future owns none while it is pending, so
-    /// leaking it leaks none.
+    /// Idle pinned memory with unspecified contents. The future owns no memory while pending, so
+    /// leaking the future leaks no memory.
     pub(crate) async fn pinned(device: &Device, bytes: usize) -> Result<Arc<Self>> {
         let pool = device.pool(true);
         loop {
@@ -92,7 +92,7 @@ impl Allocation {
     /// Waits while too much dropped pinned memory is still busy.
     pub(crate) async fn pinned_backlog(device: &Device) {
         while let Some(place) = device.pool(true).backlog(PINNED_BACKLOG) {
-            // A failed place may not pass for a while, and its fault is not this task's.
+            // Stop on a fault: the place may not pass soon, and the error belongs to other work.
             if Completion::new(place, WaitMode::Poll).await.is_err() {
                 return;
             }

@@ -12,9 +12,9 @@ use crate::stream::Stream;
 
 /// Elements in a device's memory.
 ///
-/// A buffer knows its last write and each stream's last read, so it can be used on any stream:
-/// the device waits where it must, and the caller never does. It may be dropped while work still
-/// uses it.
+/// A buffer tracks its last write and each stream's last read, so it can be used on any stream:
+/// streams wait for each other where needed, and the caller never waits. A buffer may be dropped
+/// while work still uses it.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Result};
@@ -59,7 +59,7 @@ impl<T: Element> Buffer<T> {
         Self { allocation, len, element: PhantomData }
     }
 
-    /// Its contents are whatever an earlier buffer left, so the caller must overwrite them.
+    /// A buffer with whatever contents an earlier buffer left. The caller must overwrite them.
     pub(crate) fn stale(stream: &Stream, len: usize) -> Result<Self> {
         Ok(Self::from_allocation(Allocation::on_device(stream, byte_len::<T>(len)?)?, len))
     }
@@ -86,15 +86,15 @@ impl<T: Element> Buffer<T> {
         Ok(buffer)
     }
 
-    /// Uploads `values` on the current stream. It is ready once they have been read and the last
-    /// chunk is queued.
+    /// Uploads `values` on the current stream. The future is ready once `values` has been read and
+    /// the last chunk is queued.
     ///
-    /// This task reads the slice itself, a little at each poll, since a borrow cannot be lent to
+    /// The calling task copies the slice, a chunk per poll, since a borrow cannot safely be sent to
     /// another thread. For large data [`from_vec`](Self::from_vec) is faster.
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped or leaked, the chunks already queued finish.
+    /// Starts at the first poll. If the future is dropped or leaked, queued chunks still finish.
     pub async fn from_slice(values: &[T]) -> Result<Self> {
         let stream = current_stream()?;
         stream.ready().await?;
@@ -107,7 +107,7 @@ impl<T: Element> Buffer<T> {
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped or leaked, the chunks already begun finish.
+    /// Starts at the first poll. If the future is dropped or leaked, started chunks still finish.
     pub async fn from_vec(values: Vec<T>) -> Result<Self> {
         let stream = current_stream()?;
         stream.ready().await?;

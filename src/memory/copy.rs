@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::submit;
 
-/// The least size of the pieces in which a copy between devices passes through pinned memory.
+/// The minimum size of the pieces in which a copy between devices goes through pinned memory.
 const PIECE_BYTES: usize = 8 << 20;
 /// All pieces are queued at once. Each takes up to three entries of a CUDA queue, which blocks at
 /// 1,022.
@@ -55,9 +55,9 @@ pub(super) fn direct_copy<T: Element>(
     unsafe { submit(stream.state(), &work, &[to.write(), from.read()]) }
 }
 
-/// Copies between memories that no one device reaches: down into the source's pinned memory,
-/// across on a CPU stream, and up from the target's. Each copy waits only for copies queued before
-/// it, so the copy cannot deadlock however few hardware queues there are.
+/// Copies between memories that no single device can access: to the source's pinned memory, from
+/// there to the target's on a CPU stream, then to the target. Each step waits only for steps queued
+/// before it, so the copy cannot deadlock however few hardware queues there are.
 fn copy_through_host<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
     let (down, up) = (from.device().current_stream(), to.device().current_stream());
     let what = "capture a copy between devices";
@@ -69,7 +69,7 @@ fn copy_through_host<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Resul
     };
     let step = (PIECE_BYTES / size_of::<T>()).max(from.len.div_ceil(MOST_PIECES));
     let step = step.min(from.len).max(1);
-    // Two blocks a side let the copies overlap. Tracking orders their reuse.
+    // Two blocks on each side let the copies overlap. Use tracking orders their reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {
         let count = if end.is_host_memory() { 0 } else { from.len.div_ceil(step).min(2) };
         let (bytes, first_use) = (step * size_of::<T>(), FirstUse::Stream(stream.state()));

@@ -1,5 +1,5 @@
-//! The methods that all kinds of memory share. They are stamped out, rather than left on the
-//! traits, so that users need import nothing.
+//! The methods that all kinds of memory share. Macros generate them as inherent methods, so that
+//! users need not import a trait.
 
 use std::fmt;
 use std::ops::RangeBounds;
@@ -47,12 +47,12 @@ macro_rules! readable {
                 self.as_view().narrow(range)
             }
 
-            /// Copies the elements to ordinary memory, behind the work that writes them.
+            /// Copies the elements to ordinary memory, after the work that writes them.
             ///
             /// # Cancel safety
             ///
-            /// Starts at the first poll. If it is dropped or leaked, the chunks already queued
-            /// finish and are thrown away.
+            /// Starts at the first poll. If the future is dropped or leaked, the chunks already
+            /// queued finish and are discarded.
             pub async fn to_vec(&self) -> Result<Vec<T>> {
                 staging::download(self.as_view()).await
             }
@@ -87,8 +87,8 @@ macro_rules! writable {
                 copy::copy(self.as_view_mut(), from.as_view())
             }
 
-            /// Copies from ordinary memory. It is ready once `from` has been read and the last
-            /// chunk is queued, so later work sees the values.
+            /// Copies from ordinary memory. The future is ready once `from` has been read and the
+            /// last chunk is queued, so later work sees the values.
             ///
             /// # Errors
             ///
@@ -96,7 +96,7 @@ macro_rules! writable {
             ///
             /// # Cancel safety
             ///
-            /// Starts at the first poll. If it is dropped or leaked, only a prefix is copied.
+            /// Starts at the first poll. A dropped or leaked future copies only a prefix.
             pub async fn copy_from_slice(&mut self, from: &[T]) -> Result<()> {
                 let stream = self.device().current_stream();
                 staging::upload_slice(&stream, self.as_view_mut(), from).await

@@ -20,7 +20,7 @@ use crate::{fork, offload};
 /// Elements in page-locked host memory, from a pool.
 ///
 /// It is the source or target of copies at the bus's full speed, and can be a kernel's argument.
-/// The host's access is awaited, so it cannot overlap the device's.
+/// Host access is awaited, so it cannot overlap with device access.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, PinnedBuffer, Result};
@@ -31,7 +31,7 @@ use crate::{fork, offload};
 /// # Ok(()) }
 /// ```
 ///
-/// No work can write it while the host looks:
+/// No work can write the buffer while the host borrows its elements:
 ///
 /// ```compile_fail,E0502
 /// # async fn f(mut host: gpu_futures::PinnedBuffer<u8>) -> gpu_futures::Result<()> {
@@ -59,13 +59,13 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped, the memory goes to the pool.
+    /// Starts at the first poll. If the future is dropped, the memory goes to the pool.
     pub async fn zeros(len: usize) -> Result<Self> {
         let (device, bytes) = (current_device()?, byte_len::<T>(len)?);
         fork::check()?;
         Allocation::pinned_backlog(&device).await;
         let zeroed = move |allocation: Arc<Allocation>| {
-            // SAFETY: the block is idle, and nobody else has it.
+            // SAFETY: the block is idle, and has no other handle.
             unsafe { allocation.region(T::TYPE, 0, len).slice_mut::<u8>() }.fill(0);
             Self::from_allocation(allocation, len)
         };
@@ -81,7 +81,7 @@ impl<T: Element> PinnedBuffer<T> {
         Self { allocation, len, element: PhantomData }
     }
 
-    /// Waits for the work that writes this buffer, and lends its elements.
+    /// Waits for the work that writes this buffer, then borrows its elements.
     ///
     /// # Errors
     ///
@@ -89,7 +89,7 @@ impl<T: Element> PinnedBuffer<T> {
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. Dropping it ends only the wait.
+    /// Starts at the first poll. Dropping the future ends only the wait.
     pub async fn read(&self) -> Result<PinnedRef<'_, T>> {
         let access = HostAccess::acquire(Use::read(&self.allocation)).await?;
         // SAFETY: all writes have passed, and `&self` and `access` keep out new ones.
@@ -97,15 +97,15 @@ impl<T: Element> PinnedBuffer<T> {
         Ok(PinnedRef { values: element::checked(bytes)?, _access: access })
     }
 
-    /// Waits for all work that uses this buffer, and lends its elements to be changed.
+    /// Waits for all work that uses this buffer, then borrows its elements mutably.
     ///
     /// # Errors
     ///
-    /// The fault of the work that writes it, until it is overwritten by a fill or a copy.
+    /// The fault of the work that wrote the buffer, until a fill or a copy overwrites the buffer.
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. Dropping it ends only the wait.
+    /// Starts at the first poll. Dropping the future ends only the wait.
     pub async fn write(&mut self) -> Result<PinnedMut<'_, T>> {
         let access = HostAccess::acquire(Use::update(&self.allocation)).await?;
         // SAFETY: all uses have passed, and `&mut self` and `access` keep out new ones.
@@ -124,10 +124,10 @@ impl<'a> HostAccess<'a> {
         let (allocation, writes) = (used.allocation, used.writes());
         fork::check()?;
         capture::refuse(None, &[used], "wait for captured work, which has not run")?;
-        // Counted before the wait, so that a stream of replays cannot starve it.
+        // Count the access before waiting, so that repeated graph replays cannot starve it.
         *allocation.uses.lock().host.count(writes) += 1;
         let access = Self(used);
-        // A replay that did not see the count has yet to note its use.
+        // Wait until any replay that began before the count has recorded its use.
         while allocation.submit_lock.try_lock().is_none() {
             tokio::task::yield_now().await;
         }
@@ -140,7 +140,7 @@ impl<'a> HostAccess<'a> {
                 Completion::new(place, mode).await?;
             } else {
                 let _ = place.settled(mode).await;
-                // Only a fork ends that wait before the place has passed.
+                // In a forked child, `settled` returns before the place has passed.
                 fork::check()?;
             }
         }
@@ -154,13 +154,13 @@ impl Drop for HostAccess<'_> {
     }
 }
 
-/// The elements of a [`PinnedBuffer`], lent for reading.
+/// The elements of a [`PinnedBuffer`], borrowed for reading.
 pub struct PinnedRef<'a, T> {
     values: &'a [T],
     _access: HostAccess<'a>,
 }
 
-/// The elements of a [`PinnedBuffer`], lent for writing.
+/// The elements of a [`PinnedBuffer`], borrowed for writing.
 pub struct PinnedMut<'a, T> {
     values: &'a mut [T],
     _access: HostAccess<'a>,

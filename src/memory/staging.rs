@@ -1,8 +1,8 @@
 //! Copies to and from ordinary memory, in chunks through pinned blocks.
 //!
-//! The driver's own copies of ordinary memory block. Here a block belongs to its submission and
-//! never to a pending future, and the budget is each stream's own and is waited for rather than
-//! reserved. So a copy that is cancelled, leaked or stuck behind other work starves no other.
+//! The driver's own copies of pageable memory block the thread. Here a submission owns each block,
+//! never a pending future, and each stream has its own budget, which copies wait for but do not
+//! reserve. So a copy that is cancelled, leaked or stuck behind other work starves no other copy.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ use crate::stream::Stream;
 
 /// The most that one poll copies: about 200 µs, even from pages that must first be faulted in.
 pub(super) const INLINE: usize = 256 << 10;
-/// The most that is copied by whoever notices that a download has ended.
+/// Download chunks up to this size are copied by the thread that sees them pass, not a helper.
 const TINY: usize = 16 << 10;
 /// What a helper thread copies at a time.
 const CHUNK: usize = 2 << 20;
@@ -66,7 +66,7 @@ fn send<T: Element>(
     values: &[T],
 ) -> Result<()> {
     let from = View::<T>::new(&block, values.len());
-    // SAFETY: the block is idle, and nobody else has it.
+    // SAFETY: the block is idle, and has no other handle.
     unsafe { from.region().slice_mut::<u8>() }.copy_from_slice(bytemuck::cast_slice(values));
     stage(stream, to, from).map(drop)
 }
@@ -104,7 +104,7 @@ pub(super) async fn upload_vec<T: Element>(
         let (values, target, stream) = (Arc::clone(&values), Arc::clone(target), stream.clone());
         async move {
             room(&stream).await?;
-            // The job writes after a cancellation only to a buffer that nobody will ever get.
+            // After a cancellation the job may still write, but only to a buffer that is discarded.
             let job = move || {
                 let range = start..len.min(start + step);
                 let chunk = &values.0.as_deref().unwrap_or_default()[range.clone()];
@@ -132,10 +132,10 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
 
             let (sender, receiver) = oneshot::channel();
             let land = move |outcome: Result<()>| {
-                // SAFETY: the copy into the block has passed, and this chunk is landed once.
+                // SAFETY: the copy into the block has passed, and this runs once per chunk.
                 let landed =
                     outcome.and_then(|()| unsafe { download.put(start, View::new(&block, len)) });
-                // Before the answer, so that whoever gets it finds both released.
+                // Drop both before sending, so that the receiver finds them released.
                 drop((block, download));
                 let _ = sender.send(landed);
             };
@@ -149,8 +149,8 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
     };
     // An empty download is submitted too, so that it reports a fault.
     in_parallel((0..from.len.max(1)).step_by(step).map(chunk)).await?;
-    let download = Arc::into_inner(download).expect("each chunk let go before it answered");
-    // SAFETY: every chunk has landed.
+    let download = Arc::into_inner(download).expect("every chunk has dropped its handle");
+    // SAFETY: every chunk has been written.
     Ok(unsafe { download.finish() })
 }
 
@@ -171,7 +171,7 @@ impl<T: Send> Drop for DropAside<T> {
 
 /// The vector of a download, which several threads fill.
 struct Download<T: Element> {
-    /// Empty until all of it has been written.
+    /// Has length zero until `finish`.
     values: DropAside<T>,
     address: usize,
     len: usize,
@@ -183,7 +183,7 @@ impl<T: Element> Download<T> {
         if requested > Memory::physical() || values.try_reserve_exact(len).is_err() {
             return Err(Error::OutOfMemory {
                 requested,
-                reason: "the host has too little".to_owned(),
+                reason: "the host has too little memory".to_owned(),
             });
         }
         let address = values.as_mut_ptr().expose_provenance();
@@ -193,7 +193,7 @@ impl<T: Element> Download<T> {
     /// # Safety
     ///
     /// `from` is host memory that no work uses. Its range from `start` lies within the vector,
-    /// and is put by nobody else.
+    /// and no other call writes that range.
     unsafe fn put(&self, start: usize, from: View<'_, T>) -> Result<()> {
         // SAFETY: the caller's promise.
         let from = element::checked::<T>(unsafe { from.region().slice() })?;
@@ -205,9 +205,9 @@ impl<T: Element> Download<T> {
 
     /// # Safety
     ///
-    /// Every element has been put.
+    /// [`put`](Self::put) has written every element.
     unsafe fn finish(mut self) -> Vec<T> {
-        let mut values = self.values.0.take().expect("only this and the drop take it");
+        let mut values = self.values.0.take().expect("only `finish` and `drop` take the vector");
         // SAFETY: the caller's promise, and `new` reserved that many.
         unsafe { values.set_len(self.len) };
         values

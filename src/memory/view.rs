@@ -92,7 +92,7 @@ impl<'a, T: Element> ViewMut<'a, T> {
         Use { allocation, access: Access::Overwrite { start, end } }
     }
 
-    /// The use of work that we do not know, which may read too.
+    /// The use of unknown work, such as a user's kernel, which may read as well as write.
     pub(crate) fn update(&self) -> Use<'a> {
         Use::update(self.0.allocation)
     }

@@ -1,4 +1,4 @@
-//! What a run's names stand for.
+//! The buffers and values that a run binds to a program's names.
 
 use std::fmt;
 
@@ -94,7 +94,7 @@ impl<'a> Bindings<'a> {
     }
 
     fn sort(&mut self, ir: &Ir) -> Result<()> {
-        // Each swap puts one binding in its place for good.
+        // Each swap moves one binding to its final position.
         for index in 0..self.0.len() {
             loop {
                 let name = self.0[index].0;
@@ -112,7 +112,7 @@ impl<'a> Bindings<'a> {
         if self.0.len() < ir.ports.len() { Err(self.missing(ir)) } else { Ok(()) }
     }
 
-    /// There are fewer bindings than ports.
+    /// The error for an unbound port. There must be fewer bindings than ports.
     fn missing(&self, ir: &Ir) -> Error {
         let bound: std::collections::HashSet<_> = self.0.iter().map(|(name, _)| *name).collect();
         let port = ir.ports.iter().find(|port| !bound.contains(&*port.name));

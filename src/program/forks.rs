@@ -12,7 +12,7 @@ use crate::stream::Stream;
 
 pub(super) type Streams = SmallVec<[Stream; 3]>;
 
-/// Each calling stream has forks of its own, so that its backlog and its faults reach no other.
+/// Each calling stream has its own forks, so that its backlog and faults affect no other caller.
 #[derive(Default)]
 pub(super) struct Forks(Mutex<FxHashMap<u64, (Weak<StreamState>, Streams)>>);
 
@@ -25,7 +25,7 @@ impl Forks {
         if forks.len() == count {
             return Ok(forks);
         }
-        // Dropped, and made, outside the lock: both may call the driver.
+        // Streams are dropped and created outside the lock, since both may call the driver.
         let orphans: Vec<_> =
             self.0.lock().extract_if(|_, (of, _)| of.strong_count() == 0).collect();
         drop(orphans);

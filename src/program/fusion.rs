@@ -1,4 +1,4 @@
-//! Which nodes share a pass over memory.
+//! Groups the nodes that can be fused into one loop.
 
 use std::cmp::Reverse;
 
@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::ir::{Ir, Kind, Pass};
 use crate::backend::fused::Operation;
 
-/// The caps on one pass. They keep compiles short, and its arguments within CUDA's 4 KiB.
+/// The limits on one fused loop. They keep compiles short, and arguments within CUDA's 4 KiB.
 const MOST_NODES: usize = 256;
 const MOST_SOURCES: usize = 32;
 
@@ -24,7 +24,7 @@ impl Ir {
         operands.iter().copied().chain(args.iter().filter_map(read))
     }
 
-    /// The number of elements that computing `node` passes over.
+    /// The number of elements that the loop for `node` iterates over.
     pub(super) fn span(&self, node: usize) -> usize {
         match self.nodes[node].kind {
             Kind::Operation(Operation::Sum(operand)) => self.nodes[operand].len,
@@ -44,7 +44,7 @@ impl Ir {
 /// Sorts the operations and calls that the outputs need into groups, in an order in which they can
 /// run. A call is a group of its own.
 pub(super) fn groups(ir: &Ir) -> Vec<Vec<usize>> {
-    // How many passes must follow each node. Computing it as late as possible fuses the most.
+    // How many launches must follow each node. Computing a node as late as possible fuses the most.
     let mut depths: Vec<_> = ir.nodes.iter().map(|node| node.output.map(|_| 0usize)).collect();
     for user in (0..depths.len()).rev() {
         let Some(depth) = depths[user] else { continue };
@@ -78,7 +78,7 @@ fn root(parents: &mut [usize], mut node: usize) -> usize {
     node
 }
 
-/// Cuts connected nodes, in rising order, into groups within the caps.
+/// Splits connected nodes, in ascending order, into groups within the limits.
 fn split(ir: &Ir, nodes: &[usize]) -> Vec<Vec<usize>> {
     let (mut groups, mut sources) = (Vec::new(), FxHashSet::default());
     let mut group = Vec::new();

@@ -1,4 +1,4 @@
-//! A program as data: nodes that refer only to earlier ones, so that every pass is a plain loop.
+//! A program as data. Nodes refer only to earlier nodes, so every traversal is a plain loop.
 
 use std::hash::{Hash, Hasher};
 
@@ -30,7 +30,7 @@ pub(super) struct Node {
     pub(super) kind: Kind,
     pub(super) element: ElementType,
     pub(super) len: usize,
-    /// The port of the output that this is.
+    /// The output port, if this node is an output.
     pub(super) output: Option<usize>,
 }
 
@@ -48,7 +48,7 @@ pub(super) enum Pass<B> {
 pub(super) struct Call {
     pub(super) definition: Definition,
     pub(super) config: LaunchConfig,
-    /// Buffers are nodes.
+    /// Buffers are given as node indices.
     pub(super) args: Vec<Pass<usize>>,
 }
 

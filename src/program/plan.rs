@@ -27,7 +27,7 @@ pub(super) enum Slot {
 }
 
 pub(super) enum Action {
-    /// Keeps a user's kernel from passing on stale bytes. Its one argument is a write.
+    /// Zeroes a user kernel's output, so that no stale bytes show. The one argument is a write.
     Zero,
     /// Launches this code.
     Launch(usize, LaunchConfig),
@@ -36,15 +36,15 @@ pub(super) enum Action {
 pub(super) struct Stage {
     pub(super) action: Action,
     pub(super) args: Vec<Pass<Slot>>,
-    /// It may read what it writes, as a user's kernel may.
+    /// Whether the stage may read what it writes, as a user's kernel may.
     pub(super) updates: bool,
-    /// The earlier stages that it must follow when temporaries are at their offsets.
+    /// The earlier stages that this one must follow when temporaries share one allocation.
     pub(super) after: Vec<usize>,
-    /// Its stream in a parallel run. Branch 0 is the caller's.
+    /// The stage's stream in a parallel run. Branch 0 is the caller's stream.
     pub(super) branch: usize,
-    /// The temporaries that it is the first to use.
+    /// The temporaries that this stage is the first to use.
     pub(super) makes: Vec<usize>,
-    /// The temporaries that it is the last to use.
+    /// The temporaries that this stage is the last to use.
     pub(super) drops: Vec<usize>,
 }
 
@@ -112,7 +112,7 @@ impl Plan {
         self.stages.iter_mut().zip(branches).for_each(|(stage, branch)| stage.branch = branch);
     }
 
-    /// Gives each temporary its lifetime and its offset. Room is reused only along a branch, so
+    /// Gives each temporary its lifetime and its offset. Memory is reused only within a branch, so
     /// that branches stay independent.
     fn lay_out(&mut self) {
         for (index, Temporary { users, .. }) in self.temporaries.iter().enumerate() {
@@ -231,7 +231,7 @@ impl Planner<'_> {
 
         let config = match steps.iter().any(Step::is_sum) {
             true => LaunchConfig::new([fused::blocks(len) as u32, 1, 1], [FusedLoop::BLOCK, 1, 1]),
-            // The kernel strides over what a grid this large leaves.
+            // The grid is capped, and the kernel strides over the remaining elements.
             false => LaunchConfig::for_len(len.div_ceil(FusedLoop::PACK).min(1 << 28)),
         };
         self.add_launch(Code::Fused(FusedLoop { steps }), config, args);

@@ -45,7 +45,7 @@ pub(super) fn elementwise(
     workers: &Workers,
 ) {
     use ElementType::*;
-    // Wrapping arithmetic does not care for signs.
+    // Wrapping arithmetic gives the same bits for signed and unsigned types.
     let combine = match element {
         Bool | I8 | U8 => combine::<u8>,
         I16 | U16 => combine::<u16>,
@@ -88,7 +88,7 @@ fn combine<T: Arithmetic>(op: BinaryOp, to: &mut [u8], left: &[u8], right: Right
 /// Writes the words of one partial sum.
 type PartialSum = fn(&mut [u64], &[u8]);
 
-/// Each partial sum takes one run of elements, whichever worker gets it.
+/// Each partial sum covers a fixed range of elements, whichever worker computes it.
 pub(super) fn sum(element: ElementType, to: &mut [u64], from: &[u8], workers: &Workers) {
     use ElementType::*;
     let (words, sum): (usize, PartialSum) = match element {
@@ -122,7 +122,7 @@ fn sum_wide<T: Pod + Into<i128>>(to: &mut [u64], from: &[u8]) {
 }
 
 fn sum_floats<T: Copy + Into<f64>>(from: &[T]) -> f64 {
-    // Separate running sums, since the compiler may not reorder one to vectorize it.
+    // Several running sums, since the compiler may not reorder a single sum to vectorize it.
     let mut lanes = [0.0; 16];
     let (rows, rest) = from.as_chunks::<16>();
     for row in rows {

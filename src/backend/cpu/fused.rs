@@ -1,5 +1,5 @@
 //! A fused loop on the CPU. It runs step by step over tiles small enough to stay in the cache, so
-//! memory is crossed once, and choosing the next step costs little beside its loop.
+//! memory is traversed once, and dispatching a step costs little compared with running it.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -199,7 +199,7 @@ impl Frame<'_> {
 
     /// # Safety
     ///
-    /// `len` is at most a tile's, and no other thread uses that range of what is written.
+    /// `len` is at most `TILE`, and no other thread uses that range of the instruction's target.
     #[inline]
     unsafe fn run(&self, instruction: &Instruction, start: usize, len: usize) {
         // SAFETY: the caller's promise. A step's target is never one of its operands.

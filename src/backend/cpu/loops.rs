@@ -6,7 +6,7 @@ use crate::backend::ElementType::{self, *};
 use crate::backend::fused::{Binary, Operation, Unary};
 
 /// Computes a tile from its operands' tiles. For a sum the target is one element, to which the
-/// operand's are added.
+/// operand's elements are added.
 pub(super) type Loop = Box<dyn Fn(&mut [u8], [&[u8]; 3]) + Send + Sync>;
 
 /// Calls `$body` with `$T` as the type of `$element`. A `bool` is a `u8`, since a buffer may hold
@@ -150,7 +150,7 @@ fn sum<A: Pod, W: Pod + From<A>>(add: impl Fn(W, W) -> W + Send + Sync + 'static
     widest(
         #[inline(always)]
         move |to, [a, ..]| {
-            // Several running sums, since floats may not be reordered into them for us.
+            // Several running sums, since the compiler may not reorder float additions.
             let mut sums = [W::zeroed(); 8];
             let (rows, rest) = cast_slice::<u8, A>(a).as_chunks::<8>();
             for row in rows {

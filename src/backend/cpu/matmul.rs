@@ -59,7 +59,7 @@ fn halves<H>((to, left, right): Operands<'_, H>, shape: MatMulShape, workers: &W
 where
     [H]: HalfFloatSliceExt,
 {
-    // A panic is the stream's fault, where a plain allocation would abort the process.
+    // Allocate fallibly: a panic faults the stream, but a failed allocation aborts the process.
     let zeros = |len| bytemuck::try_zeroed_vec::<f32>(len).expect("no memory to widen a matrix");
     let [mut product, mut a, mut b] = [to.len(), left.len(), right.len()].map(zeros);
     left.convert_to_f32_slice(&mut a);

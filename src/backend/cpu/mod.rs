@@ -1,4 +1,4 @@
-//! The CPU device: streams that run on helper threads, out of step with their callers.
+//! The CPU device, whose streams run asynchronously on helper threads.
 
 mod arithmetic;
 pub(crate) mod fused;

@@ -1,4 +1,4 @@
-//! A CPU stream. It borrows a thread only while it has something to run.
+//! A CPU stream. It occupies a pool thread only while it has work to run.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
@@ -14,7 +14,7 @@ use crate::backend::{Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work};
 use crate::error::{Error, Result, catch_panic};
 use crate::offload;
 
-/// How long a thread stays with an empty stream: about what calling one back would cost.
+/// How long a thread spins on an empty stream: about the cost of waking a thread again.
 const LINGER: Duration = Duration::from_micros(15);
 
 enum Step {
@@ -35,20 +35,20 @@ struct Shared {
     progress: Progress,
     workers: Arc<Workers>,
     state: Mutex<State>,
-    /// Tells a lingering thread of a new mark, without its taking the lock.
+    /// Tells a spinning thread that a mark was queued, so that the thread need not take the lock.
     marked: AtomicBool,
 }
 
 #[derive(Default)]
 struct State {
     steps: VecDeque<Step>,
-    /// Where the stream has got to. A thread takes it while it runs the stream.
+    /// The stream's position. `None` while a thread is running the stream.
     cursor: Option<Cursor>,
 }
 
 #[derive(Default)]
 struct Cursor {
-    /// Steps taken from the queue in one go, to keep off its lock.
+    /// Steps taken from the queue all at once, to lock the queue less often.
     batch: VecDeque<Step>,
     passed: u64,
 }
@@ -106,7 +106,7 @@ impl Shared {
         let place = *passed + 1;
         let fail = |message| self.progress.fail_until_cleared(place, Error::Fault { message });
         let run = |work: &Work<'_>| {
-            // SAFETY: `submit` or `replay` was promised that the work is sound when its turn comes.
+            // SAFETY: the caller of `submit` or `replay` promised the work is sound in order.
             catch_panic(|| unsafe { work::run(work, &self.workers) })
                 .map_err(|panic| format!("kernel {:?} panicked: {panic}", work.name()))
         };
@@ -152,7 +152,7 @@ impl Drop for Release {
 }
 
 // SAFETY: the one thread that has the cursor takes the steps in order, and stops at a hold. A
-// failed stream skips its work, but passes its holds and marks as any other does.
+// failed stream skips its work, but still stops at holds and reports marks.
 unsafe impl Queue for CpuQueue {
     fn alloc(&self, bytes: usize) -> Result<Memory> {
         Memory::host(bytes)

@@ -1,7 +1,7 @@
 //! Random fills on the CPU.
 //!
-//! All that makes values of words is inlined into both [`Piece::portable`] and `Piece::avx2`, so
-//! one source is compiled for two instruction sets.
+//! The code that turns random words into values is inlined into both [`Piece::portable`] and
+//! `Piece::avx2`, so one source is compiled for two instruction sets.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
@@ -24,7 +24,7 @@ pub(super) fn fill(out: &mut [u8], whole: Piece, workers: &Workers) {
     });
 }
 
-/// A fill, or its rest from some block on.
+/// A random fill, or the part of one that starts at some block.
 #[derive(Clone, Copy)]
 pub(super) struct Piece {
     pub(super) philox: Philox,
@@ -175,7 +175,7 @@ fn integers<T: Unsigned>(
     if !unsettled {
         return;
     }
-    // Whole batches again: as cheap as a few single blocks, and a wide range rejects up to half.
+    // Redraw whole batches: they cost about a few blocks, and a wide range rejects up to half.
     let (mut pending, mut attempt) = ([true; BATCH_WORDS], 0);
     loop {
         let mut unsettled = false;

@@ -76,7 +76,7 @@ macro_rules! real {
                 const STEP: $float = 1.0 / (1u128 << <$word>::BITS) as $float;
                 const FRACTION_BITS: u32 = $float::MANTISSA_DIGITS - 1;
 
-                // Above zero, and as fine as the word near it, where the tails come from.
+                // Above zero, with the word's full precision near zero, which gives the tails.
                 let u = word as Self * STEP + STEP / 2.0;
                 // u = m · 2^exponent, with m within a factor √2 of 1.
                 let bits = u.to_bits() as $signed;
@@ -114,7 +114,7 @@ mod tests {
 
     use super::*;
 
-    /// Both ends, each side of every eighth of a turn and power of two, and a sweep between.
+    /// Both ends, each side of every eighth of a turn and power of two, and values in between.
     fn words() -> impl Iterator<Item = u64> {
         let edges = (0..64).map(|bit| 1u64 << bit).chain((0..8).map(|eighth| eighth << 61));
         let edges = edges.flat_map(|edge| [edge, edge.wrapping_sub(1), edge.wrapping_neg()]);

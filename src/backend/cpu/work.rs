@@ -12,11 +12,11 @@ use crate::backend::{BinaryOp, HostBody, Region, Scalar, Work};
 
 /// # Safety
 ///
-/// The contract of [`Queue::submit`](crate::backend::Queue::submit) holds, and it is `work`'s turn.
+/// The contract of [`Queue::submit`](crate::backend::Queue::submit) holds, and earlier work ended.
 pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
-    // SAFETY: the caller's promise. Only the work's own operands are passed to this.
+    // SAFETY: the caller's promise. `read` is called only on the work's own operands.
     let read = |from: &Region| unsafe { from.slice::<u8>() };
-    // SAFETY: as above, and only its target, once.
+    // SAFETY: as above, and `write` is called once, on the work's target.
     let write = |to: &Region| unsafe { to.slice_mut::<u8>() };
     match work {
         Work::Fill { to, value } => {

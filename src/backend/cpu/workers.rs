@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 pub(super) const CHUNK: usize = 1 << 16;
 
 /// The threads that share the built-in work of one device. Users' kernels never run on them,
-/// since one that blocked would hold up other streams.
+/// since a kernel that blocked would delay other streams.
 #[derive(Default)]
 pub(crate) struct Workers(Mutex<Option<Arc<ThreadPool>>>);
 
@@ -55,7 +55,7 @@ impl Workers {
         pool.clone()
     }
 
-    /// Calls `f` with each number below `count`, for a job as long as moving `bytes`.
+    /// Calls `f` with each number below `count`. The job takes about as long as copying `bytes`.
     pub(crate) fn for_each(&self, count: usize, bytes: usize, f: impl Fn(usize) + Sync) {
         match (count > 1).then(|| self.for_job(bytes)).flatten() {
             Some(pool) => pool.install(|| (0..count).into_par_iter().for_each(&f)),

@@ -1,4 +1,4 @@
-//! Matrix products through cuBLAS, which is loaded at the first one.
+//! Matrix products through cuBLAS, which is loaded on first use.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -51,14 +51,14 @@ static CUBLAS: Releases<Cublas> = Releases::new(
 fn load(library: &Library) -> Result<(Version, Cublas)> {
     let (cublas, mut version) = (Cublas::load(library)?, Version::default());
     for (property, part) in [(0, &mut version.major), (1, &mut version.minor)] {
-        // SAFETY: the pointer is to a local. A library that does not answer is simply tried.
+        // SAFETY: the pointer is to a local. A library that reports no version is still tried.
         unsafe { (cublas.cublasGetProperty)(property, part) };
     }
     Ok((version, cublas))
 }
 
-/// The first release that the driver and the GPU can run, and the best for a GPU from sm_100 on,
-/// for which releases before 12.8 have only PTX.
+/// The first release that the driver and the GPU can run. From sm_100 on, 12.8 or later is
+/// preferred, since earlier releases have only PTX for those GPUs.
 fn choose(target: Target) -> Result<&'static Cublas> {
     let (architecture, driver) = (driver::architecture(target), driver::version());
     let runs = |(version, _): &(Version, _)| {
@@ -72,10 +72,10 @@ fn choose(target: Target) -> Result<&'static Cublas> {
     found.map(|(_, cublas)| cublas).ok_or_else(|| CUBLAS.refusal(driver, target))
 }
 
-/// The scratch memory of one stream's products, which is allocated at the first.
+/// The cuBLAS workspace of one stream, which is allocated on first use.
 ///
-/// With cuBLAS's own, results depend on what other streams are doing, and a captured product
-/// allocates, which a GPU without memory pools cannot.
+/// With cuBLAS's default workspace, results depend on what other streams are doing, and a captured
+/// product allocates, which fails on a GPU without memory pools.
 pub(super) struct Workspace {
     blas: &'static Blas,
     allocator: &'static Allocator,
@@ -87,7 +87,7 @@ impl Workspace {
         Self { blas, allocator, memory: OnceLock::new() }
     }
 
-    /// Its address and its size, which is the one that NVIDIA recommends.
+    /// The workspace's address and size. The size is the one that NVIDIA recommends.
     fn get(&self) -> Result<(u64, usize)> {
         let bytes = if driver::architecture(self.blas.target) >= 90 { 32 << 20 } else { 4 << 20 };
         if let Some(memory) = self.memory.get() {
@@ -105,12 +105,12 @@ impl Drop for Workspace {
     }
 }
 
-/// One device's handle, which is never destroyed, as that would wait for the device. All streams
-/// share it, since making one stalls and costs tens of MiB.
+/// One device's cuBLAS handle. Never destroyed, as that would wait for the device. All streams
+/// share the handle, since creating one stalls and costs tens of MiB.
 pub(super) struct Blas {
     target: Target,
     started: Mutex<Option<Started>>,
-    /// Freeing one stalls, so only `trim` does.
+    /// The workspaces of dropped streams. Freeing one stalls, so only `trim` frees them.
     pub(super) spare_workspaces: Mutex<Vec<Memory>>,
 }
 
@@ -157,10 +157,10 @@ impl Blas {
         let (handle, (address, bytes)) = (*handle, workspace.get()?);
         // SAFETY: the handle and the stream are live.
         check("cublasSetStream", unsafe { (cublas.cublasSetStream_v2)(handle, stream) })?;
-        // SAFETY: the workspace is that large. Setting the stream has put cuBLAS's own back.
+        // SAFETY: the workspace has `bytes` bytes. (`cublasSetStream` resets the workspace.)
         let status = unsafe { (cublas.cublasSetWorkspace_v2)(handle, address, bytes) };
         check("cublasSetWorkspace", status)?;
-        // cuBLAS goes by columns, so to it our matrices are transposed: toᵀ = rightᵀ × leftᵀ.
+        // cuBLAS is column-major, so it sees the matrices transposed: toᵀ = rightᵀ × leftᵀ.
         let [m, n, k] = [shape.columns, shape.rows, shape.inner].map(|size| size as c_int);
         let (a, b, c, op) = (right.address, left.address, to.address, NOT_TRANSPOSED);
         // SAFETY: the caller's promise. The two factors are read before the call returns.
@@ -174,7 +174,7 @@ impl Blas {
         if types.contains(&to.element) {
             return check("cublasGemmEx", product());
         }
-        // cuBLAS loads its kernels as they are needed, and may add a handler that unloads them.
+        // cuBLAS loads kernels lazily, and may register an exit handler that unloads them.
         let status = stalling(product);
         types.push(to.element);
         release_holds_at_exit();
@@ -182,7 +182,7 @@ impl Blas {
     }
 }
 
-/// Needs the context entered, to which the handle then belongs.
+/// Creates the handle, which belongs to the current context. Needs the context entered.
 fn start(target: Target) -> Result<Started> {
     let (cublas, mut handle) = (choose(target)?, null_mut());
     // SAFETY: the pointer is to a local.

@@ -1,5 +1,5 @@
 //! The kernels that ship with the crate. They are PTX, so that they need only the driver;
-//! `scripts/build_ptx.py` makes it from the sources beside it.
+//! `scripts/build_ptx.py` generates each PTX file from the source beside it.
 
 use super::module::{Entry, Module, Retired};
 use crate::backend::{ElementType, LaunchConfig};
@@ -14,7 +14,7 @@ const PTX: &[&str] = &[
 /// The threads in each block of a built-in kernel.
 pub(super) const BLOCK: usize = 256;
 
-/// The kernels that do one job, of which most have one for each element type.
+/// The kernels for one operation. Most families have one kernel per element type.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Family {
     Fill,
@@ -48,7 +48,7 @@ impl Builtins {
                 let family = FAMILIES.iter().position(|known| *known == family);
                 let element =
                     ElementType::ALL.iter().position(|known| known.to_string() == element);
-                let (family, element) = family.zip(element).expect("the kernels are named so");
+                let (family, element) = family.zip(element).expect("a known family and type");
                 builtins.entries[family][element] = Some(module.entry(name)?);
             }
         }

@@ -1,4 +1,4 @@
-//! Making a graph by capturing recorded work on streams that nothing else can see.
+//! Builds a graph by replaying recorded work under stream capture, on private streams.
 
 use std::ptr::null_mut;
 
@@ -16,7 +16,7 @@ use crate::error::Result;
 
 /// The most branches that run side by side: the number of hardware queues.
 const WIDTH: usize = 8;
-/// How often another thread may ruin the capture before we do without a graph.
+/// How many captures to try, if other threads invalidate them, before doing without a graph.
 const ATTEMPTS: usize = 3;
 const CAPTURE_INVALIDATED: u32 = 901;
 
@@ -28,7 +28,7 @@ pub(super) struct Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: the graph is ours, and what was made from it does not need it.
+        // SAFETY: `self` owns the graph, and executable graphs made from it do not need it.
         self.context.clean_up(|| unsafe { cu!(cuGraphDestroy(self.raw)) });
     }
 }
@@ -51,7 +51,7 @@ pub(super) fn graph(gpu: &'static Gpu, nodes: &[Node]) -> Result<Option<(Graph, 
     Ok(None)
 }
 
-/// Streams out of the pool for the length of one capture.
+/// Streams taken from the pool for one capture.
 struct Borrowed<'a> {
     gpu: &'a Gpu,
     streams: Vec<Raw<CUstream>>,
@@ -66,10 +66,10 @@ impl Drop for Borrowed<'_> {
 }
 
 impl Borrowed<'_> {
-    /// `None` if another thread has ruined the capture.
+    /// Returns `None` if another thread has invalidated the capture.
     fn attempt(&mut self, nodes: &[Node], branches: &[usize]) -> Result<Option<Graph>> {
         let (origin, mut raw) = (self.streams[0].0, null_mut());
-        // SAFETY: the stream is live, and ours alone. In this mode no other call is restricted.
+        // SAFETY: the stream is live and not shared. Relaxed mode restricts no other call.
         unsafe { cu!(cuStreamBeginCapture_v2(origin, CU_STREAM_CAPTURE_MODE_RELAXED)) }?;
         // SAFETY: the first stream is capturing.
         let captured = unsafe { self.capture(nodes, branches) };
@@ -77,7 +77,7 @@ impl Borrowed<'_> {
         let ended = unsafe { cu!(cuStreamEndCapture(origin, &mut raw)) };
         let graph = (!raw.is_null()).then(|| Graph { raw, context: self.gpu.context });
         if let Err(error) = &ended {
-            // A stream that is still capturing would swallow its next owner's work.
+            // A stream that is still capturing would record its next owner's work, not run it.
             // SAFETY: pooled streams are never destroyed.
             self.streams.retain(|raw| unsafe { refuse_capturing(raw.0) }.is_ok());
             if error.code() == Some(CAPTURE_INVALIDATED) {

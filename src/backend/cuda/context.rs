@@ -30,8 +30,8 @@ impl Context {
         self.0.0
     }
 
-    /// Makes this context current, and relaxes the thread's capture mode so that our calls cannot
-    /// ruin another thread's graph capture. The guard undoes both.
+    /// Makes this context current, and relaxes the thread's capture mode so that the crate's calls
+    /// cannot invalidate another thread's graph capture. The guard undoes both.
     pub(crate) fn enter(self) -> Result<Option<Entered>> {
         driver::check_usable()?;
         if SCOPED.get() == Some(self) {
@@ -50,7 +50,7 @@ impl Context {
         Ok(Some(entered))
     }
 
-    /// Like [`enter`](Self::enter), for a call of other code, which may change the current context.
+    /// Like [`enter`](Self::enter), for calling foreign code, which may change the current context.
     pub(crate) fn enter_for_others(self) -> Result<Option<Entered>> {
         self.enter().inspect(|_| SCOPED.set(None))
     }
@@ -62,7 +62,7 @@ impl Context {
         f();
     }
 
-    /// Makes `call` in this context, and no driver call after it. No capture mode may forbid it.
+    /// Runs `call` in this context, with no driver call after it. Every capture mode must allow it.
     pub(super) fn call_last(self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
         driver::check_usable()?;
         let in_context = || self.make_current().and_then(|()| call());
@@ -70,7 +70,7 @@ impl Context {
         if current.is_null() || current == self.raw() {
             return in_context();
         }
-        // This thread would have to get its own context back, which a new one does not.
+        // Restoring this thread's context would be another driver call, so use a new thread.
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, in_context);
             let thread = thread.map_err(|error| Error::invalid("new thread", error.to_string()))?;
@@ -83,7 +83,7 @@ impl Context {
         unsafe { cu!(cuCtxSetCurrent(self.raw())) }
     }
 
-    /// Runs the driver calls of a destructor, which has nobody to report to.
+    /// Runs the driver calls of a destructor, and logs a driver error instead of returning it.
     pub(crate) fn clean_up(self, release: impl FnOnce() -> Result<()>) {
         if let Err(error @ Error::Driver { .. }) = self.enter().and_then(|_entered| release()) {
             tracing::warn!(%error, "cannot release a driver resource");
@@ -99,7 +99,7 @@ fn current() -> Result<CUcontext> {
 
 pub(crate) struct Entered {
     mode: CUstreamCaptureMode,
-    /// Null if there is nothing to go back to. A thread that had no context keeps ours.
+    /// The context to restore, or null. A thread that had no context keeps the entered one.
     previous: CUcontext,
     not_send: PhantomData<*mut ()>,
 }
@@ -108,7 +108,7 @@ impl Drop for Entered {
     fn drop(&mut self) {
         SCOPED.set(None);
         if !self.previous.is_null() {
-            // SAFETY: it was this thread's context a moment ago.
+            // SAFETY: `previous` was this thread's current context when the guard was created.
             let _ = unsafe { cu!(cuCtxSetCurrent(self.previous)) };
         }
         // SAFETY: the pointer is to a field.

@@ -40,8 +40,8 @@ const NOT_SUPPORTED: u32 = 801;
 static EXITING: AtomicBool = AtomicBool::new(false);
 
 static LIBRARY: LazyLock<Result<(Library, Version)>> = LazyLock::new(|| {
-    // The driver is loaded first: a toolkit's stub calls itself libcuda.so.1, and would then answer
-    // to that name. But cudarc prefers libcuda.so, so we do too unless it is a stub.
+    // Load libcuda.so.1 first: a toolkit's stub has that soname, and once loaded would be returned
+    // for that name. But use libcuda.so, as cudarc does, unless it is a stub.
     let files = ["libcuda.so.1", "libcuda.so", "nvcuda.dll"];
     let found = files.map(|file| Library::open(TITLE, file));
     let driver = found.iter().flatten().rev().find_map(|&library| {
@@ -123,7 +123,7 @@ pub(crate) fn check(call: &'static str, code: u32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(error(call, code)) }
 }
 
-/// Like [`check`], for a query: "not ready" is an answer.
+/// Like [`check`], for a query: `CUDA_ERROR_NOT_READY` gives `Ok(false)`.
 pub(super) fn check_query(call: &'static str, code: u32) -> Result<bool> {
     if code == NOT_READY { Ok(false) } else { check(call, code).map(|()| true) }
 }
@@ -156,11 +156,11 @@ fn error(call: &'static str, code: u32) -> Error {
     Error::Driver { call, code, message }
 }
 
-/// A handle of the driver's, which any thread may use.
+/// A driver handle, which any thread may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Raw<T>(pub(crate) T);
 
-// SAFETY: the driver is thread-safe, and the pointer is never read on our side.
+// SAFETY: the driver is thread-safe, and the crate never dereferences the pointer.
 unsafe impl<T> Send for Raw<*mut T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Raw<*mut T> {}

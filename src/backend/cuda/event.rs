@@ -17,7 +17,7 @@ pub(crate) struct OwnedEvent {
 
 impl OwnedEvent {
     pub(crate) const TIMED: u32 = 0;
-    /// The one kind of marker that neither costs device time nor holds a hardware queue.
+    /// Only untimed events neither cost device time nor block a hardware queue.
     pub(crate) const UNTIMED: u32 = 2;
     pub(crate) const INTERPROCESS: u32 = 4 | Self::UNTIMED;
 
@@ -84,7 +84,7 @@ pub(crate) unsafe fn query(context: Context, event: CUevent) -> Result<bool> {
 
 impl Drop for OwnedEvent {
     fn drop(&mut self) {
-        // SAFETY: the event is ours. The driver allows this while it is pending.
+        // SAFETY: `self` owns the event. The driver allows destroying a pending event.
         self.context.clean_up(|| unsafe { cu!(cuEventDestroy_v2(self.raw.0)) });
     }
 }

@@ -29,7 +29,7 @@ pub(crate) struct Gpu {
     pub(super) capacity: usize,
     pub(super) limits: LaunchLimits,
     pub(super) streams: StreamPool,
-    /// The markers of dropped streams.
+    /// The events of dropped streams, for reuse.
     pub(super) spare_events: Mutex<Vec<Arc<OwnedEvent>>>,
     pub(super) allocator: Allocator,
     pub(super) builtins: Builtins,
@@ -65,7 +65,7 @@ impl Gpu {
         Self::start(unsafe { Context::new(context) }, ordinal, device)
     }
 
-    /// Opens a context that cudarc made, and keeps it alive for good.
+    /// Opens a context that cudarc made, and keeps it alive for the rest of the process.
     pub(crate) fn adopt(owner: &Arc<CudaContext>) -> Result<&'static Self> {
         driver::start()?;
         // SAFETY: the owner is stored in the device, which is never dropped.

@@ -1,8 +1,8 @@
 //! CUDA graphs.
 //!
-//! They are built node by node. A capture, even on streams that nothing else can see, is ruined by
-//! another thread's `cuCtxSynchronize` and makes that call fail. So only a graph with a call of
-//! cuBLAS is captured.
+//! Graphs are built node by node, because another thread's `cuCtxSynchronize` invalidates a stream
+//! capture, even on private streams, and then fails itself. Only a graph that calls cuBLAS is
+//! captured.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -24,12 +24,12 @@ pub(super) struct Executable {
     /// Locked for each launch, since the driver does not synchronize the uses of a graph.
     raw: Mutex<Raw<CUgraphExec>>,
     context: Context,
-    /// cuBLAS's memory, which each launch needs until it has passed.
+    /// The cuBLAS workspaces, which must stay alive until each launch has passed.
     pub(super) workspaces: Option<Opaque>,
 }
 
 impl Executable {
-    /// `nodes` is not empty. With `None`, they must be launched one by one.
+    /// `nodes` must not be empty. Returns `None` if the nodes must be launched one by one instead.
     pub(super) fn new(gpu: &'static Gpu, nodes: &[Node]) -> Result<Option<Self>> {
         let _entered = gpu.context.enter()?;
         let instantiate = |graph: Graph, workspaces| {
@@ -95,7 +95,7 @@ impl Graph {
     }
 }
 
-/// A copy of one row. Of each end's two addresses the driver takes the one of its type.
+/// A copy of one row. The driver uses each side's host or device address, by its memory type.
 fn copy_node(to: &Region, from: &Region) -> CUDA_MEMCPY3D {
     let kind = |end: &Region| if end.on_host { CU_MEMORYTYPE_HOST } else { CU_MEMORYTYPE_DEVICE };
     CUDA_MEMCPY3D {
@@ -130,7 +130,7 @@ fn copy_node(to: &Region, from: &Region) -> CUDA_MEMCPY3D {
 impl Drop for Executable {
     fn drop(&mut self) {
         let raw = *self.raw.get_mut();
-        // SAFETY: it is ours. The driver lets launches in flight finish, and does not wait.
+        // SAFETY: `self` owns the graph. Launches in flight still finish, and this does not wait.
         self.context.clean_up(|| unsafe { cu!(cuGraphExecDestroy(raw.0)) });
     }
 }

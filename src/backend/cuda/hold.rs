@@ -1,6 +1,6 @@
-//! Holding a stream: it waits for a word of pinned memory to rise, and the host raises it.
+//! Holds a stream with `cuStreamWaitValue32` on a word of pinned memory, until the host adds one.
 //!
-//! A host function that blocked would do too, but the driver may run those one at a time.
+//! A blocking host function would work too, but the driver may run those one at a time.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
@@ -16,8 +16,8 @@ use crate::fork;
 
 const PAGE_WORDS: usize = 16 * 1024;
 
-/// The words of all devices. They only rise and are never freed, so a word can be lent again as
-/// soon as it is raised, even if the device has not looked yet.
+/// The words of all devices. They only increase and are never freed, so a word can be reused as
+/// soon as it is incremented, even if the device has not read it yet.
 struct Words {
     pages: Vec<&'static [AtomicU32]>,
     free: Vec<&'static AtomicU32>,
@@ -25,7 +25,7 @@ struct Words {
 
 static WORDS: Mutex<Words> = Mutex::new(Words { pages: Vec::new(), free: Vec::new() });
 
-/// The moment at which a word rises to a value.
+/// The condition that ends a hold: `word` has reached `value`.
 #[derive(Clone, Copy)]
 pub(super) struct Release {
     word: &'static AtomicU32,
@@ -47,12 +47,12 @@ impl Release {
     }
 }
 
-/// Raises its word when it is dropped.
+/// Releases the hold when dropped, by incrementing the word.
 pub(super) struct Held(pub(super) Release);
 
 impl Drop for Held {
     fn drop(&mut self) {
-        // The words of a forked child are its parent's, or are not mapped.
+        // In a forked child, the words belong to the parent or are not mapped.
         if !fork::is_child() {
             self.0.word.fetch_add(1, Ordering::Release);
             WORDS.lock().free.push(self.0.word);
@@ -74,12 +74,12 @@ pub(super) fn reserve() -> Result<()> {
     Ok(())
 }
 
-/// Holds `stream`. No driver call follows the value wait: a stall may wait for the hold, and the
-/// call for the stall.
+/// Holds `stream`. No driver call may follow the value wait: that call could block behind another
+/// thread's stalling call, which could be waiting for this hold.
 ///
 /// # Safety
 ///
-/// `stream` is a live stream of `context`, and means the same on every thread.
+/// `stream` is a live stream of `context`, and is not the per-thread stream.
 pub(super) unsafe fn hold(context: Context, stream: Raw<CUstream>) -> Result<Held> {
     let word = loop {
         if let Some(word) = WORDS.lock().free.pop() {
@@ -93,11 +93,11 @@ pub(super) unsafe fn hold(context: Context, stream: Raw<CUstream>) -> Result<Hel
     context.call_last(|| wait(stream)).map(|()| held)
 }
 
-/// Lets every stream go at exit, ahead of the exit handlers that have been added so far. Those of
-/// NVIDIA's libraries may wait for the device.
+/// Releases every hold at exit, before the exit handlers that have been registered so far. The
+/// handlers of NVIDIA's libraries may wait for the device.
 pub(super) fn release_holds_at_exit() {
     extern "C" fn at_exit() {
-        // The words of a forked child are its parent's, or are not mapped.
+        // In a forked child, the words belong to the parent or are not mapped.
         if !fork::is_child() {
             driver::note_exit();
             for word in std::mem::take(&mut WORDS.lock().pages).into_iter().flatten() {

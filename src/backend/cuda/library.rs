@@ -1,5 +1,5 @@
-//! Finding NVIDIA's shared libraries. cudarc panics on a missing library or symbol, and knows only
-//! the release that it was built for, so we load them ourselves.
+//! Finds and loads NVIDIA's shared libraries. cudarc's loader is not used: it panics on a missing
+//! library or symbol, and knows only the release that it was built for.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use crate::backend::Target;
 use crate::error::{Error, Result};
 
-/// What an optional function answers if its library lacks it.
+/// The status that an optional function returns if its library lacks it.
 pub(super) const MISSING: u32 = u32::MAX;
 
 /// A release of CUDA.
@@ -52,8 +52,8 @@ impl Library {
 
 type Loaded<T> = Result<(Version, T)>;
 
-/// One of a toolkit's libraries, of which several releases may be installed. Each is loaded when
-/// the ones before it have been passed over.
+/// One of a toolkit's libraries, of which several releases may be installed. Each release is
+/// loaded only if the earlier ones were unsuitable.
 pub(super) struct Releases<T> {
     title: &'static str,
     files: [&'static str; 5],
@@ -106,7 +106,7 @@ impl<T> Releases<T> {
 }
 
 /// Declares a table of C functions that return a status, and a `load` that looks them all up. An
-/// optional one that is not there answers [`MISSING`].
+/// optional function that the library lacks returns [`MISSING`].
 macro_rules! functions {
     (
         $vis:vis struct $table:ident { $(fn $name:ident($($arg:ty),*);)* }

@@ -1,4 +1,4 @@
-//! What tells that each of a stream's places has passed: an event to query, or a callback.
+//! Detects that a stream's places have passed, through events to query and through callbacks.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -18,7 +18,7 @@ use crate::offload;
 #[derive(Clone)]
 pub(super) struct Marker {
     pub(super) event: Arc<OwnedEvent>,
-    /// A gate's event comes before its hold, so its place needs this too.
+    /// Set for a gate: its event is recorded before its hold, so the hold must be released too.
     pub(super) release: Option<Release>,
 }
 
@@ -40,7 +40,7 @@ impl Marker {
 pub(super) enum Found {
     Passed,
     Marker(Marker),
-    /// The driver refused it.
+    /// The driver failed to record the place's event.
     Missing,
 }
 
@@ -48,7 +48,7 @@ pub(super) enum Found {
 pub(super) struct Markers {
     gpu: &'static Gpu,
     pub(super) progress: Progress,
-    /// Never held during a driver call, so that a blocked submitter cannot hold up the reactor.
+    /// Never held during a driver call, so that a blocked submitter cannot block the reactor.
     state: Mutex<State>,
 }
 
@@ -56,13 +56,13 @@ pub(super) struct Markers {
 struct State {
     /// The places up to this one are known to have passed.
     passed: u64,
-    /// Those of the places after `passed`.
+    /// The markers of the places after `passed`.
     pending: VecDeque<Option<Marker>>,
-    /// One that is still in use elsewhere is not recorded again.
+    /// Events for reuse. An event that is still referenced elsewhere is not recorded again.
     spare: Vec<Arc<OwnedEvent>>,
     /// Pooled streams that call back for [`Markers::watch`], and the last place of each.
     watchers: Vec<(u64, Raw<CUstream>)>,
-    /// What the work of a place needs until it has passed.
+    /// Resources to keep alive, each until its place has passed.
     kept: VecDeque<(u64, Opaque)>,
 }
 
@@ -104,7 +104,7 @@ impl Markers {
         state.kept.push_back((state.passed + state.pending.len() as u64 + 1, value));
     }
 
-    /// Takes back what the places up to `place` were using. Calls no driver.
+    /// Recycles the events and resources of the places up to `place`. Makes no driver call.
     pub(super) fn pass(&self, place: u64) {
         let state = &mut *self.state.lock();
         let count = place.saturating_sub(state.passed).min(state.pending.len() as u64);
@@ -117,14 +117,14 @@ impl Markers {
         }
     }
 
-    /// Gives everything back to the device, once the queue is over. Calls no driver.
+    /// Returns all events and streams to the device when the queue is dropped. No driver call.
     pub(super) fn retire(&self) {
         self.pass(u64::MAX);
         let events = std::mem::take(&mut self.state.lock().spare);
         self.gpu.spare_events.lock().extend(events);
     }
 
-    /// What reports `place` with no driver call, and so even while the driver is stalled.
+    /// A closure that reports `place` as passed without calling the driver, which may be stalled.
     fn report(self: &Arc<Self>, place: u64) -> impl FnOnce() + Send + use<> {
         let this = Arc::clone(self);
         move || {
@@ -133,8 +133,8 @@ impl Markers {
         }
     }
 
-    /// Has `place` reported when `stream` gets to its present end. If the driver refuses, or the
-    /// device is lost, the reactor's queries end the wait.
+    /// Reports `place` once the work now queued on `stream` has finished. If the callback cannot be
+    /// added, or the device is lost, the reactor's queries end the wait.
     ///
     /// # Safety
     ///
@@ -148,13 +148,13 @@ impl Markers {
         unsafe { call_back(stream, callback) };
     }
 
-    /// Has a marked place reported. That takes another stream: the place's own may have later work
-    /// by now, which may be waiting for the report. Needs the context entered.
+    /// Reports a marked place through a callback on another stream, since the place's own stream
+    /// may have later work that waits for the report. Needs the context entered.
     pub(super) fn watch(self: &Arc<Self>, place: u64) -> Result<()> {
         let marker = match self.find(place) {
             Found::Marker(marker) => marker,
             Found::Missing => return Ok(()),
-            // Whoever found that out may be stuck in its next query.
+            // The thread that saw the place pass may be blocked in its next query, so report here.
             Found::Passed => {
                 offload::CALLBACKS.spawn(self.report(place));
                 return Ok(());
@@ -180,15 +180,15 @@ impl Markers {
     }
 }
 
-/// Calls `callback` when `stream` gets to its present end, and tells it whether all went well.
-/// Unlike a host function, it is called after a fault too.
+/// Calls `callback` once the work now queued on `stream` has finished, with whether it succeeded.
+/// Unlike a host function, the callback runs after a fault too.
 ///
 /// # Safety
 ///
 /// `stream` is live, and its context is entered. Neither `callback` nor its destructor calls CUDA.
 pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(stream: CUstream, callback: F) {
     unsafe extern "C" fn call<F: FnOnce(bool)>(_: CUstream, status: u32, data: *mut c_void) {
-        // SAFETY: it is the box from below, and the driver calls once.
+        // SAFETY: `data` is the box created below, and the driver calls back only once.
         let callback = unsafe { Box::from_raw(data.cast::<F>()) };
         let _ = catch_panic(|| callback(status == 0));
     }
@@ -196,9 +196,9 @@ pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(stream: CUstrea
     let data = Box::into_raw(Box::new(callback));
     // SAFETY: the caller's promise, and the data is what `call` expects.
     let added = unsafe { cu!(cuStreamAddCallback(stream, call::<F>, data.cast(), 0)) };
-    // A sticky error may be that of earlier work, with the callback queued all the same.
+    // A sticky error may come from earlier work, in which case the callback was still queued.
     if added.is_err_and(|error| !matches!(error, Error::DeviceLost { .. })) {
-        // SAFETY: the driver has not taken it.
+        // SAFETY: the callback was not queued, so nothing else frees `data`.
         drop(unsafe { Box::from_raw(data) });
     }
 }

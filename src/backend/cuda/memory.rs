@@ -12,16 +12,16 @@ use crate::backend::Memory;
 use crate::error::{Error, Result};
 use crate::offload::stalling;
 
-/// How long an allocation waits for the memory that it replaces, on a GPU without memory pools.
+/// How long a failed allocation waits for pending frees, on a GPU without memory pools.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A device's memory. Its methods need the context entered.
 pub(super) struct Allocator {
     context: Context,
-    /// A stream that is never destroyed. Freeing on it cannot stall, as `cuMemFree` does. A GPU
-    /// without memory pools has none.
+    /// A stream for `cuMemFreeAsync`, which unlike `cuMemFree` does not stall. Never destroyed.
+    /// `None` on a GPU without memory pools.
     free_stream: Option<Raw<CUstream>>,
-    /// How many allocations [`free`](Self::free) has handed back that have yet to be dropped.
+    /// How many allocations [`free`](Self::free) has returned that have not been dropped yet.
     leaving: Mutex<usize>,
     left: Condvar,
 }
@@ -54,7 +54,7 @@ impl Allocator {
         let mut address = 0;
         // SAFETY: the stream is live, and the pointer is to a local.
         unsafe { cu!(cuMemAllocAsync(&mut address, bytes, stream)) }.map_err(refusal(bytes))?;
-        // SAFETY: it was just allocated.
+        // SAFETY: `address` was just allocated.
         Ok(unsafe { self.own(address) })
     }
 
@@ -122,7 +122,7 @@ pub(super) fn disown(memory: Memory) {
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.context.clean_up(|| match self.free_stream {
-            // SAFETY: the memory is ours, and is dropped only once no work uses it.
+            // SAFETY: `self` owns the memory, and is dropped only once no work uses it.
             Some(free_stream) => unsafe { cu!(cuMemFreeAsync(self.address, free_stream.0)) },
             // SAFETY: as above.
             None => stalling(|| unsafe { cu!(cuMemFree_v2(self.address)) }),
@@ -138,7 +138,7 @@ struct PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        // SAFETY: the memory is ours, and is dropped only once no work uses it.
+        // SAFETY: `self` owns the memory, and is dropped only once no work uses it.
         let free = || unsafe { cu!(cuMemFreeHost(self.pointer.0.cast())) };
         self.context.clean_up(|| stalling(free));
     }
@@ -163,7 +163,7 @@ pub(super) fn alloc_host(bytes: usize) -> Result<*mut u8> {
     Ok(pointer.cast())
 }
 
-/// Gives the driver's "out of memory" the same type as any other.
+/// Converts `CUDA_ERROR_OUT_OF_MEMORY` to [`Error::OutOfMemory`].
 fn refusal(requested: usize) -> impl Fn(Error) -> Error {
     move |error| match error.code() {
         Some(OUT_OF_MEMORY) => Error::OutOfMemory { requested, reason: error.to_string() },

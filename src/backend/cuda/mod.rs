@@ -69,7 +69,7 @@ unsafe impl Backend for &'static Gpu {
     }
 
     fn function(&self, module: &Opaque, name: &str) -> Result<Function> {
-        let module = Arc::clone(module).downcast::<Module>().expect("this device loaded it");
+        let module = Arc::clone(module).downcast::<Module>().expect("a module of this device");
         let _entered = self.context.enter()?;
         module.entry(name)?.into_function(name, self.limits)
     }

@@ -18,7 +18,7 @@ use crate::offload::stalling;
 /// `trim`, which also spares each launch from having to keep its module alive.
 pub(super) type Retired = Arc<Mutex<Vec<Raw<CUmodule>>>>;
 
-/// Its methods need the context entered.
+/// A loaded module. Its methods need the context entered.
 pub(super) struct Module {
     raw: Raw<CUmodule>,
     retired: Retired,

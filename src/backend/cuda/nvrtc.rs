@@ -40,7 +40,7 @@ static NVRTC: Releases<Release> = Releases::new(
 struct Release {
     nvrtc: Nvrtc,
     identity: String,
-    /// Those that it compiles for, if it tells.
+    /// The architectures that this release compiles for, if it can list them.
     architectures: Option<Vec<u32>>,
 }
 
@@ -50,7 +50,7 @@ impl Release {
         // SAFETY: both pointers are to a local.
         let code = unsafe { (nvrtc.nvrtcVersion)(&mut version.major, &mut version.minor) };
         check("nvrtcVersion", code)?;
-        // NVRTC does not tell its patch level, so the size of its file stands in for that.
+        // NVRTC does not report its patch level, so the library's file size is used instead.
         let size = file_size(nvrtc.nvrtcVersion as *const c_void).unwrap_or(0);
         // SAFETY: the pointer is to a local.
         let architectures = match unsafe { (nvrtc.nvrtcGetNumSupportedArchs)(&mut count) } {
@@ -69,7 +69,7 @@ impl Release {
         ))
     }
 
-    /// The newest architecture that it knows, up to `limit`.
+    /// The newest architecture that this release supports, up to `limit`.
     fn newest(&self, limit: u32) -> Option<u32> {
         let Some(known) = &self.architectures else { return Some(limit) };
         known.iter().copied().filter(|&architecture| architecture <= limit).max()
@@ -110,19 +110,19 @@ impl Compiler {
         })
     }
 
-    /// Tells this compiler from any other, and is the same in every process.
+    /// A name that is unique to this compiler, and is the same in every process.
     pub(crate) fn identity(&self) -> &str {
         &self.release.identity
     }
 
-    /// Blocks.
+    /// Compiles `source` to a cubin or PTX. Blocks.
     pub(crate) fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>> {
         let failure = |log| Error::Compile { kernel: kernel.to_owned(), log };
         let c_string = |text: &String| {
             CString::new(text.as_str())
                 .map_err(|_| failure("the source holds a NUL character".into()))
         };
-        // A user's own choice, such as sm_90a, must not be given twice.
+        // Add no architecture option if the user gave one, such as sm_90a.
         let is_choice =
             |option: &String| option.starts_with("-arch") || option.starts_with("--gpu-arch");
         let is_chosen = source.options.iter().any(is_choice);
@@ -160,13 +160,13 @@ impl Compiler {
 /// The size of the library that `function` is in.
 #[cfg(unix)]
 fn file_size(function: *const c_void) -> Option<u64> {
-    // SAFETY: it is all pointers, which may be null.
+    // SAFETY: `Dl_info` contains only pointers, which may be null.
     let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
     // SAFETY: the second pointer is to a local, and the first is only compared.
     if unsafe { libc::dladdr(function, &mut info) } == 0 || info.dli_fname.is_null() {
         return None;
     }
-    // SAFETY: it is a C string that lives as long as the library, which is never unloaded.
+    // SAFETY: the name is a C string that lives as long as the library, which is never unloaded.
     let path = unsafe { std::ffi::CStr::from_ptr(info.dli_fname) }.to_str().ok()?;
     std::fs::metadata(path).ok().map(|file| file.len())
 }
@@ -235,7 +235,7 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // SAFETY: the program is ours.
+        // SAFETY: `self` owns the program.
         unsafe { (self.nvrtc.nvrtcDestroyProgram)(&mut self.handle) };
     }
 }

@@ -24,7 +24,7 @@ pub(crate) const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
 
 enum Origin {
     Pooled(Priority),
-    /// Someone else's stream, which the wrapper, if any, keeps alive.
+    /// Another library's stream. `wrapper`, if set, keeps it alive.
     Foreign,
     /// A pooled stream that stands in for the per-thread stream, whose own markers would not
     /// finish in order. Each submission forks from the calling thread's stream, and joins it again.
@@ -37,7 +37,7 @@ pub(crate) struct CudaQueue {
     origin: Origin,
     wrapper: OnceLock<Arc<CudaStream>>,
     markers: Arc<Markers>,
-    /// The driver refused the last marker. Used only during a submission.
+    /// The driver failed to record the last marker. Used only during a submission.
     is_unmarked: AtomicBool,
     workspace: Workspace,
 }
@@ -93,7 +93,7 @@ impl CudaQueue {
         self.raw.0
     }
 
-    /// The stream as cudarc's type. Others can queue work on it from now on.
+    /// The stream as cudarc's type. Other code can queue work on the stream from now on.
     pub(crate) fn share(&self) -> Result<&Arc<CudaStream>> {
         let context = self.gpu.cudarc()?;
         // SAFETY: pooled streams are never destroyed, and a foreign one without a wrapper is kept
@@ -107,14 +107,14 @@ impl CudaQueue {
         // SAFETY: the stream is live.
         unsafe { event.record(self.raw.0) }?;
         if let Origin::PerThread(_) = self.origin {
-            // SAFETY: every thread has that stream.
+            // SAFETY: the per-thread stream is always live.
             unsafe { event.hold_back(PER_THREAD) }?;
         }
         Ok(Marker { event, release: None })
     }
 
-    /// Makes up for refused markers before anything else is queued. Until then their work ends when
-    /// the stream idles, which a hold that waits for that very work would prevent for good.
+    /// Records a marker for the places that lack one, before more work is queued. Such places pass
+    /// only when the stream is idle, so a later hold that waits for them would deadlock.
     fn record_missing_markers(&self) -> Result<()> {
         if self.is_unmarked.load(Relaxed) {
             let _entered = self.gpu.context.enter()?;
@@ -141,10 +141,10 @@ unsafe impl Queue for CudaQueue {
             return unsafe { refuse_capturing(self.raw.0) }
                 .and_then(|()| self.record_missing_markers());
         };
-        // SAFETY: every thread has that stream.
+        // SAFETY: the per-thread stream is always live.
         unsafe { refuse_capturing(PER_THREAD) }?;
         self.record_missing_markers()?;
-        // SAFETY: every thread has that stream.
+        // SAFETY: the per-thread stream is always live.
         unsafe { fork.record(PER_THREAD) }?;
         // SAFETY: the stream is live.
         unsafe { fork.hold_back(self.raw.0) }
@@ -196,15 +196,15 @@ unsafe impl Queue for CudaQueue {
         }
         self.markers.push(marker);
         if ring && entered.is_ok() {
-            // SAFETY: the stream is live, and ends with the place.
+            // SAFETY: the stream is live, and `place` is its last submission.
             unsafe { self.markers.report_behind(self.raw.0, place) };
         }
     }
 
-    /// The event comes first, since a call after the value wait could wait for the gate to open.
+    /// Records the event before the hold: a driver call after it could block until the gate opens.
     fn hold_and_mark(&self, place: u64, ring: bool) -> Result<Hold> {
         if let Origin::PerThread(_) = self.origin {
-            // The thread's own stream must join behind the hold.
+            // The per-thread stream must wait for the hold too, so the event comes last here.
             return self.hold().inspect(|_| self.mark(place, ring));
         }
         let (entered, doorbell) = (self.gpu.context.enter()?, self.markers.progress.doorbell());
@@ -230,7 +230,7 @@ unsafe impl Queue for CudaQueue {
             Found::Passed => return Ok(true),
             Found::Marker(Marker { event, release }) => {
                 let is_released = release.is_none_or(hold::Release::has_come);
-                // Behind a closed gate only a fault is left to find, and the reactor looks for it.
+                // Behind a closed gate a query can only find a fault. Leave that to the reactor.
                 let is_asked = is_released || offload::may_block();
                 // SAFETY: the event is live.
                 let answer =
@@ -239,7 +239,7 @@ unsafe impl Queue for CudaQueue {
                 offload::drop_if_last(Some(event));
                 answer.transpose()? == Some(true) && is_released
             }
-            // The work was queued all the same, and has ended at the latest when the stream idles.
+            // The work was queued without a marker, and has finished once the stream is idle.
             Found::Missing => {
                 let _entered = self.gpu.context.enter()?;
                 // SAFETY: the stream is live.

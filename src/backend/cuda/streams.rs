@@ -1,5 +1,5 @@
-//! The pool of the driver's streams. Creating one can stall every thread, so they are made when
-//! the device is opened, and kept for good.
+//! The pool of CUDA streams. Creating one can stall every thread, so streams are created when the
+//! device is opened, and never destroyed after that.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ const NON_BLOCKING: u32 = 1;
 struct Spare {
     raw: Raw<CUstream>,
     priority: Priority,
-    /// The wrapper that was given out, and may have outlived our stream.
+    /// The cudarc wrapper given to other code, which may still be using the stream.
     lent: Option<Arc<CudaStream>>,
 }
 
@@ -53,7 +53,7 @@ impl StreamPool {
             let found = spare.iter().rposition(|s| s.priority == priority && !s.is_lent());
             let Some(found) = found.map(|index| spare.remove(index)) else { break None };
             drop(spare);
-            // Other code may have left work on it.
+            // Other code may have left work on a stream that was shared.
             // SAFETY: pooled streams are never destroyed.
             if found.lent.is_none() || unsafe { is_idle(found.raw.0) } == Ok(true) {
                 break Some(found.raw);
@@ -76,7 +76,7 @@ impl StreamPool {
     /// Destroys the streams of a device that failed to open.
     pub(super) fn destroy(&self) -> Result<()> {
         let spare = std::mem::take(&mut *self.spare.lock());
-        // SAFETY: the streams are ours, and were never lent.
+        // SAFETY: the pool owns the streams, and has never shared them.
         spare.iter().try_for_each(|s| unsafe { cu!(cuStreamDestroy_v2(s.raw.0)) })
     }
 
@@ -103,7 +103,7 @@ pub(super) unsafe fn is_idle(stream: CUstream) -> Result<bool> {
     check_query("cuStreamQuery", unsafe { (api()?.cuStreamQuery)(stream) })
 }
 
-/// Refuses a stream on which a record would become part of someone's graph, or ruin it.
+/// Fails if `stream` is capturing: recording an event would join or invalidate that capture.
 ///
 /// # Safety
 ///

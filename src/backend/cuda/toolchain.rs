@@ -44,7 +44,7 @@ impl Toolchain for CudaToolchain {
     }
 
     fn generate(&self, fused: &FusedLoop) -> Result<Source> {
-        // Without contraction a product is rounded as on the CPU, wherever the loops are cut.
+        // Without FMA contraction, products round as on the CPU, however the loops are fused.
         let options = vec!["--fmad=false".to_owned()];
         Ok(Source { text: fused::source(fused), headers: Vec::new(), options })
     }
@@ -54,10 +54,10 @@ impl Toolchain for CudaToolchain {
     }
 }
 
-/// The key of a compile, unless it may read files that we do not know.
+/// The cache key of a compilation. `None` if the source may include files that are not in the key.
 fn key(source: &Source, target: Target, compiler: &str) -> Option<blake3::Hash> {
     let mut hasher = blake3::Hasher::new();
-    // Each with its length, so that text cannot move from one field to the next unnoticed.
+    // Prefix each field with its length, so that different splits of one text hash differently.
     let mut field = |text: &str| {
         hasher.update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
     };

@@ -1,4 +1,4 @@
-//! The one driver call that each piece of work comes to, and queueing it on a stream.
+//! Lowers each piece of work to one driver call, and queues that call on a stream.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -22,7 +22,7 @@ pub(super) enum Call<'a> {
         config: LaunchConfig,
         args: &'a mut [*mut c_void],
     },
-    /// It is not empty, and at most one end is on the host.
+    /// Not empty, and at most one side is host memory.
     Copy {
         to: &'a Region,
         from: &'a Region,
@@ -84,7 +84,7 @@ pub(super) unsafe fn submit(
     })
 }
 
-/// Gives `make` the call that does `work`.
+/// Calls `make` with the driver call that performs `work`.
 pub(super) fn lower<R>(
     gpu: &Gpu,
     work: &Work<'_>,
@@ -118,8 +118,8 @@ pub(super) fn lower<R>(
     };
     match work {
         Work::Fill { to, value } => fill(to, value),
-        // The driver would copy within the host at once, on our thread, after waiting for the
-        // stream. And a graph takes no empty copy.
+        // Use a kernel: the driver does a host-to-host copy synchronously, after waiting for the
+        // stream, and a graph cannot contain an empty copy.
         Work::Copy { to, from } if (to.on_host && from.on_host) || to.len == 0 => launch(
             Family::Copy,
             ElementType::U8,
@@ -155,7 +155,7 @@ pub(super) fn lower<R>(
     }
 }
 
-/// The family of kernels that follows `sampler`, and their last parameters.
+/// The family of kernels that implements `sampler`, and their trailing parameters.
 fn parameters(sampler: Sampler) -> (Family, Vec<u64>) {
     match sampler {
         Sampler::Uniform { offset, span, scale, top } => {
