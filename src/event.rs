@@ -202,8 +202,7 @@ impl Interval {
         if !(first.query()? & second.query()?) {
             return Err(Error::NotReady);
         }
-        let inner = self.device.inner();
-        inner.state.note(inner.state.backend.elapsed_ms(start, end))
+        self.device.call(|backend| backend.elapsed_ms(start, end))
     }
 }
 

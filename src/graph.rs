@@ -113,10 +113,10 @@ pub(crate) struct Replay {
 
 impl Replay {
     pub(crate) fn new(device: &Device, nodes: Vec<Node>) -> Result<Self> {
-        let (inner, nodes) = (device.inner(), Arc::<[_]>::from(nodes));
+        let nodes = Arc::<[_]>::from(nodes);
         let native = match nodes.is_empty() {
             true => None,
-            false => inner.state.note(inner.state.backend.graph(&nodes))?,
+            false => device.call(|backend| backend.graph(&nodes))?,
         };
         Ok(Self { native, nodes })
     }

@@ -1,8 +1,11 @@
 //! A map whose values are loaded once, however many threads and tasks ask for them at a time.
 
+use std::future::poll_fn;
 use std::hash::Hash;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -16,7 +19,7 @@ pub(crate) struct LoadOnce<K, V>(Arc<Mutex<FxHashMap<K, Arc<Slot<V>>>>>);
 
 struct Slot<V> {
     result: OnceLock<Result<V>>,
-    is_set: Notify,
+    is_set: Arc<Notify>,
 }
 
 impl<K, V> Default for LoadOnce<K, V> {
@@ -39,7 +42,7 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
     ) -> Result<(V, bool)> {
         let (slot, is_new) = self.slot(&key);
         if is_new {
-            self.load(&key, &slot, load);
+            Self(Arc::clone(&self.0)).load(key, Arc::clone(&slot), load);
         }
         Ok((slot.result.wait().clone()?, is_new))
     }
@@ -57,14 +60,17 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
     {
         fork::check()?;
         let (slot, is_new) = self.slot(&key);
-        let is_set = slot.is_set.notified();
+        let mut is_set = pin!(slot.is_set.notified());
         if is_new {
             let (map, slot, span) =
                 (Self(Arc::clone(&self.0)), Arc::clone(&slot), tracing::Span::current());
-            offload::spawn(move || span.in_scope(|| map.load(&key, &slot, load)));
+            offload::spawn(move || span.in_scope(|| map.load(key, slot, load)));
         }
         if slot.result.get().is_none() {
-            is_set.await;
+            // The loading thread does not exist in a forked child.
+            poll_fn(|cx| if fork::is_child() { Poll::Ready(()) } else { is_set.as_mut().poll(cx) })
+                .await;
+            fork::check()?;
         }
         Ok((slot.result.wait().clone()?, is_new))
     }
@@ -77,13 +83,13 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
     }
 
     fn slot(&self, key: &K) -> (Arc<Slot<V>>, bool) {
-        let new = Arc::new(Slot { result: OnceLock::new(), is_set: Notify::new() });
+        let new = Arc::new(Slot { result: OnceLock::new(), is_set: Arc::default() });
         let slot = Arc::clone(self.0.lock().entry(key.clone()).or_insert_with(|| Arc::clone(&new)));
         let is_new = Arc::ptr_eq(&slot, &new);
         (slot, is_new)
     }
 
-    fn load(&self, key: &K, slot: &Slot<V>, load: impl FnOnce() -> Result<V>) {
+    fn load(self, key: K, slot: Arc<Slot<V>>, load: impl FnOnce() -> Result<V>) {
         let (result, panic) = match catch_unwind(AssertUnwindSafe(load)) {
             Ok(result) => (result, None),
             Err(panic) => {
@@ -91,10 +97,15 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
             }
         };
         if result.is_err() {
-            self.0.lock().remove(key);
+            self.0.lock().remove(&key);
         }
         slot.result.get_or_init(|| result);
-        slot.is_set.notify_waiters();
-        panic.into_iter().for_each(|panic| resume_unwind(panic));
+        // Dropped first, so that a woken task that drops the value really frees it.
+        let is_set = Arc::clone(&slot.is_set);
+        drop((self, key, slot));
+        is_set.notify_waiters();
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
     }
 }

@@ -236,10 +236,10 @@ impl Stream {
     /// If `function` panics, the returned completion alone fails, with [`Error::HostPanic`].
     pub fn launch_host(&self, function: impl FnOnce() + Send + 'static) -> Result<Completion> {
         let error = Arc::new(OnceLock::new());
-        let verdict = Arc::clone(&error);
+        let panic_slot = Arc::clone(&error);
         let function: HostFn = Box::new(move || {
             if let Err(message) = catch_panic(function) {
-                verdict.get_or_init(|| Error::HostPanic { message });
+                panic_slot.get_or_init(|| Error::HostPanic { message });
             }
         });
 

@@ -16,13 +16,13 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::backend::{Hold, Queue, Work};
-use crate::capture;
 use crate::completion::{Place, WaitMode};
 use crate::device::allocation::Use;
 use crate::device::observe::{self, Observed};
 use crate::device::stream_state::{RecentWaits, StreamState};
 use crate::device::uses::Hazard;
 use crate::error::{Error, Result};
+use crate::{capture, offload};
 
 /// The submitter queries the device once in this many submissions, so that the back end can reuse
 /// its events even if nobody ever waits.
@@ -183,6 +183,8 @@ impl<'a> Submission<'a> {
             id == other.id && (number == place.number || (is_implied && number > place.number))
         };
         if self.waits.as_ref().is_some_and(|waits| waits.iter().any(covers)) {
+            // Another back end's destructor must not run inside this queue's `enter`.
+            offload::drop_if_last(Some(other));
             return Ok(());
         }
 

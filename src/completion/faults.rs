@@ -8,7 +8,7 @@ use crate::error::Error;
 /// How many streams a fault's message lists as reached: the first ones, and the last.
 const TOLD_STEPS: usize = 8;
 /// How many of a stream's cleared faults keep their messages.
-const TOLD_FAULTS: usize = 1024;
+const KEPT_FAULTS: usize = 1024;
 
 /// An error, and the streams that have inherited it, in order.
 #[derive(Clone)]
@@ -104,7 +104,7 @@ impl Faults {
         {
             self.spans.push(Span { last, ..span });
         }
-        let old = self.spans.iter_mut().rev().skip(TOLD_FAULTS);
+        let old = self.spans.iter_mut().rev().skip(KEPT_FAULTS);
         old.map_while(|span| span.fault.take()).for_each(drop);
     }
 
@@ -141,7 +141,7 @@ impl Faults {
     pub(super) fn at(&self, place: u64) -> Option<Fault> {
         let Some(span) = self.span_at(place) else { return self.lasting_at(place).cloned() };
         let untold = || {
-            let message = format!("cause discarded: the stream had {TOLD_FAULTS} faults since");
+            let message = format!("cause discarded: the stream had {KEPT_FAULTS} faults since");
             Error::Fault { message }.into()
         };
         Some(span.fault.as_deref().cloned().unwrap_or_else(untold))

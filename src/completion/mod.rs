@@ -38,16 +38,16 @@ impl Report for Arc<Timeline> {
     }
 
     fn fault(&self, from: u64, error: Error) {
-        self.fail(from, began(self, error));
+        self.fail(from, with_stream_name(self, error));
     }
 
     fn fail_for_good(&self, from: u64, error: Error) {
-        Timeline::fail_for_good(self, from, began(self, error));
+        Timeline::fail_for_good(self, from, with_stream_name(self, error));
     }
 
     fn lose(&self, error: Error) {
-        self.losing(&error);
-        Timeline::lose(self, began(self, error));
+        self.on_device_lost(&error);
+        Timeline::lose(self, with_stream_name(self, error));
     }
 
     fn has_failed(&self, place: u64) -> bool {
@@ -56,7 +56,7 @@ impl Report for Arc<Timeline> {
 }
 
 /// Logs a back end's error unless the stream has already failed. Adds the stream's name to a fault.
-fn began(timeline: &Timeline, error: Error) -> Error {
+fn with_stream_name(timeline: &Timeline, error: Error) -> Error {
     let subject = timeline.subject();
     if !timeline.is_faulted() {
         watchdog::fault(&subject, &error);

@@ -18,10 +18,10 @@ const YOUNG: Duration = Duration::from_millis(50);
 pub(crate) trait Watch: Send + Sync + 'static {
     /// Queries the device if a query is due or a device has `rung`, and wakes the tasks whose work
     /// has ended. Returns `None` once nobody waits, and the reactor then drops its handle.
-    fn look(self: &Arc<Self>, rung: bool) -> Option<Look>;
+    fn poll(self: &Arc<Self>, rung: bool) -> Option<NextPoll>;
 }
 
-pub(crate) struct Look {
+pub(crate) struct NextPoll {
     pub(crate) due: Instant,
     /// When the earliest task began to wait, unless the timeline is pushed.
     pub(crate) since: Option<Instant>,
@@ -29,13 +29,13 @@ pub(crate) struct Look {
 
 pub(crate) struct Reactor<T> {
     inbox: Mutex<Inbox<T>>,
-    bell: Condvar,
+    condvar: Condvar,
     crowded: AtomicBool,
     epoch: Instant,
 }
 
 struct Inbox<T> {
-    arrivals: Vec<Arc<T>>,
+    added: Vec<Arc<T>>,
     /// When the reactor next checks its timelines. With `None`, it sleeps until notified.
     due: Option<Instant>,
     /// A doorbell has rung, so query every timeline, due or not.
@@ -46,13 +46,8 @@ struct Inbox<T> {
 impl<T: Watch> Reactor<T> {
     pub(crate) fn new() -> Self {
         Self {
-            inbox: Mutex::new(Inbox {
-                arrivals: Vec::new(),
-                due: None,
-                rung: false,
-                started: false,
-            }),
-            bell: Condvar::new(),
+            inbox: Mutex::new(Inbox { added: Vec::new(), due: None, rung: false, started: false }),
+            condvar: Condvar::new(),
             crowded: AtomicBool::new(false),
             epoch: now(),
         }
@@ -73,11 +68,11 @@ impl<T: Watch> Reactor<T> {
         self.epoch + Duration::from_micros(end as u64)
     }
 
-    /// Adds `arrival` to the watched timelines, and schedules a check no later than `due`.
-    pub(crate) fn call(&'static self, arrival: Option<Arc<T>>, due: Instant) -> Result<()> {
+    /// Adds `added` to the watched timelines, and schedules a check no later than `due`.
+    pub(crate) fn call(&'static self, added: Option<Arc<T>>, due: Instant) -> Result<()> {
         let mut inbox = self.inbox.lock();
-        inbox.arrivals.extend(arrival);
-        self.hasten(&mut inbox, due);
+        inbox.added.extend(added);
+        self.schedule_by(&mut inbox, due);
         if !inbox.started {
             let mut watched = Vec::new();
             start_reactor(move || self.turn(&mut watched))?;
@@ -90,13 +85,13 @@ impl<T: Watch> Reactor<T> {
     pub(crate) fn ring(&self) {
         let mut inbox = self.inbox.lock();
         inbox.rung = true;
-        self.hasten(&mut inbox, now());
+        self.schedule_by(&mut inbox, now());
     }
 
-    fn hasten(&self, inbox: &mut Inbox<T>, due: Instant) {
+    fn schedule_by(&self, inbox: &mut Inbox<T>, due: Instant) {
         if inbox.due.is_none_or(|planned| due < planned) {
             inbox.due = Some(due);
-            self.bell.notify_one();
+            self.condvar.notify_one();
         }
     }
 
@@ -105,30 +100,30 @@ impl<T: Watch> Reactor<T> {
         let mut inbox = self.inbox.lock();
         loop {
             match inbox.due {
-                None => self.bell.wait(&mut inbox),
-                Some(due) if now() < due => _ = self.bell.wait_until(&mut inbox, due),
+                None => self.condvar.wait(&mut inbox),
+                Some(due) if now() < due => _ = self.condvar.wait_until(&mut inbox, due),
                 Some(_) => break,
             }
         }
         inbox.due = None;
         let rung = std::mem::take(&mut inbox.rung);
-        watched.append(&mut inbox.arrivals);
+        watched.append(&mut inbox.added);
         drop(inbox);
 
         let started = now();
         let mut young = 0;
         let mut next = None::<Instant>;
         let is_over = |timeline: &mut Arc<T>| {
-            let Some(look) = timeline.look(rung) else { return true };
-            young += usize::from(look.since.is_some_and(|since| started < since + YOUNG));
-            next = Some(next.map_or(look.due, |next| next.min(look.due)));
+            let Some(poll) = timeline.poll(rung) else { return true };
+            young += usize::from(poll.since.is_some_and(|since| started < since + YOUNG));
+            next = Some(next.map_or(poll.due, |next| next.min(poll.due)));
             false
         };
         // A timeline may own a driver's handle, whose destruction can block.
         watched.extract_if(.., is_over).for_each(drop_aside);
         self.crowded.store(young > CROWD, Relaxed);
         if let Some(due) = next {
-            self.hasten(&mut self.inbox.lock(), due);
+            self.schedule_by(&mut self.inbox.lock(), due);
         }
     }
 }

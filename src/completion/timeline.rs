@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::faults::{Fault, Faults};
 use super::policy::{Forecast, LONGEST_NAP, Step, WaitMode};
-use super::reactor::{Look, Reactor, Watch};
+use super::reactor::{NextPoll, Reactor, Watch};
 use super::sync::{AtomicU64, Mutex, MutexGuard, lazy_static, now, run, wake};
 use crate::error::{Error, Result, catch_panic};
 
@@ -43,7 +43,7 @@ pub(crate) trait Source: Any + Send + Sync {
     fn waited(&self, _since: Instant) {}
 
     /// Called when a back end reports a lost device, before the timeline fails.
-    fn losing(&self, _error: &Error) {}
+    fn on_device_lost(&self, _error: &Error) {}
 }
 
 /// The names that identify a timeline in logs.
@@ -111,7 +111,7 @@ struct State {
     tasks: BTreeMap<Key, Task>,
     /// Run once their place has passed.
     actions: BTreeMap<Key, Action>,
-    tickets: u64,
+    next_id: u64,
     /// When the reactor next checks this timeline. `Some` exactly while the reactor has a handle.
     due: Option<Instant>,
     /// When a task was last woken by progress.
@@ -156,8 +156,8 @@ impl Timeline {
         self.source.get().inspect(|source| source.waited(since));
     }
 
-    pub(crate) fn losing(&self, error: &Error) {
-        self.source.get().inspect(|source| source.losing(error));
+    pub(crate) fn on_device_lost(&self, error: &Error) {
+        self.source.get().inspect(|source| source.on_device_lost(error));
     }
 
     pub(crate) fn passed(&self) -> u64 {
@@ -350,7 +350,7 @@ impl Timeline {
     }
 
     /// Whether a waiter for `place` is, or would be, the earliest.
-    pub(crate) fn leads(&self, place: u64, key: Option<Key>) -> bool {
+    pub(crate) fn is_first(&self, place: u64, key: Option<Key>) -> bool {
         let key = key.unwrap_or((place, u64::MAX));
         self.state.lock().tasks.first_key_value().is_none_or(|(first, _)| key <= *first)
     }
@@ -374,7 +374,7 @@ impl Timeline {
     }
 
     /// Drops a waiter's waker but keeps its entry. The waiter must register again before sleeping.
-    pub(crate) fn mute(&self, key: Key) {
+    pub(crate) fn take_waker(&self, key: Key) {
         let waker = self.state.lock().tasks.get_mut(&key).map(Task::take_waker);
         drop(waker);
     }
@@ -390,7 +390,7 @@ impl Timeline {
 
     /// Notifies the reactor if the earliest waiter needs a check sooner than the planned one.
     fn schedule(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        let Some(due) = self.next_look(&state) else { return };
+        let Some(due) = self.next_poll(&state) else { return };
         if state.due.is_some_and(|planned| planned <= due) {
             return;
         }
@@ -406,7 +406,7 @@ impl Timeline {
         self.forecast.lock().step(mode, elapsed, !reactor().is_crowded())
     }
 
-    fn next_look(&self, state: &State) -> Option<Instant> {
+    fn next_poll(&self, state: &State) -> Option<Instant> {
         let task = state.tasks.first_key_value();
         if self.reporting == Reporting::Pushed {
             return Some(task?.1.overdue?.min(now() + OVERDUE_CHECK));
@@ -425,14 +425,14 @@ impl Timeline {
         for_task.into_iter().chain(for_action).min()
     }
 
-    fn planned(&self, state: &State, due: Instant) -> Look {
+    fn planned(&self, state: &State, due: Instant) -> NextPoll {
         let first = state.tasks.values().next().filter(|_| self.reporting != Reporting::Pushed);
-        Look { due, since: first.map(|task| task.since) }
+        NextPoll { due, since: first.map(|task| task.since) }
     }
 }
 
 impl Watch for Timeline {
-    fn look(self: &Arc<Self>, rung: bool) -> Option<Look> {
+    fn poll(self: &Arc<Self>, rung: bool) -> Option<NextPoll> {
         let state = self.state.lock();
         if let Some(due) = state.due.filter(|&due| !rung && now() < due) {
             return Some(self.planned(&state, due));
@@ -448,7 +448,7 @@ impl Watch for Timeline {
         // If the query failed or panicked, wake the task to repeat it and get the failure.
         let must_ask =
             matches!(answer, Err(_) | Ok(Some(Err(_)))) || self.reporting == Reporting::ByWaiter;
-        let roused = state.tasks.values_mut().next().and_then(|task| {
+        let to_wake = state.tasks.values_mut().next().and_then(|task| {
             let spins = self.reporting == Reporting::Polled
                 && self.step(task.mode, task.since, now) == Step::Spin;
             let starts = !std::mem::replace(&mut task.spinning, spins) && spins;
@@ -456,18 +456,18 @@ impl Watch for Timeline {
             // Cloning the waker would run foreign code under the lock. The task registers again.
             (starts || must_ask || is_overdue).then(|| task.take_waker())
         });
-        state.due = if more { Some(now) } else { self.next_look(&state) };
-        let look = state.due.map(|due| self.planned(&state, due));
+        state.due = if more { Some(now) } else { self.next_poll(&state) };
+        let next = state.due.map(|due| self.planned(&state, due));
         drop(state);
-        roused.into_iter().for_each(wake);
-        look
+        to_wake.into_iter().for_each(wake);
+        next
     }
 }
 
 impl State {
     fn key(&mut self, place: u64) -> Key {
-        self.tickets += 1;
-        (place, self.tickets)
+        self.next_id += 1;
+        (place, self.next_id)
     }
 
     /// Removes a task whose place has failed.

@@ -46,13 +46,13 @@ pub(crate) struct Wait {
     since: Option<Instant>,
     alarm: Option<Duration>,
     /// Whether this wait has been the timeline's earliest. Only those update the forecast.
-    led: bool,
+    was_first: bool,
     watchdog: Option<Box<Watchdog>>,
 }
 
 impl Wait {
     pub(crate) fn new(place: Place, mode: WaitMode) -> Self {
-        Self { place, mode, key: None, since: None, alarm: None, led: false, watchdog: None }
+        Self { place, mode, key: None, since: None, alarm: None, was_first: false, watchdog: None }
     }
 
     pub(crate) fn poll(&mut self, waker: &Waker) -> Status {
@@ -87,14 +87,14 @@ impl Wait {
             self.watchdog = Watchdog::start(&self.place, now);
             now
         });
-        let leads = self.place.timeline.leads(self.place.number, self.key);
-        self.led |= leads;
-        let spinning = leads && self.should_spin(now - since);
+        let is_first = self.place.timeline.is_first(self.place.number, self.key);
+        self.was_first |= is_first;
+        let spinning = is_first && self.should_spin(now - since);
         if spinning && let Some(outcome) = self.spin(now) {
             return Status::Ready(outcome);
         }
 
-        let overdue = self.watchdog.as_mut().and_then(|watchdog| match leads {
+        let overdue = self.watchdog.as_mut().and_then(|watchdog| match is_first {
             true => watchdog.check(&self.place, since, now),
             false => watchdog.overdue,
         });
@@ -132,7 +132,7 @@ impl Wait {
             return None;
         }
         // Drop the waker, or the last query would wake this running task, costing microseconds.
-        self.key.inspect(|&key| self.place.timeline.mute(key));
+        self.key.inspect(|&key| self.place.timeline.take_waker(key));
         loop {
             if let Some(outcome) = self.place.try_query() {
                 return Some(outcome);
@@ -158,7 +158,7 @@ impl Wait {
         if CLAIMED.get().is_some_and(|(who, _)| who == spinner) {
             CLAIMED.set(None);
         }
-        if self.led && self.mode == WaitMode::Adaptive {
+        if self.was_first && self.mode == WaitMode::Adaptive {
             let ended = woken.unwrap_or_else(now);
             self.place.timeline.forecast.lock().ended(ended.saturating_duration_since(since));
         }

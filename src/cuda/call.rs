@@ -9,6 +9,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDro
 use super::gpu;
 use super::stream::share;
 use crate::backend::Region;
+use crate::backend::cuda::context::end_scope;
 use crate::capture;
 use crate::completion::Completion;
 use crate::device::allocation::Use;
@@ -116,7 +117,7 @@ impl<'a> ForeignCall<'a> {
         let state = self.stream.state();
         capture::refuse(Some(state), &self.uses, "capture another library's work")?;
         let place = Submission::run(state, "foreign call", &self.uses, |_| {
-            let _entered = context.enter_for_others()?;
+            let _entered = context.enter().inspect(|_| end_scope())?;
             let called = catch_panic(|| call(self.cudarc).map_err(|error| format!("{error:?}")));
             outcome = called.and_then(|result| result);
             Ok(())

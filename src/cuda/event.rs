@@ -65,10 +65,10 @@ impl CompletedExt for CudaStream {
             let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
             // SAFETY: as above.
             unsafe { event.record(self.cu_stream()) }?;
-            let (raw, habit) = (event.raw(), self.cu_stream().addr());
+            let (raw, forecast_key) = (event.raw(), self.cu_stream().addr());
             let owner = (event, LastAside(Some(Arc::clone(self.context()))));
             // SAFETY: the owner keeps both alive.
-            Ok(unsafe { watch(context, raw, habit, owner) })
+            Ok(unsafe { watch(context, raw, forecast_key, owner) })
         };
         mark().unwrap_or_else(|error| Completion::ready(Err(error)))
     }
@@ -170,7 +170,7 @@ impl<O: Send + Sync + 'static> Source for Watched<O> {
     }
 }
 
-/// Waits for `event` through a timeline of one place. Waits with equal `habit` share a forecast.
+/// Waits for `event` through a timeline of one place. Waits with equal `forecast_key` share a forecast.
 ///
 /// # Safety
 ///
@@ -178,14 +178,14 @@ impl<O: Send + Sync + 'static> Source for Watched<O> {
 pub(super) unsafe fn watch(
     context: Context,
     event: CUevent,
-    habit: usize,
+    forecast_key: usize,
     owner: impl Send + Sync + 'static,
 ) -> Completion {
     static FORECASTS: LazyLock<[Arc<Mutex<Forecast>>; 61]> =
         LazyLock::new(|| std::array::from_fn(|_| Arc::default()));
 
     let timeline =
-        Timeline::new(Reporting::Polled, Arc::clone(&FORECASTS[habit % FORECASTS.len()]));
+        Timeline::new(Reporting::Polled, Arc::clone(&FORECASTS[forecast_key % FORECASTS.len()]));
     timeline.set_source(Watched { context, event: Raw(event), _owner: owner });
     Completion::new(Place { timeline, number: 1 }, WaitMode::Adaptive)
 }

@@ -75,7 +75,7 @@ impl SharedEvent {
     /// Makes later work on `stream` wait for the event's latest record.
     pub fn wait_on(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the stream is live during the call.
-        self.queue(stream, |raw| unsafe { self.event.hold_back(raw) })
+        self.queue(stream, |raw| unsafe { self.event.make_wait(raw) })
     }
 
     fn queue(&self, stream: &Stream, call: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {

@@ -99,6 +99,11 @@ impl Device {
         &self.0
     }
 
+    /// Calls the back end, and tells every waiter if the result says that the device is lost.
+    pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<T> {
+        self.0.state.note(call(&*self.0.state.backend))
+    }
+
     pub(crate) fn pool(&self, is_pinned: bool) -> &Pool {
         if is_pinned { &self.0.pinned } else { &self.0.memory }
     }

@@ -197,12 +197,12 @@ impl Pool {
     }
 
     /// Reserves room for a new block of at least `bytes`. Evicts spare blocks only if `stream` is
-    /// given, and then all of them if `squeeze` is set.
+    /// given, and then all of them if `evict_all` is set.
     pub(crate) fn reserve(
         &self,
         bytes: usize,
         stream: Option<&StreamState>,
-        squeeze: bool,
+        evict_all: bool,
     ) -> Result<Reservation<'_>> {
         let mut state = self.state.lock();
         let MemoryStats { reserved, limit, peak, .. } = state.stats;
@@ -212,14 +212,14 @@ impl Pool {
         let size = sizes.into_iter().find(fits).ok_or_else(|| over_limit(bytes, kept, limit))?;
 
         let mut evicted = Vec::new();
-        let over = |state: &State| squeeze || state.stats.reserved + size > limit;
-        let bloated = |state: &State| over(state) || state.spare_bytes > peak.max(SLACK);
-        if let Some(stream) = stream.filter(|_| bloated(&state)) {
+        let over = |state: &State| evict_all || state.stats.reserved + size > limit;
+        let has_excess = |state: &State| over(state) || state.spare_bytes > peak.max(SLACK);
+        if let Some(stream) = stream.filter(|_| has_excess(&state)) {
             // Evict blocks that need no wait before those that do, and the largest first.
             let mut keys: Vec<_> = state.spare.iter().map(|(k, b)| (b.suits(stream), *k)).collect();
             keys.sort_unstable();
             for (suits, key) in keys.into_iter().rev() {
-                if over(&state) || (suits && bloated(&state)) {
+                if over(&state) || (suits && has_excess(&state)) {
                     evicted.extend(state.remove(key));
                     state.stats.reserved -= key.0;
                 }

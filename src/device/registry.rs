@@ -26,17 +26,22 @@ const VARIABLE: &str = "GPU_FUTURES_DEVICE";
 
 struct DeviceType {
     open: Box<dyn Fn(usize) -> Result<Arc<dyn Backend>> + Send + Sync>,
+    /// Held during `open`, which may start a library that is not thread-safe.
+    opening: Mutex<()>,
     opened: LoadOnce<usize, Device>,
 }
 
 impl DeviceType {
     fn new<B: Backend>(open: impl Fn(usize) -> Result<B> + Send + Sync + 'static) -> Arc<Self> {
         let open = Box::new(move |index| Ok(Arc::new(open(index)?) as Arc<dyn Backend>));
-        Arc::new(Self { open, opened: LoadOnce::default() })
+        Arc::new(Self { open, opening: Mutex::default(), opened: LoadOnce::default() })
     }
 
     fn device(&self, name: &str, index: usize) -> Result<Device> {
-        let open = || Device::lasting(format!("{name}:{index}"), (self.open)(index)?);
+        let open = || {
+            let _opening = self.opening.lock();
+            Device::lasting(format!("{name}:{index}"), (self.open)(index)?)
+        };
         Ok(self.opened.get_or_load(index, open)?.0)
     }
 }

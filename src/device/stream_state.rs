@@ -83,7 +83,7 @@ impl Source for StreamSource {
         }
     }
 
-    fn losing(&self, error: &Error) {
+    fn on_device_lost(&self, error: &Error) {
         self.0.upgrade().inspect(|stream| stream.device.set_lost(error));
     }
 }

@@ -85,9 +85,9 @@ impl Uses {
         found: &mut impl Extend<Hazard>,
     ) {
         let is_ours = |place: &Place| stream.is_some_and(|stream| place.is_on(stream));
-        let shares_fate = |place: &Place| is_ours(place) && !place.is_cleared();
+        let fails_together = |place: &Place| is_ours(place) && !place.is_cleared();
         let mut report = |place: &Place, is_source| {
-            let is_implied = if is_source { shares_fate(place) } else { is_ours(place) };
+            let is_implied = if is_source { fails_together(place) } else { is_ours(place) };
             found.extend((!is_implied).then(|| Hazard { place: place.clone(), is_source }));
         };
         self.inherited.iter().for_each(|place| report(place, false));
@@ -96,7 +96,7 @@ impl Uses {
         }
         if !access.reads() {
             self.write.iter().filter(|_| self.reads.is_empty()).for_each(|w| report(w, false));
-        } else if !self.reads.iter().any(shares_fate) {
+        } else if !self.reads.iter().any(fails_together) {
             let remains = self.remains.iter().map(|(place, _)| place);
             self.write.iter().chain(remains).for_each(|write| report(write, true));
         }

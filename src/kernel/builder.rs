@@ -150,9 +150,8 @@ impl KernelBuilder {
     pub(crate) fn load_blocking(&self, device: &Device) -> Result<Kernel> {
         let _span = tracing::debug_span!("load", kernel = self.name, %device).entered();
         tracing::debug!("loading");
-        let inner = device.inner();
-        let load = |code| inner.state.note(inner.state.backend.load(&self.name, code));
-        inner.state.check()?;
+        let load = |code| device.call(|backend| backend.load(&self.name, code));
+        device.inner().state.check()?;
         let (function, _module) = match device.toolchain() {
             Some(toolchain) => {
                 let module = Module::load(device, &self.name, &self.image(&*toolchain)?)?;

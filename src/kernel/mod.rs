@@ -71,8 +71,7 @@ struct Loaded {
 impl Kernel {
     /// A kernel of the crate's own for a host target, which checks no arguments. Blocks.
     pub(crate) fn from_body(device: &Device, name: &str, body: &HostBody) -> Result<Self> {
-        let inner = device.inner();
-        let function = inner.state.note(inner.state.backend.load(name, Code::Host(body)))?;
+        let function = device.call(|backend| backend.load(name, Code::Host(body)))?;
         Ok(Self(Arc::new(Loaded { device: device.clone(), function, kinds: None, _module: None })))
     }
 

@@ -21,13 +21,12 @@ static LIVE: LazyLock<LoadOnce<(u64, blake3::Hash), Weak<Module>>> =
 impl Module {
     /// Loads `image`, unless it is loaded already. `kernel` is for messages. Blocks.
     pub(super) fn load(device: &Device, kernel: &str, image: &[u8]) -> Result<Arc<Self>> {
-        let (state, key) =
-            (&device.inner().state, (device.inner().default_stream.id, blake3::hash(image)));
+        let key = (device.inner().default_stream.id, blake3::hash(image));
         loop {
             LIVE.retain(|_, module| module.strong_count() > 0);
             let mut loaded = None;
             let load = || {
-                let raw = state.note(state.backend.load_module(kernel, image))?;
+                let raw = device.call(|backend| backend.load_module(kernel, image))?;
                 cache::count_load();
                 Ok(Arc::downgrade(
                     loaded.insert(Arc::new(Self { raw, functions: LoadOnce::default() })),
@@ -44,8 +43,7 @@ impl Module {
 
     /// Blocks.
     pub(super) fn function(&self, device: &Device, name: &str) -> Result<Function> {
-        let state = &device.inner().state;
-        let find = || state.note(state.backend.function(&self.raw, name));
+        let find = || device.call(|backend| backend.function(&self.raw, name));
         Ok(self.functions.get_or_load(name.to_owned(), find)?.0)
     }
 }

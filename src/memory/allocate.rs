@@ -66,9 +66,7 @@ impl Allocation {
                     pool.drain_idle().into_iter().for_each(Block::release);
                     pool.reserve(bytes, None, false)
                 })?;
-                let inner = device.inner();
-                let memory =
-                    inner.state.note(inner.state.backend.alloc_pinned(reservation.size))?;
+                let memory = device.call(|backend| backend.alloc_pinned(reservation.size))?;
                 Ok(reservation.fill(memory, home))
             }
         })
@@ -101,8 +99,8 @@ impl Allocation {
 }
 
 /// Allocates a new block in stream order, behind the frees that make room for it.
-fn grow(pool: &Pool, state: &StreamState, bytes: usize, squeeze: bool) -> Result<Block> {
-    let mut reservation = pool.reserve(bytes, Some(state), squeeze)?;
+fn grow(pool: &Pool, state: &StreamState, bytes: usize, evict_all: bool) -> Result<Block> {
+    let mut reservation = pool.reserve(bytes, Some(state), evict_all)?;
     let mut submission = Submission::begin(state)?;
     while let Some(block) = reservation.evicted.pop() {
         free(&mut submission, block);

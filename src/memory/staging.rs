@@ -131,17 +131,17 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
                 stage(stream, ViewMut(View::new(&block, len)), from.narrow(start..start + len)?)?;
 
             let (sender, receiver) = oneshot::channel();
-            let land = move |outcome: Result<()>| {
+            let copy_out = move |outcome: Result<()>| {
                 // SAFETY: the copy into the block has passed, and this runs once per chunk.
-                let landed =
+                let copied =
                     outcome.and_then(|()| unsafe { download.put(start, View::new(&block, len)) });
                 // Drop both before sending, so that the receiver finds them released.
                 drop((block, download));
-                let _ = sender.send(landed);
+                let _ = sender.send(copied);
             };
             match len * size_of::<T>() <= TINY {
-                true => place.then(land),
-                false => place.then(|outcome| offload::spawn(|| land(outcome))),
+                true => place.then(copy_out),
+                false => place.then(|outcome| offload::spawn(|| copy_out(outcome))),
             }
             stream.state().completion(place).await?;
             offload::received(receiver).await

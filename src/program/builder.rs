@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::draft::Draft;
 use super::expr::{Expr, Value};
-use super::ir::{Call, Definition, Ir, Kind, Node, Pass, Port, Role};
+use super::ir::{Argument, Call, Definition, Ir, Kind, Node, Port, Role};
 use crate::backend::{LaunchConfig, Scalar};
 use crate::element::{Element, byte_len};
 use crate::error::{Error, Result};
@@ -110,22 +110,22 @@ impl ProgramBuilder {
             }
             let resolve = |(number, arg): (usize, &KernelArg<'_>)| match arg.0 {
                 Given::Read(_, node) => match ir.nodes[node].kind {
-                    Kind::Parameter(_) | Kind::Constant(_) => ir.copy(node).map(Pass::Read),
-                    _ => Ok(Pass::Read(node)),
+                    Kind::Parameter(_) | Kind::Constant(_) => ir.copy(node).map(Argument::Read),
+                    _ => Ok(Argument::Read(node)),
                 },
                 Given::Value(_, node) => match ir.nodes[node].kind {
-                    Kind::Parameter(port) => Ok(Pass::Parameter(port)),
-                    Kind::Constant(value) => Ok(Pass::Constant(value)),
+                    Kind::Parameter(port) => Ok(Argument::Parameter(port)),
+                    Kind::Constant(value) => Ok(Argument::Constant(value)),
                     _ => Err(wrong(format!("argument {number} is no parameter; `read` it"))),
                 },
-                Given::Write(len) => byte_len::<T>(len).map(|_| Pass::Write(len)),
-                Given::Scalar(value) => Ok(Pass::Constant(value)),
+                Given::Write(len) => byte_len::<T>(len).map(|_| Argument::Write(len)),
+                Given::Scalar(value) => Ok(Argument::Constant(value)),
             };
             let mut args = (1..).zip(args).map(resolve).collect::<Result<Vec<_>>>()?;
             let call = ir.push(Kind::Call(ir.calls.len()), T::TYPE, 0)?;
             for arg in &mut args {
-                if let Pass::Write(len) = *arg {
-                    *arg = Pass::Write(ir.push(Kind::Written(call), T::TYPE, len)?);
+                if let Argument::Write(len) = *arg {
+                    *arg = Argument::Write(ir.push(Kind::Written(call), T::TYPE, len)?);
                 }
             }
             ir.calls.push(Call { definition: Definition(definition.clone()), config, args });

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::bindings::{Bindings, Bound, Resolved};
 use super::builder::{Key, Program};
 use super::forks::{Forks, Streams};
-use super::ir::Pass;
+use super::ir::Argument;
 use super::plan::{Action, Plan, Slot, Stage, Temporary};
 use super::replays::Replays;
 use crate::backend::{Arg, ElementType, Node, Region, Scalar, Work};
@@ -206,11 +206,21 @@ impl<'a> Run<'a> {
     /// Queues the remaining stages, and joins the forks.
     fn finish(mut self) -> Result<Completion> {
         let queued = self.queue(usize::MAX);
-        let joined = self.forks.iter().try_for_each(|fork| self.root.wait_stream(fork));
-        Ok(match queued?.filter(|_| self.forks.is_empty()) {
-            Some(last) => self.root.state().completion(last),
-            None => joined.map(|()| self.root.completed())?,
-        })
+        match queued?.filter(|_| self.forks.is_empty()) {
+            Some(last) => Ok(self.root.state().completion(last)),
+            None => self.join().map(|()| self.root.completed()),
+        }
+    }
+
+    fn join(&mut self) -> Result<()> {
+        self.forks.drain(..).try_for_each(|fork| self.root.wait_stream(&fork))
+    }
+}
+
+impl Drop for Run<'_> {
+    /// The root must cover the launches of a run that failed or was cancelled, too.
+    fn drop(&mut self) {
+        let _ = self.join();
     }
 }
 
@@ -230,10 +240,10 @@ impl Loaded {
             Region { address: 0, len, element, on_host: false }
         };
         let args = stage.args.iter().map(|&arg| match arg {
-            Pass::Read(slot) => Arg::Read(region(slot)),
-            Pass::Write(slot) => Arg::Write(region(slot)),
-            Pass::Parameter(port) => Arg::Scalar(Scalar::zero(ports[port].element)),
-            Pass::Constant(value) => Arg::Scalar(value),
+            Argument::Read(slot) => Arg::Read(region(slot)),
+            Argument::Write(slot) => Arg::Write(region(slot)),
+            Argument::Parameter(port) => Arg::Scalar(Scalar::zero(ports[port].element)),
+            Argument::Constant(value) => Arg::Scalar(value),
         });
         self.kernels[code].check(config, &args.collect::<Args>())
     }
@@ -249,21 +259,22 @@ impl Loaded {
     ) {
         for arg in &stage.args {
             let value = match *arg {
-                Pass::Read(Slot::Port(port))
-                | Pass::Write(Slot::Port(port))
-                | Pass::Parameter(port) => bound.at(port),
-                Pass::Read(Slot::Temporary(index)) | Pass::Write(Slot::Temporary(index)) => {
+                Argument::Read(Slot::Port(port))
+                | Argument::Write(Slot::Port(port))
+                | Argument::Parameter(port) => bound.at(port),
+                Argument::Read(Slot::Temporary(index))
+                | Argument::Write(Slot::Temporary(index)) => {
                     let Temporary { element, len, .. } = self.plan.temporaries[index];
                     let (allocation, offset) = temporary(index);
                     let region = allocation.region(element, offset / element.size(), len);
                     Bound::Memory(region, Use::overwrite(allocation))
                 }
-                Pass::Constant(value) => Bound::Scalar(value),
+                Argument::Constant(value) => Bound::Scalar(value),
             };
             match value {
                 Bound::Scalar(value) => args.push(Arg::Scalar(value)),
                 Bound::Memory(region, used) => {
-                    let writes = matches!(arg, Pass::Write(_));
+                    let writes = matches!(arg, Argument::Write(_));
                     args.push(if writes { Arg::Write(region) } else { Arg::Read(region) });
                     uses.push(match writes {
                         false => Use::read(used.allocation),

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
 
-use super::ir::{Ir, Kind, Pass};
+use super::ir::{Argument, Ir, Kind};
 use crate::backend::fused::Operation;
 
 /// The limits on one fused loop. They keep compiles short, and arguments within CUDA's 4 KiB.
@@ -20,7 +20,8 @@ impl Ir {
             Kind::Call(call) => (&[][..], &self.calls[*call].args[..]),
             _ => (&[][..], &[][..]),
         };
-        let read = |arg: &Pass<usize>| if let Pass::Read(node) = arg { Some(*node) } else { None };
+        let read =
+            |arg: &Argument<usize>| if let Argument::Read(node) = arg { Some(*node) } else { None };
         operands.iter().copied().chain(args.iter().filter_map(read))
     }
 

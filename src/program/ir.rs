@@ -36,7 +36,7 @@ pub(super) struct Node {
 
 /// An argument of a launch, in which buffers are `B`s.
 #[derive(Clone, Copy, Debug, Hash)]
-pub(super) enum Pass<B> {
+pub(super) enum Argument<B> {
     Read(B),
     Write(B),
     /// The parameter at this port.
@@ -49,7 +49,7 @@ pub(super) struct Call {
     pub(super) definition: Definition,
     pub(super) config: LaunchConfig,
     /// Buffers are given as node indices.
-    pub(super) args: Vec<Pass<usize>>,
+    pub(super) args: Vec<Argument<usize>>,
 }
 
 #[derive(Debug)]

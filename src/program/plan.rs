@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::fusion;
-use super::ir::{Ir, Kind, Node, Pass};
+use super::ir::{Argument, Ir, Kind, Node};
 use crate::backend::fused::{self, FusedLoop, Origin, Step};
 use crate::backend::{ElementType, LaunchConfig, Scalar, assign_branches};
 
@@ -35,7 +35,7 @@ pub(super) enum Action {
 
 pub(super) struct Stage {
     pub(super) action: Action,
-    pub(super) args: Vec<Pass<Slot>>,
+    pub(super) args: Vec<Argument<Slot>>,
     /// Whether the stage may read what it writes, as a user's kernel may.
     pub(super) updates: bool,
     /// The earlier stages that this one must follow when temporaries share one allocation.
@@ -157,12 +157,12 @@ impl Planner<'_> {
         })
     }
 
-    fn add(&mut self, action: Action, args: Vec<Pass<Slot>>) {
+    fn add(&mut self, action: Action, args: Vec<Argument<Slot>>) {
         let (index, mut after) = (self.plan.stages.len(), Vec::new());
         for arg in &args {
-            let (Pass::Read(slot) | Pass::Write(slot)) = *arg else { continue };
+            let (Argument::Read(slot) | Argument::Write(slot)) = *arg else { continue };
             after.extend(self.writers.get(&slot));
-            if let Pass::Write(_) = arg {
+            if let Argument::Write(_) = arg {
                 self.writers.insert(slot, index);
             }
             if let Slot::Temporary(temporary) = slot {
@@ -175,7 +175,7 @@ impl Planner<'_> {
         self.plan.stages.push(Stage { action, args, updates, after, branch: 0, makes, drops });
     }
 
-    fn add_launch(&mut self, code: Code, config: LaunchConfig, args: Vec<Pass<Slot>>) {
+    fn add_launch(&mut self, code: Code, config: LaunchConfig, args: Vec<Argument<Slot>>) {
         let code = *self.codes.entry(code).or_insert_with_key(|code| {
             self.plan.codes.push(code.clone());
             self.plan.codes.len() - 1
@@ -186,14 +186,14 @@ impl Planner<'_> {
     fn add_call(&mut self, index: usize) {
         let call = &self.ir.calls[index];
         let args = call.args.iter().map(|&arg| match arg {
-            Pass::Read(node) => Pass::Read(self.slot(node)),
-            Pass::Write(node) => {
-                let write = Pass::Write(self.slot(node));
+            Argument::Read(node) => Argument::Read(self.slot(node)),
+            Argument::Write(node) => {
+                let write = Argument::Write(self.slot(node));
                 self.add(Action::Zero, vec![write]);
                 write
             }
-            Pass::Parameter(port) => Pass::Parameter(port),
-            Pass::Constant(value) => Pass::Constant(value),
+            Argument::Parameter(port) => Argument::Parameter(port),
+            Argument::Constant(value) => Argument::Constant(value),
         });
         let args = args.collect();
         self.add_launch(Code::Call(index), call.config, args);
@@ -216,18 +216,18 @@ impl Planner<'_> {
                     let read = if source.len == len { Origin::Load } else { Origin::Broadcast };
                     let origin = match source.kind {
                         Kind::Constant(value) => Origin::Constant(value),
-                        Kind::Parameter(port) => Origin::Parameter(pass(Pass::Parameter(port))),
-                        _ => read(pass(Pass::Read(self.slot(operand)))),
+                        Kind::Parameter(port) => Origin::Parameter(pass(Argument::Parameter(port))),
+                        _ => read(pass(Argument::Read(self.slot(operand)))),
                     };
                     steps.push(Step { origin, element: source.element, store: None });
                     steps.len() - 1
                 })
             }));
-            let store = self.escapes[node].then(|| pass(Pass::Write(self.slot(node))));
+            let store = self.escapes[node].then(|| pass(Argument::Write(self.slot(node))));
             step_of.insert(node, steps.len());
             steps.push(Step { origin, element, store });
         }
-        pass(Pass::Constant(Scalar::new(len as u64)));
+        pass(Argument::Constant(Scalar::new(len as u64)));
 
         let config = match steps.iter().any(Step::is_sum) {
             true => LaunchConfig::new([fused::blocks(len) as u32, 1, 1], [FusedLoop::BLOCK, 1, 1]),

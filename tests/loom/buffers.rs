@@ -10,7 +10,12 @@ use crate::place::Place;
 use crate::sync::Mutex;
 use crate::timeline::Reporting;
 use crate::uses::{Access, Hazard, Uses};
-use crate::{fault, model, timeline, wait};
+use crate::{fault, model_with, timeline, wait};
+
+/// A third preemption makes these models take ten seconds.
+fn model(test: impl Fn() + Send + Sync + 'static) {
+    model_with(2, test);
+}
 
 struct Buffer {
     uses: Mutex<Uses>,

@@ -43,8 +43,12 @@ use sync::{actions, fork, offload};
 use timeline::{Key, Reporting, Source, Task, Timeline};
 
 fn model(test: impl Fn() + Send + Sync + 'static) {
+    model_with(3, test);
+}
+
+fn model_with(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
+    builder.preemption_bound = Some(preemptions);
     builder.check(test);
 }
 

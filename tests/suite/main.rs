@@ -3,6 +3,7 @@
 mod accounting;
 mod backends;
 mod buffers;
+mod captured_programs;
 mod faults;
 mod graphs;
 mod guards;

@@ -1,6 +1,7 @@
 //! Registering, compiling, binding and scheduling programs.
 
 use std::sync::{Mutex, mpsc};
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use gpu_futures::backend::{Backend, Hold, Memory, Progress, Queue, QueueOptions, Work};
@@ -16,9 +17,9 @@ use gpu_futures::{
 use crate::program_results::SCHEDULERS;
 use crate::support::{PATIENCE, Rig, cpu_stream, isolated, poll_once};
 
-const LEN: usize = 10 * 20;
+pub const LEN: usize = 10 * 20;
 
-fn build(define: impl FnOnce(&ProgramBuilder)) -> Result<Program> {
+pub fn build(define: impl FnOnce(&ProgramBuilder)) -> Result<Program> {
     let builder = Program::builder();
     define(&builder);
     builder.build()
@@ -29,7 +30,7 @@ fn addition() -> Program {
 }
 
 /// `y = gain * x + sum(x) - sum(x * x)`, which has branches and temporaries.
-fn branching() -> Program {
+pub fn branching() -> Program {
     let define = |p: &ProgramBuilder| {
         let x = p.input::<f32>("x", LEN);
         p.output("y", x * p.parameter("gain") + x.sum() - (x * x).sum());
@@ -37,16 +38,16 @@ fn branching() -> Program {
     build(define).unwrap()
 }
 
-fn expected(x: f32, gain: f32) -> Vec<f32> {
+pub fn expected(x: f32, gain: f32) -> Vec<f32> {
     vec![gain * x + LEN as f32 * (x - x * x); LEN]
 }
 
-async fn load(program: &Program, device: &Device) -> Result<Executable> {
+pub async fn load(program: &Program, device: &Device) -> Result<Executable> {
     let compiler = Compiler::new();
     compiler.load(compiler.register(program), device).await
 }
 
-fn run(
+pub fn run(
     (executable, scheduler): (&Executable, Scheduler),
     x: &Buffer<f32>,
     gain: f32,
@@ -364,79 +365,33 @@ async fn replay_follows_the_bindings_and_keeps_no_buffer() -> Result<()> {
 }
 
 #[tokio::test]
-async fn runs_can_be_captured() -> Result<()> {
-    let rig = Rig::new().await;
-    let executable = load(&branching(), &rig.device).await?;
-    for scheduler in SCHEDULERS {
-        let (mut x, mut y) = (Buffer::zeros(LEN)?, Buffer::zeros(LEN)?);
-        let graph =
-            rig.stream().capture(|| run((&executable, scheduler), &x, 2.0, &mut y).map(drop))?;
-        x.fill(3.0)?;
-        assert_eq!((graph.len(), y.to_vec().await?), (3, vec![0.0; LEN]));
-        graph.launch()?;
-        assert_eq!(y.to_vec().await?, expected(3.0, 2.0));
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_run_that_fails_in_a_capture_leaves_nothing_in_the_graph() -> Result<()> {
-    // The second kernel's result does not fit the device, and the sum comes before it.
+async fn a_stream_covers_the_forks_of_a_run_that_is_cancelled() -> Result<()> {
     let define = |p: &ProgramBuilder| {
-        let x = p.input::<f32>("x", LEN);
-        let total = x.sum();
-        p.output("total", total);
-        let args = [KernelArg::read(total), KernelArg::write(1 << 50)];
-        let kernel = Kernel::builder("huge").cpu(|_: &[f32], _: &mut [f32]| ());
-        // SAFETY: a CPU body.
-        let [huge] = unsafe { p.kernel::<f32, 1>(&kernel, LaunchConfig::for_len(1), &args) };
-        p.output("y", huge.sum());
+        for (input, output) in [("a", "c"), ("b", "d")] {
+            p.output(output, (0..1000).fold(p.input::<i32>(input, 1), |x, _| (x + 1).sum()));
+        }
     };
-    let stream = cpu_stream(5);
+    let (compiler, stream, writer) = (Compiler::new(), cpu_stream(5), cpu_stream(5));
+    let key = compiler.register(&build(define)?);
+    compiler.load(key, stream.device()).await?;
     let _guard = stream.enter();
-    let executable = load(&build(define)?, stream.device()).await?;
-    for scheduler in SCHEDULERS {
-        let (mut x, mut y, mut total) =
-            (Buffer::full(LEN, 1.0f32)?, Buffer::<f32>::zeros(1)?, Buffer::<f32>::zeros(1)?);
-        let graph = stream.capture(|| {
-            x.fill(2.0)?;
-            let mut bindings = Bindings::new();
-            bindings.input("x", &x).output("y", &mut y).output("total", &mut total);
-            assert!(matches!(
-                executable.run(scheduler, &mut bindings),
-                Err(Error::OutOfMemory { .. })
-            ));
-            drop(bindings);
-            y.copy_from(&x.view(..1)?).map(drop)
-        })?;
-        graph.launch()?;
-        assert_eq!(
-            (graph.len(), total.to_vec().await?, y.to_vec().await?),
-            (2, vec![0.0], vec![2.0])
-        );
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_run_that_joins_a_capture_through_one_buffer_is_captured_whole() -> Result<()> {
-    let rig = Rig::new().await;
-    let define = |p: &ProgramBuilder| {
-        p.output("y", p.input::<f32>("late", LEN) + p.input::<f32>("early", LEN).sum());
-    };
-    let executable = load(&build(define)?, &rig.device).await?;
-    let [root, other] = rig.streams();
-    for scheduler in SCHEDULERS {
-        let [mut early, mut late, mut y] = [(); 3].map(|()| Buffer::<f32>::zeros(LEN).unwrap());
-        let graph = root.capture(|| {
-            late.fill(1.0)?;
-            let mut bindings = Bindings::new();
-            bindings.input("early", &early).input("late", &late).output("y", &mut y);
-            other.in_scope(|| executable.run(scheduler, &mut bindings)).map(drop)
-        })?;
-        early.fill(2.0)?;
-        graph.launch()?;
-        assert_eq!(y.to_vec().await?, [2.0 * LEN as f32 + 1.0; LEN], "{scheduler:?}");
+    // One input or the other holds up the fork, and leaves the caller's stream free.
+    for held in 0..2 {
+        let [a, b, mut c, mut d] = [(); 4].map(|()| Buffer::full(1, 5).unwrap());
+        let (mut inputs, gate) = ([a, b], Gate::hold(&writer)?);
+        writer.in_scope(|| inputs[held].fill(6))?;
+        let mut bindings = Bindings::new();
+        bindings
+            .input("a", &inputs[0])
+            .input("b", &inputs[1])
+            .output("c", &mut c)
+            .output("d", &mut d);
+        let run = compiler.run(key, Scheduler::Parallel, &mut bindings);
+        let _ = tokio::time::timeout(Duration::from_millis(20), run).await;
+        let end = tokio::time::timeout(Duration::from_millis(20), stream.completed()).await;
+        assert!(end.is_err(), "the stream has ended before the run's held launches");
+        gate.open();
+        stream.completed().await?;
     }
     Ok(())
 }

@@ -97,7 +97,7 @@ impl Borrowed<'_> {
             unsafe { event.record(self.streams[branch].0) }.map(|()| event)
         };
         // SAFETY: as above.
-        let wait = |branch: usize, on: &OwnedEvent| unsafe { on.hold_back(self.streams[branch].0) };
+        let wait = |branch: usize, on: &OwnedEvent| unsafe { on.make_wait(self.streams[branch].0) };
         let crossings = |node: usize| {
             nodes[node].after.iter().filter(move |&&earlier| branches[earlier] != branches[node])
         };

@@ -37,7 +37,7 @@ impl Context {
         if SCOPED.get() == Some(self) {
             return Ok(None);
         }
-        SCOPED.set(None);
+        end_scope();
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
@@ -48,11 +48,6 @@ impl Context {
             entered.previous = current;
         }
         Ok(Some(entered))
-    }
-
-    /// Like [`enter`](Self::enter), for calling foreign code, which may change the current context.
-    pub(crate) fn enter_for_others(self) -> Result<Option<Entered>> {
-        self.enter().inspect(|_| SCOPED.set(None))
     }
 
     /// Runs `f` in this context, so that `enter` within it makes no driver call. If the context
@@ -91,6 +86,11 @@ impl Context {
     }
 }
 
+/// Makes each `enter` check the context again. Call this where foreign code may change the context.
+pub(crate) fn end_scope() {
+    SCOPED.set(None);
+}
+
 fn current() -> Result<CUcontext> {
     let mut current = null_mut();
     // SAFETY: the pointer is to a local.
@@ -106,7 +106,7 @@ pub(crate) struct Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        SCOPED.set(None);
+        end_scope();
         if !self.previous.is_null() {
             // SAFETY: `previous` was this thread's current context when the guard was created.
             let _ = unsafe { cu!(cuCtxSetCurrent(self.previous)) };

@@ -52,7 +52,7 @@ impl OwnedEvent {
     /// # Safety
     ///
     /// `stream` is live.
-    pub(crate) unsafe fn hold_back(&self, stream: CUstream) -> Result<()> {
+    pub(crate) unsafe fn make_wait(&self, stream: CUstream) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { cu!(cuStreamWaitEvent(stream, self.raw.0, 0)) }
     }

@@ -33,14 +33,14 @@ pub(super) struct Release {
 }
 
 impl Release {
-    pub(super) fn has_come(self) -> bool {
+    pub(super) fn is_done(self) -> bool {
         self.word.load(Acquire).wrapping_sub(self.value).cast_signed() >= 0
     }
 
     /// # Safety
     ///
     /// `stream` is live, and its context is current.
-    pub(super) unsafe fn hold_back(self, stream: CUstream) -> Result<()> {
+    pub(super) unsafe fn make_wait(self, stream: CUstream) -> Result<()> {
         let address = self.word.as_ptr().addr() as u64;
         // SAFETY: the word is mapped on every device. Flag 0 is "at least", compared cyclically.
         unsafe { cu!(cuStreamWaitValue32_v2(stream, address, self.value, 0)) }
@@ -89,7 +89,7 @@ pub(super) unsafe fn hold(context: Context, stream: Raw<CUstream>) -> Result<Hel
     };
     let held = Held(Release { word, value: word.load(Relaxed).wrapping_add(1) });
     // SAFETY: the caller's promise.
-    let wait = |stream: Raw<CUstream>| unsafe { held.0.hold_back(stream.0) };
+    let wait = |stream: Raw<CUstream>| unsafe { held.0.make_wait(stream.0) };
     context.call_last(|| wait(stream)).map(|()| held)
 }
 

@@ -28,12 +28,12 @@ impl Marker {
     /// # Safety
     ///
     /// `stream` is live, and its context is entered.
-    pub(super) unsafe fn hold_back(&self, stream: CUstream) -> Result<()> {
+    pub(super) unsafe fn make_wait(&self, stream: CUstream) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.event.hold_back(stream) }?;
-        let release = self.release.filter(|release| !release.has_come());
+        unsafe { self.event.make_wait(stream) }?;
+        let release = self.release.filter(|release| !release.is_done());
         // SAFETY: as above.
-        release.map_or(Ok(()), |release| unsafe { release.hold_back(stream) })
+        release.map_or(Ok(()), |release| unsafe { release.make_wait(stream) })
     }
 }
 
@@ -170,7 +170,7 @@ impl Markers {
 
         let watcher = earlier.map_or_else(|| self.gpu.streams.take(Priority::Normal), Ok)?;
         // SAFETY: pooled streams are never destroyed, and the caller has entered the context.
-        let waits = unsafe { marker.hold_back(watcher.0) };
+        let waits = unsafe { marker.make_wait(watcher.0) };
         if waits.is_ok() {
             // SAFETY: as above, and the stream now waits for the place.
             unsafe { self.report_behind(watcher.0, place) };

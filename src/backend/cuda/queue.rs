@@ -14,7 +14,7 @@ use super::event::{self, OwnedEvent};
 use super::graph::Executable;
 use super::markers::{Found, Marker, Markers, call_back};
 use super::streams::{self, refuse_capturing};
-use super::{Gpu, hold, work};
+use super::{Gpu, context, hold, work};
 use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, Work};
 use crate::error::Result;
 use crate::offload;
@@ -108,7 +108,7 @@ impl CudaQueue {
         unsafe { event.record(self.raw.0) }?;
         if let Origin::PerThread(_) = self.origin {
             // SAFETY: the per-thread stream is always live.
-            unsafe { event.hold_back(PER_THREAD) }?;
+            unsafe { event.make_wait(PER_THREAD) }?;
         }
         Ok(Marker { event, release: None })
     }
@@ -147,7 +147,7 @@ unsafe impl Queue for CudaQueue {
         // SAFETY: the per-thread stream is always live.
         unsafe { fork.record(PER_THREAD) }?;
         // SAFETY: the stream is live.
-        unsafe { fork.hold_back(self.raw.0) }
+        unsafe { fork.make_wait(self.raw.0) }
     }
 
     fn is_shared(&self) -> bool {
@@ -182,6 +182,8 @@ unsafe impl Queue for CudaQueue {
     }
 
     fn hold(&self) -> Result<Hold> {
+        // Another device's `watch` comes before a hold, and may have changed the context.
+        context::end_scope();
         // A submission may have been split since it began.
         self.record_missing_markers()?;
         // SAFETY: the stream is live, and is never the per-thread one.
@@ -229,7 +231,7 @@ unsafe impl Queue for CudaQueue {
         let passed = match self.markers.find(place) {
             Found::Passed => return Ok(true),
             Found::Marker(Marker { event, release }) => {
-                let is_released = release.is_none_or(hold::Release::has_come);
+                let is_released = release.is_none_or(hold::Release::is_done);
                 // Behind a closed gate a query can only find a fault. Leave that to the reactor.
                 let is_asked = is_released || offload::may_block();
                 // SAFETY: the event is live.
@@ -258,7 +260,7 @@ unsafe impl Queue for CudaQueue {
         match other.markers.find(place) {
             Found::Passed => Ok(true),
             // SAFETY: the stream is live.
-            Found::Marker(marker) => unsafe { marker.hold_back(self.raw.0) }.map(|()| true),
+            Found::Marker(marker) => unsafe { marker.make_wait(self.raw.0) }.map(|()| true),
             Found::Missing => Ok(false),
         }
     }
