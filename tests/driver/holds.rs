@@ -93,8 +93,11 @@ fn while_our_own_load_stalls_the_driver_no_poll_blocks() {
     stand_in::run(async {
         let ([held, other], called) = (streams(), stream_in(WaitMode::Callback));
         let [gate, called_gate] = [&held, &called].map(|stream| Gate::hold(stream).unwrap());
-        let [mut finished, behind_a_gate] = [&other, &called]
-            .map(|stream| stream.in_scope(|| Buffer::<u8>::zeros(1)?.fill(1)).unwrap());
+        // Both stay alive, since an allocation queries the work of dropped buffers.
+        let mut buffers = [&other, &called]
+            .map(|stream| (stream, stream.in_scope(|| Buffer::<u8>::zeros(1)).unwrap()));
+        let [mut finished, behind_a_gate] =
+            buffers.each_mut().map(|(stream, buffer)| stream.in_scope(|| buffer.fill(1)).unwrap());
         let load = tokio::spawn(async { Kernel::builder("add").cuda(KERNELS).load(&gpu()).await });
         let is_stalled = || stand_in::stalls().contains_key("cuModuleLoadDataEx on gpu-helper");
         eventually("the load stalls", is_stalled).await;
