@@ -1,6 +1,6 @@
-//! How work reaches a device. Every launch, fill and copy takes these steps, in [`Submission::run`]:
+//! How work reaches a device. [`Submission::run`] takes each launch, fill and copy through these:
 //!
-//! 1. **Order.** The stream waits for the earlier uses of the same memory that the work could race with.
+//! 1. **Order.** The stream waits for the earlier uses of memory that the work could race with.
 //! 2. **Queue.** The back end queues the work.
 //! 3. **Mark.** The back end marks the end of the work as the stream's next place.
 //! 4. **Record.** Each allocation records that place, for later submissions to wait for.
@@ -261,7 +261,7 @@ impl Drop for Submission<'_> {
 fn lock_graph_memory<'a>(uses: &[Use<'a>]) -> Result<SmallVec<[MutexGuard<'a, ()>; 4]>> {
     let in_graphs = uses.iter().copied().filter(|used| used.allocation.is_in_graph.load(Relaxed));
     let mut in_graphs: SmallVec<[_; 4]> = in_graphs.collect();
-    // Locked in address order, so that two submissions cannot deadlock. Of duplicates, a write stays.
+    // Locked in address order, so that submissions cannot deadlock. Of duplicates, a write stays.
     in_graphs.sort_unstable_by_key(|used| (Arc::as_ptr(used.allocation), !used.writes()));
     in_graphs.dedup_by_key(|used| Arc::as_ptr(used.allocation));
     let lock = |Use { allocation, access }: Use<'a>| {

@@ -17,7 +17,7 @@ pub struct Source {
 
 /// Compiles one language for one kind of device. Its methods are called on threads that may block.
 pub trait Toolchain: Send + Sync {
-    /// The name by which [`KernelBuilder::source`](crate::KernelBuilder::source) knows the language.
+    /// The language's name, for [`KernelBuilder::source`](crate::KernelBuilder::source).
     fn language(&self) -> &str;
 
     /// What the code is compiled for, such as `sm_90`. Devices with the same language and target

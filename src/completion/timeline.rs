@@ -47,6 +47,7 @@ pub(crate) trait Source: Any + Send + Sync {
 }
 
 /// The names that identify a timeline in logs.
+#[derive(Default)]
 pub(crate) struct Subject {
     pub(crate) device: String,
     pub(crate) stream: String,
@@ -147,9 +148,7 @@ impl Timeline {
     }
 
     pub(crate) fn subject(&self) -> Subject {
-        let foreign =
-            || Subject { device: "cuda".into(), stream: "another library's".into(), work: None };
-        self.source.get().and_then(|source| source.subject()).unwrap_or_else(foreign)
+        self.source.get().and_then(|source| source.subject()).unwrap_or_default()
     }
 
     pub(crate) fn waited(&self, since: Instant) {

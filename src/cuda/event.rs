@@ -15,7 +15,9 @@ use crate::backend::cuda::context::Context;
 use crate::backend::cuda::driver::{self, Raw};
 use crate::backend::cuda::event::{self, OwnedEvent};
 use crate::backend::cuda::streams::refuse_capturing;
-use crate::completion::{Completion, Forecast, Place, Reporting, Source, Timeline, WaitMode};
+use crate::completion::{
+    Completion, Forecast, Place, Reporting, Source, Subject, Timeline, WaitMode,
+};
 use crate::device::Device;
 use crate::error::Result;
 use crate::offload;
@@ -168,9 +170,13 @@ impl<O: Send + Sync + 'static> Source for Watched<O> {
         // SAFETY: the owner keeps the event.
         unsafe { event::query(self.context, self.event.0) }
     }
+
+    fn subject(&self) -> Option<Subject> {
+        Some(Subject { device: "cuda".into(), stream: "another library's".into(), work: None })
+    }
 }
 
-/// Waits for `event` through a timeline of one place. Waits with equal `forecast_key` share a forecast.
+/// Waits for `event` through a timeline of one place. Equal keys share a forecast.
 ///
 /// # Safety
 ///

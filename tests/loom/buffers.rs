@@ -33,7 +33,7 @@ impl Buffer {
         })
     }
 
-    /// Orders and records a use on a new stream, with the lock released in between as in `submit.rs`.
+    /// Orders and records a use on a new stream, unlocking in between as `submit.rs` does.
     fn submit(&self, access: Access) -> (Place, Vec<Hazard>) {
         let (place, mut hazards) =
             (Place { timeline: timeline(Reporting::Pushed), number: 1 }, Vec::new());

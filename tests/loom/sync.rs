@@ -10,7 +10,7 @@ pub use loom::sync::atomic::AtomicU64;
 use crate::error::Result;
 
 loom::lazy_static! {
-    /// Milliseconds. It moves only when a thread naps or spins, so that every run of a model is the same.
+    /// Milliseconds. It moves only when a thread naps or spins, so that a model is repeatable.
     static ref CLOCK: std::cell::Cell<u64> = Default::default();
 }
 

@@ -1,5 +1,5 @@
-//! From a distribution to the constants that turn random words into its values. They are worked
-//! out once, here, so that all devices draw the same numbers. `docs/random.md` has the mapping.
+//! The constants that turn random words into the values of a distribution. They are computed here
+//! for all devices, so that all draw the same numbers. `docs/random.md` has the mapping.
 
 pub(crate) mod philox;
 

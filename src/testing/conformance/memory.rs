@@ -107,7 +107,7 @@ async fn dropped_memory_is_reused_in_order(device: &Device) -> Result<()> {
     let (held, free) = two_streams(device)?;
     let mut kept = Buffer::zeros(8 * LEN)?;
     // Filled ahead of the hold, or the fills would repair what too early a reuse overwrites.
-    let briefs: Result<Vec<_>> = (0..8u8).map(|turn| Buffer::full(LEN, turn)).collect();
+    let briefs: Result<Vec<_>> = (0..8u8).map(|value| Buffer::full(LEN, value)).collect();
     current_stream()?.await?;
     let gate = Gate::hold(&held)?;
     for (start, brief) in (0..).step_by(LEN).zip(briefs?) {
@@ -117,7 +117,7 @@ async fn dropped_memory_is_reused_in_order(device: &Device) -> Result<()> {
     }
     assert_held(&held.completed());
     gate.open();
-    assert_same(&kept.to_vec().await?, &Vec::from_iter((0..8).flat_map(|turn| [turn; LEN])));
+    assert_same(&kept.to_vec().await?, &Vec::from_iter((0..8).flat_map(|value| [value; LEN])));
     drop(kept);
     device.trim().await?;
     assert_contents(&Buffer::full(1, 9u8)?, &[9]).await
