@@ -1,5 +1,6 @@
 //! `Compiler::run` waits for room in a queue, where a plain launch would block its thread.
 
+use std::cell::Cell;
 use std::pin::pin;
 
 use gpu_futures::Buffer;
@@ -22,19 +23,19 @@ fn two_chains(depth: usize) -> Program {
 #[test]
 fn neither_many_runs_nor_a_long_one_fill_a_queue() {
     use Scheduler::*;
-    let cases =
-        [(Sequential, 1, 1500), (Replay, 1, 1500), (Sequential, 1100, 1), (Parallel, 1100, 1)];
-    stand_in::run_each(&cases, async |(scheduler, depth, runs)| {
+    // Short runs repeat while the stream is held. A long one is more than a queue holds.
+    let cases = [(Sequential, 1), (Replay, 1), (Sequential, 520), (Parallel, 1030)];
+    stand_in::run_each(&cases, async |(scheduler, depth)| {
         let (compiler, [stream]) = (Compiler::new(), streams());
         let key = compiler.register(&two_chains(depth));
         compiler.load(key, &gpu()).await.unwrap();
         let _guard = stream.enter();
         let [a, mut c, mut d] = [(); 3].map(|()| Buffer::full(1, 5).unwrap());
-        let gate = Gate::hold(&stream).unwrap();
+        let (gate, is_held) = (Gate::hold(&stream).unwrap(), Cell::new(true));
         let all = async {
             let mut bindings = Bindings::new();
             bindings.input("a", &a).input("b", &a).output("c", &mut c).output("d", &mut d);
-            for _ in 0..runs {
+            while is_held.get() {
                 compiler.run(key, scheduler, &mut bindings).await.unwrap();
             }
         };
@@ -43,6 +44,7 @@ fn neither_many_runs_nor_a_long_one_fill_a_queue() {
             let mut all = pin!(tokio::task::unconstrained(all));
             assert!(poll_once(&mut all).is_pending());
             gate.open();
+            is_held.set(false);
             all.await;
         }
         for sum in [c, d] {
