@@ -205,8 +205,7 @@ impl<'a> Run<'a> {
 
     /// Queues the remaining stages, and joins the forks.
     fn finish(mut self) -> Result<Completion> {
-        let queued = self.queue(usize::MAX);
-        match queued?.filter(|_| self.forks.is_empty()) {
+        match self.queue(usize::MAX)?.filter(|_| self.forks.is_empty()) {
             Some(last) => Ok(self.root.state().completion(last)),
             None => self.join().map(|()| self.root.completed()),
         }

@@ -1,12 +1,11 @@
 //! GPUs, drivers and toolkits that are not the newest, or do not match.
 
-use std::sync::{Arc, Mutex};
-
 use gpu_futures::cuda::SharedEvent;
 use gpu_futures::ops::{self, MatMulShape};
 use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Device, Error, Event, Kernel, LaunchConfig, Result, Target};
 
+use crate::log::Log;
 use crate::stand_in::{self, Libraries};
 use crate::support::*;
 use crate::workload::workload;
@@ -151,18 +150,6 @@ fn a_missing_optional_function_fails_its_feature_alone() {
 
 #[test]
 fn passing_over_a_gpu_warns_and_says_why() {
-    struct Log(Arc<Mutex<Vec<u8>>>);
-
-    impl std::io::Write for Log {
-        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-            self.0.lock().unwrap().write(bytes)
-        }
-
-        fn flush(&mut self) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
-
     let machines: [(fn(), _); 4] = [
         (|| stand_in::set_version(11_080), Some("it is for CUDA 11.8")),
         (|| stand_in::fail("cuInit", 1, 999), Some("cuInit failed")),
@@ -170,13 +157,10 @@ fn passing_over_a_gpu_warns_and_says_why() {
         (|| stand_in::fail("cuInit", 1, 100), None),
     ];
     stand_in::run_each(&machines, async |(break_it, reason)| {
-        let log = Arc::default();
-        let writer = Arc::clone(&log);
-        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-        subscriber.with_writer(move || Log(Arc::clone(&writer))).init();
+        let log = Log::install(tracing::Level::WARN);
         break_it();
         assert_ne!(Device::best().unwrap().to_string(), "cuda:0");
-        let log = String::from_utf8(log.lock().unwrap().clone()).unwrap();
+        let log = log.text();
         assert!(reason.map_or(log.is_empty(), |reason| log.contains(reason)), "{log}");
     });
 }

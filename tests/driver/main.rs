@@ -12,6 +12,8 @@ mod faults;
 mod graphs;
 mod holds;
 mod libraries;
+#[path = "../common/log.rs"]
+mod log;
 mod machines;
 mod model;
 mod neighbours;

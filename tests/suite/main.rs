@@ -10,6 +10,8 @@ mod guards;
 mod kernel_cache;
 mod kernels;
 mod leases;
+#[path = "../common/log.rs"]
+mod log;
 mod markers;
 mod ops;
 mod ordering;

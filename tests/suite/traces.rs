@@ -1,6 +1,6 @@
 //! What `tracing` and the timeline show. Both are process-wide, so each test has a process.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_futures::testing::Gate;
@@ -9,34 +9,13 @@ use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, Stream};
 use serde_json::Value;
 use tracing::{Instrument, Level};
 
+use crate::log::Log;
 use crate::support::{MODES, Rig, eventually, isolated};
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl std::io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
-}
-
 impl Log {
-    fn install(level: Level) -> Self {
-        let (log, subscriber) =
-            (Self::default(), tracing_subscriber::fmt().with_ansi(false).with_max_level(level));
-        let writer = log.clone();
-        subscriber.with_writer(move || writer.clone()).init();
-        log
-    }
-
     /// How many lines hold all of `words`.
     fn count(&self, words: &[&str]) -> usize {
-        let text = String::from_utf8(self.0.lock().unwrap().clone()).unwrap();
-        text.lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
+        self.text().lines().filter(|line| words.iter().all(|word| line.contains(word))).count()
     }
 }
 
