@@ -81,7 +81,7 @@ pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};
 pub use kernel::{ArgumentList, Module, ModuleBuilder, Reads, Variable, Writes};
 pub use memory::{Buffer, PinnedBuffer, PinnedMut, PinnedRef, Readable, View, ViewMut, Writable};
 pub use number::{Float, Integer, Number};
-pub use random::Generator;
+pub use random::{DeviceGenerator, Generator};
 pub use stream::{Stream, StreamBuilder};
 pub use stream_pool::{StreamLease, StreamPool};
 

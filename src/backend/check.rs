@@ -19,6 +19,12 @@ impl Work<'_> {
             Self::Random { to, distribution, .. } => {
                 Sampler::new(distribution, to.element).map(drop)
             }
+            Self::RandomFrom { to, generator, distribution } => {
+                same_type("the generator", ElementType::U64, generator.element)?;
+                Error::check_len("the generator", 3, generator.len)?;
+                apart("the generator", generator, to)?;
+                Sampler::new(distribution, to.element).map(drop)
+            }
             Self::Binary { to, left, right, .. } => {
                 number(to)?;
                 operand("the left operand", left, to, to.len)?;

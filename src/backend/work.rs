@@ -52,6 +52,17 @@ pub enum Work<'a> {
         /// What is drawn.
         distribution: Distribution,
     },
+    /// Like [`Random`](Self::Random), from a seed and a position in the device's memory.
+    #[non_exhaustive]
+    RandomFrom {
+        /// The elements.
+        to: Region,
+        /// Three `u64`s: the seed, the position, which is moved past the blocks that are used, and
+        /// a zero, which the back end may change meanwhile.
+        generator: Region,
+        /// What is drawn.
+        distribution: Distribution,
+    },
     /// Combines numbers pair by pair. All three regions have one type and length.
     #[non_exhaustive]
     Binary {
@@ -143,6 +154,9 @@ impl Work<'_> {
             Self::Random { to, seed, position, distribution } => {
                 Work::Random { to, seed, position, distribution }
             }
+            Self::RandomFrom { to, generator, distribution } => {
+                Work::RandomFrom { to, generator, distribution }
+            }
             Self::Binary { op, to, left, right } => Work::Binary { op, to, left, right },
             Self::Scale { to, from, factor } => Work::Scale { to, from, factor },
             Self::Sum { to, from } => Work::Sum { to, from },
@@ -169,7 +183,7 @@ impl Work<'_> {
                 _ => "copy",
             },
             Self::Launch { .. } => "launch",
-            Self::Random { .. } => "random",
+            Self::Random { .. } | Self::RandomFrom { .. } => "random",
             Self::Binary { op: BinaryOp::Add, .. } => "add",
             Self::Binary { op: BinaryOp::Multiply, .. } => "multiply",
             Self::Scale { .. } => "scale",

@@ -16,7 +16,7 @@ pub(crate) fn label(work: &Work<'_>) -> Label {
         }
         Work::Fill { to, .. } => Kind::sized(word, to.byte_len()),
         Work::Copy { to, .. } => Kind::sized((word, to.on_host), to.byte_len()),
-        Work::Random { to, distribution, .. } => {
+        Work::Random { to, distribution, .. } | Work::RandomFrom { to, distribution, .. } => {
             Kind::sized((word, to.element, discriminant(distribution)), to.len)
         }
         Work::Binary { left: from, .. } | Work::Scale { from, .. } | Work::Sum { from, .. } => {

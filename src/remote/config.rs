@@ -58,6 +58,7 @@ impl Config {
             steps: self.steps as u32,
             supports_timing,
             kernels: self.kernels.iter().map(describe).collect(),
+            has_generators: true,
         }
     }
 }

@@ -43,14 +43,11 @@ fn built_in(kind: Kind, args: &[Arg], numbers: &[u64]) -> Option<Work<'static>> 
     Some(match (kind, args, numbers) {
         (Kind::Fill, &[Write(to), Scalar(value)], []) => Work::Fill { to, value },
         (Kind::Copy, &[Write(to), Read(from)], []) => Work::Copy { to, from },
-        (Kind::Uniform, &[Write(to), Scalar(low), Scalar(high)], &[seed, position]) => {
-            Work::Random { to, seed, position, distribution: Distribution::Uniform { low, high } }
+        (_, &[Write(to), Scalar(first), Scalar(second)], &[seed, position]) => {
+            Work::Random { to, seed, position, distribution: distribution(kind, first, second)? }
         }
-        (Kind::Normal, &[Write(to), Scalar(mean), Scalar(std)], &[seed, position]) => {
-            Work::Random { to, seed, position, distribution: Distribution::Normal { mean, std } }
-        }
-        (Kind::Integers, &[Write(to), Scalar(low), Scalar(high)], &[seed, position]) => {
-            Work::Random { to, seed, position, distribution: Distribution::Integers { low, high } }
+        (_, &[Write(to), Scalar(first), Scalar(second), Write(generator)], []) => {
+            Work::RandomFrom { to, generator, distribution: distribution(kind, first, second)? }
         }
         (Kind::Add, &[Write(to), Read(left), Read(right)], []) => {
             Work::Binary { op: BinaryOp::Add, to, left, right }
@@ -70,6 +67,15 @@ fn built_in(kind: Kind, args: &[Arg], numbers: &[u64]) -> Option<Work<'static>> 
         }
         _ => return None,
     })
+}
+
+fn distribution(kind: Kind, first: Scalar, second: Scalar) -> Option<Distribution> {
+    match kind {
+        Kind::Uniform => Some(Distribution::Uniform { low: first, high: second }),
+        Kind::Normal => Some(Distribution::Normal { mean: first, std: second }),
+        Kind::Integers => Some(Distribution::Integers { low: first, high: second }),
+        _ => None,
+    }
 }
 
 fn launch(

@@ -6,7 +6,7 @@ use super::arithmetic::{self, Right};
 use super::matmul;
 use super::random::{self, Piece};
 use super::workers::{CHUNK, Workers};
-use crate::backend::random::Sampler;
+use crate::backend::random::{Sampler, blocks};
 use crate::backend::random::philox::Philox;
 use crate::backend::{BinaryOp, Copy2d, CopyRange, Gemm, HostBody, Region, Scalar, Work};
 
@@ -16,8 +16,13 @@ use crate::backend::{BinaryOp, Copy2d, CopyRange, Gemm, HostBody, Region, Scalar
 pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
     // SAFETY: the caller's promise. `read` is called only on the work's own operands.
     let read = |from: &Region| unsafe { from.slice::<u8>() };
-    // SAFETY: as above, and `write` is called on the work's target, for one borrow at a time.
+    // SAFETY: as above, and `write` is called on what the work writes, for one borrow of each.
     let write = |to: &Region| unsafe { to.slice_mut::<u8>() };
+    let draw = |to: &Region, seed, position, distribution| {
+        let sampler = Sampler::new(distribution, to.element).expect("the work was checked");
+        let (philox, element) = (Philox::new(seed), to.element);
+        random::fill(write(to), Piece { philox, position, element, sampler }, workers);
+    };
     match work {
         Work::Fill { to, value } => {
             let fill = match value.bytes().len() {
@@ -39,9 +44,12 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             unsafe { body.call(args) }
         }
         Work::Random { to, seed, position, distribution } => {
-            let sampler = Sampler::new(distribution, to.element).expect("the work was checked");
-            let (philox, position, element) = (Philox::new(*seed), *position, to.element);
-            random::fill(write(to), Piece { philox, position, element, sampler }, workers);
+            draw(to, *seed, *position, distribution);
+        }
+        Work::RandomFrom { to, generator, distribution } => {
+            let state: &mut [u64] = bytemuck::cast_slice_mut(write(generator));
+            draw(to, state[0], state[1], distribution);
+            state[1] = state[1].wrapping_add(blocks(to) as u64);
         }
         Work::Binary { op, to, left, right } => {
             let operands = (write(to), read(left), Right::Elements(read(right)));

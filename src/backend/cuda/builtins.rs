@@ -6,9 +6,9 @@
 use smallvec::SmallVec;
 
 use crate::backend::builtin::partial_sums;
-use crate::backend::random::{Sampler, per_block};
+use crate::backend::random::{Sampler, blocks};
 use crate::backend::{
-    Arg, BinaryOp, Copy2d, CopyRange, ElementType, LaunchConfig, Region, Scalar, Work,
+    Arg, BinaryOp, Copy2d, CopyRange, Distribution, ElementType, LaunchConfig, Region, Scalar, Work,
 };
 use crate::error::{Error, Result};
 
@@ -50,7 +50,7 @@ pub(crate) struct Builtins<K> {
 pub(crate) struct BuiltinLaunch<'a, K> {
     pub(crate) kernel: &'a K,
     pub(crate) config: LaunchConfig,
-    pub(crate) args: SmallVec<[Arg; 8]>,
+    pub(crate) args: SmallVec<[Arg; 9]>,
 }
 
 impl<K> Builtins<K> {
@@ -89,10 +89,10 @@ impl<K> Builtins<K> {
                 self.launch(Family::Copy, ElementType::U8, self.over_packs(to), pointers, &[bytes])
             }
             Work::Random { to, seed, position, distribution } => {
-                let (family, parameters) = parameters(Sampler::new(&distribution, to.element)?);
-                let words = [&[to.len as u64, seed, position][..], &parameters].concat();
-                let config = self.striding(to.len.div_ceil(per_block(to.element)));
-                self.launch(family, signless(to.element), config, [Arg::Write(to)], &words)
+                self.random(to, Arg::Null, [seed, position], &distribution)
+            }
+            Work::RandomFrom { to, generator, distribution } => {
+                self.random(to, Arg::Write(generator), [0; 2], &distribution)
             }
             Work::Binary { op, to, left, right } => {
                 self.elementwise(op, to, left, Arg::Read(right), 0)
@@ -128,6 +128,20 @@ impl<K> Builtins<K> {
         let pattern = std::array::from_fn(|index| value.bytes()[index % value.bytes().len()]);
         let words = [to.byte_len() as u64, u64::from_le_bytes(pattern)];
         self.launch(Family::Fill, ElementType::U8, self.over_packs(to), [Arg::Write(to)], &words)
+    }
+
+    /// The kernel takes its seed and position from `generator`, unless that is null.
+    fn random(
+        &self,
+        to: Region,
+        generator: Arg,
+        [seed, position]: [u64; 2],
+        distribution: &Distribution,
+    ) -> Result<BuiltinLaunch<'_, K>> {
+        let (family, parameters) = parameters(Sampler::new(distribution, to.element)?);
+        let words = [&[to.len as u64, seed, position][..], &parameters].concat();
+        let (config, pointers) = (self.striding(blocks(&to)), [Arg::Write(to), generator]);
+        self.launch(family, signless(to.element), config, pointers, &words)
     }
 
     /// One launch copies all the ranges, which cost 4 µs each as calls of the driver.

@@ -3,7 +3,7 @@
 
 pub(crate) mod philox;
 
-use super::{Distribution, ElementType, Scalar};
+use super::{Distribution, ElementType, Region, Scalar};
 use crate::error::{Error, Result};
 
 /// For types narrower than `f64`, each float is exactly an `f32`, and the arithmetic is in `f32`.
@@ -20,6 +20,11 @@ pub(crate) enum Sampler {
 /// How many elements one Philox block of 128 bits makes.
 pub(crate) fn per_block(element: ElementType) -> usize {
     if element.size() == 8 { 2 } else { 4 }
+}
+
+/// How far a fill of `to` moves a generator's position.
+pub(crate) fn blocks(to: &Region) -> usize {
+    to.len.div_ceil(per_block(to.element))
 }
 
 impl Sampler {

@@ -57,12 +57,12 @@ fn message(work: &Work<'_>) -> Result<Step> {
             encode(Kind::Launch, args, &numbers.collect::<Vec<_>>())
         }
         Work::Random { to, seed, position, distribution, .. } => {
-            let (kind, first, second) = match distribution {
-                Distribution::Uniform { low, high, .. } => (Kind::Uniform, low, high),
-                Distribution::Normal { mean, std, .. } => (Kind::Normal, mean, std),
-                Distribution::Integers { low, high, .. } => (Kind::Integers, low, high),
-            };
+            let (kind, first, second) = random(distribution);
             encode(kind, &[Write(to), Scalar(first), Scalar(second)], &[seed, position])
+        }
+        Work::RandomFrom { to, generator, distribution, .. } => {
+            let (kind, first, second) = random(distribution);
+            encode(kind, &[Write(to), Scalar(first), Scalar(second), Write(generator)], &[])
         }
         Work::Binary { op, to, left, right, .. } => {
             let kind = match op {
@@ -88,6 +88,14 @@ fn message(work: &Work<'_>) -> Result<Step> {
         return Err(Error::Invalid { what: "arguments", reason });
     }
     Ok(Step::Work(work))
+}
+
+fn random(distribution: Distribution) -> (Kind, Scalar, Scalar) {
+    match distribution {
+        Distribution::Uniform { low, high, .. } => (Kind::Uniform, low, high),
+        Distribution::Normal { mean, std, .. } => (Kind::Normal, mean, std),
+        Distribution::Integers { low, high, .. } => (Kind::Integers, low, high),
+    }
 }
 
 fn encode(kind: Kind, operands: &[Arg], numbers: &[u64]) -> Result<wire::Work> {

@@ -57,6 +57,9 @@ unsafe impl Queue for RemoteQueue {
     }
 
     unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
+        if matches!(work, Work::RandomFrom { .. }) && !self.shared.welcome.has_generators {
+            return Err(Error::unsupported("a `DeviceGenerator`; upgrade its server"));
+        }
         if let Some(step) = encode::step(work)? {
             self.shared.lock().push(self.stream, step);
         }

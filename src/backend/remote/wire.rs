@@ -118,7 +118,8 @@ pub enum Kind {
     /// A launch that is cooperative or has clusters adds 1 or 0 for the first, and the cluster or
     /// three zeros.
     Launch = 3,
-    /// The numbers of the three random fills are the seed and the position.
+    /// The numbers of the three random fills are the seed and the position. Or there are none, and
+    /// the last operand is a generator; see [`Welcome::has_generators`].
     Uniform = 4,
     Normal = 5,
     Integers = 6,
@@ -183,6 +184,9 @@ pub struct Welcome {
     pub supports_timing: bool,
     #[prost(message, repeated, tag = "6")]
     pub kernels: Vec<Kernel>,
+    /// Whether a random fill may take its seed and position from the device's memory.
+    #[prost(bool, tag = "7")]
+    pub has_generators: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

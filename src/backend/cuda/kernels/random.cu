@@ -35,6 +35,22 @@ __device__ inline void philox(Block<u64>& words, u64 seed, u64 position, u32 att
   words = {{(u64)w.lane[1] << 32 | w.lane[0], (u64)w.lane[3] << 32 | w.lane[2]}};
 }
 
+// Takes the seed and the position from a generator in memory, if there is one. Its third word counts
+// the blocks that have read it, and the last of them moves the position.
+template <typename T>
+__device__ inline void resume(u64* generator, u64 len, u64& seed, u64& position) {
+  if (!generator) return;
+  seed = generator[0];
+  position = generator[1];
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence();
+  if (atomicAdd(&generator[2], 1ull) != gridDim.x - 1) return;
+  __threadfence();
+  generator[1] = position + (len + Block<T>::LEN - 1) / Block<T>::LEN;
+  generator[2] = 0;
+}
+
 // `draw(values, position)` makes the elements of a block.
 template <typename T, typename Draw>
 __device__ inline void generate(T* to, u64 len, u64 position, Draw draw) {
@@ -146,14 +162,16 @@ __device__ inline void integers(T* to, u64 len, u64 seed, u64 position, Word low
   });
 }
 
-#define FLOATS(T, Real, Word)                                                               \
-  extern "C" __global__ void uniform_##T(T* to, u64 len, u64 seed, u64 position, f64 offset, \
-                                         f64 span, f64 scale, f64 top) {                    \
-    uniform<Word, T, Real>(to, len, seed, position, offset, span, scale, top);              \
-  }                                                                                         \
-  extern "C" __global__ void normal_##T(T* to, u64 len, u64 seed, u64 position, f64 mean,   \
-                                        f64 deviation, f64 limit) {                         \
-    normal<Word, T, Real>(to, len, seed, position, mean, deviation, limit);                 \
+#define SOURCE u64* generator, u64 len, u64 seed, u64 position
+
+#define FLOATS(T, Real, Word)                                                                      \
+  extern "C" __global__ void uniform_##T(T* to, SOURCE, f64 offset, f64 span, f64 scale, f64 top) { \
+    resume<T>(generator, len, seed, position);                                                     \
+    uniform<Word, T, Real>(to, len, seed, position, offset, span, scale, top);                     \
+  }                                                                                                \
+  extern "C" __global__ void normal_##T(T* to, SOURCE, f64 mean, f64 deviation, f64 limit) {       \
+    resume<T>(generator, len, seed, position);                                                     \
+    normal<Word, T, Real>(to, len, seed, position, mean, deviation, limit);                        \
   }
 
 FLOATS(f16, f32, u32)
@@ -161,10 +179,10 @@ FLOATS(bf16, f32, u32)
 FLOATS(f32, f32, u32)
 FLOATS(f64, f64, u64)
 
-#define INTEGERS(T, Word)                                                                 \
-  extern "C" __global__ void integers_##T(T* to, u64 len, u64 seed, u64 position, u64 low, \
-                                          u64 range, u64 threshold) {                     \
-    integers<Word, T>(to, len, seed, position, low, range, threshold);                    \
+#define INTEGERS(T, Word)                                                                     \
+  extern "C" __global__ void integers_##T(T* to, SOURCE, u64 low, u64 range, u64 threshold) { \
+    resume<T>(generator, len, seed, position);                                                \
+    integers<Word, T>(to, len, seed, position, low, range, threshold);                        \
   }
 
 INTEGERS(u8, u32)

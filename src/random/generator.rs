@@ -1,0 +1,207 @@
+//! A generator whose position is on the host.
+
+use std::convert::Infallible;
+use std::ops::{Range, RangeBounds};
+
+use half::{bf16, f16};
+use rand::rngs::SysRng;
+use rand::{SeedableRng, TryRng};
+
+use super::distribution::{integers, integers_in, normal, uniform};
+use crate::backend::random::blocks;
+use crate::backend::random::philox::Philox;
+use crate::backend::{Distribution, ElementType, Scalar, Work};
+use crate::completion::Completion;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::memory::{ViewMut, Writable};
+use crate::number::{Float, Integer};
+
+/// A seed and a position in its Philox4x32-10 sequence, from which buffers are filled.
+///
+/// An element's value depends only on the seed, the position and its index, on any device.
+/// Integers and uniform floats are the same bit for bit; normal ones agree within a tolerance.
+/// It is not for cryptography.
+///
+/// Each fill is queued at the call, on the current stream of the buffer's device, and moves the
+/// position past what it uses. A fill that is refused moves nothing.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Generator, Result};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let mut dice = Buffer::<u8>::zeros(100)?;
+/// Generator::new(7).integers(&mut dice, 1..=6)?;
+/// assert!(dice.to_vec().await?.iter().all(|roll| (1..=6).contains(roll)));
+/// # Ok(()) }
+/// ```
+///
+/// A captured fill gives the same numbers at each launch of its graph. For fresh ones, use a
+/// [`DeviceGenerator`](crate::DeviceGenerator).
+///
+/// It is also a [`rand::Rng`] on the host, where each call takes whole blocks of the sequence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Generator {
+    seed: u64,
+    position: u64,
+}
+
+impl Generator {
+    /// The start of the sequence of `seed`. Sequences of different seeds are independent, even
+    /// of 1 and 2.
+    pub const fn new(seed: u64) -> Self {
+        Self { seed, position: 0 }
+    }
+
+    /// The start of a sequence that the operating system chooses.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Foreign`] if the system has no randomness to give.
+    pub fn from_system() -> Result<Self> {
+        Self::try_from_rng(&mut SysRng).map_err(|error| Error::Foreign {
+            message: format!("no seed from the system: {error}"),
+        })
+    }
+
+    /// The seed. With the [`position`](Self::position), it is the generator's whole state.
+    pub const fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// How many blocks have been used, modulo 2⁶⁴. A block makes four elements, or two of 64 bits.
+    pub const fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Goes back to a saved position, or skips ahead.
+    pub const fn set_position(&mut self, position: u64) {
+        self.position = position;
+    }
+
+    /// Queues a fill with floats spread evenly over `range`, whose end is never drawn.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the range is empty or not finite.
+    pub fn uniform<T: Float>(
+        &mut self,
+        to: &mut impl Writable<Element = T>,
+        range: Range<T>,
+    ) -> Result<Completion> {
+        self.draw(to.as_view_mut(), uniform(range.start, range.end))
+    }
+
+    /// Queues a fill with normally distributed floats. One too large for the type becomes its
+    /// largest finite value.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `std` is negative, or if it or `mean` is not finite.
+    pub fn normal<T: Float>(
+        &mut self,
+        to: &mut impl Writable<Element = T>,
+        mean: T,
+        std: T,
+    ) -> Result<Completion> {
+        self.draw(to.as_view_mut(), normal(mean, std))
+    }
+
+    /// Queues a fill with integers of `range`, such as `0..10`, `1..=6` or `..`, all exactly as
+    /// likely.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the range is empty.
+    pub fn integers<T: Integer>(
+        &mut self,
+        to: &mut impl Writable<Element = T>,
+        range: impl RangeBounds<T>,
+    ) -> Result<Completion> {
+        self.draw(to.as_view_mut(), integers_in(range)?)
+    }
+
+    /// Queues a fill for benchmarks, which leaves no zero and nothing that overflows when squared
+    /// as a float: integers in `1..=MAX`, floats in `0.0625..1.0`, and `true`.
+    pub fn fill_nonzero<T: Element>(
+        &mut self,
+        to: &mut impl Writable<Element = T>,
+    ) -> Result<Completion> {
+        const LEAST: f32 = 0.0625;
+        let to = to.as_view_mut();
+        let distribution = match T::TYPE {
+            ElementType::Bool => {
+                let work = Work::Fill { to: to.region(), value: Scalar::new(true) };
+                return self.submit(to, &work);
+            }
+            ElementType::I8 => integers(1, i8::MAX),
+            ElementType::U8 => integers(1, u8::MAX),
+            ElementType::I16 => integers(1, i16::MAX),
+            ElementType::U16 => integers(1, u16::MAX),
+            ElementType::I32 => integers(1, i32::MAX),
+            ElementType::U32 => integers(1, u32::MAX),
+            ElementType::I64 => integers(1, i64::MAX),
+            ElementType::U64 => integers(1, u64::MAX),
+            ElementType::F16 => uniform(f16::from_f32(LEAST), f16::ONE),
+            ElementType::Bf16 => uniform(bf16::from_f32(LEAST), bf16::ONE),
+            ElementType::F32 => uniform(LEAST, 1.0),
+            ElementType::F64 => uniform(f64::from(LEAST), 1.0),
+        };
+        self.draw(to, distribution)
+    }
+
+    fn draw<T: Element>(
+        &mut self,
+        to: ViewMut<'_, T>,
+        distribution: Distribution,
+    ) -> Result<Completion> {
+        let Self { seed, position } = *self;
+        let work = Work::Random { to: to.region(), seed, position, distribution };
+        self.submit(to, &work)
+    }
+
+    /// `work` touches only `to`.
+    fn submit<T: Element>(&mut self, to: ViewMut<'_, T>, work: &Work<'_>) -> Result<Completion> {
+        work.check()?;
+        // SAFETY: the work is checked, and its one region is borrowed mutably.
+        let done = unsafe { to.device().current_stream().submit(work, &[to.write()]) }?;
+        self.position = self.position.wrapping_add(blocks(&to.region()) as u64);
+        Ok(done)
+    }
+}
+
+impl SeedableRng for Generator {
+    /// The seed in little-endian order.
+    type Seed = [u8; 8];
+
+    fn from_seed(seed: Self::Seed) -> Self {
+        Self::new(u64::from_le_bytes(seed))
+    }
+
+    /// The same as [`new`](Self::new): Philox needs no scrambling of its seed.
+    fn seed_from_u64(seed: u64) -> Self {
+        Self::new(seed)
+    }
+}
+
+impl TryRng for Generator {
+    type Error = Infallible;
+
+    fn try_next_u32(&mut self) -> Result<u32, Infallible> {
+        self.try_next_u64().map(|words| words as u32)
+    }
+
+    fn try_next_u64(&mut self) -> Result<u64, Infallible> {
+        let mut bytes = [0; 8];
+        self.try_fill_bytes(&mut bytes).map(|()| u64::from_le_bytes(bytes))
+    }
+
+    fn try_fill_bytes(&mut self, bytes: &mut [u8]) -> Result<(), Infallible> {
+        let philox = Philox::new(self.seed);
+        for bytes in bytes.chunks_mut(16) {
+            let block = philox.block(self.position, 0).map(u32::to_le_bytes);
+            bytes.copy_from_slice(&block.as_flattened()[..bytes.len()]);
+            self.position = self.position.wrapping_add(1);
+        }
+        Ok(())
+    }
+}
