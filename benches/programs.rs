@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use gpu_futures::program::{Bindings, Compiler, Program, Scheduler};
 use gpu_futures::{
-    Buffer, Completion, Device, Error, Kernel, LaunchConfig, Result, Stream, Target, kernel_cache,
-    ops,
+    Buffer, Completion, Device, Error, Kernel, LaunchConfig, Parameter, Result, Stream, Target,
+    kernel_cache, ops,
 };
 use support::{Goal, median_seconds, quantile, report, rounds, size, wanted};
 
@@ -28,6 +28,7 @@ async fn main() -> Result<()> {
         }
         if wanted("replay") {
             replay(&device).await?;
+            update(&device).await?;
         }
         if wanted("warm") {
             warm(&device).await?;
@@ -129,6 +130,50 @@ async fn replay(device: &Device) -> Result<()> {
         replayed * 1e6
     );
     report("replayed, times faster than launched", launched / replayed, Goal::AtLeast(5.0));
+    Ok(())
+}
+
+async fn update(device: &Device) -> Result<()> {
+    let source = r#"extern "C" __global__ void affine(const float* x, float* y, float a, float b) {
+        y[threadIdx.x] = a * x[threadIdx.x] + b;
+    }"#;
+    let body = |x: &[f32], y: &mut [f32], a: f32, b: f32| {
+        y.iter_mut().zip(x).for_each(|(y, x)| *y = a * x + b);
+    };
+    let kernel = Kernel::builder("affine").cuda(source).cpu(body).load(device).await?;
+    let (x, mut y) = (Buffer::full(SMALL, 1.0f32)?, Buffer::<f32>::zeros(SMALL)?);
+    let (a, b) = (Parameter::new(1.0f32), Parameter::new(0.0f32));
+    let config = LaunchConfig::new([1; 3], [SMALL as u32, 1, 1]);
+    // The first `users` kernels take the parameters.
+    let mut hundred = |users: usize| {
+        let launch = |_, index| match index < users {
+            // SAFETY: both buffers have an element for each thread.
+            true => unsafe { kernel.launch(config, (&x, &mut y, &a, &b)) }.map(Some),
+            // SAFETY: as above.
+            false => unsafe { kernel.launch(config, (&x, &mut y, 1.0f32, 0.0f32)) }.map(Some),
+        };
+        (0..100).try_fold(None, launch).map(Option::unwrap)
+    };
+    let mut capture = |users| device.current_stream().capture(|| hundred(users).map(drop));
+    let (graphs, mut value) = ([capture(2)?, capture(100)?], 0.0);
+    let [launched, in_two, in_all] = compare(1, async |way| {
+        let Some(graph) = graphs.get(way.wrapping_sub(1)) else { return hundred(0) };
+        value += 1.0;
+        graph.set(&a, value).and(graph.set(&b, value))?;
+        graph.launch()
+    })
+    .await?;
+    println!(
+        "with two updated scalars: {:.1} µs launched; {:.1} µs replayed if 2 kernels take them, {:.1} if all do",
+        launched * 1e6,
+        in_two * 1e6,
+        in_all * 1e6
+    );
+    report(
+        "updated and replayed, times faster than launched",
+        launched / in_two,
+        Goal::AtLeast(5.0),
+    );
     Ok(())
 }
 

@@ -74,7 +74,7 @@ pub use device::{Device, MemoryStats, set_default_device};
 pub use element::{Element, ElementType, PlainData};
 pub use error::{Error, Result};
 pub use event::{Event, EventBuilder};
-pub use graph::Graph;
+pub use graph::{Graph, GraphMemory, GraphPool, Parameter};
 pub use half::{bf16, f16};
 pub use kernel::cache as kernel_cache;
 pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};

@@ -16,6 +16,7 @@ impl Work<'_> {
             Self::Fill { to, value } => same_type("the value", to.element, value.element()),
             Self::Copy { to, from } => operand("the source of the copy", from, to, to.len),
             Self::Launch { .. } | Self::Copy2d { .. } | Self::CopyRanges { .. } => Ok(()),
+            Self::Foreign { .. } => Err(Error::unsupported(self.name())),
             Self::Random { to, distribution, .. } => {
                 Sampler::new(distribution, to.element).map(drop)
             }

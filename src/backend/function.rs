@@ -304,6 +304,14 @@ impl Arg {
         }
     }
 
+    pub(super) fn regions_mut(&mut self) -> &mut [Region] {
+        match self {
+            Self::Read(region) | Self::Write(region) => std::slice::from_mut(region),
+            Self::Reads(regions) | Self::Writes(regions) => regions,
+            Self::Scalar(_) | Self::Bytes(_) | Self::Null => &mut [],
+        }
+    }
+
     /// Whether device code has a parameter for this argument.
     #[inline]
     pub(crate) fn is_parameter(&self) -> bool {

@@ -1,5 +1,7 @@
 //! Recorded work as back ends see it.
 
+use std::sync::Arc;
+
 use super::Work;
 
 /// One piece of a graph's work. Nodes come in an order in which they could run one by one.
@@ -12,8 +14,22 @@ pub struct Node {
     pub after: Vec<usize>,
 }
 
+/// The index of a node, and the work that it has been updated to.
+pub(crate) type Change = (usize, Arc<Work<'static>>);
+
+/// The work of each node, after `changes`, whose indices rise.
+pub(crate) fn changed_works<'a>(
+    nodes: &'a [Node],
+    changes: &'a [Change],
+) -> impl ExactSizeIterator<Item = &'a Work<'static>> {
+    let mut changes = changes.iter().peekable();
+    nodes.iter().enumerate().map(move |(index, node)| {
+        changes.next_if(|(changed, _)| *changed == index).map_or(&node.work, |(_, work)| work)
+    })
+}
+
 /// Spreads a graph over at most `width` in-order branches, and returns the branch of each node.
-/// `after` gives each node's predecessors. Branchs are numbered in the order of their first use.
+/// `after` gives each node's predecessors. Branches are numbered in the order of their first use.
 pub(crate) fn assign_branches<'a>(
     after: impl Iterator<Item = &'a [usize]>,
     width: usize,

@@ -96,6 +96,16 @@ impl Region {
         Self { address: self.address + (start * self.element.size()) as u64, len, ..self }
     }
 
+    pub(crate) fn contains(&self, part: &Self) -> bool {
+        let end = |region: &Self| region.address + region.byte_len() as u64;
+        self.on_host == part.on_host && self.address <= part.address && end(part) <= end(self)
+    }
+
+    /// This part of `from`, as the same part of `to`.
+    pub(crate) fn moved(self, from: &Self, to: &Self) -> Self {
+        Self { address: to.address + (self.address - from.address), is_part: to.is_part, ..self }
+    }
+
     #[inline]
     pub(crate) fn item(&self) -> Item {
         Item { element: self.element, structure: self.structure }

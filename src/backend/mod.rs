@@ -14,10 +14,12 @@ pub mod fused;
 mod graph;
 mod memory;
 mod occupancy;
+mod opaque;
 mod progress;
 pub(crate) mod random;
 #[cfg(feature = "remote")]
 pub(crate) mod remote;
+mod shared;
 pub(crate) mod text;
 mod toolchain;
 mod work;
@@ -29,19 +31,18 @@ use std::sync::Arc;
 pub use builtin::{BinaryOp, Copy2d, CopyRange, Distribution, Gemm, MatMulShape, MatrixLayout};
 pub use function::{Arg, Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
 pub use graph::Node;
-pub(crate) use graph::assign_branches;
+pub(crate) use graph::{Change, assign_branches, changed_works};
 pub use memory::{Memory, Region};
 pub use occupancy::{KernelAttributes, Occupancy};
+pub use opaque::Opaque;
 pub use progress::Progress;
 pub(crate) use progress::Report;
+pub(crate) use shared::SharedQueue;
 pub use toolchain::{Source, Toolchain};
 pub use work::Work;
 
 pub use crate::element::{ElementType, Scalar};
 use crate::error::{Error, Result};
-
-/// Something of a back end's own that the crate keeps for it, and hands back to it alone.
-pub type Opaque = Arc<dyn Any + Send + Sync>;
 
 /// A function to be run on the host in stream order.
 pub type HostFn = Box<dyn FnOnce() + Send>;
@@ -168,6 +169,19 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(None)
     }
 
+    /// A result of [`graph`](Self::graph), with other scalars or addresses in some of its nodes.
+    /// `changes` has the rising index and the new work of each node that differs from `graph`.
+    ///
+    /// `graph` and earlier results must go on replaying as they were. With `None`, the crate makes
+    /// a whole graph again.
+    fn update_graph(
+        &self,
+        _graph: &Opaque,
+        _changes: &Arc<[(usize, Arc<Work<'static>>)]>,
+    ) -> Result<Option<Opaque>> {
+        Ok(None)
+    }
+
     /// Frees device memory that no work uses, so that other libraries can allocate it. Called on a
     /// thread that may block.
     fn free_spare(&self, memory: Vec<Memory>) {
@@ -265,6 +279,12 @@ pub unsafe trait Queue: Any + Send + Sync {
     /// Whether other code can queue work here too, so that the last mark may not be the end.
     fn is_shared(&self) -> bool {
         false
+    }
+
+    /// The means to capture what other code queues here.
+    #[doc(hidden)]
+    fn as_shared(&self) -> Option<&dyn SharedQueue> {
+        None
     }
 
     /// Makes later work wait, on the device, for a marked place of another of its queues. With

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::{
     Arg, BinaryOp, Copy2d, CopyRange, Distribution, Function, Gemm, LaunchConfig, MatMulShape,
-    Region,
+    Opaque, Region,
 };
 use crate::element::Scalar;
 
@@ -138,6 +138,14 @@ pub enum Work<'a> {
         /// From 1 to 128 ranges within both regions, whose targets lie apart.
         ranges: Cow<'a, [CopyRange]>,
     },
+    /// What another library queued during a capture. Only the back end that captured it sees this.
+    #[doc(hidden)]
+    #[non_exhaustive]
+    Foreign {
+        captured: Opaque,
+        /// The memory of this crate that it is declared to use.
+        regions: Vec<Region>,
+    },
 }
 
 impl Work<'_> {
@@ -166,6 +174,29 @@ impl Work<'_> {
             Self::CopyRanges { to, from, ref ranges } => {
                 Work::CopyRanges { to, from, ranges: Cow::Owned(ranges.to_vec()) }
             }
+            Self::Foreign { ref captured, ref regions } => {
+                Work::Foreign { captured: captured.clone(), regions: regions.clone() }
+            }
+        }
+    }
+
+    /// Calls `visit` with each region that the work uses.
+    pub(crate) fn for_regions(&mut self, mut visit: impl FnMut(&mut Region)) {
+        match self {
+            Self::Fill { to, .. } | Self::Random { to, .. } => visit(to),
+            Self::Copy { to, from }
+            | Self::RandomFrom { to, generator: from, .. }
+            | Self::Scale { to, from, .. }
+            | Self::Sum { to, from }
+            | Self::Copy2d { to, from, .. }
+            | Self::CopyRanges { to, from, .. } => [to, from].into_iter().for_each(visit),
+            Self::Binary { to, left, right, .. }
+            | Self::MatMul { to, left, right, .. }
+            | Self::Gemm { to, left, right, .. } => [to, left, right].into_iter().for_each(visit),
+            Self::Launch { args, .. } => {
+                args.to_mut().iter_mut().flat_map(Arg::regions_mut).for_each(visit);
+            }
+            Self::Foreign { regions, .. } => regions.iter_mut().for_each(visit),
         }
     }
 
@@ -192,6 +223,7 @@ impl Work<'_> {
             Self::Gemm { .. } => "matmul_with",
             Self::Copy2d { .. } => "copy_2d",
             Self::CopyRanges { .. } => "copy_ranges",
+            Self::Foreign { .. } => "foreign call",
         }
     }
 }

@@ -13,6 +13,7 @@ use super::{adopt_stream, gpu};
 use crate::backend::cuda::driver::Raw;
 use crate::backend::cuda::queue::CudaQueue;
 use crate::backend::{Arg, Queue, Region};
+use crate::capture;
 use crate::completion::Completion;
 use crate::device::allocation::Allocation;
 use crate::device::uses::Access;
@@ -88,6 +89,7 @@ fn lend(
 ) -> Result<Arc<Loan>> {
     Loan::refuse_capture()?;
     let (owner, context) = (adopt_stream(stream)?, stream.context());
+    let lock = capture::lock_foreign(owner.state())?;
     let _entered = gpu(owner.device())?.context.enter()?;
     let mut submission = Submission::begin(owner.state())?;
     let checked = || {
@@ -105,6 +107,7 @@ fn lend(
             unsafe { queue.extend_event(event) }
         }) as _
     });
+    drop(lock);
     Ok(Arc::new(Loan { allocation, access, owner, notify }))
 }
 

@@ -11,9 +11,10 @@ use super::gpu;
 use super::stream::share;
 use crate::backend::Region;
 use crate::backend::cuda::context::end_scope;
-use crate::capture;
-use crate::completion::{Completion, Kind, Label};
+use crate::capture::{self, Exposed};
+use crate::completion::{Completion, Kind, Label, Place};
 use crate::device::allocation::Use;
+use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result, catch_panic};
 use crate::memory::{Readable, Writable};
 use crate::stream::Stream;
@@ -42,7 +43,7 @@ use crate::submit::{Member, run_group};
 pub struct ForeignCall<'a> {
     stream: &'a Stream,
     cudarc: &'a Arc<CudaStream>,
-    uses: Vec<Use<'a>>,
+    memory: Vec<Exposed<'a>>,
 }
 
 impl<'a> ForeignCall<'a> {
@@ -52,7 +53,7 @@ impl<'a> ForeignCall<'a> {
     ///
     /// [`Error::Unsupported`] if the stream is not on a CUDA device.
     pub fn new(stream: &'a Stream) -> Result<Self> {
-        Ok(Self { stream, cudarc: share(stream)?, uses: Vec::new() })
+        Ok(Self { stream, cudarc: share(stream)?, memory: Vec::new() })
     }
 
     /// Declares that the call reads `memory`.
@@ -92,23 +93,29 @@ impl<'a> ForeignCall<'a> {
 
     fn add<T>(&mut self, used: Use<'a>, region: Region) -> Result<ForeignSlice<'a, T>> {
         self.stream.device().check_same(&used.allocation.device, "the buffer")?;
-        self.uses.push(used);
+        let exposed = capture::expose(self.stream.state(), used, region);
+        let region = exposed.region();
+        self.memory.push(exposed);
         Ok(ForeignSlice { region, stream: self.cudarc, element: PhantomData })
     }
 
     /// Queues the waits that the buffers need, then calls `call` with the device's context current.
     /// Returns the completion of the work that `call` queued.
     ///
-    /// The stream is locked meanwhile, so `call` must not queue work through this crate.
+    /// The stream is locked meanwhile, so `call` must not queue work through this crate. Inside a
+    /// [capture](Stream::capture) the work is recorded. During another thread's capture of the
+    /// stream, this blocks.
     ///
     /// # Safety
     ///
     /// `call` queues work on the given stream only. That work accesses only the declared buffers of
-    /// this crate, and only as declared.
+    /// this crate, and only as declared. If it is recorded, it finds them at the addresses of their
+    /// declarations, and all else that it uses outlives the graph's launches.
     ///
     /// # Errors
     ///
     /// [`Error::Foreign`] with the error or panic of `call`. Work that it queued is still tracked.
+    /// [`Error::Capture`] if CUDA cannot record it.
     pub unsafe fn queue<E: std::fmt::Debug>(
         self,
         call: impl FnOnce(&Arc<CudaStream>) -> Result<(), E>,
@@ -134,7 +141,8 @@ impl<'a> ForeignCall<'a> {
     ///
     /// # Errors
     ///
-    /// As [`queue`](Self::queue), or [`Error::Invalid`] if there are no `calls`.
+    /// As [`queue`](Self::queue), or [`Error::Invalid`] if there are no `calls`. A capture takes
+    /// only a group of one call.
     pub unsafe fn queue_group<E: std::fmt::Debug>(
         calls: impl IntoIterator<Item = Self>,
         call: impl FnOnce(&[&Arc<CudaStream>]) -> Result<(), E>,
@@ -155,24 +163,45 @@ impl<'a> ForeignCall<'a> {
         call: impl FnOnce(&[&Arc<CudaStream>]) -> Result<(), E>,
     ) -> Result<Vec<Completion>> {
         let first = calls.first().ok_or_else(|| Error::invalid("group", "it has no calls"))?;
-        let (context, mut bytes) = (gpu(first.stream.device())?.context, 0usize);
-        for Self { stream, uses, .. } in &calls {
-            capture::refuse(Some(stream.state()), uses, "capture another library's work")?;
-            bytes += uses.iter().map(|used| used.allocation.bytes).sum::<usize>();
-        }
-        let label = Label::new("foreign call", Kind::of((kind.as_ptr(), bytes)));
-        let member =
-            |call: Self| (call.cudarc, Member { stream: call.stream.state(), uses: call.uses });
-        let (streams, members): (Vec<_>, _) = calls.into_iter().map(member).unzip();
-        let mut outcome = Ok(());
-        let places = run_group(members, &label, || {
+        let context = gpu(first.stream.device())?.context;
+        let streams: Vec<_> = calls.iter().map(|call| call.cudarc).collect();
+        let (mut call, mut outcome) = (Some(call), Ok(()));
+        let mut queue = || {
             let _entered = context.enter().inspect(|_| end_scope())?;
+            let call = call.take().expect("it is either recorded or run");
             let called = catch_panic(|| call(&streams).map_err(|error| format!("{error:?}")));
             outcome = called.and_then(|result| result);
             Ok(())
-        })?;
+        };
+        let mut recorded = None;
+        for Self { stream, memory, .. } in &calls {
+            let what = "capture a group of several foreign calls";
+            let record = || if calls.len() == 1 { queue() } else { Err(Error::Capture { what }) };
+            recorded = capture::record_foreign(stream.state(), memory, record)?;
+        }
+        let places = match recorded {
+            Some(place) => vec![(&**first.stream.state(), place)],
+            None => Self::submit(&calls, kind, queue)?,
+        };
         outcome.map_err(|message| Error::Foreign { message })?;
         Ok(places.into_iter().map(|(stream, place)| stream.completion(place)).collect())
+    }
+
+    fn submit(
+        calls: &[Self],
+        kind: &'static str,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<(&'a StreamState, Place)>> {
+        let member = |call: &Self| Member {
+            stream: call.stream.state(),
+            uses: call.memory.iter().map(|exposed| exposed.used).collect(),
+        };
+        let members: Vec<_> = calls.iter().map(member).collect();
+        let locks = members.iter().map(|member| capture::lock_foreign(member.stream));
+        let _locks = locks.collect::<Result<Vec<_>>>()?;
+        let uses = members.iter().flat_map(|member| &member.uses);
+        let bytes: usize = uses.map(|used| used.allocation.bytes).sum();
+        run_group(members, &Label::new("foreign call", Kind::of((kind.as_ptr(), bytes))), queue)
     }
 }
 

@@ -40,7 +40,8 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
             // cudarc gives an empty slice no memory.
             return Buffer::stale(&stream, 0);
         }
-        let gpu = gpu(stream.device())?;
+        capture::refuse(Some(stream.state()), &[], "take over a slice of a captured stream")?;
+        let (gpu, _lock) = (gpu(stream.device())?, capture::lock_foreign(stream.state())?);
         let _entered = gpu.context.enter()?;
         let mut submission = Submission::begin(stream.state())?;
         // `leak` waits for cudarc's tracked uses too, but when that fails the slice is gone.
@@ -86,7 +87,8 @@ pub fn into_slice<T: Element>(
         }
         let adopted = adopt_stream(stream)?;
         adopted.device().check_same(&used.allocation.device, "the buffer")?;
-        capture::refuse(Some(adopted.state()), &[used], "capture another library's work")?;
+        capture::refuse(Some(adopted.state()), &[used], "hand a buffer over to a captured stream")?;
+        let _lock = capture::lock_foreign(adopted.state())?;
         let label = Label::new("hand-over", Kind::default());
         Submission::run(adopted.state(), label, &[used], |_| Ok(()))?;
         let gpu = gpu(adopted.device())?;

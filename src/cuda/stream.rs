@@ -12,6 +12,7 @@ use super::gpu;
 use crate::backend::Queue;
 use crate::backend::cuda::Gpu;
 use crate::backend::cuda::queue::CudaQueue;
+use crate::capture;
 use crate::device::Device;
 use crate::device::stream_state::{Settings, StreamState};
 use crate::error::{Error, Result};
@@ -19,6 +20,15 @@ use crate::stream::Stream;
 
 /// `CU_STREAM_LEGACY`, the explicit handle of the null stream.
 const LEGACY: usize = 1;
+
+/// The streams that other code knows, by their context, their handle, and the wrapper that an
+/// adoption keeps alive.
+static ADOPTED: Mutex<BTreeMap<[usize; 3], Weak<StreamState>>> = Mutex::new(BTreeMap::new());
+
+fn key(gpu: &Gpu, raw: CUstream, wrapper: Option<&Arc<CudaStream>>) -> [usize; 3] {
+    let wrapper = wrapper.map_or(0, |wrapper| Arc::as_ptr(wrapper).addr());
+    [std::ptr::from_ref(gpu).addr(), raw.addr(), wrapper]
+}
 
 fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
     static OTHERS: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
@@ -65,18 +75,14 @@ pub unsafe fn adopt_raw_stream(device: &Device, stream: CUstream) -> Result<Stre
 ///
 /// That of [`CudaQueue::adopt`].
 unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<Arc<CudaStream>>) -> Result<Stream> {
-    /// A context, a stream, and the wrapper that the adoption keeps alive.
-    type Key = [usize; 3];
-    static ADOPTED: Mutex<BTreeMap<Key, Weak<StreamState>>> = Mutex::new(BTreeMap::new());
-
     let gpu = gpu(device)?;
     if raw.addr() <= LEGACY {
-        return Ok(device.default_stream());
+        let stream = device.default_stream();
+        queue_of(&stream)?.lend();
+        return capture::lend(stream.state()).map(|()| stream);
     }
-    let is_special = raw == crate::backend::cuda::queue::PER_THREAD;
-    let wrapper =
-        owner.as_ref().filter(|_| !is_special).map_or(0, |owner| Arc::as_ptr(owner).addr());
-    let key = [std::ptr::from_ref(gpu).addr(), raw.addr(), wrapper];
+    let is_special = raw == crate::backend::cuda::route::PER_THREAD;
+    let key = key(gpu, raw, owner.as_ref().filter(|_| !is_special));
 
     let mut adopted = ADOPTED.lock();
     if let Some(state) = adopted.get(&key).and_then(Weak::upgrade) {
@@ -91,11 +97,23 @@ unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<Arc<CudaStream>>) 
     Ok(Stream::from_state(device, state))
 }
 
+fn queue_of(stream: &Stream) -> Result<&CudaQueue> {
+    let queue = (&*stream.state().queue as &dyn Any).downcast_ref();
+    queue.ok_or_else(|| Error::unsupported(format!("CUDA interop: {stream} is not a CUDA stream")))
+}
+
 pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
-    let queue = (&*stream.state().queue as &dyn Any).downcast_ref::<CudaQueue>();
-    queue
-        .ok_or_else(|| Error::unsupported(format!("CUDA interop: {stream} is not a CUDA stream")))?
-        .share()
+    let (queue, state) = (queue_of(stream)?, stream.state());
+    let is_new = !queue.has_wrapper();
+    let wrapper = queue.share()?;
+    if is_new {
+        // Adopting the wrapper gives this stream, so that a capture of either handle is one of both.
+        let key = key(gpu(stream.device())?, wrapper.cu_stream(), Some(wrapper));
+        let mut adopted = ADOPTED.lock();
+        adopted.retain(|_, state| state.strong_count() > 0);
+        adopted.insert(key, Arc::downgrade(state));
+    }
+    capture::lend(state).map(|()| wrapper)
 }
 
 /// `stream` as cudarc's type, for functions such as `CudaBlas::new`. From now on

@@ -17,12 +17,15 @@ use crate::fork;
 pub(crate) struct Allocation {
     pub(crate) device: Device,
     pub(crate) is_pinned: bool,
-    address: u64,
+    pub(crate) address: u64,
     pub(crate) bytes: usize,
     owner: Owner,
     pub(crate) uses: Mutex<Uses>,
     /// Whether a graph has captured the memory, or it is a module's. Either uses it without a borrow.
     pub(crate) is_in_graph: AtomicBool,
+    /// Whether it was made during a capture, and only recorded work has used it or seen its address.
+    /// If it is dropped there too, the graph can use other memory in its place.
+    pub(crate) is_temporary: AtomicBool,
     /// Held by a submission that uses a graph's memory, until the use is recorded.
     pub(crate) submit_lock: Mutex<()>,
 }
@@ -61,9 +64,19 @@ impl Allocation {
     }
 
     fn wrap(device: &Device, address: u64, bytes: usize, uses: Uses, owner: Owner) -> Self {
-        let (is_pinned, is_in_graph, submit_lock) = Default::default();
+        let (is_pinned, is_in_graph, is_temporary, submit_lock) = Default::default();
         let (device, uses) = (device.clone(), uses.into());
-        Self { device, is_pinned, address, bytes, owner, uses, is_in_graph, submit_lock }
+        Self {
+            device,
+            is_pinned,
+            address,
+            bytes,
+            owner,
+            uses,
+            is_in_graph,
+            is_temporary,
+            submit_lock,
+        }
     }
 
     /// Memory outside the pool, which is dropped once its uses have passed. They follow `ready`.
@@ -141,6 +154,11 @@ impl Allocation {
         let address = self.address + (start * element.size()) as u64;
         let is_part = matches!(self.owner, Owner::Whole(_));
         Region { on_host: self.is_pinned, is_part, ..Region::new(address, len, element) }
+    }
+
+    /// All of its bytes.
+    pub(crate) fn whole(&self) -> Region {
+        self.region(ElementType::U8, 0, self.bytes)
     }
 
     /// Whether the host, and so any CPU stream, can reach this memory.

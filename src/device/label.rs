@@ -27,7 +27,7 @@ pub(crate) fn label(work: &Work<'_>) -> Label {
             Kind::of((word, to.element, gemm.shape, gemm.batch, gemm.left, gemm.right))
         }
         // These come through `submit_all`, which is given their size.
-        Work::Copy2d { .. } | Work::CopyRanges { .. } => Kind::of(word),
+        Work::Copy2d { .. } | Work::CopyRanges { .. } | Work::Foreign { .. } => Kind::of(word),
     };
     Label::new(word, kind)
 }

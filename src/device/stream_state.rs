@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
 use super::state::DeviceState;
@@ -53,6 +53,9 @@ pub(crate) struct StreamState {
     pub(crate) last_host_wait: AtomicU64,
     /// Held for a whole submission, which may block on a full queue.
     pub(crate) submit_lock: Mutex<RecentWaits>,
+    /// Read while the crate has another library queue work here, and written while a capture would
+    /// take that work. It is taken before any other lock.
+    pub(crate) foreign_lock: Arc<RwLock<()>>,
 }
 
 /// Weak, so that a completion or a buffer does not keep a dropped stream out of the pool.
@@ -114,6 +117,7 @@ impl StreamState {
             submitted: AtomicU64::new(0),
             last_host_wait: AtomicU64::new(0),
             submit_lock: Mutex::default(),
+            foreign_lock: Arc::default(),
         });
         stream.timeline.set_source(StreamSource(Arc::downgrade(&stream)));
         timelines.insert(Arc::clone(&stream.timeline));

@@ -22,6 +22,8 @@ pub(crate) mod sealed {
         pub(crate) uses: SmallVec<[Use<'a>; 16]>,
         /// Other libraries' memory. One that is an error has no entry in `args`.
         pub(crate) loans: Vec<Result<Arc<Loan>>>,
+        /// The id of each `Parameter`, and its index in `args`.
+        pub(crate) parameters: Vec<(u64, usize)>,
     }
 
     pub trait Push<'a> {
@@ -49,6 +51,7 @@ use sealed::{ConstPointer, List, MutPointer, Pointer, Push};
 /// | Rust | CUDA C | CPU body |
 /// |---|---|---|
 /// | an [`Element`], `usize` or `isize` | the same type by value | the same type |
+/// | `&` a [`Parameter`](crate::Parameter) | its type by value | its type |
 /// | [`ByValue`] | a structure by value | `ByValue<T>` |
 /// | `&` a buffer or view, or a [`View`] | `const T*` | `&[T]` |
 /// | `&mut` a buffer or view, or a [`ViewMut`] | `T*` | `&mut [T]` |

@@ -52,6 +52,11 @@ impl<'a> ArgumentList<'a> {
         argument.push(&mut self.0);
         self
     }
+
+    fn pass_parameters(&self, list: &mut List<'a>) {
+        let start = list.args.len();
+        list.parameters.extend(self.0.parameters.iter().map(|&(id, index)| (id, start + index)));
+    }
 }
 
 impl<'a> Arguments<'a> for ArgumentList<'a> {}
@@ -59,6 +64,7 @@ impl<'a> Arguments<'a> for &mut ArgumentList<'a> {}
 
 impl<'a> Push<'a> for ArgumentList<'a> {
     fn push(mut self, list: &mut List<'a>) {
+        self.pass_parameters(list);
         list.args.append(&mut self.0.args);
         list.uses.append(&mut self.0.uses);
         list.loans.append(&mut self.0.loans);
@@ -67,6 +73,7 @@ impl<'a> Push<'a> for ArgumentList<'a> {
 
 impl<'a> Push<'a> for &mut ArgumentList<'a> {
     fn push(self, list: &mut List<'a>) {
+        self.pass_parameters(list);
         list.args.extend(self.0.args.iter().cloned());
         list.uses.extend_from_slice(&self.0.uses);
         list.loans.extend_from_slice(&self.0.loans);

@@ -31,6 +31,7 @@ pub use module::{Module, ModuleBuilder};
 pub use variable::Variable;
 
 use crate::backend::{Arg, Code, Function, HostBody, LaunchConfig, Work};
+use crate::capture;
 use crate::completion::Completion;
 use crate::device::Device;
 use crate::device::allocation::Use;
@@ -114,7 +115,8 @@ impl Kernel {
     ///
     /// The device code, with this shape and these arguments, takes parameters of their types,
     /// stays within their buffers and those that [`Reads`] and [`Writes`] declare, and writes only
-    /// those passed as `&mut`. A CPU body is safe Rust, and asks for no promise.
+    /// those passed as `&mut`. A CPU body is safe Rust, and asks for no promise. With a
+    /// [`Parameter`](crate::Parameter), this holds for each value that a graph is later given.
     ///
     /// Launches on different streams may overlap, so the code does not race with those on the
     /// variables of its module.
@@ -138,7 +140,11 @@ impl Kernel {
         let mut list = List::default();
         args.push(&mut list);
         // SAFETY: the caller's promise.
-        unsafe { self.launch_list(&self.device().current_stream(), config, &list) }
+        let launch = || unsafe { self.launch_list(&self.device().current_stream(), config, &list) };
+        match list.parameters.is_empty() {
+            true => launch(),
+            false => capture::with_parameters(&list.parameters, launch),
+        }
     }
 
     /// # Safety

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{ElementType, Scalar, Work};
+use crate::backend::{Scalar, Work};
 use crate::completion::{Completion, WaitMode};
 use crate::device::Device;
 use crate::device::allocation::{Allocation, Use};
@@ -20,7 +20,7 @@ impl Allocation {
     /// Device memory with unspecified contents, best used first on `stream`.
     pub(crate) fn on_device(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         if capture::is_active() {
-            return capture::suspended(|| Self::zeroed(stream, bytes));
+            return capture::allocate(|| Self::zeroed(stream, bytes));
         }
         let state = stream.state();
         Self::new(stream.device(), false, bytes, |pool| {
@@ -43,7 +43,7 @@ impl Allocation {
     #[cold]
     fn zeroed(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         let allocation = Self::on_device(stream, bytes)?;
-        let (to, value) = (allocation.region(ElementType::U8, 0, bytes), Scalar::new(0u8));
+        let (to, value) = (allocation.whole(), Scalar::new(0u8));
         let uses = [Use::overwrite(&allocation)];
         // SAFETY: the allocation has no other handle, and the value has the region's type.
         unsafe { stream.submit(&Work::Fill { to, value }, &uses) }?;

@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::ops::{Range, RangeBounds};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::view::sealed::Sealed;
 use super::{Buffer, PinnedBuffer, Readable, View, ViewMut, Writable, copy, fill, ranges, staging};
@@ -45,7 +46,9 @@ macro_rules! readable {
             /// A launch that uses it must declare the memory, with [`Reads`](crate::Reads) or
             /// [`Writes`](crate::Writes).
             pub fn address(&self) -> u64 {
-                self.as_view().region().address
+                let view = self.as_view();
+                view.allocation.is_temporary.store(false, Relaxed);
+                view.region().address
             }
 
             /// Copies the elements to ordinary memory, after the work that writes them.

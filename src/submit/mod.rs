@@ -61,10 +61,10 @@ pub(crate) unsafe fn submit(
 /// # Safety
 ///
 /// That of [`submit`], for each of them.
-pub(crate) unsafe fn submit_all<'a>(
+pub(crate) unsafe fn submit_all<'a, 'w: 'a>(
     stream: &StreamState,
     label: Label,
-    mut works: impl Iterator<Item = &'a Work<'a>>,
+    mut works: impl Iterator<Item = &'a Work<'w>>,
     uses: &[Use<'_>],
 ) -> Result<Place> {
     if capture::claims(Some(stream), uses) {
@@ -334,6 +334,7 @@ fn lock_graph_memory<'a>(uses: &[Use<'a>]) -> Result<SmallVec<[MutexGuard<'a, ()
     in_graphs.dedup_by_key(|used| Arc::as_ptr(used.allocation));
     let lock = |Use { allocation, access }: Use<'a>| {
         let guard = allocation.submit_lock.lock();
+        allocation.is_temporary.store(false, Relaxed);
         if allocation.is_pinned && allocation.uses.lock().host.conflicts(access.writes()) {
             let reason =
                 "the host is using a pinned buffer of the graph; drop what `read` or `write` gave";
@@ -349,7 +350,7 @@ impl<'a> Submission<'a> {
     /// Starts a submission, which is marked when it is finished or dropped.
     pub(crate) fn begin(stream: &'a StreamState) -> Result<Self> {
         stream.device.check()?;
-        let what = "capture a host function, a gate, a timed event, `clear_fault` or foreign work";
+        let what = "capture a host function, a gate, a timed or shared event, or `clear_fault`";
         capture::refuse(Some(stream), &[], what)?;
         let submission = Self::lock(stream);
         stream.device.note(stream.queue.begin()).map(|()| submission)
@@ -415,7 +416,7 @@ impl<'a> Submission<'a> {
 pub(crate) fn end(stream: &StreamState) -> Result<Place> {
     stream.device.check()?;
     match capture::end(stream) {
-        Some(captured) => Ok(captured),
+        Some(captured) => captured,
         None if stream.queue.is_shared() => {
             let mut submission = Submission::begin(stream)?;
             submission.label.kind = Kind::of(("another library's", stream.id));

@@ -1,11 +1,11 @@
-//! Graphs beside other threads.
+//! Graphs beside other threads, and on drivers that lack or refuse calls.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, result};
 use gpu_futures::ops::{self, MatMulShape};
-use gpu_futures::{Buffer, LaunchConfig};
+use gpu_futures::{Buffer, LaunchConfig, Parameter, cuda};
 
 use crate::stand_in::{self, Libraries};
 use crate::support::*;
@@ -64,6 +64,75 @@ fn making_a_graph_and_synchronizing_the_context_disturb_each_other_only_with_cub
 fn a_driver_that_cannot_add_nodes_captures() {
     stand_in::run_with(Libraries::Lacking(&["cuGraphAddKernelNode_v2"]), async {
         workload().await.unwrap();
-        assert_eq!(["cuStreamBeginCapture_v2", "cuGraphLaunch"].map(stand_in::calls), [1, 1]);
+        assert!(stand_in::calls("cuGraphAddChildGraphNode") > 0);
+        assert_eq!(stand_in::calls("cuGraphLaunch"), 1);
+    });
+}
+
+#[test]
+fn an_update_changes_nodes_in_place_or_else_makes_the_graph_again() {
+    const UPDATES: &[&str] = &[
+        "cuGraphExecKernelNodeSetParams_v2",
+        "cuGraphExecMemcpyNodeSetParams",
+        "cuGraphExecChildGraphNodeSetParams",
+    ];
+    let cases = [(Libraries::Lacking(&[]), 1), (Libraries::Lacking(UPDATES), 3)];
+    stand_in::run_each_with(&cases, async |instances| {
+        let ([stream], factor) = (streams(), Parameter::new(1.0f32));
+        let [from, mut old, mut new, mut to, mut out] =
+            [3.0; 5].map(|n| Buffer::full(1, n).unwrap());
+        let shape = MatMulShape { rows: 1, inner: 1, columns: 1 };
+        let graph = stream.capture(|| {
+            factor.scale(&mut old, &from).and(ops::matmul(&mut to, &old, &from, shape))?;
+            out.copy_from(&old).map(drop)
+        });
+        let graph = graph.unwrap();
+        graph.set(&factor, 2.0).and(graph.rebind(&old, &mut new)).and(graph.launch()).unwrap();
+        let values = tokio::try_join!(old.to_vec(), to.to_vec(), out.to_vec()).unwrap();
+        assert_eq!(values, (vec![3.0], vec![18.0], vec![6.0]));
+        assert_eq!(stand_in::calls("cuGraphInstantiateWithFlags"), instances);
+    });
+}
+
+#[test]
+fn an_update_that_fails_half_way_leaves_the_graph_as_it_was() {
+    stand_in::run_with(Libraries::Lacking(&["cuGraphExecMemcpyNodeSetParams"]), async {
+        let [mut old, mut new, mut out] = [0; 3].map(|n| Buffer::full(1, n).unwrap());
+        let graph = streams::<1>()[0].capture(|| old.fill(7).and(out.copy_from(&old)).map(drop));
+        let graph = graph.unwrap();
+        stand_in::fail("cuGraphInstantiate", 1, 999);
+        assert_eq!(graph.rebind(&old, &mut new).unwrap_err().code(), Some(999));
+        graph.launch().unwrap();
+        assert_eq!(tokio::try_join!(new.to_vec(), out.to_vec()), Ok((vec![0], vec![7])));
+    });
+}
+
+#[test]
+fn a_refused_call_fails_a_capture_of_foreign_work_or_leaves_it_whole() {
+    stand_in::run(async {
+        abort_on_panic();
+        let [stream] = streams();
+        let (_guard, raw) = (stream.enter(), cuda::raw_stream(&stream).unwrap());
+        let [mut a, b] = [0u8; 2].map(|n| Buffer::full(1, n).unwrap());
+        for nth in 1..=u8::MAX {
+            let before = b.to_vec().await.unwrap();
+            stand_in::fail("cu", nth.into(), 999);
+            let graph = stream.capture(|| {
+                a.fill(nth)?;
+                // SAFETY: both buffers outlive the graph, and are used on this stream only.
+                Ok(unsafe { result::memcpy_dtod_async(b.address(), a.address(), 1, raw) }?)
+            });
+            let failed = stand_in::failed();
+            stand_in::fail("", 0, 0);
+            assert_eq!(b.to_vec().await.as_ref(), Ok(&before), "{failed:?}");
+            if let Ok(graph) = graph {
+                graph.launch().unwrap();
+                assert_eq!(b.to_vec().await, Ok(vec![nth]), "{failed:?}");
+            }
+            if failed.is_none() {
+                return assert!(nth > 20);
+            }
+        }
+        panic!("the capture made more calls than were refused");
     });
 }

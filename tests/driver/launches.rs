@@ -101,7 +101,7 @@ fn a_graph_has_a_programmatic_edge_only_between_kernels() {
             early(&mut out, 0)
         });
         with_cublas.unwrap().launch().unwrap();
-        assert_eq!(out.to_vec().await.unwrap()[0], 101);
+        assert_eq!(out.to_vec().await.unwrap()[0], 100);
     });
 }
 

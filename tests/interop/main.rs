@@ -3,6 +3,7 @@
 #![cfg(target_os = "linux")]
 
 mod borrows;
+mod graphs;
 #[path = "../stand_in/harness/mod.rs"]
 mod stand_in;
 

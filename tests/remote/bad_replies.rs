@@ -8,7 +8,8 @@ use futures::future::{BoxFuture, Ready, ready};
 use futures::stream::BoxStream;
 use gpu_futures::remote::Client;
 use gpu_futures::{
-    ArgumentList, Buffer, Device, Error, Event, Kernel, LaunchConfig, PinnedBuffer, Result,
+    ArgumentList, Buffer, Device, DeviceGenerator, Error, Event, Generator, Kernel, LaunchConfig,
+    PinnedBuffer, Result,
 };
 use tonic::body::Body;
 use tonic::codegen::{Service, http};
@@ -50,6 +51,7 @@ impl StreamingService<Batch> for FakeServer {
             steps: 8,
             supports_timing: true,
             kernels: vec![wire::Kernel { name: "old".to_owned(), parameters: None, limits: None }],
+            has_generators: false,
         };
         let asks = |command: &wire::Command| {
             matches!(command.action, Some(Action::Download(_) | Action::Timestamp(())))
@@ -141,6 +143,10 @@ async fn a_server_that_names_no_limits_is_sent_only_plain_launches() -> Result<(
     ] {
         assert!(matches!(result, Err(Error::Unsupported { .. })), "{result:?}");
     }
+    let _guard = device.default_stream().enter();
+    let drawn =
+        DeviceGenerator::new(&Generator::new(1))?.integers(&mut Buffer::<u8>::zeros(1)?, ..);
+    assert!(matches!(drawn, Err(Error::Unsupported { .. })), "{drawn:?}");
     let mut args = ArgumentList::new();
     (0..16).for_each(|number| _ = args.push(number));
     launch(plain, &mut args)?;

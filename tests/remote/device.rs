@@ -3,7 +3,8 @@
 use gpu_futures::remote::{Client, Server};
 use gpu_futures::testing::conformance;
 use gpu_futures::{
-    Buffer, Device, Element, Error, Event, Generator, PinnedBuffer, Stream, bf16, f16,
+    Buffer, Device, DeviceGenerator, Element, Error, Event, Generator, Parameter, PinnedBuffer,
+    Stream, bf16, f16,
 };
 
 use crate::fixtures::{
@@ -192,5 +193,27 @@ async fn a_fault_in_one_part_does_not_reach_another() -> gpu_futures::Result<()>
     gate.open();
     assert_fault(failed.await, "on purpose");
     assert_eq!(copy.to_vec().await?, [1, 1]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graph_draws_fresh_numbers_in_a_temporary_and_is_updated() -> gpu_futures::Result<()> {
+    let (_server, device) = pair(Server::builder(&cpu())).await;
+    let (stream, mut on_host, factor) =
+        (Stream::new(&device)?, Generator::new(5), Parameter::new(1));
+    let _guard = stream.enter();
+    let (mut on_device, mut drawn) = (DeviceGenerator::new(&on_host)?, Buffer::<i32>::zeros(5)?);
+    let graph = stream.capture(|| {
+        let mut temporary = Buffer::zeros(5)?;
+        on_device.integers(&mut temporary, 0..1000)?;
+        factor.scale(&mut drawn, &temporary).map(drop)
+    })?;
+    let mut expected = cpu().default_stream().in_scope(|| Buffer::zeros(5))?;
+    for round in 1..4 {
+        graph.set(&factor, round).and(graph.launch())?;
+        on_host.integers(&mut expected, 0..1000)?;
+        let scaled = expected.to_vec().await?.into_iter().map(|n| n * round);
+        assert_eq!(drawn.to_vec().await?, Vec::from_iter(scaled));
+    }
     Ok(())
 }

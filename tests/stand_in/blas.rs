@@ -159,6 +159,9 @@ impl Locked {
         // Under capture the default pool allocates in stream order, which needs memory pools.
         let is_captured = self.tips(own_stream).or(Err(EXECUTION_FAILED))?.is_some();
         require(workspace.is_some() || !is_captured || self.machine.has_pools, ALLOC_FAILED)?;
+        if is_captured && workspace.is_none() {
+            self.capture(own_stream, None).or(Err(EXECUTION_FAILED))?;
+        }
         if self.blas.loaded.insert((context, c.element)) {
             self.load_kernels(context).or(Err(EXECUTION_FAILED))?;
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::thread::{self, ThreadId};
 
 use crate::code::*;
-use crate::graph::Graph;
+use crate::graph::{Graph, Node};
 use crate::worker::Op;
 use crate::world::{Handle, World};
 
@@ -69,11 +69,12 @@ impl World {
         Ok(Some(tips))
     }
 
-    pub fn capture(&mut self, stream: Handle, op: Op) -> Result {
-        let Tips { capture, nodes: earlier } = self.tips(stream)?.ok_or(ILLEGAL_STATE)?;
-        let nodes = &mut self.captures.get(capture)?.graph.0;
+    /// With `None`, adds a node that allocates or frees.
+    pub fn capture(&mut self, stream: Handle, op: Option<Op>) -> Result {
+        let Tips { capture, nodes: after } = self.tips(stream)?.ok_or(ILLEGAL_STATE)?;
+        let nodes = &mut self.captures.get(capture)?.graph.nodes;
         self.streams.get(stream)?.capturing = Some(Tips { capture, nodes: [nodes.len()].into() });
-        nodes.push((op, earlier));
+        nodes.push(Node { is_memory: op.is_none(), ops: Vec::from_iter(op), after, launch: None });
         Ok(())
     }
 
@@ -115,6 +116,11 @@ export! {
         world.streams.get(origin)?.capturing = Some(Tips { capture, nodes: BTreeSet::new() });
     }
 
+    fn cuStreamGetFlags(world, handle: Handle, flags: *mut u32) {
+        let (stream, _) = world.resolve(handle)?;
+        *flags = u32::from(!world.streams.get(stream)?.is_blocking);
+    }
+
     fn cuStreamIsCapturing(world, handle: Handle, status: *mut u32) {
         let (stream, context) = world.resolve(handle)?;
         let is_tied = world.captures.0.values().any(|c| c.context == context && c.is_blocking);
@@ -136,7 +142,7 @@ export! {
         }
         require(!capture.is_ruined, STREAM_CAPTURE_INVALIDATED)?;
         let joined = capture.graph.schedule(tips.nodes.into_iter()).len();
-        require(joined == capture.graph.0.len(), STREAM_CAPTURE_UNJOINED)?;
+        require(joined == capture.graph.nodes.len(), STREAM_CAPTURE_UNJOINED)?;
         *out = world.graphs.add(capture.graph);
     }
 }

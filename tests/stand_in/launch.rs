@@ -4,7 +4,7 @@ use std::slice::from_raw_parts;
 
 use crate::code::*;
 use crate::context::{MOST_SHARED, MOST_THREADS, MULTIPROCESSORS};
-use crate::graph::NODE_BITS;
+use crate::graph::locate;
 use crate::image::Shape;
 use crate::world::{Handle, Locked, World};
 
@@ -132,14 +132,13 @@ impl Locked {
         node: Handle,
         change: impl FnOnce(&mut Shape) -> Result,
     ) -> Result {
-        let (graph, index) = (node >> NODE_BITS, node % (1 << NODE_BITS) - 1);
-        let saved = self.graphs.get(graph).or(Err(INVALID_VALUE))?.1.get_mut(&index);
-        let saved = saved.ok_or(INVALID_VALUE)?;
+        let (graph, index) = locate(node);
+        let saved = self.graphs.get(graph)?.nodes[index].launch.as_mut().ok_or(INVALID_VALUE)?;
         change(&mut saved.shape)?;
         let SavedLaunch { function, shape, shared, values } = saved.clone();
         let args: Vec<_> = values.iter().map(Vec::as_ptr).collect();
-        self.graphs.get(graph)?.0[index].0 =
-            self.kernel_op(function, shape, shared, args.as_ptr())?;
+        self.graphs.get(graph)?.nodes[index].ops =
+            vec![self.kernel_op(function, shape, shared, args.as_ptr())?];
         Ok(())
     }
 }
@@ -191,8 +190,8 @@ export! {
                 world.change_node(from, |_| Ok(()))?;
                 world.change_node(to, |shape| shape.set(PROGRAMMATIC_STREAM_SERIALIZATION, &[1; 16]))?;
             }
-            let [from, to] = [from, to].map(|node| node % (1 << NODE_BITS) - 1);
-            require(world.graphs.get(graph)?.0[to].1.insert(from), INVALID_VALUE)?;
+            let [from, to] = [from, to].map(|node| locate(node).1);
+            require(world.graphs.get(graph)?.nodes[to].after.insert(from), INVALID_VALUE)?;
         }
     }
 }

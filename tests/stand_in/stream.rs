@@ -146,7 +146,7 @@ impl Locked {
     pub fn launch(&mut self, handle: Handle, ops: &[Op]) -> Result {
         let (stream, context) = self.resolve(handle)?;
         if self.streams.get(stream)?.capturing.is_some() {
-            return ops.iter().try_for_each(|op| self.capture(stream, op.clone()));
+            return ops.iter().try_for_each(|op| self.capture(stream, Some(op.clone())));
         }
         // The limit was measured on one stream. That it is the hardware queue's is the worse case.
         let has_room = |world: &mut World| {

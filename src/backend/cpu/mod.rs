@@ -17,8 +17,8 @@ pub(crate) use queue::{CpuQueue, Executor};
 use workers::Workers;
 
 use super::{
-    Backend, Code, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
-    Progress, Queue, QueueOptions, Target, Work,
+    Backend, Change, Code, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy,
+    Opaque, Progress, Queue, QueueOptions, Target, Work,
 };
 use crate::error::{Error, Result};
 
@@ -63,6 +63,10 @@ unsafe impl Backend for Cpu {
 
     fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
         Ok(Some(CpuQueue::graph(nodes)))
+    }
+
+    fn update_graph(&self, graph: &Opaque, changes: &Arc<[Change]>) -> Result<Option<Opaque>> {
+        Ok(Some(CpuQueue::update_graph(graph, changes)))
     }
 
     fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {

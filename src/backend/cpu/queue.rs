@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::backend::{Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work};
+use crate::backend::{
+    Change, Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work, changed_works,
+};
 use crate::error::{Error, Result, catch_panic};
 use crate::offload;
 
@@ -27,9 +29,14 @@ pub(crate) trait Executor: Send + Sync {
     unsafe fn run(&self, work: &Work<'_>) -> Result<(), String>;
 }
 
+struct Graph {
+    nodes: Arc<[Node]>,
+    changes: Arc<[Change]>,
+}
+
 enum Step {
     Work(Work<'static>),
-    Graph(Arc<[Node]>),
+    Graph(Arc<Graph>),
     Host(HostFn),
     Timestamp(Arc<OnceLock<Instant>>),
     Free(Memory),
@@ -74,7 +81,12 @@ impl CpuQueue {
 
     /// What [`Queue::replay`] takes.
     pub(crate) fn graph(nodes: &Arc<[Node]>) -> Opaque {
-        Arc::new(Arc::clone(nodes))
+        Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::default() })
+    }
+
+    pub(crate) fn update_graph(graph: &Opaque, changes: &Arc<[Change]>) -> Opaque {
+        let Graph { nodes, .. } = graph.downcast_ref().expect("this device made the graph");
+        Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::clone(changes) })
     }
 
     /// The time between two results of [`Queue::timestamp`].
@@ -152,8 +164,8 @@ impl Shared {
             }
             _ if self.progress.has_failed(place) => {}
             Step::Work(work) => run(&work).unwrap_or_else(fail),
-            Step::Graph(nodes) => {
-                nodes.iter().try_for_each(|node| run(&node.work)).unwrap_or_else(fail);
+            Step::Graph(graph) => {
+                changed_works(&graph.nodes, &graph.changes).try_for_each(run).unwrap_or_else(fail);
             }
             Step::Host(function) => function(),
             Step::Timestamp(time) => _ = time.set(Instant::now()),
@@ -201,8 +213,7 @@ unsafe impl Queue for CpuQueue {
     }
 
     unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
-        let nodes = graph.downcast_ref().expect("this device made the graph");
-        self.push(Step::Graph(Arc::clone(nodes)));
+        self.push(Step::Graph(Arc::clone(graph).downcast().expect("this device made the graph")));
         Ok(())
     }
 

@@ -6,8 +6,8 @@ use super::arithmetic::{self, Right};
 use super::matmul;
 use super::random::{self, Piece};
 use super::workers::{CHUNK, Workers};
-use crate::backend::random::{Sampler, blocks};
 use crate::backend::random::philox::Philox;
+use crate::backend::random::{Sampler, blocks};
 use crate::backend::{BinaryOp, Copy2d, CopyRange, Gemm, HostBody, Region, Scalar, Work};
 
 /// # Safety
@@ -87,6 +87,7 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
                 write(&to.narrow(start, len)).copy_from_slice(read(&from.narrow(source, len)));
             }
         }
+        Work::Foreign { .. } => unreachable!("no other library shares this device's queues"),
     }
 }
 

@@ -106,15 +106,21 @@ functions! {
         fn cuEventElapsedTime(*mut f32, CUevent, CUevent);
         fn cuEventElapsedTime_v2(*mut f32, CUevent, CUevent);
         fn cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize);
+        fn cuGraphAddChildGraphNode(*mut CUgraphNode, CUgraph, Nodes, usize, CUgraph);
         fn cuGraphAddDependencies_v2(CUgraph, Nodes, Nodes, *const EdgeData, usize);
         fn cuGraphAddKernelNode_v2(*mut CUgraphNode, CUgraph, Nodes, usize, *const KernelNode);
         fn cuGraphAddMemcpyNode(*mut CUgraphNode, CUgraph, Nodes, usize, *const CUDA_MEMCPY3D, CUcontext);
         fn cuGraphCreate(*mut CUgraph, u32);
         fn cuGraphDestroy(CUgraph);
+        fn cuGraphExecChildGraphNodeSetParams(CUgraphExec, CUgraphNode, CUgraph);
         fn cuGraphExecDestroy(CUgraphExec);
+        fn cuGraphExecKernelNodeSetParams_v2(CUgraphExec, CUgraphNode, *const KernelNode);
+        fn cuGraphExecMemcpyNodeSetParams(CUgraphExec, CUgraphNode, *const CUDA_MEMCPY3D, CUcontext);
+        fn cuGraphGetNodes(CUgraph, *mut CUgraphNode, *mut usize);
         fn cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
         fn cuGraphKernelNodeSetAttribute(CUgraphNode, u32, *const AttributeValue);
         fn cuGraphLaunch(CUgraphExec, CUstream);
+        fn cuGraphNodeGetType(CUgraphNode, *mut u32);
         fn cuIpcGetEventHandle(*mut CUipcEventHandle, CUevent);
         fn cuIpcOpenEventHandle(*mut CUevent, CUipcEventHandle);
         fn cuLaunchHostFunc(CUstream, extern "C" fn(*mut c_void), *mut c_void);
@@ -129,6 +135,7 @@ functions! {
         fn cuStreamAddCallback(CUstream, Callback, *mut c_void, u32);
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
         fn cuStreamEndCapture(CUstream, *mut CUgraph);
+        fn cuStreamGetFlags(CUstream, *mut u32);
         fn cuStreamWaitValue32_v2(CUstream, CUdeviceptr, u32, u32);
     }
 }

@@ -92,6 +92,10 @@ impl Workspace {
         Self { blas, allocator, memory: OnceLock::new() }
     }
 
+    pub(super) fn is_allocated(&self) -> bool {
+        self.memory.get().is_some()
+    }
+
     /// The workspace's address and size. The size is the one that NVIDIA recommends.
     fn get(&self) -> Result<(u64, usize)> {
         let bytes = if driver::architecture(self.blas.target) >= 90 { 32 << 20 } else { 4 << 20 };

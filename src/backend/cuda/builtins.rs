@@ -117,7 +117,11 @@ impl<K> Builtins<K> {
                 self.launch(Family::Rows, ElementType::U8, config, pointers, &words)
             }
             Work::CopyRanges { to, from, ref ranges } => self.ranges(to, from, ranges),
-            Work::Copy { .. } | Work::MatMul { .. } | Work::Gemm { .. } | Work::Launch { .. } => {
+            Work::Copy { .. }
+            | Work::MatMul { .. }
+            | Work::Gemm { .. }
+            | Work::Launch { .. }
+            | Work::Foreign { .. } => {
                 return Ok(None);
             }
         };

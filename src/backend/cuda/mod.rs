@@ -6,7 +6,6 @@
 mod api;
 mod blas;
 pub(crate) mod builtins;
-mod capture;
 mod compile;
 pub(crate) mod context;
 pub(crate) mod driver;
@@ -28,6 +27,7 @@ mod occupancy;
 mod peer;
 mod printf;
 pub(crate) mod queue;
+pub(crate) mod route;
 mod search;
 pub(crate) mod streams;
 pub(crate) mod symbols;
@@ -43,14 +43,14 @@ use std::sync::Arc;
 use event::OwnedEvent;
 use gpu::unload;
 pub(crate) use gpu::{Gpu, count};
-use graph::Executable;
+use graph::Version;
 use module::Entry;
 use named::NamedModule;
 use queue::CudaQueue;
 
 use super::{
-    Backend, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque, Progress,
-    Queue, QueueOptions, Target,
+    Backend, Change, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
+    Progress, Queue, QueueOptions, Target,
 };
 use crate::error::{Error, Result};
 
@@ -143,7 +143,11 @@ unsafe impl Backend for &'static Gpu {
     }
 
     fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
-        Ok(Executable::new(self, nodes)?.map(|graph| Arc::new(graph) as Opaque))
+        Ok(Version::new(self, nodes)?.map(|graph| Arc::new(graph) as Opaque))
+    }
+
+    fn update_graph(&self, graph: &Opaque, changes: &Arc<[Change]>) -> Result<Option<Opaque>> {
+        Ok(Version::of(graph).with(changes)?.map(|graph| Arc::new(graph) as Opaque))
     }
 
     fn trim(&self) -> Box<dyn FnOnce() -> Result<()> + Send> {

@@ -11,16 +11,14 @@ use cudarc::driver::sys::{CUevent, CUstream};
 use super::blas::Workspace;
 use super::driver::{Raw, cu};
 use super::event::{self, OwnedEvent};
-use super::graph::Executable;
+use super::graph::Version;
 use super::markers::{Found, Marker, Markers, call_back};
+use super::route::{PER_THREAD, Route};
 use super::streams::{self, refuse_capturing};
 use super::{Gpu, context, hold, work};
-use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, Work};
+use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, SharedQueue, Work};
 use crate::error::Result;
 use crate::offload;
-
-/// The handle that means a different stream on each thread.
-pub(crate) const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
 
 enum Origin {
     Pooled(Priority),
@@ -33,7 +31,7 @@ enum Origin {
 
 pub(crate) struct CudaQueue {
     gpu: &'static Gpu,
-    raw: Raw<CUstream>,
+    route: Route,
     origin: Origin,
     wrapper: OnceLock<Arc<CudaStream>>,
     markers: Arc<Markers>,
@@ -55,7 +53,12 @@ impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
         let (wrapper, is_unmarked) = Default::default();
         let (markers, workspace) = (Markers::new(gpu, progress.clone()), gpu.workspace());
-        Self { gpu, raw, origin, wrapper, markers, is_unmarked, workspace }
+        let priority =
+            if let Origin::Pooled(priority) = origin { priority } else { Priority::Normal };
+        let route = Route::new(gpu, raw, priority, matches!(origin, Origin::PerThread(_)));
+        // The null stream is everybody's, but is lent only once other code is known to use it.
+        route.is_lent.store(!matches!(origin, Origin::Pooled(_)) && !raw.0.is_null(), Relaxed);
+        Self { gpu, route, origin, wrapper, markers, is_unmarked, workspace }
     }
 
     pub(super) fn pooled(
@@ -88,17 +91,28 @@ impl CudaQueue {
         Ok(queue)
     }
 
-    /// The driver's handle. Work queued on it is covered by the next mark.
+    /// The driver's handle during a submission. Work queued on it is covered by the next mark.
+    #[inline]
     pub(crate) fn raw(&self) -> CUstream {
-        self.raw.0
+        self.route.target()
+    }
+
+    /// Says that other code uses the stream.
+    pub(crate) fn lend(&self) {
+        self.route.is_lent.store(true, Relaxed);
+    }
+
+    pub(crate) fn has_wrapper(&self) -> bool {
+        self.wrapper.get().is_some()
     }
 
     /// The stream as cudarc's type. Other code can queue work on the stream from now on.
     pub(crate) fn share(&self) -> Result<&Arc<CudaStream>> {
         let context = self.gpu.cudarc()?;
+        self.lend();
         // SAFETY: pooled streams are never destroyed, and a foreign one without a wrapper is kept
         // alive by whoever adopted it.
-        Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.raw.0) }))
+        Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.route.raw.0) }))
     }
 
     /// Records another library's event behind both its last record and the work queued here.
@@ -109,17 +123,17 @@ impl CudaQueue {
     pub(crate) unsafe fn extend_event(&self, event: Raw<CUevent>) -> Result<()> {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
-        unsafe { cu!(cuStreamWaitEvent(self.raw.0, event.0, 0)) }?;
+        unsafe { cu!(cuStreamWaitEvent(self.raw(), event.0, 0)) }?;
         // SAFETY: as above.
-        unsafe { cu!(cuEventRecord(event.0, self.raw.0)) }
+        unsafe { cu!(cuEventRecord(event.0, self.raw())) }
     }
 
     /// Needs the context entered.
     fn record(&self) -> Result<Marker> {
         let event = self.markers.event()?;
         // SAFETY: the stream is live.
-        unsafe { event.record(self.raw.0) }?;
-        if let Origin::PerThread(_) = self.origin {
+        unsafe { event.record(self.raw()) }?;
+        if self.route.follows_per_thread() {
             // SAFETY: the per-thread stream is always live.
             unsafe { event.make_wait(PER_THREAD) }?;
         }
@@ -149,9 +163,10 @@ unsafe impl Queue for CudaQueue {
             return self.record_missing_markers();
         }
         let _entered = self.gpu.context.enter()?;
-        let Origin::PerThread(fork) = &self.origin else {
+        let (Origin::PerThread(fork), true) = (&self.origin, self.route.follows_per_thread())
+        else {
             // SAFETY: the stream is live.
-            return unsafe { refuse_capturing(self.raw.0) }
+            return unsafe { refuse_capturing(self.raw()) }
                 .and_then(|()| self.record_missing_markers());
         };
         // SAFETY: the per-thread stream is always live.
@@ -160,37 +175,40 @@ unsafe impl Queue for CudaQueue {
         // SAFETY: the per-thread stream is always live.
         unsafe { fork.record(PER_THREAD) }?;
         // SAFETY: the stream is live.
-        unsafe { fork.make_wait(self.raw.0) }
+        unsafe { fork.make_wait(self.raw()) }
     }
 
     fn is_shared(&self) -> bool {
-        !matches!(self.origin, Origin::Pooled(_)) || self.wrapper.get().is_some()
+        !matches!(self.origin, Origin::Pooled(_)) || self.has_wrapper()
+    }
+
+    fn as_shared(&self) -> Option<&dyn SharedQueue> {
+        Some(&self.route)
     }
 
     fn alloc(&self, bytes: usize) -> Result<Memory> {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the stream is live.
-        unsafe { self.gpu.allocator.alloc(self.raw.0, bytes) }
+        unsafe { self.gpu.allocator.alloc(self.raw(), bytes) }
     }
 
     unsafe fn free(&self, memory: Memory) -> Option<Memory> {
         let Ok(_entered) = self.gpu.context.enter() else { return Some(memory) };
         // SAFETY: the caller's promise, and the stream is live.
-        unsafe { self.gpu.allocator.free(self.raw.0, memory) }
+        unsafe { self.gpu.allocator.free(self.raw(), memory) }
     }
 
     unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
-        unsafe { work::submit(self.gpu, self.raw.0, &self.workspace, work) }
+        unsafe { work::submit(self.gpu, self.raw(), &self.workspace, work) }
     }
 
     unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
-        let graph = graph.downcast_ref::<Executable>().expect("this device made the graph");
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
-        unsafe { graph.launch(self.raw.0) }?;
-        graph.workspaces.iter().for_each(|kept| self.markers.keep(Arc::clone(kept)));
+        let kept = unsafe { Version::of(graph).launch(self.raw()) }?;
+        kept.into_iter().for_each(|kept| self.markers.keep(kept));
         Ok(())
     }
 
@@ -200,7 +218,7 @@ unsafe impl Queue for CudaQueue {
         // A submission may have been split since it began.
         self.record_missing_markers()?;
         // SAFETY: the stream is live, and is never the per-thread one.
-        Ok(Box::new(unsafe { hold::hold(self.gpu.context, self.raw) }?))
+        Ok(Box::new(unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?))
     }
 
     fn mark(&self, place: u64, ring: bool) {
@@ -212,13 +230,13 @@ unsafe impl Queue for CudaQueue {
         self.markers.push(marker);
         if ring && entered.is_ok() {
             // SAFETY: the stream is live, and `place` is its last submission.
-            unsafe { self.markers.report_behind(self.raw.0, place) };
+            unsafe { self.markers.report_behind(self.raw(), place) };
         }
     }
 
     /// Records the event before the hold: a driver call after it could block until the gate opens.
     fn hold_and_mark(&self, place: u64, ring: bool) -> Result<Hold> {
-        if let Origin::PerThread(_) = self.origin {
+        if self.route.follows_per_thread() {
             // The per-thread stream must wait for the hold too, so the event comes last here.
             return self.hold().inspect(|_| self.mark(place, ring));
         }
@@ -226,11 +244,11 @@ unsafe impl Queue for CudaQueue {
         let marker = self.record()?;
         if ring {
             // SAFETY: the stream is live, and a doorbell only signals.
-            unsafe { call_back(self.raw.0, move |_| doorbell()) };
+            unsafe { call_back(self.raw(), move |_| doorbell()) };
         }
         drop(entered);
         // SAFETY: the stream is live, and is not the per-thread one.
-        let held = unsafe { hold::hold(self.gpu.context, self.raw) }?;
+        let held = unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?;
         self.markers.push(Some(Marker { release: Some(held.0), ..marker }));
         Ok(Box::new((held, ring.then(|| Ring(doorbell)))))
     }
@@ -258,7 +276,7 @@ unsafe impl Queue for CudaQueue {
             Found::Missing => {
                 let _entered = self.gpu.context.enter()?;
                 // SAFETY: the stream is live.
-                unsafe { streams::is_idle(self.raw.0) }?
+                unsafe { streams::is_idle(self.raw()) }?
             }
         };
         if passed {
@@ -273,7 +291,7 @@ unsafe impl Queue for CudaQueue {
         match other.markers.find(place) {
             Found::Passed => Ok(true),
             // SAFETY: the stream is live.
-            Found::Marker(marker) => unsafe { marker.make_wait(self.raw.0) }.map(|()| true),
+            Found::Marker(marker) => unsafe { marker.make_wait(self.raw()) }.map(|()| true),
             Found::Missing => Ok(false),
         }
     }
@@ -282,7 +300,7 @@ unsafe impl Queue for CudaQueue {
         let _entered = self.gpu.context.enter()?;
         let event = OwnedEvent::new(self.gpu.context, OwnedEvent::TIMED)?;
         // SAFETY: the stream is live.
-        unsafe { event.record(self.raw.0) }?;
+        unsafe { event.record(self.raw()) }?;
         Ok(Arc::new(event))
     }
 }
@@ -293,10 +311,10 @@ impl Drop for CudaQueue {
         self.markers.retire();
         let wrapper = self.wrapper.take();
         match std::mem::replace(&mut self.origin, Origin::Foreign) {
-            Origin::Pooled(priority) => self.gpu.streams.put(self.raw, priority, wrapper),
+            Origin::Pooled(priority) => self.gpu.streams.put(self.route.raw, priority, wrapper),
             Origin::PerThread(fork) => {
                 self.gpu.spare_events.lock().push(fork);
-                self.gpu.streams.put(self.raw, Priority::Normal, wrapper);
+                self.gpu.streams.put(self.route.raw, Priority::Normal, wrapper);
             }
             Origin::Foreign => offload::drop_if_last(wrapper),
         }

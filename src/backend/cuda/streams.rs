@@ -13,13 +13,14 @@ use crate::backend::Priority;
 use crate::error::{Error, Result};
 use crate::offload::stalling;
 
-const NON_BLOCKING: u32 = 1;
+pub(super) const NON_BLOCKING: u32 = 1;
 
 struct Spare {
     raw: Raw<CUstream>,
     priority: Priority,
     /// The cudarc wrapper given to other code, which may still be using the stream.
     lent: Option<Arc<CudaStream>>,
+    may_be_busy: bool,
 }
 
 /// Its methods need the context entered, except `put`.
@@ -55,7 +56,7 @@ impl StreamPool {
             drop(spare);
             // Other code may have left work on a stream that was shared.
             // SAFETY: pooled streams are never destroyed.
-            if found.lent.is_none() || unsafe { is_idle(found.raw.0) } == Ok(true) {
+            if !found.may_be_busy || unsafe { is_idle(found.raw.0) } == Ok(true) {
                 break Some(found.raw);
             }
             busy.push(found);
@@ -70,7 +71,12 @@ impl StreamPool {
         priority: Priority,
         lent: Option<Arc<CudaStream>>,
     ) {
-        self.spare.lock().push(Spare { raw, priority, lent });
+        self.spare.lock().push(Spare { raw, priority, may_be_busy: lent.is_some(), lent });
+    }
+
+    /// Like [`put`](Self::put), for a stream that may have work which no marker follows.
+    pub(super) fn put_busy(&self, raw: Raw<CUstream>, priority: Priority) {
+        self.spare.lock().push(Spare { raw, priority, lent: None, may_be_busy: true });
     }
 
     /// Destroys the streams of a device that failed to open.

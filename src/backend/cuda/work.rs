@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::blas::Workspace;
 use super::driver::cu;
+use super::graph::Foreign;
 use super::module::Entry;
 use super::{Gpu, launch, printf};
 use crate::backend::{Arg, Gemm, LaunchConfig, Region, Work};
@@ -29,6 +30,7 @@ pub(super) enum Call<'a> {
         operands: [&'a Region; 3],
         gemm: Gemm,
     },
+    Foreign(&'a Foreign),
 }
 
 /// # Safety
@@ -103,6 +105,8 @@ pub(super) unsafe fn submit_unflushed(
         Call::MatMul { operands, gemm } => unsafe {
             gpu.blas.multiply(stream, workspace, operands, &gemm)
         },
+        // SAFETY: the caller's promise.
+        Call::Foreign(foreign) => unsafe { foreign.launch(stream) },
     })
 }
 
@@ -132,6 +136,7 @@ pub(super) fn lower<R>(
         (None, Work::Gemm { to, left, right, gemm }) => {
             make(Call::MatMul { operands: [to, left, right], gemm: *gemm })
         }
+        (None, Work::Foreign { captured, .. }) => make(Call::Foreign(Foreign::of(captured))),
         (None, _) => Err(Error::unsupported(work.name())),
     }
 }

@@ -16,8 +16,8 @@ pub(crate) use work::Machine;
 use super::cpu::CpuQueue;
 use super::cuda::toolchain::CudaToolchain;
 use super::{
-    Backend, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque, Progress,
-    Queue, QueueOptions, Target, Toolchain,
+    Backend, Change, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
+    Progress, Queue, QueueOptions, Target, Toolchain,
 };
 use crate::error::Result;
 
@@ -88,6 +88,10 @@ unsafe impl Backend for Emulator {
 
     fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
         Ok(Some(CpuQueue::graph(nodes)))
+    }
+
+    fn update_graph(&self, graph: &Opaque, changes: &Arc<[Change]>) -> Result<Option<Opaque>> {
+        Ok(Some(CpuQueue::update_graph(graph, changes)))
     }
 
     fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {

@@ -79,9 +79,10 @@ fn message(work: &Work<'_>) -> Result<Step> {
             let numbers = [shape.rows, shape.inner, shape.columns].map(|number| number as u64);
             encode(Kind::MatMul, &[Write(to), Read(left), Read(right)], &numbers)
         }
-        Work::Gemm { .. } | Work::Copy2d { .. } | Work::CopyRanges { .. } => {
-            Err(Error::unsupported(work.name()))
-        }
+        Work::Gemm { .. }
+        | Work::Copy2d { .. }
+        | Work::CopyRanges { .. }
+        | Work::Foreign { .. } => Err(Error::unsupported(work.name())),
     }?;
     if work.encoded_len() > MAX_WORK {
         let reason = format!("the encoded arguments take more than {MAX_WORK} bytes");

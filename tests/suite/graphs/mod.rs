@@ -1,5 +1,9 @@
 //! Capture and replay.
 
+mod random;
+mod temporaries;
+mod updates;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use futures::executor::block_on;
@@ -268,4 +272,45 @@ async fn a_fault_reaches_the_replay_and_spares_the_graph() -> Result<()> {
     testing::fault(&faulty)?;
     assert!(matches!(faulty.in_scope(|| graph.launch())?.await, Err(Error::Fault { .. })));
     sound.in_scope(|| graph.launch())?.await
+}
+
+#[tokio::test]
+async fn a_graph_prints_its_kernels_its_needed_edges_and_its_memory() -> Result<()> {
+    let rig = Rig::new().await;
+    let (kernel, [root, fork], [mut a, mut b]) = (rig.add_kernel().await, rig.streams(), zeros());
+    let mut pinned = PinnedBuffer::zeros(LEN).await?;
+    let graph = root.capture(|| {
+        a.fill(1)?;
+        fork.in_scope(|| add(&kernel, &a, &mut b, 1))?;
+        Buffer::<u8>::zeros(10)?;
+        pinned.copy_from(&a)?;
+        a.copy_from(&b).map(drop)
+    })?;
+    let expected = r#"digraph {
+  label="DEVICE: 2400 bytes of buffers, 10 of temporaries, 1200 pinned";
+  node [shape=box];
+  0 [label="fill\n300 i32"];
+  1 [label="add\ngrid [2, 1, 1], block [256, 1, 1]"];
+  0 -> 1;
+  2 [label="fill\n10 u8"];
+  0 -> 2;
+  3 [label="download\n300 i32"];
+  2 -> 3;
+  4 [label="copy\n300 i32"];
+  1 -> 4;
+  3 -> 4;
+}"#;
+    assert_eq!(graph.to_string(), expected.replace("DEVICE", &rig.device.to_string()));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_kernel_s_name_stays_text_in_graphviz() -> Result<()> {
+    let stream = cpu_stream(0);
+    let kernel = Kernel::builder(r#"a"];\N &lt;"#).cpu(|| ()).load(stream.device()).await?;
+    // SAFETY: the kernel has only a CPU body.
+    let graph =
+        stream.capture(|| unsafe { kernel.launch(LaunchConfig::for_len(1), ()) }.map(drop))?;
+    assert!(graph.to_string().contains(r#"0 [label="a\"];\\N &amp;lt;\ngrid"#), "{graph}");
+    Ok(())
 }

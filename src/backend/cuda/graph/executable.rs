@@ -1,0 +1,211 @@
+//! A graph that is ready to launch, in each of its versions.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
+
+use super::build::Added;
+use super::foreign::Foreign;
+use super::handles::{Graph, Instance};
+use crate::backend::cuda::blas::Workspace;
+use crate::backend::cuda::driver::{cu, is_unsupported};
+use crate::backend::cuda::event::OwnedEvent;
+use crate::backend::cuda::{Gpu, printf};
+use crate::backend::{Change, Node, Opaque, Work, assign_branches};
+use crate::error::{Error, Result};
+
+/// The most products that run side by side: the number of hardware queues.
+const WIDTH: usize = 8;
+
+/// All versions of a graph share the driver's, which each launch first brings to its own version.
+pub(crate) struct Version {
+    executable: Arc<Executable>,
+    changes: Arc<[Change]>,
+}
+
+struct Executable {
+    gpu: &'static Gpu,
+    nodes: Arc<[Node]>,
+    /// The index of each node's workspace.
+    branches: Vec<usize>,
+    workspaces: Arc<Vec<Workspace>>,
+    prints: bool,
+    /// Locked for each launch and update, since the driver does not synchronize them.
+    state: Mutex<State>,
+}
+
+struct State {
+    /// One, unless some foreign work cannot be a child graph. They are launched one after another.
+    parts: Vec<Part>,
+    /// With several parts, the end of the last launch, so that launches still run in turn.
+    end: Option<OwnedEvent>,
+    /// The changes that the driver has been given.
+    applied: BTreeMap<usize, Arc<Work<'static>>>,
+}
+
+struct Part {
+    nodes: Range<usize>,
+    /// `None` for one node that [stands alone](Foreign::stands_alone).
+    built: Option<Built>,
+}
+
+struct Built {
+    instance: Instance,
+    added: Vec<Added>,
+    /// An update names a node of the original graph.
+    _graph: Graph,
+}
+
+impl Version {
+    /// `nodes` must not be empty. Returns `None` if they must be launched one by one instead.
+    pub(crate) fn new(gpu: &'static Gpu, nodes: &Arc<[Node]>) -> Result<Option<Self>> {
+        let _entered = gpu.context.enter()?;
+        match Executable::new(gpu, nodes) {
+            Ok(made) => Ok(Some(Self { executable: Arc::new(made), changes: Arc::default() })),
+            Err(error) if is_unsupported(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(crate) fn of(graph: &Opaque) -> &Self {
+        graph.downcast_ref().expect("this device made the graph")
+    }
+
+    /// `None` if the driver refuses a change, as it does if cuBLAS now picks other kernels.
+    pub(crate) fn with(&self, changes: &Arc<[Change]>) -> Result<Option<Self>> {
+        let executable = Arc::clone(&self.executable);
+        let _entered = executable.gpu.context.enter()?;
+        let applied = executable.apply(&mut executable.state.lock(), changes);
+        match applied {
+            Ok(()) => Ok(Some(Self { executable, changes: Arc::clone(changes) })),
+            Err(error @ Error::DeviceLost { .. }) => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// Returns what must stay alive until the launch has passed.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Queue::replay`](crate::backend::Queue::replay), with `stream` live and its
+    /// context entered.
+    pub(crate) unsafe fn launch(&self, stream: CUstream) -> Result<Option<Opaque>> {
+        let executable = &*self.executable;
+        let mut state = executable.state.lock();
+        executable.apply(&mut state, &self.changes)?;
+        // SAFETY: the caller's promise.
+        let launched = unsafe { state.launch(&executable.nodes, stream) };
+        if launched.is_err() && state.parts.len() > 1 {
+            // Some parts may be queued, and nothing will track their memory.
+            // SAFETY: the stream is live.
+            unsafe { cu!(cuStreamSynchronize(stream)) }?;
+        }
+        drop(state);
+        if launched.is_ok() && executable.prints {
+            // SAFETY: the caller's promise.
+            unsafe { printf::flush(stream) };
+        }
+        let has_workspaces = executable.workspaces.iter().any(Workspace::is_allocated);
+        launched.map(|()| has_workspaces.then(|| Arc::clone(&executable.workspaces) as Opaque))
+    }
+}
+
+impl Executable {
+    fn new(gpu: &'static Gpu, nodes: &Arc<[Node]>) -> Result<Self> {
+        let branches = assign_branches(nodes.iter().map(|node| &node.after[..]), WIDTH);
+        let workspaces = Arc::new(Vec::from_iter((0..WIDTH).map(|_| gpu.workspace())));
+        let mut parts = Vec::<Part>::new();
+        for run in nodes.chunk_by(|a, b| alone(a).is_none() && alone(b).is_none()) {
+            let start = parts.last().map_or(0, |last| last.nodes.end);
+            let build = || Built::new(gpu, start, run, &branches, &workspaces);
+            let built = alone(&run[0]).is_none().then(build).transpose()?;
+            parts.push(Part { nodes: start..start + run.len(), built });
+        }
+        let end = (parts.len() > 1).then(|| OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED));
+        let state = Mutex::new(State { parts, end: end.transpose()?, applied: BTreeMap::new() });
+        let prints = nodes.iter().any(|node| printf::needs_flush(&node.work));
+        Ok(Self { gpu, nodes: Arc::clone(nodes), branches, workspaces, prints, state })
+    }
+
+    /// Gives the driver `changes`, and no others. Needs the context entered.
+    fn apply(&self, State { parts, applied, .. }: &mut State, changes: &[Change]) -> Result<()> {
+        let mut update = |node: usize, work: &Work<'_>| {
+            let index = parts.partition_point(|part| part.nodes.end <= node);
+            let Part { nodes, built } = &mut parts[index];
+            let Built { instance, added, .. } =
+                built.as_mut().expect("foreign work is not changed");
+            let workspace = &self.workspaces[self.branches[node]];
+            // SAFETY: the node is of the graph that is kept beside the instance.
+            unsafe { instance.update(self.gpu, workspace, added[node - nodes.start], work) }
+        };
+        for (node, work) in changes {
+            if !applied.get(node).is_some_and(|known| Arc::ptr_eq(known, work)) {
+                update(*node, work)?;
+                applied.insert(*node, Arc::clone(work));
+            }
+        }
+        if applied.len() > changes.len() {
+            let is_stale = |node: &usize| changes.binary_search_by_key(node, |it| it.0).is_err();
+            for node in Vec::from_iter(applied.keys().copied().filter(is_stale)) {
+                update(node, &self.nodes[node].work)?;
+                applied.remove(&node);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl State {
+    /// # Safety
+    ///
+    /// That of [`Version::launch`].
+    unsafe fn launch(&mut self, nodes: &[Node], stream: CUstream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.end.iter().try_for_each(|end| unsafe { end.make_wait(stream) })?;
+        for part in &mut self.parts {
+            match (&mut part.built, alone(&nodes[part.nodes.start])) {
+                // SAFETY: the caller's promise.
+                (Some(built), _) => unsafe { built.instance.launch(stream) },
+                // SAFETY: as above.
+                (None, foreign) => unsafe { foreign.expect("all else is built").launch(stream) },
+            }?;
+        }
+        // SAFETY: the stream is live.
+        self.end.iter().try_for_each(|end| unsafe { end.record(stream) })
+    }
+}
+
+impl Built {
+    /// `nodes` are those from the index `start` on. Earlier ones have ended when these begin.
+    fn new(
+        gpu: &Gpu,
+        start: usize,
+        nodes: &[Node],
+        branches: &[usize],
+        workspaces: &[Workspace],
+    ) -> Result<Self> {
+        let (graph, mut added) = (Graph::new(gpu.context)?, Vec::new());
+        let (mut tails, mut is_shared) = ([None; WIDTH], [false; WIDTH]);
+        for ((index, Node { work, after }), &branch) in (start..).zip(nodes).zip(&branches[start..])
+        {
+            let mut after = after.clone();
+            let tail = tails[branch].replace(index).filter(|tail| !after.contains(tail));
+            // Products that share a workspace run in turn, and so does what lies between them.
+            after.extend(tail.filter(|_| is_shared[branch]));
+            is_shared[branch] |= matches!(work, Work::MatMul { .. } | Work::Gemm { .. });
+            after.sort_unstable();
+            let in_part = |&earlier: &usize| Some(added[earlier.checked_sub(start)?]);
+            let after: Vec<Added> = after.iter().filter_map(in_part).collect();
+            added.push(graph.add(gpu, &workspaces[branch], work, &after)?);
+        }
+        Ok(Self { instance: graph.instantiate(false)?, added, _graph: graph })
+    }
+}
+
+fn alone(node: &Node) -> Option<&Foreign> {
+    let Work::Foreign { captured, .. } = &node.work else { return None };
+    Some(Foreign::of(captured)).filter(|foreign| foreign.stands_alone)
+}

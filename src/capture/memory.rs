@@ -1,0 +1,94 @@
+//! How recorded work uses an allocation.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::device::allocation::{Allocation, Use};
+use crate::device::uses::Access;
+
+/// The nodes that the next work must follow.
+pub(super) type Frontier = Vec<usize>;
+
+pub(super) type MemoryUses = BTreeMap<*const Allocation, MemoryUse>;
+
+/// An allocation that a graph keeps alive, with all of the graph's uses of it as one.
+#[derive(Clone)]
+pub(crate) struct Held {
+    pub(crate) allocation: Arc<Allocation>,
+    pub(crate) access: Access,
+    /// Whether it is no buffer's, and only has a graph's temporaries in it.
+    pub(crate) has_temporaries: bool,
+}
+
+impl Held {
+    pub(crate) fn temporaries(allocation: Arc<Allocation>) -> Self {
+        let access = Use::overwrite(&allocation).access;
+        Self { allocation, access, has_temporaries: true }
+    }
+
+    pub(crate) fn as_use(&self) -> Use<'_> {
+        Use { allocation: &self.allocation, access: self.access }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct MemoryUse {
+    pub(super) allocation: Arc<Allocation>,
+    /// From the first node that uses it to the last.
+    pub(super) life: Range<usize>,
+    /// The nodes that end the last write.
+    write: Frontier,
+    /// The nodes that end each stream's last read since that write.
+    reads: BTreeMap<u64, Frontier>,
+    is_written: bool,
+    /// Whether the graph reads some of what the allocation held before the graph ran.
+    is_input: bool,
+    /// The graph overwrites the bytes up to this one.
+    overwritten: usize,
+    pub(super) has_temporaries: bool,
+}
+
+impl MemoryUse {
+    pub(super) fn new(allocation: &Arc<Allocation>, first: usize) -> Self {
+        let (write, reads, is_written, is_input, overwritten, has_temporaries) = Default::default();
+        let (allocation, life) = (Arc::clone(allocation), first..first);
+        Self { allocation, life, write, reads, is_written, is_input, overwritten, has_temporaries }
+    }
+
+    pub(super) fn add(&mut self, stream: u64, end: &Frontier, access: Access) {
+        self.life.end = self.life.end.max(end.last().map_or(0, |last| last + 1));
+        if access.writes() {
+            (self.is_written, self.write) = (true, end.clone());
+            self.reads.clear();
+        } else {
+            self.reads.insert(stream, end.clone());
+        }
+        match access {
+            Access::Overwrite { start, end } if start <= self.overwritten => {
+                self.overwritten = self.overwritten.max(end);
+            }
+            Access::Overwrite { .. } => {}
+            Access::Read | Access::Update => {
+                self.is_input |= self.overwritten < self.allocation.bytes
+            }
+        }
+    }
+
+    /// The nodes that a read, or a write, would race with.
+    pub(super) fn hazards(&self, writes: bool) -> Frontier {
+        match writes && !self.reads.is_empty() {
+            true => self.reads.values().flatten().copied().collect(),
+            false => self.write.clone(),
+        }
+    }
+
+    pub(super) fn into_held(self) -> Held {
+        let access = match (self.is_written, self.is_input) {
+            (false, _) => Access::Read,
+            (true, true) => Access::Update,
+            (true, false) => Access::Overwrite { start: 0, end: self.overwritten },
+        };
+        Held { allocation: self.allocation, access, has_temporaries: self.has_temporaries }
+    }
+}

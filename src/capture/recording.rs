@@ -1,0 +1,152 @@
+//! Turning what a capture has recorded into a graph's nodes, with its temporaries in their memory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::layout::{self, Request, Slot};
+use super::memory::{Held, MemoryUse, MemoryUses};
+use super::order;
+use super::temporaries::{Temporaries, Temporary, region_of};
+use crate::backend::{Node, Region, Work};
+use crate::device::allocation::Allocation;
+use crate::error::Result;
+
+/// Where a [`Parameter`](crate::Parameter)'s value is.
+#[derive(Clone, Copy)]
+pub(crate) struct ParameterUse {
+    pub(crate) id: u64,
+    pub(crate) node: usize,
+    /// For a launch.
+    pub(crate) argument: usize,
+}
+
+/// The work of a capture. Its temporaries are still at addresses that they no longer own.
+pub(crate) struct Recording {
+    pub(super) nodes: Vec<Node>,
+    /// The id of each node's stream.
+    pub(super) streams: Vec<u64>,
+    pub(super) memory: MemoryUses,
+    pub(super) parameters: Vec<ParameterUse>,
+    pub(super) temporaries: Temporaries,
+}
+
+/// The work of a graph. `memory` covers all that it uses.
+pub(crate) struct Recorded {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) memory: Vec<Held>,
+    pub(crate) parameters: Vec<ParameterUse>,
+}
+
+impl Recording {
+    pub(super) fn new(blocks: Vec<Arc<Allocation>>) -> Self {
+        let (nodes, streams, memory, parameters) = Default::default();
+        Self { nodes, streams, memory, parameters, temporaries: Temporaries::new(blocks) }
+    }
+
+    /// The blocks that the capture began with, and then those that foreign calls have added.
+    pub(crate) fn blocks(&self) -> &[Arc<Allocation>] {
+        &self.temporaries.blocks
+    }
+
+    /// Whether recorded work uses `allocation` other than for this capture's temporaries.
+    pub(crate) fn uses(&self, allocation: &Arc<Allocation>) -> bool {
+        self.memory.contains_key(&Arc::as_ptr(allocation))
+    }
+
+    /// `arena` is asked for at least so many bytes, if the temporaries do not fit into the blocks.
+    pub(crate) fn finish(
+        self,
+        arena: impl FnOnce(usize) -> Result<Arc<Allocation>>,
+    ) -> Result<Recorded> {
+        let Self { mut nodes, streams, memory, mut parameters, temporaries } = self;
+        let Temporaries { mut blocks, mut ended, .. } = temporaries;
+        ended.sort_by_key(|temporary| temporary.life.start);
+        let request = |Temporary { recorded, life, slot, .. }: &Temporary| Request {
+            bytes: recorded.len,
+            life: life.clone(),
+            slot: slot.clone(),
+        };
+        let sizes: Vec<_> = blocks.iter().map(|block| block.bytes).collect();
+        let slots = layout::plan(&sizes, ended.iter().map(request).collect());
+        let beyond = slots.iter().filter(|slot| slot.block == sizes.len());
+        blocks.extend(beyond.map(|slot| slot.bytes.end).max().map(arena).transpose()?);
+
+        let regions: Vec<_> = slots.iter().map(|slot| region_of(slot, &blocks)).collect();
+        relocate(&mut nodes, &ended, &regions);
+        order_reuse(&mut nodes, &ended, &slots);
+        order::reduce(&mut nodes, &streams);
+        let nodes = add_copies(nodes, &ended, &regions, &mut parameters);
+
+        let is_used = |index: &usize| slots.iter().any(|slot| slot.block == *index);
+        let blocks = (0..blocks.len()).filter(is_used).map(|index| Arc::clone(&blocks[index]));
+        let memory = memory.into_values().map(MemoryUse::into_held);
+        Ok(Recorded {
+            nodes,
+            memory: memory.chain(blocks.map(Held::temporaries)).collect(),
+            parameters,
+        })
+    }
+}
+
+/// Gives each node the `regions` of its temporaries. An address stands for one only during its life.
+fn relocate(nodes: &mut [Node], temporaries: &[Temporary], regions: &[Region]) {
+    let moved = temporaries.iter().zip(regions).filter(|(it, _)| it.copied_for.is_empty());
+    let (mut moved, mut live) = (moved.peekable(), BTreeMap::<u64, (&Temporary, &Region)>::new());
+    for (index, node) in nodes.iter_mut().enumerate() {
+        while let Some(next) = moved.next_if(|(it, _)| it.life.start <= index) {
+            live.insert(next.0.recorded.address, next);
+        }
+        live.retain(|_, (it, _)| it.life.end > index);
+        node.work.for_regions(|region| {
+            let nearest = live.range(..=region.address).next_back().map(|(_, found)| found);
+            if let Some((it, to)) = nearest.filter(|(it, _)| it.recorded.contains(region)) {
+                *region = region.moved(&it.recorded, to);
+            }
+        });
+    }
+}
+
+/// Makes each temporary wait for those that had its bytes before it, on whatever stream.
+fn order_reuse(nodes: &mut [Node], temporaries: &[Temporary], slots: &[Slot]) {
+    let mut owners = Vec::<(&Temporary, &Slot)>::new();
+    for (temporary, slot) in temporaries.iter().zip(slots) {
+        let copies = temporary.copied_for.iter().map(|used| used.node);
+        for node in copies.chain([temporary.life.start]) {
+            let earlier = owners.iter().filter(|(_, theirs)| theirs.overlaps(slot));
+            nodes[node].after.extend(earlier.flat_map(|(owner, _)| &owner.ends));
+        }
+        owners.retain(|(_, theirs)| !slot.covers(theirs));
+        owners.push((temporary, slot));
+    }
+}
+
+/// Surrounds foreign calls with the copies that [`Temporary::copied_for`] asks for.
+fn add_copies(
+    nodes: Vec<Node>,
+    temporaries: &[Temporary],
+    regions: &[Region],
+    parameters: &mut [ParameterUse],
+) -> Vec<Node> {
+    let mut copies = BTreeMap::<usize, [Vec<Work<'static>>; 2]>::new();
+    for (temporary, slot) in temporaries.iter().zip(regions) {
+        for used in &temporary.copied_for {
+            let (own, copy) = (used.region, used.region.moved(&temporary.recorded, slot));
+            let [before, after] = copies.entry(used.node).or_default();
+            before.push(Work::Copy { to: copy, from: own });
+            after.extend(used.writes.then_some(Work::Copy { to: own, from: copy }));
+        }
+    }
+    // For each of `nodes`, the last one that it has become.
+    let (mut all, mut ends) = (Vec::with_capacity(nodes.len()), Vec::with_capacity(nodes.len()));
+    for (index, node) in nodes.into_iter().enumerate() {
+        let mut edges: Vec<_> = node.after.iter().map(|&earlier| ends[earlier]).collect();
+        let [before, after] = copies.remove(&index).unwrap_or_default();
+        for work in before.into_iter().chain([node.work]).chain(after) {
+            let after = std::mem::replace(&mut edges, vec![all.len()]);
+            all.push(Node { work, after });
+        }
+        ends.push(all.len() - 1);
+    }
+    parameters.iter_mut().for_each(|used| used.node = ends[used.node]);
+    all
+}

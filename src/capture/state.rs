@@ -1,0 +1,242 @@
+//! A capture that is under way: the work that it has recorded, and the order of that work.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+
+use super::foreign::ForeignCaptures;
+use super::memory::{Frontier, MemoryUse};
+use super::recording::Recording;
+use super::temporaries::ForeignUse;
+use crate::backend::{Node, Opaque, Region, Work};
+use crate::completion::{Place, Reporting, Source, Timeline};
+use crate::device::Device;
+use crate::device::allocation::{Allocation, Use};
+use crate::device::state::DeviceState;
+use crate::device::stream_state::StreamState;
+use crate::error::{Error, Result};
+
+pub(super) struct Capture {
+    device: Arc<DeviceState>,
+    /// Failed from the start, so that awaiting a captured place is an error.
+    timeline: Arc<Timeline>,
+    /// The nodes that each place on `timeline` stands for, from place 1.
+    places: Vec<Frontier>,
+    /// The root stream and its forks, by id.
+    streams: FxHashMap<u64, Frontier>,
+    pub(super) recording: Recording,
+    foreign: ForeignCaptures,
+    /// Between `save` and `restore`, the entries of `memory` as they were before their first change.
+    undo: Option<BTreeMap<*const Allocation, Option<MemoryUse>>>,
+}
+
+pub(super) struct Saved {
+    nodes: usize,
+    places: usize,
+    streams: FxHashMap<u64, Frontier>,
+}
+
+/// Memory that a foreign call has declared.
+#[derive(Debug)]
+pub(crate) struct Exposed<'a> {
+    pub(crate) used: Use<'a>,
+    own: Region,
+    /// The memory that the call is given instead, and the capture in which that holds.
+    moved: Option<(Region, Identity)>,
+}
+
+/// Tells a capture from all others for as long as it lives.
+struct Identity(Arc<Timeline>);
+
+impl std::fmt::Debug for Identity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a capture")
+    }
+}
+
+impl<'a> Exposed<'a> {
+    pub(super) fn in_place(used: Use<'a>, own: Region) -> Self {
+        used.allocation.is_temporary.store(false, Relaxed);
+        Self { used, own, moved: None }
+    }
+
+    /// What the call is to use.
+    pub(crate) fn region(&self) -> Region {
+        self.moved.as_ref().map_or(self.own, |(region, _)| *region)
+    }
+
+    /// Refuses memory that means something only in a capture other than `current`.
+    pub(super) fn check(&self, current: Option<&Capture>) -> Result<()> {
+        let is_current =
+            |it: &Identity| current.is_some_and(|now| Arc::ptr_eq(&now.timeline, &it.0));
+        match self.moved.as_ref().is_none_or(|(_, capture)| is_current(capture)) {
+            true => Ok(()),
+            false => Err(Error::Capture { what: "take a `ForeignCall` out of a capture" }),
+        }
+    }
+}
+
+/// The source of a capture's timeline, by which captured places are recognised.
+struct Captured;
+
+impl Source for Captured {
+    fn has_passed(&self, _: u64) -> Result<bool> {
+        Ok(true)
+    }
+}
+
+pub(super) fn is_captured(place: &Place) -> bool {
+    place.timeline.source::<Captured>().is_some()
+}
+
+impl Capture {
+    pub(super) fn new(device: &Device, blocks: Vec<Arc<Allocation>>) -> Self {
+        let timeline = Timeline::new(Reporting::Pushed, Arc::default());
+        timeline.set_source(Captured);
+        timeline.lose(Error::Capture { what: "wait for captured work, which has not run" });
+        let foreign = ForeignCaptures::new(Arc::clone(&device.inner().default_stream));
+        let (device, recording) = (Arc::clone(&device.inner().state), Recording::new(blocks));
+        let (places, streams, undo) = Default::default();
+        Self { device, timeline, places, streams, recording, foreign, undo }
+    }
+
+    pub(super) fn finish(self) -> Result<Recording> {
+        let Self { foreign, mut recording, mut streams, .. } = self;
+        for (stream, captured) in foreign.finish()? {
+            let work = Work::Foreign { captured, regions: Vec::new() };
+            push(&mut recording, stream, streams.entry(stream).or_default(), work);
+        }
+        recording.temporaries.finish(&mut recording.memory);
+        Ok(recording)
+    }
+
+    pub(super) fn has(&self, stream: &StreamState) -> bool {
+        self.streams.contains_key(&stream.id)
+    }
+
+    pub(super) fn claims(&self, stream: Option<&StreamState>, uses: &[Use<'_>]) -> bool {
+        stream.is_some_and(|stream| self.has(stream)) || !self.hazards(uses).is_empty()
+    }
+
+    /// The recorded nodes that `uses` would race with.
+    pub(super) fn hazards(&self, uses: &[Use<'_>]) -> Frontier {
+        let hazards = |used: &Use<'_>| {
+            Some(self.recording.memory.get(&Arc::as_ptr(used.allocation))?.hazards(used.writes()))
+        };
+        uses.iter().filter_map(hazards).flatten().collect()
+    }
+
+    /// Makes `stream` a fork unless it is captured already, records what other libraries have
+    /// queued on it so far, and orders its later work behind `nodes`.
+    pub(super) fn join(&mut self, stream: &StreamState, nodes: Frontier) -> Result<()> {
+        if !Arc::ptr_eq(&stream.device, &self.device) {
+            return Err(Error::Capture { what: "bring a second device into a capture" });
+        }
+        let captured = self.foreign.take(stream.id)?;
+        self.foreign.begin(stream)?;
+        let frontier = self.streams.entry(stream.id).or_default();
+        if let Some(captured) = captured {
+            let work = Work::Foreign { captured, regions: Vec::new() };
+            push(&mut self.recording, stream.id, frontier, work);
+        }
+        frontier.extend(nodes);
+        frontier.sort_unstable();
+        frontier.dedup();
+        Ok(())
+    }
+
+    /// The end of a stream that has just joined.
+    pub(super) fn end(&mut self, stream: &StreamState) -> Place {
+        self.places.push(self.streams[&stream.id].clone());
+        Place { timeline: Arc::clone(&self.timeline), number: self.places.len() as u64 }
+    }
+
+    /// The nodes that `place` stands for, if it is of this capture.
+    pub(super) fn nodes_of(&self, place: &Place) -> Option<Frontier> {
+        place.is_on(&self.timeline).then(|| self.places[place.number as usize - 1].clone())
+    }
+
+    /// Records `works` one after another, on a stream that has joined behind the hazards of `uses`.
+    pub(super) fn record(
+        &mut self,
+        stream: &StreamState,
+        works: impl IntoIterator<Item = Work<'static>>,
+        uses: &[Use<'_>],
+    ) -> Place {
+        let (recording, end) = (&mut self.recording, self.streams.entry(stream.id).or_default());
+        let first = recording.nodes.len();
+        works.into_iter().for_each(|work| push(recording, stream.id, end, work));
+        for Use { allocation, access } in uses.iter().filter(|_| recording.nodes.len() > first) {
+            // Relaxed is enough: a conflicting use can begin only after the caller's borrow ends.
+            allocation.is_in_graph.store(true, Relaxed);
+            let key = Arc::as_ptr(allocation);
+            if let Some(undo) = &mut self.undo {
+                undo.entry(key).or_insert_with(|| recording.memory.get(&key).cloned());
+            }
+            let known = recording.memory.entry(key);
+            known.or_insert_with(|| MemoryUse::new(allocation, first)).add(stream.id, end, *access);
+        }
+        self.end(stream)
+    }
+
+    pub(super) fn expose<'a>(&mut self, used: Use<'a>, own: Region) -> Exposed<'a> {
+        let Recording { nodes, memory, temporaries, .. } = &mut self.recording;
+        let known = memory.get(&Arc::as_ptr(used.allocation));
+        let start = known.map_or(nodes.len(), |known| known.life.start);
+        let moved = temporaries.expose(used.allocation, start).map(|slot| {
+            (own.moved(&used.allocation.whole(), &slot), Identity(Arc::clone(&self.timeline)))
+        });
+        Exposed { used, own, moved }
+    }
+
+    /// Records what a foreign call has queued since `stream` joined.
+    pub(super) fn record_foreign(
+        &mut self,
+        stream: &StreamState,
+        memory: &[Exposed<'_>],
+    ) -> Result<Place> {
+        let (captured, node): (Option<Opaque>, _) =
+            (self.foreign.take(stream.id)?, self.recording.nodes.len());
+        for it in memory.iter().filter(|it| it.moved.is_some() && captured.is_some()) {
+            let used = ForeignUse { node, region: it.own, writes: it.used.writes() };
+            self.recording.temporaries.note_foreign_use(it.used.allocation, used);
+        }
+        let (regions, uses): (_, Vec<_>) = memory.iter().map(|it| (it.own, it.used)).unzip();
+        Ok(self.record(stream, captured.map(|captured| Work::Foreign { captured, regions }), &uses))
+    }
+
+    /// Joins `stream`, in a way that [`restore`](Self::restore) can undo with all that follows.
+    pub(super) fn save(&mut self, stream: &StreamState) -> Result<Saved> {
+        let is_new = !self.has(stream);
+        self.join(stream, Vec::new())?;
+        let mut streams = self.streams.clone();
+        streams.retain(|id, _| !is_new || *id != stream.id);
+        self.undo = Some(BTreeMap::new());
+        Ok(Saved { nodes: self.recording.nodes.len(), places: self.places.len(), streams })
+    }
+
+    /// Goes back to `saved`, or with `None` forgets how to. Returns what it has removed.
+    pub(super) fn restore(&mut self, saved: Option<Saved>) -> Option<impl Sized + use<>> {
+        let (undo, Saved { nodes, places, streams }) = self.undo.take().zip(saved)?;
+        self.places.truncate(places);
+        self.streams = streams;
+        let recording = &mut self.recording;
+        recording.streams.truncate(nodes);
+        recording.temporaries.ended.retain(|temporary| temporary.life.end <= nodes);
+        let restore = |(key, before)| match before {
+            Some(before) => recording.memory.insert(key, before),
+            None => recording.memory.remove(&key),
+        };
+        let memory: Vec<_> = undo.into_iter().map(restore).collect();
+        Some((memory, recording.nodes.split_off(nodes)))
+    }
+}
+
+/// Adds `work` at the `end` of a stream.
+fn push(recording: &mut Recording, stream: u64, end: &mut Frontier, work: Work<'static>) {
+    let after = std::mem::replace(end, vec![recording.nodes.len()]);
+    recording.nodes.push(Node { work, after });
+    recording.streams.push(stream);
+}

@@ -1,0 +1,140 @@
+//! A graph, and launching it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::Replay;
+use crate::capture::{self, Held, ParameterUse, Recorded};
+use crate::completion::Completion;
+use crate::device::Device;
+use crate::error::Result;
+
+/// Recorded work that can be launched any number of times. See
+/// [`Stream::capture`](crate::Stream::capture).
+///
+/// This is a cheap handle, whose clones see each other's updates. It keeps its buffers and kernels
+/// alive, and may be dropped while launches of it are queued. `Display` prints it for Graphviz.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Device, Result, Stream};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let (mut from, mut to) = (Buffer::full(4, 1)?, Buffer::zeros(4)?);
+/// let graph = Stream::new(&Device::best()?)?.capture(|| {
+///     to.copy_from(&from)?;
+///     to.view_mut(..1)?.fill(9)?;
+///     Ok(())
+/// })?;
+/// from.fill(2)?;
+/// graph.launch()?.await?;
+/// assert_eq!(to.to_vec().await?, [9, 2, 2, 2]);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Graph(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    device: Device,
+    pub(super) parameters: Vec<ParameterUse>,
+    /// Locked for a whole update, but by a launch only to clone it.
+    version: Mutex<Arc<Version>>,
+}
+
+/// A graph between two updates.
+pub(super) struct Version {
+    pub(super) replay: Replay,
+    /// Covers all the memory of the work.
+    pub(super) memory: Arc<[Held]>,
+}
+
+/// The memory that a [`Graph`] keeps alive, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GraphMemory {
+    /// The device's buffers that it uses, whether or not others still own them.
+    pub buffers: usize,
+    /// The device's memory for its temporaries, which it shares with the rest of its
+    /// [`GraphPool`](crate::GraphPool).
+    pub temporaries: usize,
+    /// The pinned buffers that it uses.
+    pub pinned: usize,
+}
+
+impl Graph {
+    pub(super) fn new(device: &Device, recorded: Recorded) -> Result<Self> {
+        let Recorded { nodes, memory, parameters } = recorded;
+        let version =
+            Arc::new(Version { replay: Replay::new(device, nodes)?, memory: memory.into() });
+        Ok(Self(Arc::new(Shared { device: device.clone(), parameters, version: version.into() })))
+    }
+
+    pub(super) fn version(&self) -> Arc<Version> {
+        Arc::clone(&self.0.version.lock())
+    }
+
+    /// Replaces the version with the one that `next` makes of it.
+    pub(super) fn update(&self, next: impl FnOnce(&Version) -> Result<Version>) -> Result<()> {
+        let mut version = self.0.version.lock();
+        let next = Arc::new(next(&version)?);
+        // Dropped after the lock, since the last handle of a buffer may be in it.
+        let _earlier = std::mem::replace(&mut *version, next);
+        drop(version);
+        Ok(())
+    }
+
+    /// The device that the work was captured on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The number of recorded fills, copies, launches and foreign calls.
+    pub fn len(&self) -> usize {
+        self.version().replay.nodes.len()
+    }
+
+    /// Whether nothing was recorded.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The memory that it keeps alive. What the driver and other libraries keep for it is not counted.
+    pub fn memory(&self) -> GraphMemory {
+        let mut memory = GraphMemory::default();
+        for Held { allocation, has_temporaries, .. } in &*self.version().memory {
+            *match (allocation.is_pinned, has_temporaries) {
+                (true, _) => &mut memory.pinned,
+                (_, true) => &mut memory.temporaries,
+                (_, false) => &mut memory.buffers,
+            } += allocation.bytes;
+        }
+        memory
+    }
+
+    /// Queues all of the work on the current stream of the graph's device. It is ordered against
+    /// other uses of its buffers as one launch is. Inside a capture it is recorded, as it is now.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid), with nothing queued, if it would race with the
+    /// host's `read` or `write` of a [`PinnedBuffer`](crate::PinnedBuffer).
+    pub fn launch(&self) -> Result<Completion> {
+        let (version, stream) = (self.version(), self.device().current_stream());
+        let (Version { replay, memory }, state) = (&*version, stream.state());
+        let uses: SmallVec<[_; 16]> = memory.iter().map(Held::as_use).collect();
+        if capture::claims(Some(state), &uses) {
+            let place = capture::record_graph(state, replay.works(), memory, &self.0.parameters)?;
+            return Ok(state.completion(place));
+        }
+        // SAFETY: the work was sound when it was recorded, and `uses` cover all of its memory.
+        // Since then, every submission that uses that memory has locked it.
+        unsafe { replay.launch(&stream, &uses) }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({} nodes on {})", self.len(), self.device())
+    }
+}

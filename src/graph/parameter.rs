@@ -1,0 +1,79 @@
+//! Values that can be changed in a graph.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::completion::Completion;
+use crate::element::Element;
+use crate::error::Result;
+use crate::kernel::{Argument, List, Push};
+use crate::memory::{Readable, Writable};
+use crate::number::Number;
+use crate::{capture, ops};
+
+/// A value in captured work that [`Graph::set`](crate::Graph::set) can change.
+///
+/// Pass `&` of it to a launch in place of a `T`. The work gets the value that it was made with,
+/// outside a capture too. The launch must be sound for every value that it is set to later.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Device, Parameter, Result, Stream};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let (x, mut y) = (Buffer::full(2, 3.0f32)?, Buffer::zeros(2)?);
+/// let factor = Parameter::new(1.0);
+/// let graph = Stream::new(&Device::best()?)?.capture(|| factor.scale(&mut y, &x).map(drop))?;
+/// graph.set(&factor, 10.0)?;
+/// graph.launch()?;
+/// assert_eq!(y.to_vec().await?, [30.0; 2]);
+/// # Ok(()) }
+/// ```
+///
+/// It keeps its type:
+///
+/// ```compile_fail,E0308
+/// # fn f(graph: gpu_futures::Graph) {
+/// graph.set(&gpu_futures::Parameter::new(1u32), 2u64);
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Parameter<T> {
+    pub(super) id: u64,
+    value: T,
+}
+
+impl<T: Element> Parameter<T> {
+    /// A parameter that has `value` in each graph until it is set there. Its clones are the same one.
+    pub fn new(value: T) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        Self { id: IDS.fetch_add(1, Relaxed), value }
+    }
+}
+
+impl<T: Number> Parameter<T> {
+    /// Queues setting every element of `to` to the parameter.
+    ///
+    /// An update takes time for each node that has the parameter. Many kernels can instead read it
+    /// from a buffer that this fills.
+    pub fn fill(&self, to: &mut impl Writable<Element = T>) -> Result<Completion> {
+        capture::with_parameters(&[(self.id, 0)], || to.as_view_mut().fill(self.value))
+    }
+
+    /// Queues [`ops::scale`], with the parameter as the factor.
+    pub fn scale(
+        &self,
+        to: &mut impl Writable<Element = T>,
+        from: &impl Readable<Element = T>,
+    ) -> Result<Completion> {
+        capture::with_parameters(&[(self.id, 0)], || ops::scale(to, from, self.value))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<'a, T: Element> Argument<'a> for &Parameter<T> {}
+
+impl<'a, T: Element> Push<'a> for &Parameter<T> {
+    fn push(self, list: &mut List<'a>) {
+        list.parameters.push((self.id, list.args.len()));
+        self.value.push(list);
+    }
+}

@@ -1,0 +1,140 @@
+//! Capturing a graph, and the memory for its temporaries.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::Graph;
+use super::handle::Shared;
+use crate::capture;
+use crate::device::Device;
+use crate::device::allocation::Allocation;
+use crate::error::{Error, Result};
+use crate::stream::Stream;
+
+impl Stream {
+    /// Calls `f` with this stream current, and records the work that it queues instead of running
+    /// it. Nothing runs until [`Graph::launch`].
+    ///
+    /// Another stream of the device becomes a fork, and is recorded too, once it waits for captured
+    /// work or uses a buffer in a way that would race with it. All forks are joined at the end.
+    /// Other streams, and other threads' use of any stream through this crate, run as usual.
+    ///
+    /// Arguments are recorded by value, and buffers by address; see [`Graph::set`] and
+    /// [`Graph::rebind`]. A buffer that is made and dropped inside `f` is a temporary, whose memory
+    /// later ones reuse. One that outlives `f` has its own, and holds zeros until the first launch.
+    ///
+    /// What other libraries queue on a captured stream is recorded too, from any thread. The graph
+    /// cannot keep their memory alive, so it must outlive the graph's launches.
+    ///
+    /// # Errors
+    ///
+    /// That of `f`. An error or a panic ends the capture, and leaves all streams as they were.
+    ///
+    /// Inside `f`, [`Error::Capture`] is the answer to whatever cannot be recorded: a wait on the
+    /// host for captured work, a captured stream's wait for pending work outside, host functions,
+    /// gates, timed events, `keep_alive`, `clear_fault`, copies of ordinary memory or between
+    /// devices, and a second capture. Other libraries' work that CUDA cannot record fails the whole
+    /// capture with it.
+    pub fn capture(&self, f: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        GraphPool::new(self.device()).capture(self, f)
+    }
+}
+
+/// Memory that graphs share for their temporaries, such as one graph for each batch size. It is as
+/// large as the largest of them needs. Their launches run in turn, on any streams.
+///
+/// This is a cheap handle. The memory is freed with the last of the handles and the graphs.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Device, GraphPool, Result, Stream};
+/// # fn main() -> Result<()> {
+/// let device = Device::best()?;
+/// let (pool, stream) = (GraphPool::new(&device), Stream::new(&device)?);
+/// let step = |len| pool.capture(&stream, || Buffer::<u8>::zeros(len).map(drop));
+/// let (small, large) = (step(1000)?, step(8000)?);
+/// assert_eq!([small, large].map(|graph| graph.memory().temporaries), [8000; 2]);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct GraphPool {
+    device: Device,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// These stay where they are, since other libraries' nodes have their addresses.
+    blocks: Vec<Arc<Allocation>>,
+    /// For the temporaries that do not fit into those.
+    arena: Option<Arc<Allocation>>,
+    /// The graphs that use the arena, and move to a larger one.
+    graphs: Vec<Weak<Shared>>,
+}
+
+impl GraphPool {
+    /// A pool that has no memory yet.
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), state: Arc::default() }
+    }
+
+    /// Like [`Stream::capture`], with the graph's temporaries in this pool.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::capture`], [`Error::DeviceMismatch`], or [`Error::Capture`] if `f` launches a
+    /// graph that has temporaries in this pool.
+    pub fn capture(&self, stream: &Stream, f: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        self.device.check_same(stream.device(), "the stream of a pool's capture")?;
+        let blocks = self.state.lock().blocks.clone();
+        let known = blocks.len();
+        let recording = capture::run(&self.device, stream.state(), blocks, || stream.in_scope(f))?;
+        let added = recording.blocks()[known..].to_vec();
+        added.iter().for_each(dedicate);
+
+        let mut state = self.state.lock();
+        if state.blocks.iter().chain(&state.arena).any(|memory| recording.uses(memory)) {
+            return Err(Error::Capture {
+                what: "launch a graph inside a capture into the same pool",
+            });
+        }
+        let mut arena = None;
+        let recorded = recording.finish(|bytes| {
+            let large_enough = state.arena.clone().filter(|arena| arena.bytes >= bytes);
+            let make = || Allocation::on_device(stream, bytes).inspect(dedicate);
+            Ok(Arc::clone(arena.insert(large_enough.map_or_else(make, Ok)?)))
+        })?;
+        let graph = Graph::new(&self.device, recorded)?;
+        state.blocks.extend(added);
+        if let Some(arena) = arena {
+            state.move_to(arena);
+            state.graphs.push(Arc::downgrade(&graph.0));
+        }
+        Ok(graph)
+    }
+}
+
+/// Gives `allocation` over to temporaries, which carry nothing from one launch to the next.
+fn dedicate(allocation: &Arc<Allocation>) {
+    allocation.is_in_graph.store(true, Relaxed);
+    allocation.uses.lock().passes_faults = false;
+}
+
+impl State {
+    fn move_to(&mut self, arena: Arc<Allocation>) {
+        let old = self.arena.replace(Arc::clone(&arena)).filter(|old| !Arc::ptr_eq(old, &arena));
+        // A graph that cannot be moved keeps the old arena.
+        self.graphs.retain(|graph| {
+            let Some(graph) = graph.upgrade().map(Graph) else { return false };
+            old.iter().all(|old| graph.update(|version| graph.moved(version, old, &arena)).is_ok())
+        });
+    }
+}
+
+impl fmt::Debug for GraphPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GraphPool(on {})", self.device)
+    }
+}
