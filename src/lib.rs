@@ -58,6 +58,7 @@ mod ptx;
 mod random;
 #[cfg(feature = "remote")]
 pub mod remote;
+mod stats;
 mod stream;
 mod stream_pool;
 mod submit;
@@ -65,7 +66,7 @@ pub mod testing;
 pub mod trace;
 
 pub use backend::{Copy2d, KernelAttributes, LaunchConfig, Occupancy, Priority, Target};
-pub use completion::{Completion, WaitMode};
+pub use completion::{Completion, WaitMode, WorkStats};
 pub use context::{
     DeviceGuard, MultiStreamGuard, OptionalStreamGuard, Scoped, StreamGuard, current_device,
     current_stream, set_device, set_stream, spawn, spawn_blocking,

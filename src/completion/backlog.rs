@@ -13,6 +13,7 @@ use smol_str::SmolStr;
 
 use super::cost::{Costs, Estimate, Kind, Lengths, Micros};
 use super::policy::{BRIEF, Forecast, Window, longest_spin, micros};
+use super::stats::Submitted;
 
 /// More than a CUDA queue holds. Work beyond this has no name and no forecast.
 pub(crate) const ENTRIES: usize = 1024;
@@ -118,12 +119,14 @@ pub(crate) struct Backlog {
     /// Learned from later, so that the task does not wait for that.
     unlearned: Option<Ended>,
     forecast: Option<(u64, Forecast)>,
+    /// It is here so that a submission takes only one lock.
+    pub(crate) submitted: Submitted,
 }
 
 impl Backlog {
     pub(crate) fn new(costs: Arc<Mutex<Costs>>) -> Self {
-        let (entries, free_since, pending, unlearned, forecast) = Default::default();
-        Self { costs, entries, free_since, pending, unlearned, forecast }
+        let (entries, free_since, pending, unlearned, forecast, submitted) = Default::default();
+        Self { costs, entries, free_since, pending, unlearned, forecast, submitted }
     }
 
     /// Adds the latest submission. `passed` is the last place that has passed.
@@ -141,12 +144,6 @@ impl Backlog {
             self.entries.drain(..self.count_through(passed));
         }
         self.entries.push_back(Entry { place, label, ready, told: None, is_independent });
-    }
-
-    /// When the latest submission could have started.
-    #[inline]
-    pub(crate) fn last_ready(&self) -> Option<Instant> {
-        self.entries.back().map(|entry| entry.ready)
     }
 
     pub(crate) fn tell(&mut self, place: u64, told: Told) {

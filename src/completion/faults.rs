@@ -68,6 +68,8 @@ pub(super) struct Faults {
     clears: VecDeque<u64>,
     /// The first place of a fault that cannot be cleared, and that fault.
     lasting: Option<(u64, Fault)>,
+    /// How many there have been. One that only moves an earlier one does not count.
+    pub(super) count: u64,
 }
 
 impl Faults {
@@ -81,11 +83,15 @@ impl Faults {
         match self.spans.binary_search_by_key(&last, |span| span.last) {
             Ok(index) if first < self.spans[index].first => self.spans[index] = span,
             Ok(_) => {}
-            Err(index) => self.spans.insert(index, span),
+            Err(index) => {
+                self.spans.insert(index, span);
+                self.count += 1;
+            }
         }
     }
 
     pub(super) fn record_lasting(&mut self, first: u64, fault: Fault) {
+        self.count += u64::from(self.lasting.is_none());
         if self.lasting.as_ref().is_none_or(|(from, _)| first < *from) {
             self.lasting = Some((first, fault));
         }

@@ -13,6 +13,7 @@ mod policy_tests;
 mod reactor;
 mod source;
 mod spin;
+mod stats;
 mod sync;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,7 @@ pub use future::Completion;
 pub(crate) use place::Place;
 pub use policy::WaitMode;
 pub(crate) use source::{Reporting, Source, Subject};
+pub use stats::WorkStats;
 pub(crate) use timeline::Timeline;
 pub(crate) use watchdog::may_log;
 pub use watchdog::set_slow_wait_age;

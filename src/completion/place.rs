@@ -60,9 +60,15 @@ impl Place {
 
     /// Calls [`query`](Self::query) if that cannot block, and otherwise `outcome`.
     pub(crate) fn try_query(&self) -> Option<Result<()>> {
-        // An action must not block in the driver, since the next action may release a hold.
-        let may_block = offload::is_stalling() || actions::is_running();
-        if may_block && !fork::is_child() { self.outcome() } else { self.query() }
+        if query_may_block() && !fork::is_child() { self.outcome() } else { self.query() }
+    }
+
+    /// Finds how far the device has got towards this place, if that cannot block.
+    pub(crate) fn try_refresh(&self) {
+        if !query_may_block() {
+            // An error is the next waiter's to report.
+            let _ = self.timeline.refresh(0, self.number);
+        }
     }
 
     /// See [`Timeline::after`].
@@ -86,4 +92,9 @@ impl Place {
         let place = self.clone();
         self.after(move || action(place.outcome().unwrap_or(Ok(()))));
     }
+}
+
+/// An action must not block in the driver, since the next action may release a hold.
+fn query_may_block() -> bool {
+    offload::is_stalling() || actions::is_running()
 }

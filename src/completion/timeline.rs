@@ -4,7 +4,7 @@
 //! The cost of polling grows with the number of busy streams, not with the number of waiters.
 
 use std::any::Any;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -16,6 +16,7 @@ use super::faults::{Fault, Faults};
 use super::policy::{LONGEST_NAP, Step, WaitMode};
 use super::reactor::{Polled, Reactor, Watch};
 use super::source::{Reporting, Source, Subject};
+use super::stats::WorkStats;
 use super::sync::{AtomicU64, Mutex, MutexGuard, lazy_static, now, run, wake};
 use super::waiters::{Action, Key, State, Task};
 use crate::error::{Error, Result, catch_panic};
@@ -39,6 +40,9 @@ pub(crate) struct Timeline {
     last_failed: AtomicU64,
     /// The last place before the latest [`clear`](Self::clear).
     cleared: AtomicU64,
+    /// These two only count, so loom does not model them.
+    pub(super) waits: std::sync::atomic::AtomicU64,
+    pub(super) spun_nanos: std::sync::atomic::AtomicU64,
     reporting: Reporting,
     source: OnceLock<Box<dyn Source>>,
     /// Locked after `state`, never before it. It decides only timing, so loom does not model it.
@@ -53,6 +57,8 @@ impl Timeline {
             passed: AtomicU64::new(0),
             last_failed: AtomicU64::new(0),
             cleared: AtomicU64::new(0),
+            waits: 0.into(),
+            spun_nanos: 0.into(),
             reporting,
             source: OnceLock::new(),
             backlog: Backlog::new(costs).into(),
@@ -75,6 +81,18 @@ impl Timeline {
     pub(crate) fn subject(&self) -> Subject {
         let subject = self.source.get().and_then(|source| source.subject()).unwrap_or_default();
         Subject { work: self.backlog.lock().name_after(self.passed()).map(Into::into), ..subject }
+    }
+
+    /// As far as is known without a query.
+    pub(crate) fn stats(&self) -> WorkStats {
+        let (faults, waits) = (self.state.lock().faults.count, self.waits.load(Relaxed));
+        let spun = Duration::from_nanos(self.spun_nanos.load(Relaxed));
+        WorkStats {
+            waits,
+            spun,
+            faults,
+            ..self.backlog.lock().submitted.stats(self.passed(), now())
+        }
     }
 
     pub(crate) fn waited(&self, since: Instant) {

@@ -1,5 +1,6 @@
 //! One task's wait for one place.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -72,6 +73,7 @@ impl Wait {
     fn spin_or_sleep(&mut self, waker: &Waker) -> Status {
         let now = now();
         let since = *self.since.get_or_insert_with(|| {
+            self.place.timeline.waits.fetch_add(1, Relaxed);
             self.watchdog = Watchdog::start(&self.place, now);
             now
         });
@@ -129,6 +131,7 @@ impl Wait {
             let outcome = self.place.try_query();
             if outcome.is_some() || spun >= SLICE {
                 spin::charge(spun);
+                self.place.timeline.spun_nanos.fetch_add(spun.as_nanos() as u64, Relaxed);
                 return (outcome, spun);
             }
             spin_loop();

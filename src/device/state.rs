@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use crate::backend::Backend;
-use crate::completion::{Costs, Timeline};
+use crate::completion::{Costs, Timeline, WorkStats};
 use crate::error::{Error, Result, catch_panic};
 use crate::fork;
 
@@ -16,7 +16,9 @@ pub(crate) struct DeviceState {
     pub(crate) name: String,
     pub(crate) backend: Arc<dyn Backend>,
     /// The timelines of the device's live streams.
-    pub(super) timelines: Mutex<Slab<Arc<Timeline>>>,
+    pub(crate) timelines: Mutex<Slab<Arc<Timeline>>>,
+    /// The totals of its dropped streams. Locked after `timelines`.
+    pub(crate) retired: Mutex<WorkStats>,
     pub(super) costs: Arc<Mutex<Costs>>,
     lost: OnceLock<Error>,
     /// The back end has reported that no queue will access memory again.
@@ -26,8 +28,8 @@ pub(crate) struct DeviceState {
 impl DeviceState {
     pub(crate) fn new(name: String, backend: Arc<dyn Backend>) -> Arc<Self> {
         fork::watch();
-        let (timelines, costs, lost, has_stopped) = Default::default();
-        Arc::new(Self { name, backend, timelines, costs, lost, has_stopped })
+        let (timelines, retired, costs, lost, has_stopped) = Default::default();
+        Arc::new(Self { name, backend, timelines, retired, costs, lost, has_stopped })
     }
 
     pub(crate) fn timelines(&self) -> Vec<Arc<Timeline>> {

@@ -12,7 +12,9 @@ use smallvec::SmallVec;
 use super::state::DeviceState;
 use super::trace_log::{self, Entry, Track};
 use crate::backend::{Priority, Progress, Queue};
-use crate::completion::{self, Completion, Place, Reporting, Source, Subject, Timeline, WaitMode};
+use crate::completion::{
+    self, Completion, Place, Reporting, Source, Subject, Timeline, WaitMode, WorkStats,
+};
 use crate::error::{Error, Result};
 use crate::fork;
 
@@ -200,7 +202,11 @@ impl StreamState {
 impl Drop for StreamState {
     fn drop(&mut self) {
         if !fork::is_child() {
-            self.device.timelines.lock().remove(self.slot);
+            let stats = WorkStats { in_flight: 0, oldest: None, ..self.timeline.stats() };
+            let (mut timelines, mut retired) =
+                (self.device.timelines.lock(), self.device.retired.lock());
+            timelines.remove(self.slot);
+            *retired = retired.plus(stats);
         }
     }
 }

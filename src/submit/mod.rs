@@ -21,7 +21,7 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::backend::{Hold, Queue, Work};
-use crate::completion::{Kind, Label, Place, Reporting, WaitMode};
+use crate::completion::{Kind, Label, Place, WaitMode};
 use crate::device::allocation::Use;
 use crate::device::label::label;
 use crate::device::observe::{self, Observed};
@@ -187,10 +187,9 @@ impl<'a> Submission<'a> {
         let (mut label, (end, other)) = (take(&mut self.label), take(&mut self.behind));
         label.kind = other.map_or(label.kind, |other| label.kind.behind(other));
         let timeline = &self.stream.timeline;
-        let (mut backlog, passed) = (timeline.backlog.lock(), timeline.passed());
-        // Work starts when the work before it ends, so on a busy stream the clock need not be read.
-        let is_busy = timeline.reporting() == Reporting::Pushed && passed < self.number - 1;
-        let now = backlog.last_ready().filter(|_| is_busy).unwrap_or_else(Instant::now);
+        let (now, mut backlog, passed) =
+            (Instant::now(), timeline.backlog.lock(), timeline.passed());
+        backlog.submitted.push(self.number, now, passed);
         backlog.push(self.number, label, end.map_or(now, |end| end.max(now)), passed);
         drop(backlog);
         self.stream.submitted.store(self.number, Release);

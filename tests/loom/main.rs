@@ -25,6 +25,8 @@ mod reads;
 mod source;
 #[path = "../../src/completion/spin.rs"]
 mod spin;
+#[path = "../../src/completion/stats.rs"]
+mod stats;
 mod sync;
 #[path = "../../src/completion/timeline.rs"]
 mod timeline;

@@ -31,6 +31,7 @@ mod random;
 mod real;
 mod recovery;
 mod soak;
+mod stats;
 mod streams;
 mod support;
 mod survival;
