@@ -1,0 +1,136 @@
+//! Checking requests, and queueing them for the scheduler.
+
+use std::sync::Arc;
+
+use gpu_futures::{Device, Stream};
+use tokenizers::Tokenizer;
+use tokio::sync::mpsc::{self, error::TrySendError};
+use tokio::task::JoinHandle;
+
+use crate::checkpoint::{Checkpoint, Config};
+use crate::model::{Model, PAGE};
+use crate::pages::Pages;
+use crate::scheduler::Scheduler;
+use crate::sequence::Job;
+pub use crate::sequence::{Finish, Options, Piece};
+
+/// The most requests that wait for their turn. More are refused, so that clients back off.
+pub const QUEUE: usize = 64;
+
+#[derive(Debug)]
+pub enum Refusal {
+    Invalid(String),
+    Busy,
+    Stopped,
+}
+
+impl std::error::Error for Refusal {}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Invalid(cause) => f.write_str(cause),
+            Self::Busy => write!(f, "{QUEUE} requests are waiting already; try again later"),
+            Self::Stopped => f.write_str("the device has failed, and the server is stopping"),
+        }
+    }
+}
+
+/// A request that is under way. Dropping this cancels it, and frees its pages.
+pub struct Generation {
+    pub prompt_tokens: usize,
+    pieces: mpsc::Receiver<Piece>,
+    has_finished: bool,
+}
+
+impl Generation {
+    pub async fn next(&mut self) -> Result<Option<Piece>, Refusal> {
+        if self.has_finished {
+            return Ok(None);
+        }
+        let piece = self.pieces.recv().await;
+        self.has_finished = piece.as_ref().is_none_or(|piece| piece.finish.is_some());
+        piece.ok_or(Refusal::Stopped).map(Some)
+    }
+}
+
+pub struct Engine {
+    pub name: String,
+    pub stream: Stream,
+    pub total_pages: usize,
+    config: Config,
+    tokenizer: Arc<Tokenizer>,
+    pages: Pages,
+    queue: mpsc::Sender<Job>,
+}
+
+impl Engine {
+    /// Also returns the scheduler's task, which ends with the engine, or at a fault.
+    pub async fn start(
+        device: Device,
+        checkpoint: Checkpoint,
+        total_pages: usize,
+    ) -> anyhow::Result<(Self, JoinHandle<anyhow::Result<()>>)> {
+        let stream = Stream::builder(&device).name("decode").build()?;
+        let model = Model::load(stream.clone(), &checkpoint, total_pages).await?;
+        let Checkpoint { name, config, tokenizer, .. } = checkpoint;
+        let (tokenizer, pages) = (Arc::new(tokenizer), Pages::new(total_pages));
+        let (queue, receiver) = mpsc::channel(QUEUE);
+        let scheduler = Scheduler {
+            model,
+            tokenizer: Arc::clone(&tokenizer),
+            end_token: config.eos_token_id,
+            pages: pages.clone(),
+            queue: receiver,
+        };
+        let engine = Self { name, stream, total_pages, config, tokenizer, pages, queue };
+        Ok((engine, tokio::spawn(scheduler.run())))
+    }
+
+    pub fn free_pages(&self) -> usize {
+        self.pages.free()
+    }
+
+    pub fn waiting(&self) -> usize {
+        QUEUE - self.queue.capacity()
+    }
+
+    pub async fn tokenize(&self, text: String) -> Result<Vec<u32>, Refusal> {
+        // A long text takes milliseconds, which a worker must not spend.
+        let tokenizer = Arc::clone(&self.tokenizer);
+        let encoded = tokio::task::spawn_blocking(move || tokenizer.encode_fast(text, false)).await;
+        let encoded = encoded.map_err(Into::into).and_then(|encoded| encoded);
+        let invalid = |error| Refusal::Invalid(format!("cannot tokenize the prompt: {error}"));
+        Ok(encoded.map_err(invalid)?.get_ids().to_vec())
+    }
+
+    pub fn generate(&self, prompt: Vec<u32>, options: Options) -> Result<Generation, Refusal> {
+        self.check(&prompt, &options).map_err(Refusal::Invalid)?;
+        let (prompt_tokens, (reply, pieces)) = (prompt.len(), mpsc::channel(options.max_tokens));
+        match self.queue.try_send(Job { prompt, options, reply }) {
+            Ok(()) => Ok(Generation { prompt_tokens, pieces, has_finished: false }),
+            Err(TrySendError::Full(_)) => Err(Refusal::Busy),
+            Err(TrySendError::Closed(_)) => Err(Refusal::Stopped),
+        }
+    }
+
+    fn check(&self, prompt: &[u32], options: &Options) -> Result<(), String> {
+        let (len, Options { max_tokens, temperature, stop, .. }) = (prompt.len(), options);
+        let room = self.config.n_positions.min(self.total_pages * PAGE);
+        Err(if prompt.is_empty() {
+            "the prompt is empty".to_owned()
+        } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= self.config.vocab_size) {
+            format!("the prompt has the token {id}, which the model does not")
+        } else if *max_tokens == 0 {
+            "the number of new tokens must be at least 1".to_owned()
+        } else if len.saturating_add(*max_tokens) > room {
+            format!("{len} tokens of the prompt and {max_tokens} new ones are more than {room}")
+        } else if !(0.0..=2.0).contains(temperature) {
+            format!("the temperature is {temperature}, but must be from 0 to 2")
+        } else if stop.len() > 4 || stop.iter().any(String::is_empty) {
+            "`stop` takes up to 4 strings, none of them empty".to_owned()
+        } else {
+            return Ok(());
+        })
+    }
+}

@@ -1,0 +1,102 @@
+//! The command line.
+
+use std::io::{Write, stdout};
+use std::net::Ipv4Addr;
+use std::num::NonZero;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use generate::checkpoint::Checkpoint;
+use generate::engine::{Engine, Options};
+use gpu_futures::Device;
+use tokio::net::TcpListener;
+
+/// Continues a prompt with a GPT-2 model, or serves completions.
+///
+/// It runs on the first GPU, or else on the CPU. GPU_FUTURES_DEVICE names another device.
+#[derive(Parser)]
+struct Arguments {
+    /// The text to continue.
+    #[arg(required_unless_present = "serve")]
+    prompt: Option<String>,
+    /// A model on the Hugging Face hub, or a folder with config.json, tokenizer.json and
+    /// model.safetensors.
+    #[arg(long, default_value = "distilbert/distilgpt2")]
+    model: String,
+    /// The most new tokens.
+    #[arg(long, default_value_t = 64)]
+    tokens: usize,
+    /// Take the likeliest token each time, instead of sampling.
+    #[arg(long, conflicts_with = "temperature")]
+    greedy: bool,
+    /// From 0 to 2.
+    #[arg(long, default_value_t = 0.8)]
+    temperature: f32,
+    /// Repeats a sample. The default is random.
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Print the ids of the new tokens as the last line.
+    #[arg(long)]
+    ids: bool,
+    /// Serve POST /v1/completions and GET /metrics on loopback.
+    #[arg(long, conflicts_with_all = ["prompt", "tokens", "greedy", "temperature", "seed", "ids"])]
+    serve: bool,
+    /// 0 takes any free port.
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// The size of the KV cache, in pages of 16 tokens.
+    #[arg(long, default_value = "512")]
+    pages: NonZero<usize>,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let (device, checkpoint) = (Device::best()?, Checkpoint::open(&arguments.model).await?);
+    let (engine, scheduler) = Engine::start(device, checkpoint, arguments.pages.get()).await?;
+    let work = async {
+        match &arguments.prompt {
+            Some(prompt) => print(engine, prompt, &arguments).await,
+            None => serve(engine, arguments.port).await,
+        }
+    };
+    // If the device fails, the scheduler's error names the cause, and the other does not.
+    tokio::select! {
+        biased;
+        Ok(Err(error)) = scheduler => Err(error),
+        result = work => result,
+    }
+}
+
+async fn print(engine: Engine, prompt: &str, arguments: &Arguments) -> Result<()> {
+    let options = Options {
+        max_tokens: arguments.tokens,
+        temperature: if arguments.greedy { 0.0 } else { arguments.temperature },
+        seed: arguments.seed.unwrap_or_else(rand::random),
+        stop: Vec::new(),
+    };
+    let mut generation = engine.generate(engine.tokenize(prompt.to_owned()).await?, options)?;
+    let mut ids = Vec::new();
+    while let Some(piece) = generation.next().await? {
+        write!(stdout(), "{}", piece.text).and_then(|()| stdout().flush())?;
+        ids.push(piece.id.to_string());
+    }
+    writeln!(stdout())?;
+    if arguments.ids {
+        writeln!(stdout(), "{}", ids.join(" "))?;
+    }
+    Ok(())
+}
+
+async fn serve(engine: Engine, port: u16) -> Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
+    let listener = listener.with_context(|| format!("cannot listen on port {port}; try --port"))?;
+    println!(
+        "serving {} on {} at http://{}/v1",
+        engine.name,
+        engine.stream.device(),
+        listener.local_addr()?
+    );
+    Ok(generate::api::serve(listener, Arc::new(engine)).await?)
+}

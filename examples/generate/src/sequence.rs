@@ -1,0 +1,107 @@
+//! One request while it runs: its tokens, and the text that they make.
+
+use gpu_futures::Generator;
+use rand::Rng;
+use tokenizers::{DecodeStream, DecoderWrapper, ModelWrapper, NormalizerWrapper};
+use tokenizers::{PostProcessorWrapper, PreTokenizerWrapper, Tokenizer};
+use tokio::sync::mpsc;
+
+use crate::model::{PAGE, Row, Sample, Step};
+use crate::pages::Lease;
+
+pub struct Options {
+    pub max_tokens: usize,
+    /// 0 is greedy.
+    pub temperature: f32,
+    pub seed: u64,
+    /// The text ends before the first of these.
+    pub stop: Vec<String>,
+}
+
+/// A new token. Text that may be part of a character, or of a stop, comes with a later one.
+#[derive(Debug)]
+pub struct Piece {
+    pub id: u32,
+    pub text: String,
+    pub finish: Option<Finish>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Finish {
+    Stop,
+    Length,
+}
+
+pub struct Job {
+    pub prompt: Vec<u32>,
+    pub options: Options,
+    /// It has room for every piece, so a slow client holds up nobody.
+    pub reply: mpsc::Sender<Piece>,
+}
+
+impl Job {
+    pub fn pages(&self) -> usize {
+        (self.prompt.len() + self.options.max_tokens).div_ceil(PAGE)
+    }
+}
+
+type Decoder<'a> = DecodeStream<
+    'a,
+    ModelWrapper,
+    NormalizerWrapper,
+    PreTokenizerWrapper,
+    PostProcessorWrapper,
+    DecoderWrapper,
+>;
+
+pub struct Sequence<'a> {
+    pub job: Job,
+    lease: Lease,
+    new: Vec<u32>,
+    /// How many tokens are in the cache.
+    cached: usize,
+    /// Its own, so that its samples do not depend on the rest of the batch.
+    noise: Generator,
+    decoder: Decoder<'a>,
+    unsent: String,
+}
+
+impl<'a> Sequence<'a> {
+    pub fn new(job: Job, lease: Lease, tokenizer: &'a Tokenizer) -> Self {
+        let (noise, decoder) = (Generator::new(job.options.seed), tokenizer.decode_stream(true));
+        Self { job, lease, new: Vec::new(), cached: 0, noise, decoder, unsent: String::new() }
+    }
+
+    /// Adds from 1 to `most` rows. Returns whether it has also asked for a sample.
+    pub fn add_to(&mut self, step: &mut Step, most: usize) -> bool {
+        let (table, tokens) = (step.tables.len() as u32, self.job.prompt.iter().chain(&self.new));
+        step.tables.extend(&self.lease.table);
+        for &token in tokens.skip(self.cached).take(most) {
+            step.rows.push(Row { token, position: self.cached as u32, table });
+            self.cached += 1;
+        }
+        let is_caught_up = self.cached == self.job.prompt.len() + self.new.len();
+        if is_caught_up {
+            let (row, temperature) = (step.rows.len() as u32 - 1, self.job.options.temperature);
+            step.samples.push(Sample { row, temperature, noise: self.noise.next_u64() });
+        }
+        is_caught_up
+    }
+
+    /// Sends the next token. Returns whether the sequence goes on.
+    pub fn advance(&mut self, id: u32, is_end: bool) -> bool {
+        self.new.push(id);
+        self.unsent.extend(self.decoder.step(id).ok().flatten());
+        let (Options { stop, max_tokens, .. }, unsent) = (&self.job.options, &mut self.unsent);
+        let may_stop = |&at: &usize| stop.iter().any(|stop| stop.starts_with(&unsent[at..]));
+        let (end, finish) = match stop.iter().filter_map(|stop| unsent.find(stop)).min() {
+            Some(at) => (Some(at), Some(Finish::Stop)),
+            None if is_end => (None, Some(Finish::Stop)),
+            None if self.new.len() == *max_tokens => (None, Some(Finish::Length)),
+            None => (unsent.char_indices().map(|(at, _)| at).find(may_stop), None),
+        };
+        let text = unsent.drain(..end.unwrap_or(unsent.len())).collect();
+        self.job.reply.try_send(Piece { id, text, finish }).is_ok() && finish.is_none()
+    }
+}
