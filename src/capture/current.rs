@@ -4,6 +4,9 @@ use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use parking_lot::RwLockReadGuard;
+
+use super::foreign::wait_for_captures;
 use super::memory::Held;
 use super::recording::{ParameterUse, Recording};
 use super::state::{Capture, Exposed, is_captured};
@@ -130,9 +133,16 @@ pub(crate) fn end(stream: &StreamState) -> Option<Result<Place>> {
 
 /// Says that other code has been given `stream`, so that a capture of it gets that code's work.
 pub(crate) fn lend(stream: &StreamState) -> Result<()> {
-    let join =
-        |capture: &mut Capture| capture.has(stream).then(|| capture.join(stream, Vec::new()));
-    with(join).flatten().unwrap_or(Ok(()))
+    with(|it| it.has(stream).then(|| it.foreign.begin(stream))).flatten().unwrap_or(Ok(()))
+}
+
+/// Keeps captures off `stream`, so that another library's work on it runs. May block.
+pub(crate) fn lock_foreign(stream: &StreamState) -> Result<RwLockReadGuard<'_, ()>> {
+    let what = "use another library on the default stream while a blocking stream is captured";
+    match with(|capture| capture.foreign.has(stream)) {
+        Some(true) => Err(Error::Capture { what }),
+        _ => wait_for_captures(stream),
+    }
 }
 
 /// Orders `stream` behind `place` if either is captured, which makes `stream` a fork.

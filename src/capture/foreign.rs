@@ -17,8 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const BUSY: Error =
     Error::Capture { what: "use another library on a stream that another thread is capturing" };
 
-/// Keeps captures off `stream`, so that another library's work on it runs.
-pub(crate) fn lock_foreign(stream: &StreamState) -> Result<RwLockReadGuard<'_, ()>> {
+pub(super) fn wait_for_captures(stream: &StreamState) -> Result<RwLockReadGuard<'_, ()>> {
     stream.foreign_lock.try_read_recursive_for(PATIENCE).ok_or(BUSY)
 }
 
@@ -86,6 +85,10 @@ impl ForeignCaptures {
         };
         let begun = begin();
         self.note(begun)
+    }
+
+    pub(super) fn has(&self, stream: &StreamState) -> bool {
+        self.streams.iter().any(|diverted| diverted.stream.id == stream.id)
     }
 
     fn find(&mut self, id: u64) -> Option<&mut Diverted> {

@@ -13,10 +13,9 @@ mod state;
 mod temporaries;
 
 pub(crate) use current::{
-    all_or_nothing, allocate, claims, end, expose, is_active, lend, record, record_foreign,
-    record_graph, refuse, run, suspended, wait, with_parameters,
+    all_or_nothing, allocate, claims, end, expose, is_active, lend, lock_foreign, record,
+    record_foreign, record_graph, refuse, run, suspended, wait, with_parameters,
 };
-pub(crate) use foreign::lock_foreign;
 pub(crate) use memory::Held;
 pub(crate) use recording::{ParameterUse, Recorded};
 pub(crate) use state::Exposed;

@@ -27,7 +27,7 @@ pub(super) struct Capture {
     /// The root stream and its forks, by id.
     streams: FxHashMap<u64, Frontier>,
     pub(super) recording: Recording,
-    foreign: ForeignCaptures,
+    pub(super) foreign: ForeignCaptures,
     /// Between `save` and `restore`, the entries of `memory` as they were before their first change.
     undo: Option<BTreeMap<*const Allocation, Option<MemoryUse>>>,
 }

@@ -23,11 +23,27 @@ const LEGACY: usize = 1;
 
 /// The streams that other code knows, by their context, their handle, and the wrapper that an
 /// adoption keeps alive.
-static ADOPTED: Mutex<BTreeMap<[usize; 3], Weak<StreamState>>> = Mutex::new(BTreeMap::new());
+type Adopted = BTreeMap<[usize; 3], Weak<StreamState>>;
+static ADOPTED: Mutex<Adopted> = Mutex::new(BTreeMap::new());
 
 fn key(gpu: &Gpu, raw: CUstream, wrapper: Option<&Arc<CudaStream>>) -> [usize; 3] {
     let wrapper = wrapper.map_or(0, |wrapper| Arc::as_ptr(wrapper).addr());
     [std::ptr::from_ref(gpu).addr(), raw.addr(), wrapper]
+}
+
+/// Has adoptions of the wrapper and of the bare handle give `state`, so that a capture of any of them
+/// knows of the others' work.
+fn register(
+    adopted: &mut Adopted,
+    gpu: &Gpu,
+    raw: CUstream,
+    wrapper: Option<&Arc<CudaStream>>,
+    state: &Arc<StreamState>,
+) {
+    adopted.retain(|_, state| state.strong_count() > 0);
+    for key in [key(gpu, raw, wrapper), key(gpu, raw, None)] {
+        adopted.entry(key).or_insert_with(|| Arc::downgrade(state));
+    }
 }
 
 fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
@@ -82,18 +98,17 @@ unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<Arc<CudaStream>>) 
         return capture::lend(stream.state()).map(|()| stream);
     }
     let is_special = raw == crate::backend::cuda::route::PER_THREAD;
-    let key = key(gpu, raw, owner.as_ref().filter(|_| !is_special));
+    let wrapper = owner.clone().filter(|_| !is_special);
 
     let mut adopted = ADOPTED.lock();
-    if let Some(state) = adopted.get(&key).and_then(Weak::upgrade) {
+    if let Some(state) = adopted.get(&key(gpu, raw, wrapper.as_ref())).and_then(Weak::upgrade) {
         return Ok(Stream::from_state(device, state));
     }
     let state = StreamState::new(&device.inner().state, Settings::default(), |progress| {
         // SAFETY: the caller's promise.
         Ok(Box::new(unsafe { CudaQueue::adopt(gpu, raw, owner, &progress) }?) as Box<dyn Queue>)
     })?;
-    adopted.retain(|_, state| state.strong_count() > 0);
-    adopted.insert(key, Arc::downgrade(&state));
+    register(&mut adopted, gpu, raw, wrapper.as_ref(), &state);
     Ok(Stream::from_state(device, state))
 }
 
@@ -107,11 +122,13 @@ pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
     let is_new = !queue.has_wrapper();
     let wrapper = queue.share()?;
     if is_new {
-        // Adopting the wrapper gives this stream, so that a capture of either handle is one of both.
-        let key = key(gpu(stream.device())?, wrapper.cu_stream(), Some(wrapper));
-        let mut adopted = ADOPTED.lock();
-        adopted.retain(|_, state| state.strong_count() > 0);
-        adopted.insert(key, Arc::downgrade(state));
+        register(
+            &mut ADOPTED.lock(),
+            gpu(stream.device())?,
+            wrapper.cu_stream(),
+            Some(wrapper),
+            state,
+        );
     }
     capture::lend(state).map(|()| wrapper)
 }

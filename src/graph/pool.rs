@@ -26,8 +26,9 @@ impl Stream {
     /// [`Graph::rebind`]. A buffer that is made and dropped inside `f` is a temporary, whose memory
     /// later ones reuse. One that outlives `f` has its own, and holds zeros until the first launch.
     ///
-    /// What other libraries queue on a captured stream is recorded too, from any thread. The graph
-    /// cannot keep their memory alive, so it must outlive the graph's launches.
+    /// What other libraries queue on a captured stream is recorded too, from any thread, and on the
+    /// default stream it is refused. As with cudarc's own graphs, nothing keeps their memory alive:
+    /// it must outlive the graph's launches.
     ///
     /// # Errors
     ///
@@ -44,7 +45,8 @@ impl Stream {
 }
 
 /// Memory that graphs share for their temporaries, such as one graph for each batch size. It is as
-/// large as the largest of them needs. Their launches run in turn, on any streams.
+/// large as the largest of them needs. Their launches run in turn, on any streams. Temporaries that
+/// foreign calls use cannot be moved, so capture the largest of such graphs first.
 ///
 /// This is a cheap handle. The memory is freed with the last of the handles and the graphs.
 ///

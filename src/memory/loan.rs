@@ -57,6 +57,8 @@ impl Loan {
     fn give_back(&self) {
         let pending = self.allocation.uses.lock().pending();
         let join = || {
+            // During a capture, the owner's own stream would not get these waits until its end.
+            let _lock = capture::lock_foreign(self.owner.state())?;
             let mut submission = Submission::begin(self.owner.state())?;
             pending.iter().try_for_each(|place| submission.wait(place, Reason::Order))?;
             self.notify.iter().try_for_each(|notify| submission.queue(notify))

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::driver::{CudaContext, result};
 use gpu_futures::ops::{self, MatMulShape};
+use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, LaunchConfig, Parameter, cuda};
 
 use crate::stand_in::{self, Libraries};
@@ -134,5 +135,27 @@ fn a_refused_call_fails_a_capture_of_foreign_work_or_leaves_it_whole() {
             }
         }
         panic!("the capture made more calls than were refused");
+    });
+}
+
+#[test]
+fn a_stream_that_could_not_be_restored_is_restored_before_its_next_work() {
+    stand_in::run(async {
+        let [stream] = streams();
+        let (_guard, raw) = (stream.enter(), cuda::raw_stream(&stream).unwrap());
+        let [mut a, b] = [0u8; 2].map(|n| Buffer::full(1, n).unwrap());
+        let refuse = || {
+            stand_in::fail("cuStreamIsCapturing", 1, 999);
+            Ok(())
+        };
+        stream.capture(refuse).unwrap();
+        assert!(stand_in::failed().is_some());
+        let gate = Gate::hold(&stream).unwrap();
+        a.fill(5).unwrap();
+        // SAFETY: both buffers outlive the copy, and are used on this stream only.
+        unsafe { result::memcpy_dtod_async(b.address(), a.address(), 1, raw) }.unwrap();
+        tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        gate.open();
+        assert_eq!(b.to_vec().await, Ok(vec![5]));
     });
 }

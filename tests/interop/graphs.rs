@@ -268,3 +268,24 @@ fn what_cuda_cannot_record_fails_the_capture_with_its_cause() {
         Ok(())
     });
 }
+
+#[test]
+fn a_call_that_asks_for_its_stream_again_is_one_node() {
+    on_cuda(async |device, context| {
+        let (stream, [a, b, c]) = (Stream::new(&device)?, [mean()?, mean()?, mean()?]);
+        let raw = || cuda::raw_stream(&stream).unwrap();
+        let twice = |_: &_| copy(raw(), &b, &a).and_then(|()| copy(raw(), &c, &b));
+        // SAFETY: the graph is never launched.
+        let call = || unsafe { ForeignCall::new(&stream)?.queue(twice) }.map(drop);
+        assert_eq!(stream.capture(call)?.len(), 1);
+        // SAFETY: the stream outlives the result.
+        assert_eq!(unsafe { cuda::adopt_raw_stream(&device, raw()) }?, stream);
+
+        let null = device.default_stream();
+        // SAFETY: the call queues nothing.
+        let on_null = || unsafe { ForeignCall::new(&null)?.queue(|_| Ok::<_, ()>(())) }.map(drop);
+        let blocking = cuda::adopt_stream(&context.per_thread_stream())?;
+        assert_refused(blocking.capture(on_null), "while a blocking stream is captured");
+        Ok(())
+    });
+}

@@ -163,6 +163,7 @@ unsafe impl Queue for CudaQueue {
             return self.record_missing_markers();
         }
         let _entered = self.gpu.context.enter()?;
+        self.route.check_restored()?;
         let (Origin::PerThread(fork), true) = (&self.origin, self.route.follows_per_thread())
         else {
             // SAFETY: the stream is live.

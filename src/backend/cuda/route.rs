@@ -72,6 +72,23 @@ impl Route {
         self.is_per_thread && *self.capturer.lock() != Some(thread::current().id())
     }
 
+    /// Goes back to `raw` if a capture has ended. No submission may begin until that has worked,
+    /// since other code's work would not be in order with it. Needs the context entered.
+    #[inline]
+    pub(super) fn check_restored(&self) -> Result<()> {
+        let substitute = self.target();
+        if substitute == self.raw.0 || self.capturer.lock().is_some() {
+            return Ok(());
+        }
+        // SAFETY: the stream is live.
+        unsafe { refuse_capturing(self.raw.0) }?;
+        // SAFETY: as above.
+        let wait = |_| unsafe { cu!(cuStreamSynchronize(substitute)) };
+        self.order(substitute, self.raw.0).or_else(wait)?;
+        self.target.store(self.raw.0, Relaxed);
+        Ok(())
+    }
+
     /// Makes `later` wait for `earlier`. Both are live, and the context is entered.
     fn order(&self, earlier: CUstream, later: CUstream) -> Result<()> {
         let event = OwnedEvent::new(self.gpu.context, OwnedEvent::UNTIMED)?;
@@ -145,17 +162,7 @@ impl SharedQueue for Route {
 
     fn restore(&self) {
         *self.capturer.lock() = None;
-        self.gpu.context.clean_up(|| {
-            // If the stream is still capturing, the work stays on the substitute, which is in order.
-            // SAFETY: the stream is live.
-            unsafe { refuse_capturing(self.raw.0) }?;
-            let substitute = self.target();
-            // SAFETY: as above.
-            let wait = |_| unsafe { cu!(cuStreamSynchronize(substitute)) };
-            self.order(substitute, self.raw.0).or_else(wait)?;
-            self.target.store(self.raw.0, Relaxed);
-            Ok(())
-        });
+        self.gpu.context.clean_up(|| self.check_restored());
     }
 
     fn begin_capture(&self) -> Result<()> {
