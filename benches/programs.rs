@@ -169,11 +169,10 @@ async fn update(device: &Device) -> Result<()> {
         in_two * 1e6,
         in_all * 1e6
     );
-    report(
-        "updated and replayed, times faster than launched",
-        launched / in_two,
-        Goal::AtLeast(5.0),
-    );
+    for (users, replayed) in [("2", in_two), ("all", in_all)] {
+        let name = format!("updated in {users} and replayed, times faster than launched");
+        report(&name, launched / replayed, Goal::AtLeast(5.0));
+    }
     Ok(())
 }
 

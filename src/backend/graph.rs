@@ -1,7 +1,5 @@
 //! Recorded work as back ends see it.
 
-use std::sync::Arc;
-
 use super::Work;
 
 /// One piece of a graph's work. Nodes come in an order in which they could run one by one.
@@ -12,20 +10,6 @@ pub struct Node {
     pub work: Work<'static>,
     /// The indices of the earlier nodes that must end first, in rising order.
     pub after: Vec<usize>,
-}
-
-/// The index of a node, and the work that it has been updated to.
-pub(crate) type Change = (usize, Arc<Work<'static>>);
-
-/// The work of each node, after `changes`, whose indices rise.
-pub(crate) fn changed_works<'a>(
-    nodes: &'a [Node],
-    changes: &'a [Change],
-) -> impl ExactSizeIterator<Item = &'a Work<'static>> {
-    let mut changes = changes.iter().peekable();
-    nodes.iter().enumerate().map(move |(index, node)| {
-        changes.next_if(|(changed, _)| *changed == index).map_or(&node.work, |(_, work)| work)
-    })
 }
 
 /// Spreads a graph over at most `width` in-order branches, and returns the branch of each node.

@@ -4,6 +4,7 @@
 //! this module. A [`Backend`] only makes in-order [`Queue`]s and says how far they have got.
 
 pub(crate) mod builtin;
+mod changes;
 mod check;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
@@ -29,9 +30,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use builtin::{BinaryOp, Copy2d, CopyRange, Distribution, Gemm, MatMulShape, MatrixLayout};
+pub(crate) use changes::{Changes, ParameterUse};
 pub use function::{Arg, Code, Function, HostBody, LaunchConfig, LaunchLimits, Target};
 pub use graph::Node;
-pub(crate) use graph::{Change, assign_branches, changed_works};
+pub(crate) use graph::assign_branches;
 pub use memory::{Memory, Region};
 pub use occupancy::{KernelAttributes, Occupancy};
 pub use opaque::Opaque;
@@ -170,15 +172,11 @@ pub unsafe trait Backend: Any + Send + Sync {
     }
 
     /// A result of [`graph`](Self::graph), with other scalars or addresses in some of its nodes.
-    /// `changes` has the rising index and the new work of each node that differs from `graph`.
     ///
     /// `graph` and earlier results must go on replaying as they were. With `None`, the crate makes
     /// a whole graph again.
-    fn update_graph(
-        &self,
-        _graph: &Opaque,
-        _changes: &Arc<[(usize, Arc<Work<'static>>)]>,
-    ) -> Result<Option<Opaque>> {
+    #[doc(hidden)]
+    fn update_graph(&self, _graph: &Opaque, _changes: &Arc<Changes>) -> Result<Option<Opaque>> {
         Ok(None)
     }
 

@@ -2,15 +2,16 @@
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use parking_lot::RwLockReadGuard;
 
 use super::foreign::wait_for_captures;
 use super::memory::Held;
-use super::recording::{ParameterUse, Recording};
+use super::recording::Recording;
 use super::state::{Capture, Exposed, is_captured};
-use crate::backend::{Region, Work};
+use crate::backend::{ParameterUse, Region, Work};
 use crate::completion::Place;
 use crate::device::Device;
 use crate::device::allocation::{Allocation, Use};
@@ -159,22 +160,22 @@ pub(crate) fn wait(stream: &StreamState, place: &Place) -> Option<Result<()>> {
 
 /// Records `works`, which the capture [`claims`], to run one after another.
 #[cold]
-pub(crate) fn record<'a, 'w: 'a>(
+pub(crate) fn record<'w>(
     stream: &StreamState,
-    works: impl Iterator<Item = &'a Work<'w>>,
+    works: impl Iterator<Item: Deref<Target = Work<'w>>>,
     uses: &[Use<'_>],
 ) -> Result<Place> {
     let record = |capture: &mut Capture| {
         capture.join(stream, capture.hazards(uses))?;
-        Ok(capture.record(stream, works.map(Work::to_static), uses))
+        Ok(capture.record(stream, works.map(|work| work.to_static()), uses))
     };
     with(record).expect(CLAIMED)
 }
 
 /// Like [`record`], for another graph, whose parameters become this one's too.
-pub(crate) fn record_graph<'a>(
+pub(crate) fn record_graph<'w>(
     stream: &StreamState,
-    works: impl ExactSizeIterator<Item = &'a Work<'static>>,
+    works: impl ExactSizeIterator<Item: Deref<Target = Work<'w>>>,
     memory: &[Held],
     parameters: &[ParameterUse],
 ) -> Result<Place> {

@@ -17,5 +17,5 @@ pub(crate) use current::{
     record_foreign, record_graph, refuse, run, suspended, wait, with_parameters,
 };
 pub(crate) use memory::Held;
-pub(crate) use recording::{ParameterUse, Recorded};
+pub(crate) use recording::Recorded;
 pub(crate) use state::Exposed;

@@ -7,18 +7,9 @@ use super::layout::{self, Request, Slot};
 use super::memory::{Held, MemoryUse, MemoryUses};
 use super::order;
 use super::temporaries::{Temporaries, Temporary, region_of};
-use crate::backend::{Node, Region, Work};
+use crate::backend::{Node, ParameterUse, Region, Work};
 use crate::device::allocation::Allocation;
 use crate::error::Result;
-
-/// Where a [`Parameter`](crate::Parameter)'s value is.
-#[derive(Clone, Copy)]
-pub(crate) struct ParameterUse {
-    pub(crate) id: u64,
-    pub(crate) node: usize,
-    /// For a launch.
-    pub(crate) argument: usize,
-}
 
 /// The work of a capture. Its temporaries are still at addresses that they no longer own.
 pub(crate) struct Recording {

@@ -16,7 +16,7 @@ impl fmt::Display for Graph {
         writeln!(f, "digraph {{\n  label={};\n  node [shape=box];", quoted(&title))?;
         let replay = &self.version().replay;
         for (index, (node, work)) in replay.nodes.iter().zip(replay.works()).enumerate() {
-            writeln!(f, "  {index} [label={}];", quoted(&describe(work)))?;
+            writeln!(f, "  {index} [label={}];", quoted(&describe(&work)))?;
             node.after.iter().try_for_each(|earlier| writeln!(f, "  {earlier} -> {index};"))?;
         }
         f.write_str("}")

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Replay;
-use crate::capture::{self, Held, ParameterUse, Recorded};
+use crate::capture::{self, Held, Recorded};
 use crate::completion::Completion;
 use crate::device::Device;
 use crate::error::Result;
@@ -37,7 +37,6 @@ pub struct Graph(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     device: Device,
-    pub(super) parameters: Vec<ParameterUse>,
     /// Locked for a whole update, but by a launch only to clone it.
     version: Mutex<Arc<Version>>,
 }
@@ -65,9 +64,9 @@ pub struct GraphMemory {
 impl Graph {
     pub(super) fn new(device: &Device, recorded: Recorded) -> Result<Self> {
         let Recorded { nodes, memory, parameters } = recorded;
-        let version =
-            Arc::new(Version { replay: Replay::new(device, nodes)?, memory: memory.into() });
-        Ok(Self(Arc::new(Shared { device: device.clone(), parameters, version: version.into() })))
+        let replay = Replay::new(device, nodes, parameters)?;
+        let version = Arc::new(Version { replay, memory: memory.into() });
+        Ok(Self(Arc::new(Shared { device: device.clone(), version: version.into() })))
     }
 
     pub(super) fn version(&self) -> Arc<Version> {
@@ -124,7 +123,8 @@ impl Graph {
         let (Version { replay, memory }, state) = (&*version, stream.state());
         let uses: SmallVec<[_; 16]> = memory.iter().map(Held::as_use).collect();
         if capture::claims(Some(state), &uses) {
-            let place = capture::record_graph(state, replay.works(), memory, &self.0.parameters)?;
+            let parameters = replay.changes.parameters();
+            let place = capture::record_graph(state, replay.works(), memory, parameters)?;
             return Ok(state.completion(place));
         }
         // SAFETY: the work was sound when it was recorded, and `uses` cover all of its memory.

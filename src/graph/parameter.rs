@@ -52,8 +52,8 @@ impl<T: Element> Parameter<T> {
 impl<T: Number> Parameter<T> {
     /// Queues setting every element of `to` to the parameter.
     ///
-    /// An update takes time for each node that has the parameter. Many kernels can instead read it
-    /// from a buffer that this fills.
+    /// On CUDA an update takes time for each node that has the parameter. Many kernels can instead
+    /// read it from a buffer that this fills.
     pub fn fill(&self, to: &mut impl Writable<Element = T>) -> Result<Completion> {
         capture::with_parameters(&[(self.id, 0)], || to.as_view_mut().fill(self.value))
     }

@@ -1,9 +1,9 @@
 //! Work in the form that its device launches fastest.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use crate::backend::{Change, Node, Opaque, Work, changed_works};
+use crate::backend::{Changes, Node, Opaque, ParameterUse, Work};
 use crate::capture;
 use crate::completion::{Completion, Kind, Label};
 use crate::device::Device;
@@ -15,7 +15,7 @@ use crate::submit::{Submission, submit_all};
 /// It owns no buffers, and never changes: an update makes another.
 pub(crate) struct Replay {
     pub(super) nodes: Arc<[Node]>,
-    changes: Arc<[Change]>,
+    pub(super) changes: Arc<Changes>,
     native: Option<Native>,
 }
 
@@ -27,45 +27,37 @@ struct Native {
 }
 
 impl Replay {
-    pub(crate) fn new(device: &Device, nodes: Vec<Node>) -> Result<Self> {
+    pub(crate) fn new(
+        device: &Device,
+        nodes: Vec<Node>,
+        parameters: Vec<ParameterUse>,
+    ) -> Result<Self> {
         let nodes = Arc::<[_]>::from(nodes);
         let made = match nodes.is_empty() {
             true => None,
             false => device.call(|backend| backend.graph(&nodes))?,
         };
         let native = made.map(|current| Native { original: Arc::clone(&current), current });
-        Ok(Self { nodes, changes: Arc::default(), native })
+        Ok(Self { nodes, changes: Arc::new(Changes::new(parameters)), native })
     }
 
-    pub(super) fn works(&self) -> impl ExactSizeIterator<Item = &Work<'static>> {
-        changed_works(&self.nodes, &self.changes)
+    pub(super) fn works(&self) -> impl ExactSizeIterator<Item = Cow<'_, Work<'static>>> {
+        self.changes.works(&self.nodes)
     }
 
-    pub(super) fn work(&self, node: usize) -> &Work<'static> {
-        let changed = self.changes.binary_search_by_key(&node, |(index, _)| *index);
-        changed.map_or(&self.nodes[node].work, |at| &self.changes[at].1)
-    }
-
-    /// The same with other work in some nodes.
-    pub(super) fn with(
-        &self,
-        device: &Device,
-        works: BTreeMap<usize, Work<'static>>,
-    ) -> Result<Self> {
-        let is_kept = |(index, _): &&Change| !works.contains_key(index);
-        let mut changes: Vec<_> = self.changes.iter().filter(is_kept).cloned().collect();
-        changes.extend(works.into_iter().map(|(index, work)| (index, Arc::new(work))));
-        changes.sort_by_key(|(index, _)| *index);
+    /// The same with `changes`, which were made from its own.
+    pub(super) fn with(&self, device: &Device, changes: Changes) -> Result<Self> {
         let mut this =
-            Self { nodes: Arc::clone(&self.nodes), changes: changes.into(), native: None };
+            Self { nodes: Arc::clone(&self.nodes), changes: Arc::new(changes), native: None };
         let Some(Native { original, .. }) = &self.native else { return Ok(this) };
         let Some(current) = device.call(|backend| backend.update_graph(original, &this.changes))?
         else {
-            let node = |(node, work): (&Node, &Work<'_>)| Node {
-                work: work.to_static(),
+            let node = |(node, work): (&Node, Cow<'_, Work<'static>>)| Node {
+                work: work.into_owned(),
                 after: node.after.clone(),
             };
-            return Self::new(device, this.nodes.iter().zip(this.works()).map(node).collect());
+            let nodes = this.nodes.iter().zip(this.works()).map(node).collect();
+            return Self::new(device, nodes, this.changes.parameters().to_vec());
         };
         this.native = Some(Native { original: Arc::clone(original), current });
         Ok(this)

@@ -1,6 +1,6 @@
 //! Changing a graph's scalars and buffers.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -28,25 +28,14 @@ impl Graph {
         let bytes = || Arg::Bytes(bytemuck::bytes_of(&value).into());
         let value = Scalar::of(value).map_or_else(bytes, Arg::Scalar);
         self.update(|Version { replay, memory }| {
-            let mut works = BTreeMap::new();
-            for used in self.0.parameters.iter().filter(|used| used.id == parameter.id) {
-                let work = works.entry(used.node).or_insert_with(|| replay.work(used.node).clone());
-                match (work, &value) {
-                    (Work::Launch { args, .. }, _) => args.to_mut()[used.argument] = value.clone(),
-                    (
-                        Work::Fill { value: old, .. } | Work::Scale { factor: old, .. },
-                        Arg::Scalar(new),
-                    ) => *old = *new,
-                    _ => unreachable!("no other work takes a parameter"),
-                }
-            }
-            if works.is_empty() {
+            if !replay.changes.parameters().iter().any(|used| used.id == parameter.id) {
                 return Err(Error::invalid(
                     "parameter",
                     "no work of this graph was captured with it",
                 ));
             }
-            Ok(Version { replay: replay.with(self.device(), works)?, memory: Arc::clone(memory) })
+            let changes = replay.changes.with_value(parameter.id, value);
+            Ok(Version { replay: replay.with(self.device(), changes)?, memory: Arc::clone(memory) })
         })
     }
 
@@ -98,7 +87,7 @@ impl Graph {
                 _ if find(new.allocation).is_some() && !Arc::ptr_eq(old, new.allocation) => {
                     refuse("the graph uses the new one already")
                 }
-                _ if version.replay.works().any(|work| has_address(work, &had)) => {
+                _ if version.replay.works().any(|work| has_address(&work, &had)) => {
                     refuse("a foreign call, `Reads` or `Writes` has the old one's address")
                 }
                 _ => Ok(()),
@@ -116,8 +105,8 @@ impl Graph {
         new: &Arc<Allocation>,
     ) -> Result<Version> {
         let (from, to) = (old.whole(), new.whole());
-        let relocate = |(index, work): (usize, &Work<'_>)| {
-            let (mut work, mut is_changed) = (work.to_static(), false);
+        let relocate = |(index, work): (usize, Cow<'_, Work<'static>>)| {
+            let (mut work, mut is_changed) = (work.into_owned(), false);
             work.for_regions(|region| {
                 if from.contains(region) {
                     (*region, is_changed) = (region.moved(&from, &to), true);
@@ -125,7 +114,8 @@ impl Graph {
             });
             is_changed.then_some((index, work))
         };
-        let works = version.replay.works().enumerate().filter_map(relocate).collect();
+        let works = version.replay.works().enumerate().filter_map(relocate);
+        let changes = version.replay.changes.with_works(works);
         let replace = |held: &Held| match Arc::ptr_eq(&held.allocation, old) {
             true if held.has_temporaries => Held::temporaries(Arc::clone(new)),
             true => Held { allocation: Arc::clone(new), ..*held },
@@ -134,7 +124,7 @@ impl Graph {
         new.is_in_graph.store(true, Relaxed);
         new.is_temporary.store(false, Relaxed);
         let memory = version.memory.iter().map(replace).collect();
-        Ok(Version { replay: version.replay.with(self.device(), works)?, memory })
+        Ok(Version { replay: version.replay.with(self.device(), changes)?, memory })
     }
 }
 

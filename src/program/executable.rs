@@ -342,7 +342,7 @@ impl Loaded {
                 Node { work: self.work(stage, &args).to_static(), after: stage.after.clone() }
             };
             self.common.graphs.fetch_add(1, Relaxed);
-            Replay::new(&self.device, plan.stages.iter().map(node).collect())
+            Replay::new(&self.device, plan.stages.iter().map(node).collect(), Vec::new())
         };
         let replay = self.replays.find(&key, make)?;
         // SAFETY: as in `Run::queue`, and `uses` are at the addresses that the graph was made for.

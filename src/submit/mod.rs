@@ -11,6 +11,7 @@ mod group;
 
 use std::cmp::Reverse;
 use std::mem::take;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -61,10 +62,10 @@ pub(crate) unsafe fn submit(
 /// # Safety
 ///
 /// That of [`submit`], for each of them.
-pub(crate) unsafe fn submit_all<'a, 'w: 'a>(
+pub(crate) unsafe fn submit_all<'w>(
     stream: &StreamState,
     label: Label,
-    mut works: impl Iterator<Item = &'a Work<'w>>,
+    mut works: impl Iterator<Item: Deref<Target = Work<'w>>>,
     uses: &[Use<'_>],
 ) -> Result<Place> {
     if capture::claims(Some(stream), uses) {
@@ -72,7 +73,7 @@ pub(crate) unsafe fn submit_all<'a, 'w: 'a>(
     }
     Submission::run(stream, label, uses, |submission| {
         // SAFETY: as in `submit`.
-        works.try_for_each(|work| submission.queue(|queue| unsafe { queue.submit(work) }))
+        works.try_for_each(|work| submission.queue(|queue| unsafe { queue.submit(&work) }))
     })
 }
 

@@ -17,7 +17,7 @@ pub(crate) use queue::{CpuQueue, Executor};
 use workers::Workers;
 
 use super::{
-    Backend, Change, Code, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy,
+    Backend, Changes, Code, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy,
     Opaque, Progress, Queue, QueueOptions, Target, Work,
 };
 use crate::error::{Error, Result};
@@ -65,7 +65,7 @@ unsafe impl Backend for Cpu {
         Ok(Some(CpuQueue::graph(nodes)))
     }
 
-    fn update_graph(&self, graph: &Opaque, changes: &Arc<[Change]>) -> Result<Option<Opaque>> {
+    fn update_graph(&self, graph: &Opaque, changes: &Arc<Changes>) -> Result<Option<Opaque>> {
         Ok(Some(CpuQueue::update_graph(graph, changes)))
     }
 

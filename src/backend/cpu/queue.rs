@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::backend::{
-    Change, Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work, changed_works,
-};
+use crate::backend::{Changes, Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work};
 use crate::error::{Error, Result, catch_panic};
 use crate::offload;
 
@@ -31,7 +29,7 @@ pub(crate) trait Executor: Send + Sync {
 
 struct Graph {
     nodes: Arc<[Node]>,
-    changes: Arc<[Change]>,
+    changes: Arc<Changes>,
 }
 
 enum Step {
@@ -84,7 +82,7 @@ impl CpuQueue {
         Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::default() })
     }
 
-    pub(crate) fn update_graph(graph: &Opaque, changes: &Arc<[Change]>) -> Opaque {
+    pub(crate) fn update_graph(graph: &Opaque, changes: &Arc<Changes>) -> Opaque {
         let Graph { nodes, .. } = graph.downcast_ref().expect("this device made the graph");
         Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::clone(changes) })
     }
@@ -165,7 +163,8 @@ impl Shared {
             _ if self.progress.has_failed(place) => {}
             Step::Work(work) => run(&work).unwrap_or_else(fail),
             Step::Graph(graph) => {
-                changed_works(&graph.nodes, &graph.changes).try_for_each(run).unwrap_or_else(fail);
+                let mut works = graph.changes.works(&graph.nodes);
+                works.try_for_each(|work| run(&work)).unwrap_or_else(fail);
             }
             Step::Host(function) => function(),
             Step::Timestamp(time) => _ = time.set(Instant::now()),

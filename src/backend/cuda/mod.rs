@@ -49,7 +49,7 @@ use named::NamedModule;
 use queue::CudaQueue;
 
 use super::{
-    Backend, Change, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
+    Backend, Changes, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
     Progress, Queue, QueueOptions, Target,
 };
 use crate::error::{Error, Result};
@@ -146,7 +146,7 @@ unsafe impl Backend for &'static Gpu {
         Ok(Version::new(self, nodes)?.map(|graph| Arc::new(graph) as Opaque))
     }
 
-    fn update_graph(&self, graph: &Opaque, changes: &Arc<[Change]>) -> Result<Option<Opaque>> {
+    fn update_graph(&self, graph: &Opaque, changes: &Arc<Changes>) -> Result<Option<Opaque>> {
         Ok(Version::of(graph).with(changes)?.map(|graph| Arc::new(graph) as Opaque))
     }
 

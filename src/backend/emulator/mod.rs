@@ -16,7 +16,7 @@ pub(crate) use work::Machine;
 use super::cpu::CpuQueue;
 use super::cuda::toolchain::CudaToolchain;
 use super::{
-    Backend, Change, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
+    Backend, Changes, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
     Progress, Queue, QueueOptions, Target, Toolchain,
 };
 use crate::error::Result;
@@ -90,7 +90,7 @@ unsafe impl Backend for Emulator {
         Ok(Some(CpuQueue::graph(nodes)))
     }
 
-    fn update_graph(&self, graph: &Opaque, changes: &Arc<[Change]>) -> Result<Option<Opaque>> {
+    fn update_graph(&self, graph: &Opaque, changes: &Arc<Changes>) -> Result<Option<Opaque>> {
         Ok(Some(CpuQueue::update_graph(graph, changes)))
     }
 

@@ -1,6 +1,6 @@
 //! A graph that is ready to launch, in each of its versions.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::backend::cuda::blas::Workspace;
 use crate::backend::cuda::driver::{cu, is_unsupported};
 use crate::backend::cuda::event::OwnedEvent;
 use crate::backend::cuda::{Gpu, printf};
-use crate::backend::{Change, Node, Opaque, Work, assign_branches};
+use crate::backend::{Changes, Node, Opaque, Work, assign_branches};
 use crate::error::{Error, Result};
 
 /// The most products that run side by side: the number of hardware queues.
@@ -23,7 +23,7 @@ const WIDTH: usize = 8;
 /// All versions of a graph share the driver's, which each launch first brings to its own version.
 pub(crate) struct Version {
     executable: Arc<Executable>,
-    changes: Arc<[Change]>,
+    changes: Arc<Changes>,
 }
 
 struct Executable {
@@ -43,7 +43,9 @@ struct State {
     /// With several parts, the end of the last launch, so that launches still run in turn.
     end: Option<OwnedEvent>,
     /// The changes that the driver has been given.
-    applied: BTreeMap<usize, Arc<Work<'static>>>,
+    applied: Arc<Changes>,
+    /// The nodes that differ from `applied`, because an update failed after it had changed them.
+    stale: BTreeSet<usize>,
 }
 
 struct Part {
@@ -75,7 +77,7 @@ impl Version {
     }
 
     /// `None` if the driver refuses a change, as it does if cuBLAS now picks other kernels.
-    pub(crate) fn with(&self, changes: &Arc<[Change]>) -> Result<Option<Self>> {
+    pub(crate) fn with(&self, changes: &Arc<Changes>) -> Result<Option<Self>> {
         let executable = Arc::clone(&self.executable);
         let _entered = executable.gpu.context.enter()?;
         let applied = executable.apply(&mut executable.state.lock(), changes);
@@ -125,35 +127,32 @@ impl Executable {
             parts.push(Part { nodes: start..start + run.len(), built });
         }
         let end = (parts.len() > 1).then(|| OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED));
-        let state = Mutex::new(State { parts, end: end.transpose()?, applied: BTreeMap::new() });
+        let (applied, stale) = Default::default();
+        let state = Mutex::new(State { parts, end: end.transpose()?, applied, stale });
         let prints = nodes.iter().any(|node| printf::needs_flush(&node.work));
         Ok(Self { gpu, nodes: Arc::clone(nodes), branches, workspaces, prints, state })
     }
 
     /// Gives the driver `changes`, and no others. Needs the context entered.
-    fn apply(&self, State { parts, applied, .. }: &mut State, changes: &[Change]) -> Result<()> {
-        let mut update = |node: usize, work: &Work<'_>| {
+    fn apply(&self, state: &mut State, changes: &Arc<Changes>) -> Result<()> {
+        let State { parts, applied, stale, .. } = state;
+        if Arc::ptr_eq(applied, changes) && stale.is_empty() {
+            return Ok(());
+        }
+        for node in BTreeSet::from_iter(changes.differences(applied).chain(stale.iter().copied())) {
             let index = parts.partition_point(|part| part.nodes.end <= node);
             let Part { nodes, built } = &mut parts[index];
             let Built { instance, added, .. } =
                 built.as_mut().expect("foreign work is not changed");
-            let workspace = &self.workspaces[self.branches[node]];
+            let (added, work) = (added[node - nodes.start], changes.work(&self.nodes, node));
             // SAFETY: the node is of the graph that is kept beside the instance.
-            unsafe { instance.update(self.gpu, workspace, added[node - nodes.start], work) }
-        };
-        for (node, work) in changes {
-            if !applied.get(node).is_some_and(|known| Arc::ptr_eq(known, work)) {
-                update(*node, work)?;
-                applied.insert(*node, Arc::clone(work));
-            }
+            unsafe {
+                instance.update(self.gpu, &self.workspaces[self.branches[node]], added, &work)
+            }?;
+            stale.insert(node);
         }
-        if applied.len() > changes.len() {
-            let is_stale = |node: &usize| changes.binary_search_by_key(node, |it| it.0).is_err();
-            for node in Vec::from_iter(applied.keys().copied().filter(is_stale)) {
-                update(node, &self.nodes[node].work)?;
-                applied.remove(&node);
-            }
-        }
+        stale.clear();
+        *applied = Arc::clone(changes);
         Ok(())
     }
 }

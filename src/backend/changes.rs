@@ -1,0 +1,92 @@
+//! How an updated graph differs from its nodes.
+
+use std::borrow::Cow;
+use std::cmp;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Arg, Node, Work};
+
+/// Where a [`Parameter`](crate::Parameter)'s value is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ParameterUse {
+    pub(crate) id: u64,
+    pub(crate) node: usize,
+    /// For a launch.
+    pub(crate) argument: usize,
+}
+
+/// Values stay apart from the work, so that setting one costs the same however many nodes have it.
+#[derive(Clone, Debug, Default)]
+pub struct Changes {
+    /// In the order of their nodes.
+    parameters: Arc<[ParameterUse]>,
+    /// The parameters that have been set.
+    values: BTreeMap<u64, Arc<Arg>>,
+    /// The nodes whose work has been replaced.
+    works: Arc<BTreeMap<usize, Arc<Work<'static>>>>,
+}
+
+impl Changes {
+    /// None yet.
+    pub(crate) fn new(mut parameters: Vec<ParameterUse>) -> Self {
+        parameters.sort_by_key(|used| used.node);
+        Self { parameters: parameters.into(), ..Self::default() }
+    }
+
+    pub(crate) fn parameters(&self) -> &[ParameterUse] {
+        &self.parameters
+    }
+
+    pub(crate) fn with_value(&self, id: u64, value: Arg) -> Self {
+        let mut next = self.clone();
+        next.values.insert(id, Arc::new(value));
+        next
+    }
+
+    pub(crate) fn with_works(&self, works: impl Iterator<Item = (usize, Work<'static>)>) -> Self {
+        let mut next = self.clone();
+        Arc::make_mut(&mut next.works).extend(works.map(|(node, work)| (node, Arc::new(work))));
+        next
+    }
+
+    /// What the node with this index now does.
+    pub(crate) fn work<'a>(&'a self, nodes: &'a [Node], node: usize) -> Cow<'a, Work<'static>> {
+        let mut work = Cow::Borrowed(self.works.get(&node).map_or(&nodes[node].work, Arc::as_ref));
+        let rest = &self.parameters[self.parameters.partition_point(|used| used.node < node)..];
+        for used in rest.iter().take_while(|used| used.node == node) {
+            let Some(value) = self.values.get(&used.id) else { continue };
+            match (work.to_mut(), &**value) {
+                (Work::Launch { args, .. }, value) => args.to_mut()[used.argument] = value.clone(),
+                (
+                    Work::Fill { value: old, .. } | Work::Scale { factor: old, .. },
+                    Arg::Scalar(new),
+                ) => *old = *new,
+                _ => unreachable!("no other work takes a parameter"),
+            }
+        }
+        work
+    }
+
+    pub(crate) fn works<'a>(
+        &'a self,
+        nodes: &'a [Node],
+    ) -> impl ExactSizeIterator<Item = Cow<'a, Work<'static>>> {
+        (0..nodes.len()).map(|node| self.work(nodes, node))
+    }
+
+    /// The nodes, with repeats, whose work may differ under `other`, which is of the same graph.
+    pub(crate) fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = usize> {
+        let has_other_value = |used: &&ParameterUse| {
+            self.values.get(&used.id).map(Arc::as_ptr)
+                != other.values.get(&used.id).map(Arc::as_ptr)
+        };
+        let has_other_work = |node: &usize| {
+            self.works.get(node).map(Arc::as_ptr) != other.works.get(node).map(Arc::as_ptr)
+        };
+        let replaced = self.works.keys().chain(other.works.keys()).copied().filter(has_other_work);
+        // The default stands for no changes to any graph, and so lacks the parameters.
+        let parameters = cmp::max_by_key(&self.parameters, &other.parameters, |all| all.len());
+        replaced.chain(parameters.iter().filter(has_other_value).map(|used| used.node))
+    }
+}
