@@ -45,6 +45,8 @@ pub(super) struct Route {
     blocking: OnceLock<Raw<CUstream>>,
     /// The thread that has diverted the work.
     capturer: Mutex<Option<ThreadId>>,
+    /// Whether the driver may still be in a capture that this began.
+    is_capturing: AtomicBool,
 }
 
 impl Route {
@@ -55,9 +57,18 @@ impl Route {
         priority: Priority,
         is_per_thread: bool,
     ) -> Self {
-        let (is_lent, substitute, blocking, capturer) = Default::default();
-        let target = AtomicPtr::new(raw.0);
-        Self { gpu, raw, priority, is_per_thread, is_lent, target, substitute, blocking, capturer }
+        Self {
+            gpu,
+            raw,
+            priority,
+            is_per_thread,
+            is_lent: AtomicBool::new(false),
+            target: AtomicPtr::new(raw.0),
+            substitute: OnceLock::new(),
+            blocking: OnceLock::new(),
+            capturer: Mutex::new(None),
+            is_capturing: AtomicBool::new(false),
+        }
     }
 
     /// The live stream that the queue's own work goes to.
@@ -79,6 +90,10 @@ impl Route {
         let substitute = self.target();
         if substitute == self.raw.0 || self.capturer.lock().is_some() {
             return Ok(());
+        }
+        if self.is_capturing.load(Relaxed) {
+            // The capture has failed already, when it could not be ended.
+            let _ = self.end_capture();
         }
         // SAFETY: the stream is live.
         unsafe { refuse_capturing(self.raw.0) }?;
@@ -170,9 +185,9 @@ impl SharedQueue for Route {
         let stream = self.captured()?;
         // SAFETY: the stream is live, and the crate has diverted its own work.
         unsafe { Graph::begin_capture(stream) }?;
+        self.is_capturing.store(true, Relaxed);
         let forked = if self.is_per_thread { self.order(stream, PER_THREAD) } else { Ok(()) };
-        // SAFETY: the stream is live.
-        forked.inspect_err(|_| _ = unsafe { Graph::end_capture(self.gpu.context, stream) })
+        forked.inspect_err(|_| _ = self.end_capture())
     }
 
     fn end_capture(&self) -> Result<Option<Opaque>> {
@@ -184,6 +199,9 @@ impl SharedQueue for Route {
         }
         // SAFETY: the stream is live.
         let graph = unsafe { Graph::end_capture(self.gpu.context, stream) };
+        // SAFETY: as above.
+        let is_open = graph.is_err() && unsafe { refuse_capturing(stream) }.is_err();
+        self.is_capturing.store(is_open, Relaxed);
         let foreign = Foreign::new(graph.map_err(|error| self.explain(error))?)?;
         Ok(foreign.map(|foreign| Arc::new(foreign) as Opaque))
     }
