@@ -50,14 +50,24 @@ impl Changes {
         next
     }
 
+    /// A node's work, before the parameters' values are put in.
+    fn base<'a>(&'a self, nodes: &'a [Node], node: usize) -> &'a Work<'static> {
+        self.works.get(&node).map_or(&nodes[node].work, Arc::as_ref)
+    }
+
+    /// The values that have been set in a node, each with the index of its argument.
+    fn values_in(&self, node: usize) -> impl Iterator<Item = (usize, &Arg)> {
+        let rest = &self.parameters[self.parameters.partition_point(|used| used.node < node)..];
+        let uses = rest.iter().take_while(move |used| used.node == node);
+        uses.filter_map(|used| Some((used.argument, &**self.values.get(&used.id)?)))
+    }
+
     /// What the node with this index now does.
     pub(crate) fn work<'a>(&'a self, nodes: &'a [Node], node: usize) -> Cow<'a, Work<'static>> {
-        let mut work = Cow::Borrowed(self.works.get(&node).map_or(&nodes[node].work, Arc::as_ref));
-        let rest = &self.parameters[self.parameters.partition_point(|used| used.node < node)..];
-        for used in rest.iter().take_while(|used| used.node == node) {
-            let Some(value) = self.values.get(&used.id) else { continue };
-            match (work.to_mut(), &**value) {
-                (Work::Launch { args, .. }, value) => args.to_mut()[used.argument] = value.clone(),
+        let mut work = Cow::Borrowed(self.base(nodes, node));
+        for (argument, value) in self.values_in(node) {
+            match (work.to_mut(), value) {
+                (Work::Launch { args, .. }, value) => args.to_mut()[argument] = value.clone(),
                 (
                     Work::Fill { value: old, .. } | Work::Scale { factor: old, .. },
                     Arg::Scalar(new),
@@ -73,6 +83,28 @@ impl Changes {
         nodes: &'a [Node],
     ) -> impl ExactSizeIterator<Item = Cow<'a, Work<'static>>> {
         (0..nodes.len()).map(|node| self.work(nodes, node))
+    }
+
+    /// Like iterating over [`works`](Self::works), but all launches share one allocation.
+    pub(crate) fn try_for_each<E>(
+        &self,
+        nodes: &[Node],
+        mut run: impl FnMut(&Work<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut changed = Vec::new();
+        (0..nodes.len()).try_for_each(|node| {
+            let mut values = self.values_in(node).peekable();
+            match self.base(nodes, node) {
+                work if values.peek().is_none() => run(work),
+                Work::Launch { function, config, args } => {
+                    args[..].clone_into(&mut changed);
+                    values.for_each(|(argument, value)| changed[argument] = value.clone());
+                    let (function, args) = (Cow::Borrowed(&**function), Cow::from(&changed));
+                    run(&Work::Launch { function, config: *config, args })
+                }
+                _ => run(&self.work(nodes, node)),
+            }
+        })
     }
 
     /// The nodes, with repeats, whose work may differ under `other`, which is of the same graph.

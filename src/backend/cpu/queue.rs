@@ -163,8 +163,7 @@ impl Shared {
             _ if self.progress.has_failed(place) => {}
             Step::Work(work) => run(&work).unwrap_or_else(fail),
             Step::Graph(graph) => {
-                let mut works = graph.changes.works(&graph.nodes);
-                works.try_for_each(|work| run(&work)).unwrap_or_else(fail);
+                graph.changes.try_for_each(&graph.nodes, run).unwrap_or_else(fail);
             }
             Step::Host(function) => function(),
             Step::Timestamp(time) => _ = time.set(Instant::now()),
