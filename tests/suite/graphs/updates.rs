@@ -120,6 +120,37 @@ async fn a_rebound_buffer_is_ordered_and_the_old_one_is_let_go() -> Result<()> {
 }
 
 #[tokio::test]
+async fn values_and_rebound_buffers_of_the_same_nodes_change_in_any_order() -> Result<()> {
+    let rig = Rig::new().await;
+    let (kernel, stream) = (rig.add_kernel().await, rig.stream());
+    let [mut middle, mut out, mut total, mut next] = zeros();
+    let inputs = [Buffer::full(LEN, 1000)?, Buffer::full(LEN, 2000)?];
+    let amounts = [Parameter::new(1), Parameter::new(2)];
+    let graph = stream.capture(|| {
+        add_parameter(&kernel, &inputs[0], &mut middle, &amounts[0])?;
+        add_parameter(&kernel, &middle, &mut out, &amounts[1])?;
+        ops::add(&mut next, &total, &out)?;
+        add_parameter(&kernel, &next, &mut total, &amounts[0])
+    })?;
+    let (_guard, gate) = (stream.enter(), Gate::hold(&stream)?);
+    let (mut input, mut values, mut expected) = (0, [1, 2], 0);
+    for (round, change) in (10..).zip([2, 0, 2, 1, 1, 2, 2, 0, 1, 2]) {
+        if let Some(amount) = amounts.get(change) {
+            graph.set(amount, round)?;
+            values[change] = round;
+        } else {
+            graph.rebind(&inputs[input], &inputs[1 - input])?;
+            input = 1 - input;
+        }
+        graph.launch()?;
+        expected += [1000, 2000][input] + 2 * values[0] + values[1];
+    }
+    gate.open();
+    assert_eq!(value(&total).await, expected);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_product_s_operands_are_rebound() -> Result<()> {
     let rig = Rig::new().await;
     let [left, other, right] = [1.0f32, 2.0, 3.0].map(|value| Buffer::full(64, value).unwrap());
