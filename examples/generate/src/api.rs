@@ -22,9 +22,16 @@ use crate::engine::{Engine, Finish, Generation, Options, Refusal};
 const BODY_LIMIT: usize = 256 << 10;
 
 pub async fn serve(listener: TcpListener, engine: Arc<Engine>) -> std::io::Result<()> {
+    let only = |status| {
+        async move || {
+            Failure(status, "only POST /v1/completions and GET /metrics are served".into())
+        }
+    };
     let routes = Router::new()
         .route("/v1/completions", post(complete))
         .route("/metrics", get(crate::metrics::serve))
+        .fallback(only(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(only(StatusCode::METHOD_NOT_ALLOWED))
         .layer(DefaultBodyLimit::max(BODY_LIMIT));
     // Or each token would wait for the acknowledgement of the one before.
     let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use gpu_futures::{Device, Stream};
 use tokenizers::Tokenizer;
-use tokio::sync::mpsc::{self, error::TrySendError};
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
 use crate::checkpoint::{Checkpoint, Config};
 use crate::model::{Model, PAGE};
 use crate::pages::Pages;
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Scheduler, Waiting};
 use crate::sequence::Job;
 pub use crate::sequence::{Finish, Options, Piece};
 
@@ -61,7 +61,9 @@ pub struct Engine {
     config: Config,
     tokenizer: Arc<Tokenizer>,
     pages: Pages,
-    queue: mpsc::Sender<Job>,
+    queue: mpsc::UnboundedSender<Waiting>,
+    /// Bounds the queue.
+    room: Arc<Semaphore>,
 }
 
 impl Engine {
@@ -75,7 +77,7 @@ impl Engine {
         let model = Model::load(stream.clone(), &checkpoint, total_pages).await?;
         let Checkpoint { name, config, tokenizer, .. } = checkpoint;
         let (tokenizer, pages) = (Arc::new(tokenizer), Pages::new(total_pages));
-        let (queue, receiver) = mpsc::channel(QUEUE);
+        let ((queue, receiver), room) = (mpsc::unbounded_channel(), Semaphore::new(QUEUE).into());
         let scheduler = Scheduler {
             model,
             tokenizer: Arc::clone(&tokenizer),
@@ -83,7 +85,7 @@ impl Engine {
             pages: pages.clone(),
             queue: receiver,
         };
-        let engine = Self { name, stream, total_pages, config, tokenizer, pages, queue };
+        let engine = Self { name, stream, total_pages, config, tokenizer, pages, queue, room };
         Ok((engine, tokio::spawn(scheduler.run())))
     }
 
@@ -92,7 +94,7 @@ impl Engine {
     }
 
     pub fn waiting(&self) -> usize {
-        QUEUE - self.queue.capacity()
+        QUEUE - self.room.available_permits()
     }
 
     pub async fn tokenize(&self, text: String) -> Result<Vec<u32>, Refusal> {
@@ -106,12 +108,10 @@ impl Engine {
 
     pub fn generate(&self, prompt: Vec<u32>, options: Options) -> Result<Generation, Refusal> {
         self.check(&prompt, &options).map_err(Refusal::Invalid)?;
+        let permit = Arc::clone(&self.room).try_acquire_owned().map_err(|_| Refusal::Busy)?;
         let (prompt_tokens, (reply, pieces)) = (prompt.len(), mpsc::channel(options.max_tokens));
-        match self.queue.try_send(Job { prompt, options, reply }) {
-            Ok(()) => Ok(Generation { prompt_tokens, pieces, has_finished: false }),
-            Err(TrySendError::Full(_)) => Err(Refusal::Busy),
-            Err(TrySendError::Closed(_)) => Err(Refusal::Stopped),
-        }
+        self.queue.send((Job { prompt, options, reply }, permit)).map_err(|_| Refusal::Stopped)?;
+        Ok(Generation { prompt_tokens, pieces, has_finished: false })
     }
 
     fn check(&self, prompt: &[u32], options: &Options) -> Result<(), String> {

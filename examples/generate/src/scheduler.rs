@@ -1,48 +1,47 @@
 //! Continuous batching: requests join and leave between any two steps.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::Result;
 use tokenizers::Tokenizer;
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use crate::model::{Model, ROWS, SEQUENCES, Step};
 use crate::pages::Pages;
 use crate::sequence::{Job, Sequence};
+
+/// A job, with its place in the queue.
+pub type Waiting = (Job, OwnedSemaphorePermit);
 
 pub struct Scheduler {
     pub model: Model,
     pub tokenizer: Arc<Tokenizer>,
     pub end_token: Option<u32>,
     pub pages: Pages,
-    pub queue: mpsc::Receiver<Job>,
+    pub queue: mpsc::UnboundedReceiver<Waiting>,
 }
 
 impl Scheduler {
     /// Runs until the queue's senders are gone, or the device fails.
     pub async fn run(mut self) -> Result<()> {
-        // The first job in the queue, while it waits for pages.
-        let (mut running, mut next) = (Vec::<Sequence<'_>>::new(), None);
+        let (mut running, mut waiting) = (Vec::<Sequence<'_>>::new(), VecDeque::new());
         loop {
+            waiting.extend(std::iter::from_fn(|| self.queue.try_recv().ok()));
+            waiting.retain(|(job, _)| !job.reply.is_closed());
             running.retain(|sequence| !sequence.job.reply.is_closed());
-            while running.len() < SEQUENCES {
-                let job = match next.take().or_else(|| self.queue.try_recv().ok()) {
-                    None if running.is_empty() => self.queue.recv().await,
-                    job => job,
-                };
-                let Some(job) = job else { break };
-                if job.reply.is_closed() {
-                    continue;
-                }
-                // A job takes all of its pages now, so none that has begun ever waits for one.
-                let Some(lease) = self.pages.take(job.pages()) else {
-                    next = Some(job);
-                    break;
-                };
+            // A job takes all of its pages now, so none that has begun ever waits for one.
+            while running.len() < SEQUENCES
+                && let Some(lease) =
+                    waiting.front().and_then(|(job, _)| self.pages.take(job.pages()))
+                && let Some((job, _)) = waiting.pop_front()
+            {
                 running.push(Sequence::new(job, lease, &self.tokenizer));
             }
             if running.is_empty() {
-                return Ok(());
+                let Some(next) = self.queue.recv().await else { return Ok(()) };
+                waiting.push_back(next);
+                continue;
             }
 
             // Each sequence gets a row, and the earliest prompts get the rest.

@@ -1,8 +1,8 @@
 //! The server, through HTTP. Each test has a CPU device of its own.
 
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use futures::future::join_all;
-use generate::engine::QUEUE;
+use generate::engine::{Options, QUEUE};
 use gpu_futures::Device;
 use gpu_futures::testing::{self, Gate};
 use serde_json::{Value, json};
@@ -116,6 +116,36 @@ async fn a_full_queue_refuses_and_a_hang_up_frees_its_pages() {
     server.until(|engine| engine.waiting() == 0 && engine.free_pages() == 7).await;
     assert!(steps().await - before < 99.0 * QUEUE as f64 / 2.0, "the work went on");
     assert_eq!(server.complete(&request).await.0, StatusCode::OK);
+}
+
+#[tokio::test]
+async fn a_hang_up_leaves_the_queue_from_behind_a_request_that_waits_for_pages() {
+    let server = server(7, 7).await;
+    let (engine, stream) = (&server.engine, &server.engine.stream);
+    let options = || Options { max_tokens: 99, temperature: 0.0, seed: 0, stop: Vec::new() };
+    let request = || engine.generate(vec![1], options()).unwrap();
+    let (first_step, before) = (Gate::hold(stream).unwrap(), stream.stats().submissions);
+    let _running = request();
+    server.until(|_| stream.stats().submissions > before).await;
+    let (_second_step, _waiting) = (Gate::hold(stream).unwrap(), request());
+    (1..QUEUE).for_each(|_| drop(request()));
+
+    drop(first_step);
+    server.until(|engine| engine.waiting() == 1).await;
+    assert_eq!(engine.free_pages(), 0);
+}
+
+#[tokio::test]
+async fn another_route_is_told_the_ones_that_exist() {
+    let server = server(0, 1).await;
+    for (method, path, expected) in [
+        (Method::POST, "/v1/chat/completions", StatusCode::NOT_FOUND),
+        (Method::GET, "/v1/completions", StatusCode::METHOD_NOT_ALLOWED),
+    ] {
+        let (status, answer) = server.ask(method, path, "").await;
+        assert_eq!(status, expected);
+        assert!(answer["error"]["message"].as_str().unwrap().contains("POST /v1/completions"));
+    }
 }
 
 #[tokio::test]

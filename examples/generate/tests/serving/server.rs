@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, to_bytes};
-use axum::http::{Request, Response, StatusCode};
+use axum::http::{Method, Request, Response, StatusCode};
 use futures::StreamExt;
 use generate::checkpoint::Checkpoint;
 use generate::engine::Engine;
@@ -33,26 +33,36 @@ impl Server {
         Self { engine, client: Client::builder(TokioExecutor::new()).build_http(), url }
     }
 
-    async fn post(&self, body: String) -> Response<Body> {
-        let request = Request::post(format!("{}/v1/completions", self.url)).body(body.into());
-        self.client.request(request.unwrap()).await.unwrap().map(Body::new)
+    async fn send(&self, method: Method, path: &str, body: impl ToString) -> Response<Body> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let request = request.body(body.to_string().into()).unwrap();
+        self.client.request(request).await.unwrap().map(Body::new)
+    }
+
+    pub async fn ask(
+        &self,
+        method: Method,
+        path: &str,
+        body: impl ToString,
+    ) -> (StatusCode, Value) {
+        let (head, body) = self.send(method, path, body).await.into_parts();
+        (head.status, serde_json::from_slice(&to_bytes(body, usize::MAX).await.unwrap()).unwrap())
     }
 
     pub async fn complete(&self, body: impl ToString) -> (StatusCode, Value) {
-        let (head, body) = self.post(body.to_string()).await.into_parts();
-        (head.status, serde_json::from_slice(&to_bytes(body, usize::MAX).await.unwrap()).unwrap())
+        self.ask(Method::POST, "/v1/completions", body).await
     }
 
     pub async fn stream(&self, mut body: Value) -> Chunks {
         body["stream"] = true.into();
-        let response = self.post(body.to_string()).await;
+        let response = self.send(Method::POST, "/v1/completions", body).await;
         assert_eq!(response.status(), StatusCode::OK);
         Chunks { body: response.into_body().into_data_stream(), unread: Vec::new() }
     }
 
     pub async fn metric(&self, name: &str) -> f64 {
-        let response = self.client.get(format!("{}/metrics", self.url).parse().unwrap()).await;
-        let text = to_bytes(Body::new(response.unwrap().into_body()), usize::MAX).await.unwrap();
+        let response = self.send(Method::GET, "/metrics", "").await;
+        let text = to_bytes(response.into_body(), usize::MAX).await.unwrap();
         let mut lines = std::str::from_utf8(&text).unwrap().lines();
         let line = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
         line.unwrap_or_else(|| panic!("there is no {name}")).parse().unwrap()
