@@ -63,7 +63,7 @@ async fn main() -> Result<()> {
     let devices: Result<Vec<_>, _> = ["cuda:0", "cuda:1"].into_iter().map(Device::open).collect();
     // SAFETY: it only loads the library, without which cudarc would panic.
     let Some(devices) = devices.ok().filter(|_| unsafe { nccl::sys::is_culib_present() }) else {
-        println!("This example needs two GPUs and libnccl.so.");
+        println!("skipped: this example needs two GPUs and libnccl.so");
         return Ok(());
     };
     let mut ranks = spawn_blocking(move || connect(&devices)).await??;
@@ -80,10 +80,13 @@ async fn main() -> Result<()> {
     // The second rank stays away, as if it had died. Nothing fails: the first just waits.
     let mut stuck = all_reduce(&mut ranks[..1])?;
     ensure!(timeout(PATIENCE, &mut stuck).await.is_err(), "it ended without its peer");
+    // An aborted collective ends without an error, so it is failed first.
+    ranks[0].stream.fail_pending("a peer did not answer");
+    let values = std::mem::replace(&mut ranks[0].values, Buffer::zeros(0)?);
     // cudarc aborts a communicator that is dropped, which blocks.
     spawn_blocking(move || drop(ranks)).await?;
-    // The aborted collective ends without an error, and its values mean nothing.
-    stuck.await?;
+    ensure!(stuck.await.is_err(), "the aborted collective succeeded");
+    ensure!(values.to_vec().await.is_err(), "its partial sums can be read");
     println!("gave up on the dead peer after {PATIENCE:?}");
     Ok(())
 }

@@ -16,9 +16,14 @@ fn square_product() -> GemmConfig<f32> {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    // cudarc would panic without a driver.
+    // cudarc would panic without a driver, or without cuBLAS on the library path.
     if let Err(error) = Device::open("cuda:0") {
-        println!("This example needs a GPU: {error}");
+        println!("skipped: this example needs a GPU: {error}");
+        return Ok(());
+    }
+    // SAFETY: it only loads the library.
+    if !unsafe { cudarc::cublas::sys::is_culib_present() } {
+        println!("skipped: this example needs cuBLAS on the library path");
         return Ok(());
     }
 

@@ -2,10 +2,10 @@
 """Lists the public API, one signature a line, from the pages that `cargo doc` has written.
 
     cargo doc --no-deps --all-features
-    scripts/public_api.py            adds what is new to api.txt
+    scripts/public_api.py            rewrites api.txt
     scripts/public_api.py --check    fails if api.txt is not current
 
-Either fails if a line of api.txt is gone, since the API may only grow.
+A change to a line that the manual shows needs an upgrade step in CHANGELOG.md.
 """
 
 import argparse
@@ -56,12 +56,10 @@ def main() -> None:
     parser.add_argument("--check", action="store_true", help="compare instead of writing")
     check = parser.parse_args().check
     listed, found = set(LISTING.read_text().splitlines()), current()
-    if gone := sorted(listed - found):
-        sys.exit("\n".join(["These public items were removed or changed:", *gone]))
     if not check:
         LISTING.write_text("".join(f"{line}\n" for line in sorted(found)))
-    elif new := sorted(found - listed):
-        sys.exit("\n".join(["These public items are new; run scripts/public_api.py:", *new]))
+    elif changed := sorted(found ^ listed):
+        sys.exit("\n".join(["These public items are new, changed or gone; run scripts/public_api.py:", *changed]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
 //! The crate's one error type.
 
 use std::any::Any;
+use std::ops::Deref;
+use std::panic::Location;
+use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::listings;
 
@@ -83,6 +87,16 @@ pub enum Error {
         message: String,
     },
 
+    /// The operating system refused something that the call needs, such as a thread or a file.
+    #[error("cannot {what}: {source}")]
+    #[non_exhaustive]
+    System {
+        /// What was attempted.
+        what: &'static str,
+        /// The system's own error.
+        source: SystemError,
+    },
+
     /// An event has not completed yet.
     #[error("the event has not completed yet; await it first")]
     NotReady,
@@ -109,6 +123,20 @@ pub enum Error {
     /// A setter was called in a spawned task that has neither a scope nor a guard.
     #[error("nothing would undo this setting; run the task in `Stream::scope`, or hold a guard")]
     NoScope,
+
+    /// Guards in concurrent branches of one task, as in `join!` or `buffer_unordered`, chose
+    /// different streams or devices. The crate cannot tell which branch is running.
+    #[error(
+        "the current stream is ambiguous: the guards from {first} and {second} disagree, and \
+         belong to concurrent branches of one task; run each branch in `Stream::scope` instead"
+    )]
+    #[non_exhaustive]
+    AmbiguousStream {
+        /// Where the older guard was created.
+        first: &'static Location<'static>,
+        /// Where the newer guard was created.
+        second: &'static Location<'static>,
+    },
 
     /// CUDA C did not compile.
     #[error("kernel {kernel:?} did not compile:\n{log}")]
@@ -289,6 +317,32 @@ pub enum Error {
     },
 }
 
+/// An [`io::Error`] that can be cloned and compared, as the rest of [`Error`] can.
+#[derive(Clone, Debug)]
+pub struct SystemError(Arc<io::Error>);
+
+impl Deref for SystemError {
+    type Target = io::Error;
+
+    fn deref(&self) -> &io::Error {
+        &self.0
+    }
+}
+
+impl PartialEq for SystemError {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind(), self.raw_os_error()) == (other.kind(), other.raw_os_error())
+    }
+}
+
+impl Eq for SystemError {}
+
+impl fmt::Display for SystemError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 impl Error {
     /// The driver's own code, for errors that came from a driver.
     pub fn code(&self) -> Option<u32> {
@@ -325,6 +379,10 @@ impl Error {
             }
             other => other,
         }
+    }
+
+    pub(crate) fn system(what: &'static str, error: io::Error) -> Self {
+        Self::System { what, source: SystemError(Arc::new(error)) }
     }
 
     pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {

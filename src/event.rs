@@ -111,9 +111,8 @@ impl Event {
         device.check_same(stream.device(), "the stream that records the event")?;
 
         let (state, mode) = (stream.state(), mode.unwrap_or(stream.wait_mode()));
-        let needs_callback = mode == WaitMode::Callback
-            && stream.wait_mode() != mode
-            && !capture::claims(Some(state), &[]);
+        let needs_callback =
+            mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::is_active();
         let record = if *timing || needs_callback {
             let mut submission = Submission::begin(state)?;
             let time = timing.then(|| submission.queue(|queue| queue.timestamp())).transpose()?;
@@ -226,6 +225,7 @@ impl Stream {
 impl Future for Event {
     type Output = Result<()>;
 
+    #[track_caller]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let moved = std::mem::take(self.moved.get_mut());
         let mut latch = self.latch.take().filter(|_| !moved).unwrap_or_else(|| self.completed());

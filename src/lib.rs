@@ -26,8 +26,8 @@
 //! 4. **Safe code cannot race**, across streams too.
 //! 5. **The same program runs without a GPU.**
 //!
-//! A plain function queues its work at the call, so program order is stream order. An `async fn`
-//! starts at its first poll.
+//! A plain function queues its work at the call, so program order is stream order. An async method
+//! takes its stream at the call too, and starts at its first poll.
 //!
 //! # Features
 //!
@@ -62,6 +62,7 @@ mod stats;
 mod stream;
 mod stream_pool;
 mod submit;
+mod suspension;
 pub mod testing;
 pub mod trace;
 
@@ -73,7 +74,7 @@ pub use context::{
 };
 pub use device::{Device, MemoryStats, set_default_device};
 pub use element::{Element, ElementType, PlainData};
-pub use error::{Error, Result};
+pub use error::{Error, Result, SystemError};
 pub use event::{Event, EventBuilder};
 pub use graph::{Graph, GraphMemory, GraphPool, Parameter};
 pub use half::{bf16, f16};

@@ -5,13 +5,14 @@ use std::hash::Hash;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use crate::error::{Error, Result};
+use crate::suspension::watched;
 use crate::{fork, offload};
 
 /// Callers that arrive during a load share its result. A failure is not kept for later ones.
@@ -68,8 +69,10 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
         }
         if slot.result.get().is_none() {
             // The loading thread does not exist in a forked child.
-            poll_fn(|cx| if fork::is_child() { Poll::Ready(()) } else { is_set.as_mut().poll(cx) })
-                .await;
+            let poll = |cx: &mut Context<'_>| {
+                if fork::is_child() { Poll::Ready(()) } else { is_set.as_mut().poll(cx) }
+            };
+            watched(poll_fn(poll)).await;
             fork::check()?;
         }
         Ok((slot.result.wait().clone()?, is_new))

@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Error, Result, catch_panic};
 use crate::fork;
+use crate::suspension::watched;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -89,10 +90,10 @@ where
 /// The result of a job, which drops its sender only if it panics.
 pub(crate) async fn received<T>(mut receiver: oneshot::Receiver<Result<T>>) -> Result<T> {
     let panicked = |_| Error::HostPanic { message: "on a helper thread".to_owned() };
-    std::future::poll_fn(|cx| {
+    watched(std::future::poll_fn(|cx| {
         fork::check()?;
         std::pin::Pin::new(&mut receiver).poll(cx).map(|answer| answer.map_err(panicked)?)
-    })
+    }))
     .await
 }
 

@@ -1,12 +1,12 @@
 //! Streams: queues of work that runs in order.
 
-use std::any::type_name_of_val;
+use std::any::{Any, type_name_of_val};
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use crate::backend::{HostFn, Priority, QueueOptions, Work};
-use crate::completion::{Completion, Kind, Label, Place, WaitMode};
+use crate::completion::{self, Completion, Kind, Label, Place, WaitMode};
 use crate::device::Device;
 use crate::device::allocation::Use;
 use crate::device::stream_state::{Settings, StreamState};
@@ -46,7 +46,12 @@ enum Handle {
 struct Created {
     device: Device,
     state: Arc<StreamState>,
+    /// Set if the handle came from a lease. It is weak, so that a clone does not prolong the lease.
+    lease: Option<Weak<dyn Any + Send + Sync>>,
 }
+
+/// Keeps a leased stream out of its pool.
+pub(crate) type LeaseHandle = Arc<dyn Any + Send + Sync>;
 
 impl Drop for Created {
     fn drop(&mut self) {
@@ -109,7 +114,29 @@ impl Stream {
     }
 
     pub(crate) fn from_state(device: &Device, state: Arc<StreamState>) -> Self {
-        Self(Handle::Created(Arc::new(Created { device: device.clone(), state })))
+        Self(Handle::Created(Arc::new(Created { device: device.clone(), state, lease: None })))
+    }
+
+    /// Returns a stream that fails every use with `error`.
+    #[cold]
+    pub(crate) fn refusing(device: &Device, error: Error) -> Self {
+        Self::from_state(device, StreamState::refusing(&device.inner().state, error))
+    }
+
+    /// Returns a handle of the same stream, whose scopes and guards prolong `lease`.
+    pub(crate) fn under_lease(&self, lease: &LeaseHandle) -> Self {
+        let (device, state) = (self.device().clone(), Arc::clone(self.state()));
+        let lease = Some(Arc::downgrade(lease));
+        Self(Handle::Created(Arc::new(Created { device, state, lease })))
+    }
+
+    /// The lease that this handle came from, unless that lease has ended.
+    #[inline]
+    pub(crate) fn lease(&self) -> Option<LeaseHandle> {
+        match &self.0 {
+            Handle::Default(_) => None,
+            Handle::Created(created) => created.lease.as_ref()?.upgrade(),
+        }
     }
 
     pub(crate) fn state(&self) -> &Arc<StreamState> {
@@ -119,7 +146,7 @@ impl Stream {
         }
     }
 
-    /// Queues `work`, or records it if it belongs to this thread's capture.
+    /// Queues `work`, or records it if this thread is capturing.
     ///
     /// # Safety
     ///
@@ -224,6 +251,37 @@ impl Stream {
         submit::clear_fault(self.state())
     }
 
+    /// Fails the work that has not finished yet with [`Error::Fault`], whose message has `reason`.
+    /// The stream stays faulted until [`clear_fault`](Self::clear_fault).
+    ///
+    /// Call this before you abort another library's work, such as an NCCL collective. Aborted work
+    /// ends without an error, so its waiters and readers would take its output for a result.
+    ///
+    /// The fault spreads like any other. This call does not block, and it stops nothing that the
+    /// device is running, so the work's memory is still released only when that work has ended.
+    ///
+    /// ```
+    /// # use gpu_futures::{Buffer, Device, Result, Stream, testing::Gate};
+    /// # #[tokio::main] async fn main() -> Result<()> {
+    /// let stream = Stream::new(&Device::best()?)?;
+    /// let _stuck = Gate::hold(&stream)?;
+    /// let filled = Buffer::<u8>::zeros(1).and_then(|mut it| stream.in_scope(|| it.fill(1)))?;
+    /// stream.fail_pending("the peer has died");
+    /// assert!(filled.await.unwrap_err().to_string().contains("the peer has died"));
+    /// # Ok(()) }
+    /// ```
+    pub fn fail_pending(&self, reason: impl fmt::Display) {
+        if fork::is_child() {
+            return;
+        }
+        let state = self.state();
+        // Work that has finished stays a success, even if nobody has waited for it.
+        state.last().try_refresh();
+        let error = Error::Fault { message: format!("`fail_pending` was called: {reason}") };
+        state.timeline.fail_pending(completion::with_stream_name(&state.timeline, error));
+        state.spread_faults();
+    }
+
     /// Waits until the queue has room for a few hundred more submissions.
     ///
     /// A plain submission to a full CUDA queue blocks its thread, and a CPU queue grows without
@@ -296,8 +354,7 @@ impl Stream {
     /// If the end of the work cannot be marked. `value` then outlives the crate's own submissions.
     pub fn keep_alive(&self, value: impl Send + 'static) -> Result<()> {
         let state = self.state();
-        let end = capture::refuse(Some(state), &[], "capture `keep_alive`")
-            .and_then(|()| submit::end(state));
+        let end = capture::refuse("capture `keep_alive`").and_then(|()| submit::end(state));
         let place = end.clone().unwrap_or_else(|_| state.last());
         place.after(|| offload::DESTRUCTORS.spawn(|| drop(value)));
         end.map(drop)

@@ -8,8 +8,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::completion::Place;
 use crate::error::{Error, Result};
-use crate::stream::{Stream, StreamBuilder};
+use crate::stream::{LeaseHandle, Stream, StreamBuilder};
 use crate::submit;
+use crate::suspension::watched;
 use crate::{fork, offload};
 
 const MOST_STREAMS: usize = 4096;
@@ -69,11 +70,14 @@ impl StreamPool {
     /// the future while it waits permanently removes one stream from the pool.
     pub async fn lease(&self) -> Result<StreamLease> {
         fork::check()?;
-        let permit = Arc::clone(&self.0.permits).acquire_owned().await.expect("semaphore is open");
+        let permit =
+            watched(Arc::clone(&self.0.permits).acquire_owned()).await.expect("semaphore is open");
         let idle = self.0.idle.lock().pop();
         let healthy = idle.filter(|stream| !stream.state().timeline.is_faulted());
         let stream = healthy.map_or_else(|| self.0.builder.build(), Ok)?;
-        Ok(StreamLease { stream, pool: Arc::clone(&self.0), permit: Some(permit) })
+        let (pool, permit) = (Arc::clone(&self.0), Some(permit));
+        let lease: LeaseHandle = Arc::new(Lease { stream: stream.clone(), pool, permit });
+        Ok(StreamLease { stream: stream.under_lease(&lease), _lease: lease })
     }
 
     /// How many streams could be leased without waiting.
@@ -83,8 +87,17 @@ impl StreamPool {
 }
 
 /// A [`Stream`] leased from a [`StreamPool`]. Dropping the lease never waits.
+///
+/// A scope, task or guard that was made from the lease prolongs it, so `lease.spawn(job)` keeps the
+/// stream out of the pool until the job and its work have ended.
 #[derive(Debug)]
 pub struct StreamLease {
+    stream: Stream,
+    _lease: LeaseHandle,
+}
+
+/// Returns a stream to its pool when it is dropped.
+struct Lease {
     stream: Stream,
     pool: Arc<Shared>,
     /// `None` only during the drop.
@@ -99,7 +112,7 @@ impl Deref for StreamLease {
     }
 }
 
-impl Drop for StreamLease {
+impl Drop for Lease {
     fn drop(&mut self) {
         let (stream, pool, permit) =
             (self.stream.clone(), Arc::clone(&self.pool), self.permit.take());

@@ -50,6 +50,11 @@ impl Changes {
         next
     }
 
+    /// The nodes whose work has been replaced, each with its index.
+    pub(crate) fn replaced_works(&self) -> impl Iterator<Item = (usize, &Work<'static>)> {
+        self.works.iter().map(|(&node, work)| (node, &**work))
+    }
+
     /// A node's work, before the parameters' values are put in.
     fn base<'a>(&'a self, nodes: &'a [Node], node: usize) -> &'a Work<'static> {
         self.works.get(&node).map_or(&nodes[node].work, Arc::as_ref)

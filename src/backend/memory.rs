@@ -19,20 +19,20 @@ impl Memory {
         Self { address, owner: Box::new(owner) }
     }
 
-    /// Zeroed ordinary memory, aligned to a cache line.
+    /// Zeroed ordinary memory, aligned to 256 bytes as CUDA's is.
     ///
     /// # Errors
     ///
     /// [`Error::OutOfMemory`] if the system refuses.
     pub fn host(bytes: usize) -> Result<Self> {
-        const LINE: usize = 64;
+        const ALIGN: usize = 256;
         // Aligned by hand: an allocator asked for more than 16 would write every page to zero it.
-        let padded = bytemuck::try_zeroed_vec::<u8>(bytes.saturating_add(LINE));
+        let padded = bytemuck::try_zeroed_vec::<u8>(bytes.saturating_add(ALIGN));
         let mut padded = padded.map_err(|()| Error::OutOfMemory {
             requested: bytes,
             reason: "the system refused".to_owned(),
         })?;
-        let address = padded.as_mut_ptr().expose_provenance().next_multiple_of(LINE);
+        let address = padded.as_mut_ptr().expose_provenance().next_multiple_of(ALIGN);
         Ok(Self::new(address as u64, padded))
     }
 

@@ -39,7 +39,7 @@ pub use occupancy::{KernelAttributes, Occupancy};
 pub use opaque::Opaque;
 pub use progress::Progress;
 pub(crate) use progress::Report;
-pub(crate) use shared::SharedQueue;
+pub(crate) use shared::{CaptureFailure, SharedQueue};
 pub use toolchain::{Source, Toolchain};
 pub use work::Work;
 
@@ -139,6 +139,13 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// [`load_module`](Self::load_module). If so, the crate orders its launches against copies.
     fn has_variables(&self, _module: &Opaque) -> bool {
         false
+    }
+
+    /// The first address of each variable of a module that its kernels can write, or `None` if they
+    /// are not known. A failed launch spoils those variables, and with `None` all of them. Called on
+    /// a thread that may block.
+    fn writable_variables(&self, _module: &Opaque) -> Option<Vec<u64>> {
+        None
     }
 
     /// The addresses of the bytes of a module's variable. Must not wait for the device.

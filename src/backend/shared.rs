@@ -1,31 +1,30 @@
-//! Capturing what other libraries queue on a stream.
+//! Recording or detecting what other libraries queue on a captured stream.
+
+use std::sync::{Arc, OnceLock};
 
 use super::Opaque;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
-/// A queue that other code can reach by its driver's handle. The crate calls `divert`, then
-/// `begin_capture` and `end_capture` in turn on one thread, and then `restore`.
+/// Receives the reason why a capture must fail.
+pub(crate) type CaptureFailure = Arc<OnceLock<Error>>;
+
+/// A queue that other code can reach by its driver's handle. No submission overlaps a call of the
+/// methods that change it.
 pub trait SharedQueue {
-    /// Whether other code has been given the handle.
-    fn is_lent(&self) -> bool;
+    /// Whether other code may know the handle.
+    fn is_reachable(&self) -> bool;
 
-    /// An error if other code's work here could only be refused.
-    fn check_capturable(&self) -> Result<()>;
+    /// Keeps other code's work from running until [`unwatch`](Self::unwatch), and reports such work
+    /// to `failure`. [`Queue::begin`](super::Queue::begin) pauses this for the crate's own work.
+    fn watch(&self, failure: &CaptureFailure) -> Result<()>;
 
-    /// Whether the device's default stream must be diverted too.
-    fn blocks_default_stream(&self) -> Result<bool>;
+    /// Ends the pause after a submission.
+    fn resume_watching(&self);
 
-    /// Sends the crate's own work another way, in order with what is queued so far. No submission
-    /// overlaps this call or [`restore`](Self::restore).
-    fn divert(&self) -> Result<()>;
+    /// Undoes [`watch`](Self::watch). `failure` is final when this returns.
+    fn unwatch(&self, failure: &CaptureFailure);
 
-    /// Undoes [`divert`](Self::divert).
-    fn restore(&self);
-
-    /// Has the driver record other code's work instead of running it.
-    fn begin_capture(&self) -> Result<()>;
-
-    /// Ends that, even after an error. Returns what [`Work::Foreign`](super::Work::Foreign) takes,
-    /// unless nothing was queued.
-    fn end_capture(&self) -> Result<Option<Opaque>>;
+    /// Records what `call` queues on the watched queue. Returns what
+    /// [`Work::Foreign`](super::Work::Foreign) takes, unless nothing was queued.
+    fn record(&self, call: &mut dyn FnMut() -> Result<()>) -> Result<Option<Opaque>>;
 }

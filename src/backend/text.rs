@@ -1,8 +1,9 @@
 //! Source and names as users type them, made comparable.
 
-/// Text as a Windows editor saves it compiles, and is cached, like any other.
+/// Removes a byte order mark and converts all line ends, so that text from any editor compiles, and
+/// is cached, alike.
 pub(crate) fn clean(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
 }
 
 pub(crate) fn is_word(c: char) -> bool {

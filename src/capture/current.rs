@@ -5,9 +5,8 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use parking_lot::RwLockReadGuard;
-
-use super::foreign::wait_for_captures;
+use super::draw::{Draw, SharedPosition};
+use super::foreign::shared;
 use super::memory::Held;
 use super::recording::Recording;
 use super::state::{Capture, Exposed, is_captured};
@@ -24,7 +23,7 @@ thread_local! {
         const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
-const CLAIMED: &str = "a capture claims the work";
+const CAPTURING: &str = "this thread is capturing";
 
 /// `f` must drop no buffer or kernel, whose destructor may come back here.
 #[inline]
@@ -86,18 +85,13 @@ pub(crate) fn allocate(make: impl FnOnce() -> Result<Arc<Allocation>>) -> Result
     Ok(allocation)
 }
 
-/// Runs `f`, which makes several submissions on `stream` that together touch `uses`. The capture
-/// gets all of them or, if `f` fails, none.
-pub(crate) fn all_or_nothing<R>(
-    stream: &StreamState,
-    uses: &[Use<'_>],
-    f: impl FnOnce() -> Result<R>,
-) -> Result<R> {
-    if !claims(Some(stream), uses) {
+/// Runs `f`, which makes several submissions on `stream`. A capture gets all of them or, if `f`
+/// fails, none.
+pub(crate) fn all_or_nothing<R>(stream: &StreamState, f: impl FnOnce() -> Result<R>) -> Result<R> {
+    if !is_active() {
         return f();
     }
-    // The stream joins now, or the submissions before the first that touches captured memory would run.
-    let saved = with(|capture| capture.save(stream)).expect(CLAIMED)?;
+    let saved = with(|capture| capture.save(stream)).expect(CAPTURING)?;
     let result = f();
     let _removed = with(|capture| capture.restore(result.is_err().then_some(saved)));
     result
@@ -108,20 +102,25 @@ pub(crate) fn is_active() -> bool {
     with(|_| ()).is_some()
 }
 
-/// Whether work with these uses, on `stream` or on the host, belongs to this thread's capture.
-#[inline]
-pub(crate) fn claims(stream: Option<&StreamState>, uses: &[Use<'_>]) -> bool {
-    with(|capture| capture.claims(stream, uses)) == Some(true)
+/// Whether this thread is capturing work of `device`.
+pub(crate) fn is_on(device: &Device) -> bool {
+    with(|capture| Arc::ptr_eq(&capture.device, &device.inner().state)) == Some(true)
 }
 
-/// Refuses to do `what`, which cannot be recorded, if the capture [`claims`] it.
+/// Whether this thread's capture has begun on `stream`, or has forked to it.
+pub(crate) fn has(stream: &StreamState) -> bool {
+    with(|capture| capture.has(stream)) == Some(true)
+}
+
+/// Whether `used` would race with work that this thread's capture has recorded.
+pub(crate) fn races_with(used: Use<'_>) -> bool {
+    with(|capture| capture.hazards(&[used]).is_empty()) == Some(false)
+}
+
+/// Refuses to do `what`, which cannot be recorded, if this thread is capturing.
 #[inline]
-pub(crate) fn refuse(
-    stream: Option<&StreamState>,
-    uses: &[Use<'_>],
-    what: &'static str,
-) -> Result<()> {
-    if claims(stream, uses) { Err(Error::Capture { what }) } else { Ok(()) }
+pub(crate) fn refuse(what: &'static str) -> Result<()> {
+    if is_active() { Err(Error::Capture { what }) } else { Ok(()) }
 }
 
 /// The end of what `stream` has recorded, if the stream is captured.
@@ -132,33 +131,24 @@ pub(crate) fn end(stream: &StreamState) -> Option<Result<Place>> {
     })?
 }
 
-/// Says that other code has been given `stream`, so that a capture of it gets that code's work.
+/// Says that other code has been given `stream`, so that a capture of it notices that code's work.
 pub(crate) fn lend(stream: &StreamState) -> Result<()> {
-    with(|it| it.has(stream).then(|| it.foreign.begin(stream))).flatten().unwrap_or(Ok(()))
+    with(|it| it.has(stream).then(|| it.watched.add(stream))).flatten().unwrap_or(Ok(()))
 }
 
-/// Keeps captures off `stream`, so that another library's work on it runs. May block.
-pub(crate) fn lock_foreign(stream: &StreamState) -> Result<RwLockReadGuard<'_, ()>> {
-    let what = "use another library on the default stream while a blocking stream is captured";
-    match with(|capture| capture.foreign.has(stream)) {
-        Some(true) => Err(Error::Capture { what }),
-        _ => wait_for_captures(stream),
-    }
-}
-
-/// Orders `stream` behind `place` if either is captured, which makes `stream` a fork.
+/// Orders `stream` behind `place`, if this thread is capturing or `place` is captured.
 pub(crate) fn wait(stream: &StreamState, place: &Place) -> Option<Result<()>> {
     if !is_captured(place) {
         let what = "make captured work wait for pending work outside the capture";
         let outcome = || place.query().unwrap_or(Err(Error::Capture { what }));
-        return claims(Some(stream), &[]).then(outcome);
+        return is_active().then(outcome);
     }
     let joined = with(|capture| Some(capture.join(stream, capture.nodes_of(place)?)));
     let what = "wait, outside a capture, for an event that was last recorded in it";
     Some(joined.flatten().unwrap_or(Err(Error::Capture { what })))
 }
 
-/// Records `works`, which the capture [`claims`], to run one after another.
+/// Records `works` in this thread's capture, to run one after another.
 #[cold]
 pub(crate) fn record<'w>(
     stream: &StreamState,
@@ -169,15 +159,16 @@ pub(crate) fn record<'w>(
         capture.join(stream, capture.hazards(uses))?;
         Ok(capture.record(stream, works.map(|work| work.to_static()), uses))
     };
-    with(record).expect(CLAIMED)
+    with(record).expect(CAPTURING)
 }
 
-/// Like [`record`], for another graph, whose parameters become this one's too.
+/// Like [`record`], for another graph, whose parameters and random fills become this one's too.
 pub(crate) fn record_graph<'w>(
     stream: &StreamState,
     works: impl ExactSizeIterator<Item: Deref<Target = Work<'w>>>,
     memory: &[Held],
     parameters: &[ParameterUse],
+    draws: &[Draw],
 ) -> Result<Place> {
     let (count, uses) = (works.len(), Vec::from_iter(memory.iter().map(Held::as_use)));
     let place = record(stream, works, &uses)?;
@@ -185,6 +176,8 @@ pub(crate) fn record_graph<'w>(
         let start = recording.nodes.len() - count;
         let shift = |used: &ParameterUse| ParameterUse { node: start + used.node, ..*used };
         recording.parameters.extend(parameters.iter().map(shift));
+        let shift = |draw: &Draw| Draw { node: start + draw.node, ..draw.clone() };
+        recording.draws.extend(draws.iter().map(shift));
         for Held { allocation, has_temporaries, .. } in memory {
             let known = recording.memory.entry(Arc::as_ptr(allocation));
             known.and_modify(|known| known.has_temporaries = *has_temporaries);
@@ -210,28 +203,45 @@ pub(crate) fn with_parameters<R>(
     Ok(queued)
 }
 
-/// Decides where a foreign call on `stream` finds `region`.
-pub(crate) fn expose<'a>(stream: &StreamState, used: Use<'a>, region: Region) -> Exposed<'a> {
-    let expose = |capture: &mut Capture| {
-        capture.claims(Some(stream), &[used]).then(|| capture.expose(used, region))
-    };
-    with(expose).flatten().unwrap_or_else(|| Exposed::in_place(used, region))
+/// Calls `record`, which records one random fill. Each launch of the graph takes `blocks` blocks from
+/// `position` for that fill.
+pub(crate) fn with_draw<R>(
+    position: SharedPosition,
+    blocks: u64,
+    record: impl FnOnce() -> Result<R>,
+) -> Result<R> {
+    let recorded = record()?;
+    with(|Capture { recording, .. }| {
+        recording.draws.push(Draw { node: recording.nodes.len() - 1, position, blocks });
+    });
+    Ok(recorded)
 }
 
-/// Records what `call` has another library queue on `stream`, if the capture [`claims`] it.
+/// Decides where a foreign call finds `region`.
+pub(crate) fn expose(used: Use<'_>, region: Region) -> Exposed<'_> {
+    with(|capture| capture.expose(used, region)).unwrap_or_else(|| Exposed::in_place(used, region))
+}
+
+/// Records what `call` has another library queue on `stream`, if this thread is capturing.
 /// Otherwise returns `None`, without calling it.
 pub(crate) fn record_foreign(
     stream: &StreamState,
     memory: &[Exposed<'_>],
-    call: impl FnOnce() -> Result<()>,
+    mut call: impl FnMut() -> Result<()>,
 ) -> Result<Option<Place>> {
-    let uses: Vec<_> = memory.iter().map(|exposed| exposed.used).collect();
     CAPTURE.with_borrow(|capture| memory.iter().try_for_each(|it| it.check(capture.as_deref())))?;
-    if !claims(Some(stream), &uses) {
+    let uses: Vec<_> = memory.iter().map(|exposed| exposed.used).collect();
+    if with(|capture| capture.join(stream, capture.hazards(&uses))).transpose()?.is_none() {
         return Ok(None);
     }
-    stream.queue.as_shared().expect("the caller has shared it").check_capturable()?;
-    with(|capture| capture.join(stream, capture.hazards(&uses))).expect(CLAIMED)?;
-    call()?;
-    with(|capture| capture.record_foreign(stream, memory)).expect(CLAIMED).map(Some)
+    // The lock keeps other threads' submissions out of the driver's capture.
+    let submit_lock = stream.submit_lock.lock();
+    let captured = shared(stream).record(&mut call);
+    drop(submit_lock);
+    let captured = stream.device.note(captured);
+    let record = |capture: &mut Capture| {
+        let captured = capture.watched.note(captured)?;
+        Ok(Some(capture.record_foreign(stream, memory, captured)))
+    };
+    with(record).expect(CAPTURING)
 }

@@ -37,6 +37,8 @@ pub(super) struct MemoryUse {
     pub(super) allocation: Arc<Allocation>,
     /// From the first node that uses it to the last.
     pub(super) life: Range<usize>,
+    /// Its index among the uses of the first submission that uses it.
+    pub(super) index: usize,
     /// The nodes that end the last write.
     write: Frontier,
     /// The nodes that end each stream's last read since that write.
@@ -50,10 +52,18 @@ pub(super) struct MemoryUse {
 }
 
 impl MemoryUse {
-    pub(super) fn new(allocation: &Arc<Allocation>, first: usize) -> Self {
-        let (write, reads, is_written, is_input, overwritten, has_temporaries) = Default::default();
-        let (allocation, life) = (Arc::clone(allocation), first..first);
-        Self { allocation, life, write, reads, is_written, is_input, overwritten, has_temporaries }
+    pub(super) fn new(allocation: &Arc<Allocation>, first: usize, index: usize) -> Self {
+        Self {
+            allocation: Arc::clone(allocation),
+            life: first..first,
+            index,
+            write: Frontier::new(),
+            reads: BTreeMap::new(),
+            is_written: false,
+            is_input: false,
+            overwritten: 0,
+            has_temporaries: false,
+        }
     }
 
     pub(super) fn add(&mut self, stream: u64, end: &Frontier, access: Access) {

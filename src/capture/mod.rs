@@ -1,9 +1,10 @@
 //! Recording work instead of running it.
 //!
 //! A capture lives above the back ends and belongs to one thread, so other threads go on using the
-//! same streams. The driver captures only what other libraries queue.
+//! same streams. It takes all work that its own thread queues, on any stream.
 
 mod current;
+mod draw;
 mod foreign;
 mod layout;
 mod memory;
@@ -13,9 +14,10 @@ mod state;
 mod temporaries;
 
 pub(crate) use current::{
-    all_or_nothing, allocate, claims, end, expose, is_active, lend, lock_foreign, record,
-    record_foreign, record_graph, refuse, run, suspended, wait, with_parameters,
+    all_or_nothing, allocate, end, expose, has, is_active, is_on, lend, races_with, record,
+    record_foreign, record_graph, refuse, run, suspended, wait, with_draw, with_parameters,
 };
+pub(crate) use draw::{Draw, SharedPosition};
 pub(crate) use memory::Held;
 pub(crate) use recording::Recorded;
 pub(crate) use state::Exposed;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::draw::Draw;
 use super::layout::{self, Request, Slot};
 use super::memory::{Held, MemoryUse, MemoryUses};
 use super::order;
@@ -18,20 +19,28 @@ pub(crate) struct Recording {
     pub(super) streams: Vec<u64>,
     pub(super) memory: MemoryUses,
     pub(super) parameters: Vec<ParameterUse>,
+    pub(super) draws: Vec<Draw>,
     pub(super) temporaries: Temporaries,
 }
 
-/// The work of a graph. `memory` covers all that it uses.
+/// The work of a graph. `memory` covers all that it uses, in the order of first use.
 pub(crate) struct Recorded {
     pub(crate) nodes: Vec<Node>,
     pub(crate) memory: Vec<Held>,
     pub(crate) parameters: Vec<ParameterUse>,
+    pub(crate) draws: Vec<Draw>,
 }
 
 impl Recording {
     pub(super) fn new(blocks: Vec<Arc<Allocation>>) -> Self {
-        let (nodes, streams, memory, parameters) = Default::default();
-        Self { nodes, streams, memory, parameters, temporaries: Temporaries::new(blocks) }
+        Self {
+            nodes: Vec::new(),
+            streams: Vec::new(),
+            memory: MemoryUses::new(),
+            parameters: Vec::new(),
+            draws: Vec::new(),
+            temporaries: Temporaries::new(blocks),
+        }
     }
 
     /// The blocks that the capture began with, and then those that foreign calls have added.
@@ -49,7 +58,7 @@ impl Recording {
         self,
         arena: impl FnOnce(usize) -> Result<Arc<Allocation>>,
     ) -> Result<Recorded> {
-        let Self { mut nodes, streams, memory, mut parameters, temporaries } = self;
+        let Self { mut nodes, streams, memory, mut parameters, mut draws, temporaries } = self;
         let Temporaries { mut blocks, mut ended, .. } = temporaries;
         ended.sort_by_key(|temporary| temporary.life.start);
         let request = |Temporary { recorded, life, slot, .. }: &Temporary| Request {
@@ -66,15 +75,20 @@ impl Recording {
         relocate(&mut nodes, &ended, &regions);
         order_reuse(&mut nodes, &ended, &slots);
         order::reduce(&mut nodes, &streams);
-        let nodes = add_copies(nodes, &ended, &regions, &mut parameters);
+        let (nodes, new_index) = add_copies(nodes, &ended, &regions);
+        parameters.iter_mut().for_each(|used| used.node = new_index[used.node]);
+        draws.iter_mut().for_each(|draw| draw.node = new_index[draw.node]);
 
         let is_used = |index: &usize| slots.iter().any(|slot| slot.block == *index);
         let blocks = (0..blocks.len()).filter(is_used).map(|index| Arc::clone(&blocks[index]));
-        let memory = memory.into_values().map(MemoryUse::into_held);
+        let mut memory = Vec::from_iter(memory.into_values());
+        memory.sort_unstable_by_key(|used| (used.life.start, used.index));
+        let memory = memory.into_iter().map(MemoryUse::into_held);
         Ok(Recorded {
             nodes,
             memory: memory.chain(blocks.map(Held::temporaries)).collect(),
             parameters,
+            draws,
         })
     }
 }
@@ -111,13 +125,13 @@ fn order_reuse(nodes: &mut [Node], temporaries: &[Temporary], slots: &[Slot]) {
     }
 }
 
-/// Surrounds foreign calls with the copies that [`Temporary::copied_for`] asks for.
+/// Surrounds foreign calls with the copies that [`Temporary::copied_for`] asks for. Also returns
+/// the new index of the last node that each of `nodes` has become.
 fn add_copies(
     nodes: Vec<Node>,
     temporaries: &[Temporary],
     regions: &[Region],
-    parameters: &mut [ParameterUse],
-) -> Vec<Node> {
+) -> (Vec<Node>, Vec<usize>) {
     let mut copies = BTreeMap::<usize, [Vec<Work<'static>>; 2]>::new();
     for (temporary, slot) in temporaries.iter().zip(regions) {
         for used in &temporary.copied_for {
@@ -127,7 +141,6 @@ fn add_copies(
             after.extend(used.writes.then_some(Work::Copy { to: own, from: copy }));
         }
     }
-    // For each of `nodes`, the last one that it has become.
     let (mut all, mut ends) = (Vec::with_capacity(nodes.len()), Vec::with_capacity(nodes.len()));
     for (index, node) in nodes.into_iter().enumerate() {
         let mut edges: Vec<_> = node.after.iter().map(|&earlier| ends[earlier]).collect();
@@ -138,6 +151,5 @@ fn add_copies(
         }
         ends.push(all.len() - 1);
     }
-    parameters.iter_mut().for_each(|used| used.node = ends[used.node]);
-    all
+    (all, ends)
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 
-use super::foreign::ForeignCaptures;
+use super::foreign::Watched;
 use super::memory::{Frontier, MemoryUse};
 use super::recording::Recording;
 use super::temporaries::ForeignUse;
@@ -19,7 +19,7 @@ use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result};
 
 pub(super) struct Capture {
-    device: Arc<DeviceState>,
+    pub(super) device: Arc<DeviceState>,
     /// Failed from the start, so that awaiting a captured place is an error.
     timeline: Arc<Timeline>,
     /// The nodes that each place on `timeline` stands for, from place 1.
@@ -27,7 +27,7 @@ pub(super) struct Capture {
     /// The root stream and its forks, by id.
     streams: FxHashMap<u64, Frontier>,
     pub(super) recording: Recording,
-    pub(super) foreign: ForeignCaptures,
+    pub(super) watched: Watched,
     /// Between `save` and `restore`, the entries of `memory` as they were before their first change.
     undo: Option<BTreeMap<*const Allocation, Option<MemoryUse>>>,
 }
@@ -96,28 +96,26 @@ impl Capture {
         let timeline = Timeline::new(Reporting::Pushed, Arc::default());
         timeline.set_source(Captured);
         timeline.lose(Error::Capture { what: "wait for captured work, which has not run" });
-        let foreign = ForeignCaptures::new(Arc::clone(&device.inner().default_stream));
-        let (device, recording) = (Arc::clone(&device.inner().state), Recording::new(blocks));
-        let (places, streams, undo) = Default::default();
-        Self { device, timeline, places, streams, recording, foreign, undo }
+        Self {
+            device: Arc::clone(&device.inner().state),
+            timeline,
+            places: Vec::new(),
+            streams: FxHashMap::default(),
+            recording: Recording::new(blocks),
+            watched: Watched::default(),
+            undo: None,
+        }
     }
 
     pub(super) fn finish(self) -> Result<Recording> {
-        let Self { foreign, mut recording, mut streams, .. } = self;
-        for (stream, captured) in foreign.finish()? {
-            let work = Work::Foreign { captured, regions: Vec::new() };
-            push(&mut recording, stream, streams.entry(stream).or_default(), work);
-        }
+        let Self { watched, mut recording, .. } = self;
+        watched.finish()?;
         recording.temporaries.finish(&mut recording.memory);
         Ok(recording)
     }
 
     pub(super) fn has(&self, stream: &StreamState) -> bool {
         self.streams.contains_key(&stream.id)
-    }
-
-    pub(super) fn claims(&self, stream: Option<&StreamState>, uses: &[Use<'_>]) -> bool {
-        stream.is_some_and(|stream| self.has(stream)) || !self.hazards(uses).is_empty()
     }
 
     /// The recorded nodes that `uses` would race with.
@@ -128,19 +126,13 @@ impl Capture {
         uses.iter().filter_map(hazards).flatten().collect()
     }
 
-    /// Makes `stream` a fork unless it is captured already, records what other libraries have
-    /// queued on it so far, and orders its later work behind `nodes`.
+    /// Makes `stream` a fork unless it is captured already, and orders its later work behind `nodes`.
     pub(super) fn join(&mut self, stream: &StreamState, nodes: Frontier) -> Result<()> {
         if !Arc::ptr_eq(&stream.device, &self.device) {
             return Err(Error::Capture { what: "bring a second device into a capture" });
         }
-        let captured = self.foreign.take(stream.id)?;
-        self.foreign.begin(stream)?;
+        self.watched.add(stream)?;
         let frontier = self.streams.entry(stream.id).or_default();
-        if let Some(captured) = captured {
-            let work = Work::Foreign { captured, regions: Vec::new() };
-            push(&mut self.recording, stream.id, frontier, work);
-        }
         frontier.extend(nodes);
         frontier.sort_unstable();
         frontier.dedup();
@@ -168,7 +160,8 @@ impl Capture {
         let (recording, end) = (&mut self.recording, self.streams.entry(stream.id).or_default());
         let first = recording.nodes.len();
         works.into_iter().for_each(|work| push(recording, stream.id, end, work));
-        for Use { allocation, access } in uses.iter().filter(|_| recording.nodes.len() > first) {
+        let uses = if recording.nodes.len() > first { uses } else { &[] };
+        for (index, Use { allocation, access }) in uses.iter().enumerate() {
             // Relaxed is enough: a conflicting use can begin only after the caller's borrow ends.
             allocation.is_in_graph.store(true, Relaxed);
             let key = Arc::as_ptr(allocation);
@@ -176,7 +169,9 @@ impl Capture {
                 undo.entry(key).or_insert_with(|| recording.memory.get(&key).cloned());
             }
             let known = recording.memory.entry(key);
-            known.or_insert_with(|| MemoryUse::new(allocation, first)).add(stream.id, end, *access);
+            known
+                .or_insert_with(|| MemoryUse::new(allocation, first, index))
+                .add(stream.id, end, *access);
         }
         self.end(stream)
     }
@@ -191,20 +186,20 @@ impl Capture {
         Exposed { used, own, moved }
     }
 
-    /// Records what a foreign call has queued since `stream` joined.
+    /// Records the work that the driver has `captured` from a foreign call.
     pub(super) fn record_foreign(
         &mut self,
         stream: &StreamState,
         memory: &[Exposed<'_>],
-    ) -> Result<Place> {
-        let (captured, node): (Option<Opaque>, _) =
-            (self.foreign.take(stream.id)?, self.recording.nodes.len());
+        captured: Option<Opaque>,
+    ) -> Place {
+        let node = self.recording.nodes.len();
         for it in memory.iter().filter(|it| it.moved.is_some() && captured.is_some()) {
             let used = ForeignUse { node, region: it.own, writes: it.used.writes() };
             self.recording.temporaries.note_foreign_use(it.used.allocation, used);
         }
         let (regions, uses): (_, Vec<_>) = memory.iter().map(|it| (it.own, it.used)).unzip();
-        Ok(self.record(stream, captured.map(|captured| Work::Foreign { captured, regions }), &uses))
+        self.record(stream, captured.map(|captured| Work::Foreign { captured, regions }), &uses)
     }
 
     /// Joins `stream`, in a way that [`restore`](Self::restore) can undo with all that follows.

@@ -90,6 +90,14 @@ impl Faults {
         }
     }
 
+    /// Fails `first` and all later places, also those that follow a clear which has not passed.
+    pub(super) fn record_all_from(&mut self, first: u64, fault: &Fault) {
+        let after_clears = self.clears.iter().filter(|&&clear| clear >= first).map(|it| it + 1);
+        for start in Vec::from_iter([first].into_iter().chain(after_clears)) {
+            self.record(start, fault.clone());
+        }
+    }
+
     pub(super) fn record_lasting(&mut self, first: u64, fault: Fault) {
         self.count += u64::from(self.lasting.is_none());
         if self.lasting.as_ref().is_none_or(|(from, _)| first < *from) {

@@ -17,6 +17,7 @@ use super::policy::WaitMode;
 use super::spin;
 use super::wait::{Status, Wait};
 use crate::error::{Error, Result};
+use crate::suspension::Suspension;
 use crate::{fork, offload};
 
 /// The end of some queued work, as a future.
@@ -29,7 +30,7 @@ use crate::{fork, offload};
 ///
 /// Dropping or leaking a completion ends the wait, not the work.
 #[derive(Clone)]
-pub struct Completion(Parts);
+pub struct Completion(Parts, Suspension);
 
 #[derive(Clone)]
 enum Parts {
@@ -43,26 +44,31 @@ enum Parts {
 
 impl Completion {
     #[inline]
+    fn of(parts: Parts) -> Self {
+        Self(parts, Suspension::default())
+    }
+
+    #[inline]
     pub(crate) fn new(place: Place, mode: WaitMode) -> Self {
-        Self(Parts::One(Wait::new(place, mode), None))
+        Self::of(Parts::One(Wait::new(place, mode), None))
     }
 
     pub(crate) fn through(place: Place, mode: WaitMode) -> Self {
-        Self(Parts::Through(Wait::new(place, mode)))
+        Self::of(Parts::Through(Wait::new(place, mode)))
     }
 
     pub(crate) fn fallible(place: Place, mode: WaitMode, error: Arc<OnceLock<Error>>) -> Self {
-        Self(Parts::One(Wait::new(place, mode), Some(error)))
+        Self::of(Parts::One(Wait::new(place, mode), Some(error)))
     }
 
     pub(crate) fn ready(result: Result<()>) -> Self {
-        Self(Parts::Ready(result))
+        Self::of(Parts::Ready(result))
     }
 
     pub(crate) fn all(completions: impl Iterator<Item = Self>) -> Self {
         // A poll visits few parts. Without those known to be idle, one poll finds an idle device so.
         let is_idle = |part: &Self| matches!(&part.0, Parts::Through(it) if it.place.succeeded());
-        Self(Parts::All(Box::new(All::new(completions.filter(|part| !is_idle(part))))))
+        Self::of(Parts::All(Box::new(All::new(completions.filter(|part| !is_idle(part))))))
     }
 
     /// Says how long the work will take, so that an [adaptive](WaitMode::Adaptive) wait wakes on
@@ -136,23 +142,11 @@ impl Completion {
         let mut this = self.clone();
         loop {
             spin::renew();
-            match this.status(&waker) {
+            match this.0.status(&waker) {
                 Status::Ready(result) => return result,
                 Status::Asleep => thread::park(),
                 Status::Spinning => {}
             }
-        }
-    }
-
-    fn status(&mut self, waker: &Waker) -> Status {
-        match &mut self.0 {
-            Parts::Ready(result) => Status::Ready(result.clone()),
-            Parts::Through(wait) => wait.poll(waker),
-            Parts::One(wait, error) => match wait.poll(waker) {
-                Status::Ready(outcome) => Status::Ready(outcome.and(own_result(error))),
-                pending => pending,
-            },
-            Parts::All(all) => all.poll(waker, Self::status),
         }
     }
 }
@@ -191,7 +185,15 @@ fn own_result(error: &Option<Arc<OnceLock<Error>>>) -> Result<()> {
 impl Future for Completion {
     type Output = Result<()>;
 
+    #[track_caller]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self(parts, suspension) = &mut *self;
+        suspension.watch(|| parts.poll(cx))
+    }
+}
+
+impl Parts {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let budget = ready!(coop::poll_proceed(cx));
         match self.status(cx.waker()) {
             Status::Ready(result) => {
@@ -204,6 +206,18 @@ impl Future for Completion {
         }
         spin::renew_after_yield();
         Poll::Pending
+    }
+
+    fn status(&mut self, waker: &Waker) -> Status {
+        match self {
+            Self::Ready(result) => Status::Ready(result.clone()),
+            Self::Through(wait) => wait.poll(waker),
+            Self::One(wait, error) => match wait.poll(waker) {
+                Status::Ready(outcome) => Status::Ready(outcome.and(own_result(error))),
+                pending => pending,
+            },
+            Self::All(all) => all.poll(waker, |part, waker| part.0.status(waker)),
+        }
     }
 }
 

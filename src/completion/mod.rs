@@ -67,7 +67,7 @@ impl Report for Arc<Timeline> {
 }
 
 /// Logs a back end's error unless the stream has already failed. Adds the stream's name to a fault.
-fn with_stream_name(timeline: &Timeline, error: Error) -> Error {
+pub(crate) fn with_stream_name(timeline: &Timeline, error: Error) -> Error {
     let subject = timeline.subject();
     if !timeline.is_faulted() {
         watchdog::fault(&subject, &error);

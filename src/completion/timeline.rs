@@ -124,6 +124,11 @@ impl Timeline {
         self.may_have_failed(place).then(|| self.state.lock().faults.at(place))?
     }
 
+    /// The fault with which a place that is submitted now would fail.
+    pub(crate) fn current_fault(&self) -> Option<Fault> {
+        self.fault(u64::MAX)
+    }
+
     fn may_have_failed(&self, place: u64) -> bool {
         (1..=self.last_failed.load(Acquire)).contains(&place)
     }
@@ -148,6 +153,11 @@ impl Timeline {
     /// pass only when the device has finished with their memory.
     pub(crate) fn fail(self: &Arc<Self>, from: u64, fault: impl Into<Fault>) {
         self.change_faults(|faults, next| faults.record(from.max(next), fault.into()));
+    }
+
+    /// Fails every place that has not passed, and later places until the next clear.
+    pub(crate) fn fail_pending(self: &Arc<Self>, error: Error) {
+        self.change_faults(|faults, next| faults.record_all_from(next, &error.into()));
     }
 
     /// Like [`fail`](Self::fail), but the fault cannot be cleared.

@@ -3,23 +3,32 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::choice::{Choice, Origin};
 use super::lookup::{self, Context};
-use super::stack::Choice;
 use crate::device::Device;
 use crate::error::Result;
 use crate::stream::Stream;
+use crate::suspension::{Innermost, OBSERVER, Observer, Site};
 
 /// A guard's entry in a context.
-struct Entry {
+pub(super) struct Entry {
     context: Arc<Context>,
     number: u64,
 }
 
 impl Entry {
+    /// Adds the entry of a guard that user code holds, perhaps across an `await`.
     #[inline]
+    #[track_caller]
     fn new(choice: Choice) -> Self {
+        OBSERVER.get_or_init(|| Observer { suspend, resume });
+        Self::with_origin(choice, Origin::Guard { site: Site::of_caller(), last_rival: 0 })
+    }
+
+    #[inline]
+    pub(super) fn with_origin(choice: Choice, origin: Origin) -> Self {
         let context = lookup::with(true, Arc::clone).unwrap_or_default();
-        let number = context.stack.lock().push(choice);
+        let number = context.stack.lock().push(choice, origin);
         Self { context, number }
     }
 
@@ -28,9 +37,26 @@ impl Entry {
         found.resolve()
     }
 
-    fn reset(&self, choice: Choice) {
-        self.context.stack.lock().reset(self.number, choice);
+    fn chosen(&self) -> Stream {
+        self.context.stack.lock().chosen_by(self.number)
     }
+
+    fn reset(&self, choice: Choice) {
+        // The old choices are dropped outside the lock, since dropping a stream queries its device.
+        let _old = self.context.stack.lock().reset(self.number, choice);
+    }
+}
+
+fn suspend() -> Option<Innermost> {
+    lookup::with(false, Context::innermost)?
+}
+
+fn resume(suspended: Innermost) {
+    lookup::with(false, |context| {
+        if Arc::as_ptr(context).addr() == suspended.context {
+            context.stack.lock().resume_under(suspended.guard);
+        }
+    });
 }
 
 impl Drop for Entry {
@@ -55,8 +81,8 @@ impl fmt::Debug for Entry {
 /// Makes a stream and its device current until it is dropped. [`Stream::enter`] gives one.
 ///
 /// Like all guards it is `Send`, may be held across `.await`, is never seen by another tokio task,
-/// and may be dropped in any order. Branches of one task that have no [scope](Stream::scope) of
-/// their own do share the guard's choice.
+/// and may be dropped in any order. Concurrent branches of one task, as in `join!`, each need a
+/// [scope](Stream::scope) instead: see [`Error::AmbiguousStream`](crate::Error::AmbiguousStream).
 #[derive(Debug)]
 #[must_use = "the stream is current only while the guard lives"]
 pub struct StreamGuard(Entry);
@@ -64,6 +90,7 @@ pub struct StreamGuard(Entry);
 impl Stream {
     /// Makes this stream and its device current until the guard is dropped.
     #[inline]
+    #[track_caller]
     pub fn enter(&self) -> StreamGuard {
         StreamGuard(Entry::new(Choice::Both(self.clone())))
     }
@@ -91,7 +118,7 @@ impl StreamGuard {
 
     /// The stream that this guard makes current.
     pub fn current_stream(&self) -> Stream {
-        self.0.context.stack.lock().through(self.0.number).chosen()
+        self.0.chosen()
     }
 
     /// The device that this guard makes current.
@@ -107,11 +134,14 @@ pub struct OptionalStreamGuard(Option<StreamGuard>);
 
 impl OptionalStreamGuard {
     /// A guard from a stream, `Some` stream, or `None`.
+    #[track_caller]
     pub fn new<'a>(stream: impl Into<Option<&'a Stream>>) -> Self {
-        Self(stream.into().map(Stream::enter))
+        let Some(stream) = stream.into() else { return Self(None) };
+        Self(Some(stream.enter()))
     }
 
     /// Makes `stream` and its device current, in place of this guard's choice if it has one.
+    #[track_caller]
     pub fn reset_stream(&mut self, stream: &Stream) {
         match &mut self.0 {
             Some(guard) => guard.reset_stream(stream),
@@ -154,10 +184,14 @@ pub struct MultiStreamGuard {
 
 impl MultiStreamGuard {
     /// Of two streams on one device, the later wins.
+    #[track_caller]
     pub fn new<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Self {
         let choices: Vec<_> = streams.into_iter().cloned().map(Choice::Stream).collect();
         let entry = Entry::new(Choice::Nothing);
-        choices.into_iter().for_each(|choice| entry.context.stack.lock().set(choice));
+        for choice in choices {
+            let lease = choice.lease();
+            entry.context.stack.lock().set(choice, lease);
+        }
         Self { _entry: entry }
     }
 }
@@ -169,6 +203,7 @@ pub struct DeviceGuard(Entry);
 
 impl DeviceGuard {
     /// Makes `device` current.
+    #[track_caller]
     pub fn new(device: &Device) -> Self {
         Self(Entry::new(Choice::Device(device.clone())))
     }
@@ -189,6 +224,6 @@ impl DeviceGuard {
 
     /// The device that this guard makes current.
     pub fn current_device(&self) -> Device {
-        self.0.context.stack.lock().through(self.0.number).chosen().device().clone()
+        self.0.chosen().device().clone()
     }
 }

@@ -13,6 +13,7 @@ use rustc_hash::FxBuildHasher;
 use tokio::task::Id;
 
 use super::stack::Stack;
+use crate::suspension::Innermost;
 
 /// Shared, since a guard can be dropped by a task other than the one that made it.
 #[derive(Default)]
@@ -20,11 +21,19 @@ pub(super) struct Context {
     pub(super) stack: Mutex<Stack>,
     /// The owning task, if that task has no scope. Such a context applies only while it has guards.
     pub(super) task: Option<Id>,
+    /// For a scope, the choice that was innermost where the scope was created.
+    pub(super) scope_made_under: Option<Innermost>,
 }
 
 impl Context {
-    pub(super) fn new(stack: Stack) -> Arc<Self> {
-        Arc::new(Self { stack: Mutex::new(stack), task: None })
+    pub(super) fn for_scope(stack: Stack) -> Arc<Self> {
+        let outer = with(false, Self::innermost).flatten();
+        let scope_made_under = Some(outer.unwrap_or(Innermost { context: 0, guard: 0 }));
+        Arc::new(Self { stack: Mutex::new(stack), task: None, scope_made_under })
+    }
+
+    pub(super) fn innermost(self: &Arc<Self>) -> Option<Innermost> {
+        Some(Innermost { context: Arc::as_ptr(self).addr(), guard: self.stack.lock().innermost()? })
     }
 }
 
@@ -69,7 +78,8 @@ impl Shard {
         if found.is_some() || !create {
             return found;
         }
-        let context = Arc::new(Context { stack: Mutex::default(), task: Some(task) });
+        let context =
+            Arc::new(Context { stack: Mutex::default(), task: Some(task), scope_made_under: None });
         contexts.insert(task, Arc::downgrade(&context));
         self.len.store(contexts.len(), Relaxed);
         Some(context)

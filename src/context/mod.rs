@@ -1,13 +1,18 @@
 //! The current device and the current stream.
 
+mod call;
+mod choice;
+mod conflict;
 mod guard;
 mod lookup;
 mod scope;
 mod stack;
 
+pub(crate) use call::in_callers_context;
+use choice::Choice;
 pub use guard::{DeviceGuard, MultiStreamGuard, OptionalStreamGuard, StreamGuard};
 pub use scope::{Scoped, spawn, spawn_blocking};
-use stack::{Choice, Choices};
+use stack::Choices;
 
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -23,7 +28,7 @@ fn read<R>(f: impl Fn(Choices<'_>) -> R) -> R {
 ///
 /// # Errors
 ///
-/// If nothing has chosen a device and [`Device::best`] fails.
+/// [`Error::AmbiguousStream`], or that of [`Device::best`] if nothing has chosen a device.
 pub fn current_device() -> Result<Device> {
     current_stream().map(|stream| stream.device().clone())
 }
@@ -68,14 +73,19 @@ fn set(choice: Choice) -> Result<Stream> {
         return Err(Error::NoScope);
     }
     let before = current_stream()?;
-    context.stack.lock().set(choice);
+    // A setting may last as long as its thread, so it must not keep a stream out of its pool.
+    context.stack.lock().set(choice, None);
     Ok(before)
 }
 
 impl Device {
     /// This device's current stream, whether or not the device is current. Work on an existing
     /// buffer or kernel goes to the current stream of its own device.
+    ///
+    /// If guards in concurrent branches disagree, every use of the result fails with
+    /// [`Error::AmbiguousStream`].
     pub fn current_stream(&self) -> Stream {
         read(|choices| choices.stream_on(self))
+            .unwrap_or_else(|error| Stream::refusing(self, error))
     }
 }

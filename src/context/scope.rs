@@ -8,9 +8,10 @@ use std::task::{self, Poll};
 use pin_project::{pin_project, pinned_drop};
 use tokio::task::JoinHandle;
 
+use super::choice::{Choice, Origin};
+use super::guard::Entry;
 use super::lookup::{self, Context};
 use super::read;
-use super::stack::Choice;
 use crate::stream::Stream;
 
 /// A future with its own current device and streams. See [`Stream::scope`].
@@ -30,8 +31,9 @@ pub struct Scoped<F> {
 /// A copy of the caller's context, with one more choice.
 fn inherit(choice: Choice) -> Arc<Context> {
     let mut stack = read(|choices| choices.snapshot());
-    stack.set(choice);
-    Context::new(stack)
+    let lease = choice.lease();
+    stack.set(choice, lease);
+    Context::for_scope(stack)
 }
 
 impl<F: Future> Future for Scoped<F> {
@@ -40,7 +42,10 @@ impl<F: Future> Future for Scoped<F> {
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<F::Output> {
         let this = self.project();
         let future = this.future.as_pin_mut().expect("only the drop takes the future");
-        lookup::install(this.context, || future.poll(cx))
+        let output = task::ready!(lookup::install(this.context, || future.poll(cx)));
+        // The leases are dropped outside the lock, since returning a stream queries its device.
+        let _leases = this.context.stack.lock().take_leases();
+        Poll::Ready(output)
     }
 }
 
@@ -64,14 +69,17 @@ impl Stream {
     ///
     /// The argument is evaluated before the scope begins, so `a.scope(buffer.fill(1)?)` queues
     /// the fill on the caller's stream. Use an `async` block, or [`in_scope`](Self::in_scope).
+    ///
+    /// If the stream is [leased](crate::StreamLease), the lease lasts until `future` has finished.
     pub fn scope<F: IntoFuture>(&self, future: F) -> Scoped<F::IntoFuture> {
         let context = inherit(Choice::Both(self.clone()));
         Scoped { future: Some(lookup::install(&context, || future.into_future())), context }
     }
 
-    /// Calls `f` with this stream and its device current.
+    /// Calls `f` with this stream and its device current. If `f` calls one of the crate's async
+    /// methods, the future uses this stream even if it is awaited afterwards.
     pub fn in_scope<R>(&self, f: impl FnOnce() -> R) -> R {
-        let _guard = self.enter();
+        let _entry = Entry::with_origin(Choice::Both(self.clone()), Origin::Enclosing);
         f()
     }
 

@@ -1,39 +1,12 @@
 //! One context: a current device, and a current stream for each device.
 
+use std::ops::Range;
+
+use super::choice::{Choice, Entry, Origin, Rivals};
+use super::conflict::{self, Conflict};
 use crate::device::{Device, default_device};
-use crate::error::Result;
-use crate::stream::Stream;
-
-/// One thing made current.
-#[derive(Clone)]
-pub(super) enum Choice {
-    Device(Device),
-    /// A stream, made current on its own device. The current device does not change.
-    Stream(Stream),
-    /// A stream and its device.
-    Both(Stream),
-    /// Holds the position of a guard that chooses nothing.
-    Nothing,
-    /// Left by a guard that was dropped out of order, so that the later entries need not move.
-    Dropped,
-}
-
-impl Choice {
-    fn device(&self) -> Option<&Device> {
-        match self {
-            Self::Device(device) => Some(device),
-            Self::Both(stream) => Some(stream.device()),
-            Self::Stream(_) | Self::Nothing | Self::Dropped => None,
-        }
-    }
-
-    fn stream(&self) -> Option<&Stream> {
-        match self {
-            Self::Stream(stream) | Self::Both(stream) => Some(stream),
-            Self::Device(_) | Self::Nothing | Self::Dropped => None,
-        }
-    }
-}
+use crate::error::{Error, Result};
+use crate::stream::{LeaseHandle, Stream};
 
 /// The owner of the choices that no guard undoes.
 const BASE: u64 = 0;
@@ -42,168 +15,238 @@ const BASE: u64 = 0;
 /// saved value, so guards can be dropped in any order. One owner's choices are adjacent.
 #[derive(Default)]
 pub(super) struct Stack {
-    entries: Vec<(u64, Choice)>,
+    entries: Vec<Entry>,
     guards: u64,
     /// How many entries are [`Choice::Dropped`]: at most half of them, and never the last.
     dropped: usize,
+    /// While this is false no guards are in conflict, so a lookup need not search for a conflict.
+    may_conflict: bool,
 }
 
 /// Part of a stack, from the bottom.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Choices<'a>(&'a [(u64, Choice)]);
+pub(super) struct Choices<'a> {
+    entries: &'a [Entry],
+    conflict: Option<Conflict>,
+}
 
 /// What a lookup found. The default device is resolved later, since opening it must happen outside
 /// the stack's lock, and only if needed.
 pub(super) enum Found {
-    Stream(Stream),
-    /// No device is chosen. These are the chosen streams, latest first.
-    OnDefault(Vec<Stream>),
+    Stream(Result<Stream>),
+    /// No device is chosen, so the answer is this stack's stream on the default device.
+    OnDefault(Stack),
 }
 
 impl Found {
     pub(super) fn resolve(self) -> Result<Stream> {
         match self {
-            Self::Stream(stream) => Ok(stream),
-            Self::OnDefault(streams) => {
-                let device = default_device()?;
-                let chosen = streams.into_iter().find(|stream| *stream.device() == device);
-                Ok(chosen.unwrap_or_else(|| device.default_stream()))
-            }
+            Self::Stream(stream) => stream,
+            Self::OnDefault(mut stack) => stack.all().stream_on(&default_device()?),
         }
     }
 }
 
 impl<'a> Choices<'a> {
-    fn latest_first(self) -> impl Iterator<Item = &'a Choice> {
-        self.0.iter().rev().map(|(_, choice)| choice)
+    /// Returns the guards that make the entry at `index` unreliable.
+    fn doubt(self, index: usize) -> Option<Rivals> {
+        match self.entries[index].origin {
+            Origin::Enclosing => None,
+            Origin::Guard { .. } => {
+                Some(self.conflict.filter(|it| index < it.trusted_from)?.rivals)
+            }
+            Origin::Ambiguous(rivals) => Some(rivals),
+        }
     }
 
-    pub(super) fn stream_on(self, device: &Device) -> Stream {
-        let mut streams = self.latest_first().filter_map(Choice::stream);
-        streams.find(|s| s.device() == device).cloned().unwrap_or_else(|| device.default_stream())
+    /// Returns what `pick` takes from the latest choice that it accepts.
+    fn latest<T>(self, pick: impl Fn(&'a Choice) -> Option<T>) -> Option<Result<T>> {
+        let mut latest_first = self.entries.iter().enumerate().rev();
+        let (index, value) = latest_first.find_map(|(at, it)| Some((at, pick(&it.choice)?)))?;
+        Some(match self.doubt(index) {
+            Some([first, second]) => Err(Error::AmbiguousStream { first, second }),
+            None => Ok(value),
+        })
+    }
+
+    pub(super) fn stream_on(self, device: &Device) -> Result<Stream> {
+        let chosen = self.latest(|choice| choice.stream().filter(|it| it.device() == device));
+        chosen.map_or_else(|| Ok(device.default_stream()), |stream| stream.cloned())
     }
 
     /// The current stream of the current device.
     pub(super) fn current(self) -> Found {
-        match self.latest_first().find_map(Choice::device) {
-            Some(device) => Found::Stream(self.stream_on(device)),
-            None => {
-                Found::OnDefault(self.latest_first().filter_map(Choice::stream).cloned().collect())
-            }
+        match self.latest(Choice::device) {
+            Some(device) => Found::Stream(device.and_then(|device| self.stream_on(device))),
+            None => Found::OnDefault(self.snapshot()),
         }
-    }
-
-    /// Like [`current`](Self::current), for choices that end with a guard's choice of a device.
-    pub(super) fn chosen(self) -> Stream {
-        self.stream_on(self.latest_first().find_map(Choice::device).expect("a device is set"))
     }
 
     /// A stack with the same current device and streams, but no guards.
     pub(super) fn snapshot(self) -> Stack {
         let mut stack = Stack::default();
-        let live = self.0.iter().filter(|(_, choice)| !matches!(choice, Choice::Dropped));
-        live.for_each(|(_, choice)| stack.set(choice.clone()));
+        for (index, entry) in self.entries.iter().enumerate().filter(|(_, it)| !it.is_dropped()) {
+            let origin = self.doubt(index).map_or(Origin::Enclosing, Origin::Ambiguous);
+            let (choice, lease) = (entry.choice.clone(), entry.lease.clone());
+            stack.add(Entry { owner: BASE, choice, origin, lease });
+        }
         stack
     }
 }
 
 impl Stack {
-    pub(super) fn all(&self) -> Choices<'_> {
-        Choices(&self.entries)
+    pub(super) fn all(&mut self) -> Choices<'_> {
+        let conflict = self.may_conflict.then(|| conflict::find(&self.entries)).flatten();
+        self.may_conflict = conflict.is_some();
+        Choices { entries: &self.entries, conflict }
     }
 
     /// The current stream, in the usual case that the latest choice is a stream and its device.
     #[inline]
     pub(super) fn top(&self) -> Option<Stream> {
-        if let (_, Choice::Both(stream)) = self.entries.last()? {
-            Some(stream.clone())
-        } else {
-            None
+        match self.entries.last().filter(|_| !self.may_conflict)? {
+            Entry { origin: Origin::Ambiguous(_), .. } => None,
+            Entry { choice: Choice::Both(stream), .. } => Some(stream.clone()),
+            _ => None,
         }
     }
 
     /// What was chosen before `guard`.
-    pub(super) fn below(&self, guard: u64) -> Choices<'_> {
-        Choices(&self.entries[..self.span(guard).start])
+    pub(super) fn below(&mut self, guard: u64) -> Choices<'_> {
+        let end = self.span(guard).start;
+        let all = self.all();
+        Choices { entries: &all.entries[..end], ..all }
     }
 
-    /// What was chosen up to and including `guard`.
-    pub(super) fn through(&self, guard: u64) -> Choices<'_> {
-        Choices(&self.entries[..self.span(guard).end])
+    /// The stream that is current under `guard`, which has chosen a device.
+    pub(super) fn chosen_by(&self, guard: u64) -> Stream {
+        let latest_first =
+            || self.entries[..self.span(guard).end].iter().rev().map(|it| &it.choice);
+        let device = latest_first().find_map(Choice::device).expect("the guard chose a device");
+        let stream = latest_first().filter_map(Choice::stream).find(|it| it.device() == device);
+        stream.cloned().unwrap_or_else(|| device.default_stream())
+    }
+
+    /// The owner of the latest choice, unless nothing is chosen.
+    pub(super) fn innermost(&self) -> Option<u64> {
+        self.entries.last().map(|entry| entry.owner)
     }
 
     pub(super) fn has_guard(&self) -> bool {
-        self.entries.last().is_some_and(|(owner, _)| *owner != BASE)
+        self.innermost().is_some_and(|owner| owner != BASE)
     }
 
-    fn span(&self, guard: u64) -> std::ops::Range<usize> {
+    /// Whether the choices of `owner` are still in force.
+    pub(super) fn has(&self, owner: u64) -> bool {
+        self.entries[self.span(owner)].iter().any(|entry| !entry.is_dropped())
+    }
+
+    fn span(&self, guard: u64) -> Range<usize> {
         // Guards are numbered as they are pushed.
-        let start = self.entries.partition_point(|(owner, _)| *owner < guard);
-        start..self.entries.partition_point(|(owner, _)| *owner <= guard)
+        let start = self.entries.partition_point(|entry| entry.owner < guard);
+        start..self.entries.partition_point(|entry| entry.owner <= guard)
     }
 
     /// Adds a guard, and returns its number.
     #[inline]
-    pub(super) fn push(&mut self, choice: Choice) -> u64 {
+    pub(super) fn push(&mut self, choice: Choice, origin: Origin) -> u64 {
         self.guards += 1;
-        self.entries.push((self.guards, choice));
+        let new = Entry { owner: self.guards, lease: choice.lease(), choice, origin };
+        if let Some(site) = new.site() {
+            // The older guards of one site agree with each other, or the flag is set already.
+            let mut older = conflict::guards(&self.entries);
+            let twin = older.rfind(|guard| guard[0].site() == Some(site));
+            self.may_conflict |=
+                twin.is_some_and(|twin| conflict::disagree(twin, std::slice::from_ref(&new)));
+        }
+        self.entries.push(new);
         self.guards
+    }
+
+    /// Notes that the branch under `guard` is running, and so did not create the newer guards.
+    pub(super) fn resume_under(&mut self, guard: u64) {
+        let Some(newest) = self.innermost().filter(|&newest| newest != guard) else { return };
+        let span = self.span(guard);
+        for entry in &mut self.entries[span] {
+            if let Origin::Guard { last_rival, .. } = &mut entry.origin {
+                *last_rival = newest;
+                self.may_conflict = true;
+            }
+        }
     }
 
     /// Removes one of a guard's choices, and says whether it has more.
     #[inline]
-    pub(super) fn pop(&mut self, guard: u64) -> (Option<Choice>, bool) {
+    pub(super) fn pop(&mut self, guard: u64) -> (Option<Entry>, bool) {
         if self.dropped == 0
-            && let Some((_, choice)) = self.entries.pop_if(|(owner, _)| *owner == guard)
+            && let Some(entry) = self.entries.pop_if(|entry| entry.owner == guard)
         {
-            return (Some(choice), self.entries.last().is_some_and(|(owner, _)| *owner == guard));
+            return (Some(entry), self.innermost() == Some(guard));
         }
         self.pop_out_of_order(guard)
     }
 
     #[cold]
-    fn pop_out_of_order(&mut self, guard: u64) -> (Option<Choice>, bool) {
-        let is_dropped = |(_, choice): &(u64, Choice)| matches!(choice, Choice::Dropped);
+    fn pop_out_of_order(&mut self, guard: u64) -> (Option<Entry>, bool) {
         let span = self.span(guard);
-        let mut own = self.entries[span].iter_mut().filter(|entry| !is_dropped(entry));
-        let Some((_, choice)) = own.next_back() else { return (None, false) };
-        let popped = (Some(std::mem::replace(choice, Choice::Dropped)), own.next().is_some());
+        let mut own = self.entries[span].iter_mut().filter(|entry| !entry.is_dropped());
+        let Some(entry) = own.next_back() else { return (None, false) };
+        let dropped = Entry { choice: Choice::Dropped, lease: None, ..*entry };
+        let popped = (Some(std::mem::replace(entry, dropped)), own.next().is_some());
         self.dropped += 1;
-        while self.entries.pop_if(|entry| is_dropped(entry)).is_some() {
+        while self.entries.pop_if(|entry| entry.is_dropped()).is_some() {
             self.dropped -= 1;
         }
         if self.dropped > self.entries.len() / 2 {
-            self.entries.retain(|entry| !is_dropped(entry));
+            self.entries.retain(|entry| !entry.is_dropped());
             self.dropped = 0;
         }
         popped
     }
 
-    /// Replaces all of a guard's choices, in its position.
-    pub(super) fn reset(&mut self, guard: u64, choice: Choice) {
+    /// Replaces all of a guard's choices, in its position. Returns the old ones.
+    pub(super) fn reset(&mut self, guard: u64, choice: Choice) -> Vec<Entry> {
         let span = self.span(guard);
-        self.entries.splice(span, [(guard, choice)]);
+        let origin = self.entries[span.start].origin;
+        let new = Entry { owner: guard, lease: choice.lease(), choice, origin };
+        self.may_conflict = true;
+        self.entries.splice(span, [new]).collect()
     }
 
     /// Adds a choice that the innermost guard undoes, if there is one.
-    pub(super) fn set(&mut self, choice: Choice) {
-        let owner = self.entries.last().map_or(BASE, |(owner, _)| *owner);
-        // Remove what the new choice permanently hides, so that repeated calls use no more memory.
-        let mut own = self.entries.split_off(self.span(owner).start);
-        self.dropped -= own.iter().filter(|(_, old)| matches!(old, Choice::Dropped)).count();
-        own.retain_mut(|(_, old)| {
-            let replaced =
-                |stream: &&Stream| choice.stream().is_some_and(|s| s.device() == stream.device());
-            let stream = old.stream().filter(|stream| !replaced(stream)).cloned();
-            *old = match (stream, old.device().filter(|_| choice.device().is_none())) {
+    pub(super) fn set(&mut self, choice: Choice, lease: Option<LeaseHandle>) {
+        let guard = self.entries.last().filter(|entry| entry.owner != BASE);
+        let (owner, origin) = guard.map_or((BASE, Origin::Enclosing), |it| (it.owner, it.origin));
+        self.may_conflict |= owner != BASE;
+        self.add(Entry { owner, choice, origin, lease });
+    }
+
+    /// Adds `new` to the choices of the innermost owner. What it hides for good is removed, so that
+    /// repeated calls use no more memory.
+    fn add(&mut self, new: Entry) {
+        let own = self.span(new.owner);
+        self.dropped -= self.entries[own.clone()].iter().filter(|old| old.is_dropped()).count();
+        let is_replaced =
+            |old: &Stream| new.choice.stream().is_some_and(|new| new.device() == old.device());
+        let is_hidden = |old: &mut Entry| {
+            let stream = old.choice.stream().filter(|stream| !is_replaced(stream)).cloned();
+            let device = old.choice.device().filter(|_| new.choice.device().is_none());
+            old.choice = match (stream, device) {
                 (Some(stream), Some(_)) => Choice::Both(stream),
                 (Some(stream), None) => Choice::Stream(stream),
                 (None, Some(device)) => Choice::Device(device.clone()),
-                (None, None) => return false,
+                (None, None) => return true,
             };
-            true
-        });
-        self.entries.append(&mut own);
-        self.entries.push((owner, choice));
+            old.lease.take_if(|_| old.choice.stream().is_none());
+            false
+        };
+        self.entries.extract_if(own, is_hidden).for_each(drop);
+        self.entries.push(new);
+    }
+
+    /// Gives up the leases of a scope that has finished.
+    pub(super) fn take_leases(&mut self) -> Vec<LeaseHandle> {
+        let own = self.span(BASE);
+        self.entries[own].iter_mut().filter_map(|entry| entry.lease.take()).collect()
     }
 }

@@ -8,12 +8,11 @@ use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
 
-use super::slice::past_deferred_error;
+use super::slice::{past_deferred_error, refuse_bool};
 use super::{adopt_stream, gpu};
 use crate::backend::cuda::driver::Raw;
 use crate::backend::cuda::queue::CudaQueue;
 use crate::backend::{Arg, Queue, Region};
-use crate::capture;
 use crate::completion::Completion;
 use crate::device::allocation::Allocation;
 use crate::device::uses::Access;
@@ -33,7 +32,8 @@ impl<T> AnySlice<T> for CudaViewMut<'_, T> {}
 /// Queues a copy from a `CudaSlice` or one of its views, to a buffer, a pinned buffer or a view.
 ///
 /// The copy waits for the slice's stream, and that stream for the copy. So the slice can be
-/// written or dropped as soon as this returns.
+/// written or dropped as soon as this returns. Faults pass both ways as they do for a buffer, with
+/// the slice's stream in the place of the slice.
 ///
 /// # Errors
 ///
@@ -52,7 +52,7 @@ pub fn copy_from_slice<T: Element>(
 ///
 /// # Errors
 ///
-/// As [`copy_from_slice`].
+/// As [`copy_from_slice`], or [`Error::Invalid`](crate::Error::Invalid) for a slice of `bool`.
 pub fn copy_to_slice<T: Element>(
     to: &mut (impl AnySlice<T> + DevicePtrMut<T>),
     from: &impl Readable<Element = T>,
@@ -75,7 +75,8 @@ fn read<T>(slice: &impl AnySlice<T>) -> Result<Arc<Loan>> {
     lend(owner, slice.num_bytes(), Access::Read, || locate(slice.device_ptr(owner)))
 }
 
-fn write<T>(slice: &mut (impl AnySlice<T> + DevicePtrMut<T>)) -> Result<Arc<Loan>> {
+fn write<T: Element>(slice: &mut (impl AnySlice<T> + DevicePtrMut<T>)) -> Result<Arc<Loan>> {
+    refuse_bool::<T>()?;
     let owner = Arc::clone(slice.stream());
     lend(&owner, slice.num_bytes(), Access::Update, || locate(slice.device_ptr_mut(&owner)))
 }
@@ -89,7 +90,6 @@ fn lend(
 ) -> Result<Arc<Loan>> {
     Loan::refuse_capture()?;
     let (owner, context) = (adopt_stream(stream)?, stream.context());
-    let lock = capture::lock_foreign(owner.state())?;
     let _entered = gpu(owner.device())?.context.enter()?;
     let mut submission = Submission::begin(owner.state())?;
     let checked = || {
@@ -97,8 +97,6 @@ fn lend(
         Ok(context.check_err().map(|()| located)?)
     };
     let (address, event) = submission.queue(|_| past_deferred_error(context, checked))?;
-    // The pooled stream that replaces the per-thread stream must follow those waits too.
-    submission.queue(|queue| queue.begin())?;
     let allocation = Allocation::foreign(owner.device(), address, bytes, submission.finish());
     let notify = event.map(|event| {
         Box::new(move |queue: &dyn Queue| {
@@ -107,7 +105,6 @@ fn lend(
             unsafe { queue.extend_event(event) }
         }) as _
     });
-    drop(lock);
     Ok(Arc::new(Loan { allocation, access, owner, notify }))
 }
 

@@ -61,7 +61,7 @@ impl<'a> ForeignCall<'a> {
     /// # Safety
     ///
     /// The result is used only inside this call's [`queue`](Self::queue). cudarc would accept it
-    /// anywhere, untracked.
+    /// anywhere, untracked. cudarc does not download `bool`s from it, since it would not check them.
     ///
     /// # Errors
     ///
@@ -93,7 +93,7 @@ impl<'a> ForeignCall<'a> {
 
     fn add<T>(&mut self, used: Use<'a>, region: Region) -> Result<ForeignSlice<'a, T>> {
         self.stream.device().check_same(&used.allocation.device, "the buffer")?;
-        let exposed = capture::expose(self.stream.state(), used, region);
+        let exposed = capture::expose(used, region);
         let region = exposed.region();
         self.memory.push(exposed);
         Ok(ForeignSlice { region, stream: self.cudarc, element: PhantomData })
@@ -103,14 +103,17 @@ impl<'a> ForeignCall<'a> {
     /// Returns the completion of the work that `call` queued.
     ///
     /// The stream is locked meanwhile, so `call` must not queue work through this crate. Inside a
-    /// [capture](Stream::capture) the work is recorded. During another thread's capture of the
-    /// stream, this blocks.
+    /// [capture](Stream::capture) the work is recorded.
     ///
     /// # Safety
     ///
     /// `call` queues work on the given stream only. That work accesses only the declared buffers of
-    /// this crate, and only as declared. If it is recorded, it finds them at the addresses of their
-    /// declarations, and all else that it uses outlives the graph's launches.
+    /// this crate, and only as declared.
+    ///
+    /// If the stream [is capturing](Stream::is_capturing), the work runs at each launch of the graph,
+    /// on whatever the declared buffers hold by then, and it must be sound each time. It finds them
+    /// at the addresses of their declarations. All else that it uses outlives the graph's launches,
+    /// and no other thread queues work directly on the stream during `call`.
     ///
     /// # Errors
     ///
@@ -132,7 +135,8 @@ impl<'a> ForeignCall<'a> {
     /// `call` is given the streams in the order of `calls`, with the first one's context current.
     /// Returns the completion of all its work.
     ///
-    /// A collective whose peer has died never completes. `examples/all_reduce.rs` shows the timeout.
+    /// A collective whose peer has died never completes, and one that is aborted ends without an
+    /// error. So call [`Stream::fail_pending`] before the abort, as `examples/all_reduce.rs` does.
     ///
     /// # Safety
     ///
@@ -197,8 +201,6 @@ impl<'a> ForeignCall<'a> {
             uses: call.memory.iter().map(|exposed| exposed.used).collect(),
         };
         let members: Vec<_> = calls.iter().map(member).collect();
-        let locks = members.iter().map(|member| capture::lock_foreign(member.stream));
-        let _locks = locks.collect::<Result<Vec<_>>>()?;
         let uses = members.iter().flat_map(|member| &member.uses);
         let bytes: usize = uses.map(|used| used.allocation.bytes).sum();
         run_group(members, &Label::new("foreign call", Kind::of((kind.as_ptr(), bytes))), queue)

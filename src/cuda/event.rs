@@ -11,17 +11,18 @@ use cudarc::driver::sys::CUevent;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use parking_lot::Mutex;
 
-use super::gpu;
+use super::{adopted, gpu};
 use crate::backend::cuda::context::Context;
 use crate::backend::cuda::driver::{self, Raw};
 use crate::backend::cuda::event::{self, OwnedEvent};
-use crate::backend::cuda::streams::refuse_capturing;
+use crate::backend::cuda::streams::{for_all_threads, refuse_capturing};
 use crate::completion::{
     Completion, Costs, Kind, Label, Place, Reporting, Source, Subject, Timeline, WaitMode,
 };
 use crate::device::Device;
 use crate::error::Result;
 use crate::offload;
+use crate::suspension::Suspension;
 
 /// Adds `completed` to cudarc's streams and events.
 pub trait CompletedExt: sealed::Sealed {
@@ -30,8 +31,9 @@ pub trait CompletedExt: sealed::Sealed {
     where
         Self: 'a;
 
-    /// For a stream, the end of the work queued before this call. For an event, its latest record
-    /// at the time of each query, as the driver keeps no earlier record.
+    /// For a stream, the end of the work queued before this call. For the per-thread stream that is
+    /// the work of all threads. For an event, its latest record at the time of each query, as the
+    /// driver keeps no earlier record.
     ///
     /// # Cancel safety
     ///
@@ -63,17 +65,22 @@ impl CompletedExt for CudaStream {
             // SAFETY: `owner`, below, keeps the context alive and drops it after the event.
             let context = unsafe { context_of(self.context()) }?;
             let _entered = context.enter()?;
-            // SAFETY: the stream is borrowed.
-            unsafe { refuse_capturing(self.cu_stream()) }?;
+            let stream = for_all_threads(self.cu_stream());
+            // SAFETY: the stream is borrowed, or is the null stream.
+            unsafe { refuse_capturing(stream) }?;
             let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
             // SAFETY: as above.
-            unsafe { event.record(self.cu_stream()) }?;
+            unsafe { event.record(stream) }?;
             let (raw, kind) = (event.raw(), self.cu_stream().addr());
             let owner = (event, LastAside(Some(Arc::clone(self.context()))));
             // SAFETY: the owner keeps both alive.
             Ok(unsafe { watch(context, raw, kind, owner) })
         };
-        mark().unwrap_or_else(|error| Completion::ready(Err(error)))
+        let end = mark().unwrap_or_else(|error| Completion::ready(Err(error)));
+        match adopted::own_work(self) {
+            Some(own) => Completion::all([own, end].into_iter()),
+            None => end,
+        }
     }
 }
 
@@ -97,6 +104,7 @@ pub struct BorrowedEvent<'a> {
     event: Raw<CUevent>,
     /// Wakes the task, and is never ready unless the reactor cannot run.
     naps: Completion,
+    suspension: Suspension,
     borrow: PhantomData<&'a CudaEvent>,
 }
 
@@ -104,7 +112,13 @@ impl BorrowedEvent<'_> {
     fn new(context: Result<Context>, event: CUevent) -> Self {
         let timeline = Timeline::new(Reporting::ByWaiter, Arc::default());
         let naps = Completion::new(Place { timeline, number: 1 }, WaitMode::Poll);
-        Self { context, event: Raw(event), naps, borrow: PhantomData }
+        Self {
+            context,
+            event: Raw(event),
+            naps,
+            suspension: Suspension::default(),
+            borrow: PhantomData,
+        }
     }
 
     fn query(&self) -> Result<bool> {
@@ -116,12 +130,17 @@ impl BorrowedEvent<'_> {
 impl Future for BorrowedEvent<'_> {
     type Output = Result<()>;
 
+    #[track_caller]
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
-        if offload::is_stalling() || !self.query()? {
-            return Pin::new(&mut self.naps).poll(cx);
-        }
-        task::ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
-        Poll::Ready(Ok(()))
+        let has_completed = if offload::is_stalling() { Ok(false) } else { self.query() };
+        let Self { naps, suspension, .. } = &mut *self;
+        suspension.watch(|| {
+            if !has_completed? {
+                return Pin::new(naps).poll(cx);
+            }
+            task::ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
+            Poll::Ready(Ok(()))
+        })
     }
 }
 

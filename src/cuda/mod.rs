@@ -26,6 +26,7 @@
 //! Nothing here relies on cudarc's event tracking, takes an error that cudarc has stored for
 //! another caller, or disturbs another thread's graph capture.
 
+mod adopted;
 mod borrow;
 mod call;
 mod event;

@@ -6,10 +6,11 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use super::{adopt_stream, gpu};
 use crate::capture;
-use crate::completion::{Kind, Label};
+use crate::completion::{Kind, Label, Place};
 use crate::device::allocation::Allocation;
 use crate::device::pool::Block;
-use crate::element::Element;
+use crate::device::uses::Access;
+use crate::element::{Element, ElementType};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Writable};
 use crate::submit::Submission;
@@ -23,8 +24,18 @@ pub(super) fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce()
     result
 }
 
+/// Device memory can hold any byte, and cudarc does not check that a `bool` is 0 or 1 when it
+/// downloads one. So the crate writes no `bool` that cudarc can read.
+pub(super) fn refuse_bool<T: Element>() -> Result<()> {
+    if T::TYPE == ElementType::Bool {
+        let reason = "cudarc would read them unchecked; `cast` them to `u8` first";
+        return Err(Error::invalid("slice of `bool`s", reason));
+    }
+    Ok(())
+}
+
 /// Takes over a `CudaSlice`. Uses of the buffer wait for the work queued so far on the slice's
-/// stream, and for whatever else cudarc has tracked.
+/// stream, and for whatever else cudarc has tracked. Reading it fails if that stream has faulted.
 ///
 /// # Errors
 ///
@@ -40,8 +51,8 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
             // cudarc gives an empty slice no memory.
             return Buffer::stale(&stream, 0);
         }
-        capture::refuse(Some(stream.state()), &[], "take over a slice of a captured stream")?;
-        let (gpu, _lock) = (gpu(stream.device())?, capture::lock_foreign(stream.state())?);
+        capture::refuse("take over a slice during a capture")?;
+        let gpu = gpu(stream.device())?;
         let _entered = gpu.context.enter()?;
         let mut submission = Submission::begin(stream.state())?;
         // `leak` waits for cudarc's tracked uses too, but when that fails the slice is gone.
@@ -51,33 +62,35 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
             Ok(owner.context().check_err()?)
         };
         submission.queue(|_| past_deferred_error(owner.context(), wait_for_uses))?;
-        // The pooled stream that replaces the per-thread stream must follow those waits too.
-        submission.queue(|queue| queue.begin())?;
+        let written = submission.finish();
         let allocation = Allocation::adopt(stream.device(), size, || {
             let slice = slice.take().expect("the slice is taken only once");
             let address = past_deferred_error(owner.context(), || slice.leak());
             // SAFETY: the slice was leaked, so nothing else frees the address.
             let memory = unsafe { gpu.own(address) };
-            let uses = smallvec::smallvec![submission.split(false)];
-            Block { memory, size, home: u64::MAX, uses }
+            Block { memory, size, home: u64::MAX, uses: Default::default() }
         })?;
+        allocation.uses.lock().note(&written, Access::Update);
         Ok(Buffer::from_allocation(allocation, len))
     };
     take_over().map_err(|error| (error, slice.expect("an error leaves the slice")))
 }
 
 /// Gives a buffer to cudarc, as a slice of `stream`. Later work on that stream waits for the
-/// buffer's earlier uses.
+/// buffer's earlier uses. If the work that writes the buffer fails from now on, the stream faults,
+/// which [`completed`](super::CompletedExt::completed) and the crate's reads of the slice report.
 ///
 /// # Errors
 ///
-/// [`Error::DeviceMismatch`], or [`Error::Invalid`] if a graph still refers to the buffer, or if it
-/// is a part or borrowed memory. The buffer is handed back with the error.
+/// The fault of the work that should have written the buffer. [`Error::DeviceMismatch`], or
+/// [`Error::Invalid`] if a graph still refers to the buffer, if it is a part or borrowed memory, or
+/// if it holds `bool`s. The buffer is handed back with the error.
 pub fn into_slice<T: Element>(
     mut buffer: Buffer<T>,
     stream: &Arc<CudaStream>,
 ) -> Result<CudaSlice<T>, (Error, Buffer<T>)> {
     let prepare = |buffer: &mut Buffer<T>| {
+        refuse_bool::<T>()?;
         // Checked first, or a graph could be launched and dropped after the ordering below.
         buffer.check_unshared()?;
         let used = buffer.as_view_mut().update();
@@ -87,8 +100,10 @@ pub fn into_slice<T: Element>(
         }
         let adopted = adopt_stream(stream)?;
         adopted.device().check_same(&used.allocation.device, "the buffer")?;
-        capture::refuse(Some(adopted.state()), &[used], "hand a buffer over to a captured stream")?;
-        let _lock = capture::lock_foreign(adopted.state())?;
+        capture::refuse("hand a buffer over during a capture")?;
+        if let Some(fault) = used.allocation.uses.lock().sources().find_map(Place::fault) {
+            return Err(fault.into_error());
+        }
         let label = Label::new("hand-over", Kind::default());
         Submission::run(adopted.state(), label, &[used], |_| Ok(()))?;
         let gpu = gpu(adopted.device())?;

@@ -2,49 +2,23 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
+use super::adopted::{self, Handle};
 use super::gpu;
 use crate::backend::Queue;
 use crate::backend::cuda::Gpu;
 use crate::backend::cuda::queue::CudaQueue;
+use crate::backend::cuda::streams::{LEGACY, PER_THREAD};
 use crate::capture;
-use crate::device::Device;
 use crate::device::stream_state::{Settings, StreamState};
+use crate::device::{Device, registry};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
-
-/// `CU_STREAM_LEGACY`, the explicit handle of the null stream.
-const LEGACY: usize = 1;
-
-/// The streams that other code knows, by their context, their handle, and the wrapper that an
-/// adoption keeps alive.
-type Adopted = BTreeMap<[usize; 3], Weak<StreamState>>;
-static ADOPTED: Mutex<Adopted> = Mutex::new(BTreeMap::new());
-
-fn key(gpu: &Gpu, raw: CUstream, wrapper: Option<&Arc<CudaStream>>) -> [usize; 3] {
-    let wrapper = wrapper.map_or(0, |wrapper| Arc::as_ptr(wrapper).addr());
-    [std::ptr::from_ref(gpu).addr(), raw.addr(), wrapper]
-}
-
-/// Has adoptions of the wrapper and of the bare handle give `state`, so that a capture of any of them
-/// knows of the others' work.
-fn register(
-    adopted: &mut Adopted,
-    gpu: &Gpu,
-    raw: CUstream,
-    wrapper: Option<&Arc<CudaStream>>,
-    state: &Arc<StreamState>,
-) {
-    adopted.retain(|_, state| state.strong_count() > 0);
-    for key in [key(gpu, raw, wrapper), key(gpu, raw, None)] {
-        adopted.entry(key).or_insert_with(|| Arc::downgrade(state));
-    }
-}
 
 fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
     static OTHERS: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
@@ -59,6 +33,7 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
     }
     let name = format!("{name} (context {})", others.len() + 1);
     let device = Device::lasting(name, Arc::new(Gpu::adopt(context)?))?;
+    registry::note_opened(&device, false);
     others.insert(key, device.clone());
     Ok(device)
 }
@@ -66,14 +41,14 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
 /// A [`Stream`] that queues its work on cudarc's `stream` and keeps that stream alive. Other code
 /// may still use `stream`. Adopting the same stream again gives an equal handle.
 ///
-/// The default, per-thread and created streams all work. With the per-thread stream, each call is
-/// ordered with the stream of the thread that makes it. A context other than the primary one
+/// The default, per-thread and created streams all work. The result for the per-thread stream
+/// is ordered with the per-thread streams of all threads, since a task changes threads. A context other than the primary one
 /// becomes a device of its own, and stays alive for the rest of the process.
 ///
 /// The first adoption opens the device, which blocks. See [`Device::open`].
 pub fn adopt_stream(stream: &Arc<CudaStream>) -> Result<Stream> {
     // SAFETY: the stream is of that context, and its wrapper keeps it alive.
-    unsafe { adopt(&device_of(stream.context())?, stream.cu_stream(), Some(Arc::clone(stream))) }
+    unsafe { adopt(&device_of(stream.context())?, stream.cu_stream(), Some(stream)) }
 }
 
 /// Like [`adopt_stream`], for a raw handle.
@@ -90,26 +65,28 @@ pub unsafe fn adopt_raw_stream(device: &Device, stream: CUstream) -> Result<Stre
 /// # Safety
 ///
 /// That of [`CudaQueue::adopt`].
-unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<Arc<CudaStream>>) -> Result<Stream> {
+unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<&Arc<CudaStream>>) -> Result<Stream> {
     let gpu = gpu(device)?;
-    if raw.addr() <= LEGACY {
+    let handle = Handle { context: gpu.context.raw(), raw, wrapper: owner };
+    if raw.is_null() || raw == LEGACY {
         let stream = device.default_stream();
         queue_of(&stream)?.lend();
+        adopted::get_or_create(handle, || Ok(Arc::clone(stream.state())))?;
         return capture::lend(stream.state()).map(|()| stream);
     }
-    let is_special = raw == crate::backend::cuda::route::PER_THREAD;
-    let wrapper = owner.clone().filter(|_| !is_special);
-
-    let mut adopted = ADOPTED.lock();
-    if let Some(state) = adopted.get(&key(gpu, raw, wrapper.as_ref())).and_then(Weak::upgrade) {
-        return Ok(Stream::from_state(device, state));
-    }
-    let state = StreamState::new(&device.inner().state, Settings::default(), |progress| {
-        // SAFETY: the caller's promise.
-        Ok(Box::new(unsafe { CudaQueue::adopt(gpu, raw, owner, &progress) }?) as Box<dyn Queue>)
-    })?;
-    register(&mut adopted, gpu, raw, wrapper.as_ref(), &state);
-    Ok(Stream::from_state(device, state))
+    let create = || {
+        let state = StreamState::new(&device.inner().state, Settings::default(), |progress| {
+            // SAFETY: the caller's promise.
+            let queue = unsafe { CudaQueue::adopt(gpu, raw, owner.cloned(), &progress) };
+            Ok(Box::new(queue) as Box<dyn Queue>)
+        })?;
+        if raw == PER_THREAD {
+            // Like the default stream, this one and its faults last as long as the device.
+            std::mem::forget(Arc::clone(&state));
+        }
+        Ok(state)
+    };
+    Ok(Stream::from_state(device, adopted::get_or_create(handle, create)?))
 }
 
 fn queue_of(stream: &Stream) -> Result<&CudaQueue> {
@@ -122,13 +99,9 @@ pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
     let is_new = !queue.has_wrapper();
     let wrapper = queue.share()?;
     if is_new {
-        register(
-            &mut ADOPTED.lock(),
-            gpu(stream.device())?,
-            wrapper.cu_stream(),
-            Some(wrapper),
-            state,
-        );
+        let context = gpu(stream.device())?.context.raw();
+        let handle = Handle { context, raw: wrapper.cu_stream(), wrapper: Some(wrapper) };
+        adopted::get_or_create(handle, || Ok(Arc::clone(state)))?;
     }
     capture::lend(state).map(|()| wrapper)
 }

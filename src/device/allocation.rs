@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 use super::Device;
 use super::pool::{Block, Pool};
 use super::uses::{Access, Uses};
+use super::variables::{Role, VariableWrites};
 use crate::backend::{ElementType, Memory, Region};
-use crate::completion::Place;
+use crate::completion::{Place, Timeline};
 use crate::error::Result;
 use crate::fork;
 
@@ -39,6 +40,8 @@ enum Owner {
     Unpooled(Block),
     /// It is a part of that allocation, which has no other use while it has parts.
     Whole(Arc<Allocation>),
+    /// It has no memory, and stands for a part of a module whose faults are tracked there.
+    Module(Arc<Mutex<VariableWrites>>, Role),
     /// Another library, which orders its own next use behind those recorded here.
     #[default]
     Foreign,
@@ -79,21 +82,27 @@ impl Allocation {
         }
     }
 
-    /// Memory outside the pool, which is dropped once its uses have passed. They follow `ready`.
+    /// Memory outside the pool, which is dropped once its uses have passed. The work up to
+    /// `written` has filled it.
     pub(crate) fn unpooled(
         device: &Device,
         memory: Memory,
         bytes: usize,
-        ready: Option<Place>,
+        written: Option<Place>,
     ) -> Arc<Self> {
-        let (address, uses) = (memory.address(), Uses::new(bytes, ready.into_iter().collect()));
+        let (address, uses) = (memory.address(), Uses::written_by(bytes, written));
         let block = Block { memory, size: bytes, home: u64::MAX, uses: Default::default() };
         Arc::new(Self::wrap(device, address, bytes, uses, Owner::Unpooled(block)))
     }
 
-    /// Another library's memory, whose uses follow `ready`.
-    pub(crate) fn foreign(device: &Device, address: u64, bytes: usize, ready: Place) -> Arc<Self> {
-        let uses = Uses::new(bytes, smallvec::smallvec![ready]);
+    /// Another library's memory, which the work up to `written` has filled.
+    pub(crate) fn foreign(
+        device: &Device,
+        address: u64,
+        bytes: usize,
+        written: Place,
+    ) -> Arc<Self> {
+        let uses = Uses::written_by(bytes, Some(written));
         Arc::new(Self::wrap(device, address, bytes, uses, Owner::Foreign))
     }
 
@@ -117,6 +126,31 @@ impl Allocation {
         let allocation = Self::of_module(device, owner, 0);
         allocation.uses.lock().passes_faults = false;
         allocation
+    }
+
+    /// Stands for `role` in the module that `writes` belongs to.
+    pub(crate) fn for_faults(
+        device: &Device,
+        writes: &Arc<Mutex<VariableWrites>>,
+        role: Role,
+    ) -> Arc<Self> {
+        // It counts as one byte, so that a graph can tell reading it from overwriting it.
+        let owner = Owner::Module(Arc::clone(writes), role);
+        Arc::new(Self::wrap(device, 0, 1, Uses::written_by(1, None), owner))
+    }
+
+    /// Records a use that has waited for its hazards.
+    #[inline]
+    pub(crate) fn note(&self, place: &Place, access: Access) {
+        match &self.owner {
+            Owner::Module(writes, role) => writes.lock().note(place, *role, access),
+            _ => self.uses.lock().note(place, access),
+        }
+    }
+
+    /// Whether a graph may use the memory at any moment, although the caller has borrowed it.
+    pub(crate) fn is_shared_with_graph(self: &Arc<Self>) -> bool {
+        self.is_in_graph.load(Relaxed) && Arc::strong_count(self) > 1
     }
 
     /// Wraps device memory from elsewhere. `take` is called only if the limit allows it.
@@ -183,7 +217,7 @@ impl Drop for Allocation {
             Owner::Whole(whole) => {
                 uses.iter().for_each(|place| whole.uses.lock().note(place, Access::Read));
             }
-            Owner::Unpooled(_) | Owner::Foreign => {}
+            Owner::Unpooled(_) | Owner::Module(..) | Owner::Foreign => {}
         }
     }
 }
@@ -211,6 +245,25 @@ impl<'a> Use<'a> {
 
     pub(crate) fn writes(&self) -> bool {
         self.access.writes()
+    }
+
+    /// If this reads a module's variables, returns the work whose fault it inherits. `earlier` are
+    /// the uses that come before it in its submission to `stream`.
+    #[inline]
+    pub(crate) fn variable_sources(
+        &self,
+        stream: &Arc<Timeline>,
+        earlier: &[Use<'_>],
+    ) -> Option<Vec<Place>> {
+        let Owner::Module(writes, role) = &self.allocation.owner else { return None };
+        let is_overwritten = |address| {
+            earlier.iter().any(|Use { allocation, access }| {
+                let variable = Role::Variable(address);
+                matches!(allocation.owner, Owner::Module(_, role) if role == variable)
+                    && access.overwrites(allocation.bytes)
+            })
+        };
+        self.access.reads().then(|| writes.lock().sources(stream, *role, is_overwritten))
     }
 }
 

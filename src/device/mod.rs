@@ -1,10 +1,12 @@
 //! Devices, and what each keeps: its streams and its memory.
 
 pub(crate) mod allocation;
+pub(crate) mod dependents;
 pub(crate) mod label;
 pub(crate) mod observe;
 pub(crate) mod pool;
 mod reads;
+mod refusing;
 pub(crate) mod registry;
 pub(crate) mod state;
 pub(crate) mod stream_state;
@@ -12,6 +14,7 @@ pub(crate) mod stream_state;
 mod tests;
 pub(crate) mod trace_log;
 pub(crate) mod uses;
+pub(crate) mod variables;
 
 use std::any::Any;
 use std::fmt;

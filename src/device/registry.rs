@@ -58,7 +58,9 @@ impl DeviceType {
     fn device(&self, name: &str, index: usize) -> Result<Device> {
         let open = || {
             let _opening = self.opening.lock();
-            Device::lasting(format!("{name}:{index}"), (self.open)(index)?)
+            let device = Device::lasting(format!("{name}:{index}"), (self.open)(index)?)?;
+            note_opened(&device, true);
+            Ok(device)
         };
         Ok(self.opened.get_or_load(index, open)?.0)
     }
@@ -124,9 +126,7 @@ impl Device {
         static FOUND: OnceLock<Result<Device>> = OnceLock::new();
 
         fork::check()?;
-        let named = std::env::var_os(VARIABLE).unwrap_or_default();
-        let named = named.to_string_lossy();
-        if !named.trim().is_empty() {
+        if let Some(named) = named_device() {
             return Self::open(&named);
         }
         let find = || {
@@ -234,8 +234,10 @@ static DEFAULT: Mutex<Option<Device>> = Mutex::new(None);
 /// Counts the changes of `DEFAULT`, so that a thread can trust its copy without the lock.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
-/// Makes `device` the current device wherever no scope, guard or setter says otherwise. Until
-/// this is called, that is [`Device::best`].
+/// Makes `device` the current device wherever no scope, guard or setter says otherwise.
+///
+/// Without this call, the default is chosen when it is first needed. It is the device that
+/// `GPU_FUTURES_DEVICE` names, else the open GPU with the lowest index, else [`Device::best`].
 pub fn set_default_device(device: &Device) {
     let replaced = DEFAULT.lock().replace(device.clone());
     GENERATION.fetch_add(1, Release);
@@ -252,7 +254,34 @@ pub(crate) fn default_device() -> Result<Device> {
         return Ok(device);
     }
     let chosen = DEFAULT.lock().clone();
-    let device = chosen.map_or_else(Device::best, Ok)?;
+    let device = chosen.map_or_else(implicit_default, Ok)?;
     let _ = SEEN.try_with(|seen| seen.replace(Some((generation, device.clone()))));
     Ok(device)
+}
+
+/// Prefers a GPU that is open, because opening another would create a context on it.
+fn implicit_default() -> Result<Device> {
+    static CHOSEN: OnceLock<Device> = OnceLock::new();
+
+    if named_device().is_some() {
+        return Device::best();
+    }
+    let open = OPEN_GPUS.lock().iter().min_by_key(|(rank, _)| *rank).map(|(_, it)| it.clone());
+    let device = open.map_or_else(Device::best, Ok)?;
+    Ok(CHOSEN.get_or_init(|| device).clone())
+}
+
+fn named_device() -> Option<String> {
+    let named = std::env::var_os(VARIABLE)?.to_string_lossy().into_owned();
+    (!named.trim().is_empty()).then_some(named)
+}
+
+/// The open GPUs, each with its ordinal and whether its context is other than the primary one.
+static OPEN_GPUS: Mutex<Vec<((usize, bool), Device)>> = Mutex::new(Vec::new());
+
+/// Makes `device` a candidate for the default device, if it is a GPU.
+pub(crate) fn note_opened(device: &Device, is_primary: bool) {
+    if let Some(gpu) = device.backend::<&Gpu>() {
+        OPEN_GPUS.lock().push(((gpu.ordinal, !is_primary), device.clone()));
+    }
 }

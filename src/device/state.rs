@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -20,6 +20,8 @@ pub(crate) struct DeviceState {
     /// The totals of its dropped streams. Locked after `timelines`.
     pub(crate) retired: Mutex<WorkStats>,
     pub(super) costs: Arc<Mutex<Costs>>,
+    /// For each device whose memory this one has tried to read, whether a test pattern arrived intact.
+    pub(crate) peers: Mutex<Vec<(Weak<DeviceState>, bool)>>,
     lost: OnceLock<Error>,
     /// The back end has reported that no queue will access memory again.
     has_stopped: AtomicBool,
@@ -28,8 +30,16 @@ pub(crate) struct DeviceState {
 impl DeviceState {
     pub(crate) fn new(name: String, backend: Arc<dyn Backend>) -> Arc<Self> {
         fork::watch();
-        let (timelines, retired, costs, lost, has_stopped) = Default::default();
-        Arc::new(Self { name, backend, timelines, retired, costs, lost, has_stopped })
+        Arc::new(Self {
+            name,
+            backend,
+            timelines: Mutex::default(),
+            retired: Mutex::default(),
+            costs: Arc::default(),
+            peers: Mutex::default(),
+            lost: OnceLock::new(),
+            has_stopped: AtomicBool::new(false),
+        })
     }
 
     pub(crate) fn timelines(&self) -> Vec<Arc<Timeline>> {

@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::dependents::{Dependent, Dependents};
+use super::refusing::RefusingQueue;
 use super::state::DeviceState;
 use super::trace_log::{self, Entry, Track};
 use crate::backend::{Priority, Progress, Queue};
@@ -47,7 +49,7 @@ pub(crate) struct StreamState {
     /// Whether the warning about a full queue has been logged.
     pub(super) has_blocked: AtomicBool,
     /// The key of `timeline` among the device's timelines.
-    slot: usize,
+    slot: Option<usize>,
     /// The latest marked place. Increases only under `submit_lock`.
     pub(crate) submitted: AtomicU64,
     /// The latest place that waits on the host. The device cannot see such a wait fail, so until
@@ -55,9 +57,10 @@ pub(crate) struct StreamState {
     pub(crate) last_host_wait: AtomicU64,
     /// Held for a whole submission, which may block on a full queue.
     pub(crate) submit_lock: Mutex<RecentWaits>,
-    /// Read while the crate has another library queue work here, and written while a capture would
-    /// take that work. It is taken before any other lock.
-    pub(crate) foreign_lock: Arc<RwLock<()>>,
+    /// How many captures watch the queue for other code's work. Changes only under `submit_lock`.
+    pub(crate) watching_captures: AtomicUsize,
+    /// The other streams' waits on the device for this stream's work.
+    dependents: Mutex<Dependents>,
 }
 
 /// Weak, so that a completion or a buffer does not keep a dropped stream out of the pool.
@@ -94,16 +97,35 @@ impl StreamState {
         settings: Settings,
         queue: impl FnOnce(Progress) -> Result<Box<dyn Queue>>,
     ) -> Result<Arc<Self>> {
-        static IDS: AtomicU64 = AtomicU64::new(0);
-
         device.check()?;
         let reporting =
             if device.backend.is_polled() { Reporting::Polled } else { Reporting::Pushed };
         let timeline = Timeline::new(reporting, Arc::clone(&device.costs));
         let queue = device.note(queue(completion::progress(&timeline)))?;
+        let slot = device.timelines.lock().insert(Arc::clone(&timeline));
+        let stream = Self::from_parts(device, settings, timeline, queue, Some(slot));
+        // Checked again now that the device knows the timeline, so that no loss is missed.
+        device.check().map(|()| stream)
+    }
+
+    /// Returns a stream that fails every submission with `error`. The device does not list it.
+    pub(crate) fn refusing(device: &Arc<DeviceState>, error: Error) -> Arc<Self> {
+        let settings = Settings { name: Some("ambiguous".to_owned()), ..Settings::default() };
+        let timeline = Timeline::new(Reporting::Pushed, Arc::default());
+        Self::from_parts(device, settings, timeline, Box::new(RefusingQueue(error)), None)
+    }
+
+    fn from_parts(
+        device: &Arc<DeviceState>,
+        settings: Settings,
+        timeline: Arc<Timeline>,
+        queue: Box<dyn Queue>,
+        slot: Option<usize>,
+    ) -> Arc<Self> {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+
         let id = IDS.fetch_add(1, Relaxed);
         let name = settings.name.clone().unwrap_or_else(|| id.to_string());
-        let mut timelines = device.timelines.lock();
         let stream = Arc::new(Self {
             id,
             title: format!("{}/{name}", device.name).into(),
@@ -115,17 +137,15 @@ impl StreamState {
             forks: Mutex::default(),
             unwatched: Mutex::default(),
             has_blocked: AtomicBool::new(false),
-            slot: timelines.vacant_key(),
+            slot,
             submitted: AtomicU64::new(0),
             last_host_wait: AtomicU64::new(0),
             submit_lock: Mutex::default(),
-            foreign_lock: Arc::default(),
+            watching_captures: AtomicUsize::new(0),
+            dependents: Mutex::default(),
         });
         stream.timeline.set_source(StreamSource(Arc::downgrade(&stream)));
-        timelines.insert(Arc::clone(&stream.timeline));
-        drop(timelines);
-        // Checked again now that the device knows the timeline, so that no loss is missed.
-        device.check().map(|()| stream)
+        stream
     }
 
     /// The stream that `timeline` belongs to, unless the stream has been dropped.
@@ -174,6 +194,32 @@ impl StreamState {
         }
     }
 
+    /// Notes that another stream waits on the device for this stream's work.
+    pub(crate) fn add_dependent(self: &Arc<Self>, dependent: Dependent) {
+        let source = dependent.source.clone();
+        self.dependents.lock().add(dependent);
+        // The work may have been failed after the waiting stream last checked it.
+        if source.has_failed() {
+            self.spread_faults();
+        }
+    }
+
+    /// Fails the work that waits on the device for this stream's failed work, at any distance.
+    pub(crate) fn spread_faults(self: &Arc<Self>) {
+        let mut faulted = vec![Arc::clone(self)];
+        while let Some(stream) = faulted.pop() {
+            let failed = stream.dependents.lock().take_failed();
+            for Dependent { source, waiter, cause } in failed {
+                if let Some((next, fault)) = Self::of(&waiter.timeline).zip(source.fault()) {
+                    waiter
+                        .timeline
+                        .fail(waiter.number, fault.reaching(cause.describe(&next.title)));
+                    faulted.push(next);
+                }
+            }
+        }
+    }
+
     /// Call this before holding the queue at place `number` until `dependency` has passed.
     ///
     /// A query of a polled device may block on that hold. So callbacks report the dependency and
@@ -201,11 +247,11 @@ impl StreamState {
 
 impl Drop for StreamState {
     fn drop(&mut self) {
-        if !fork::is_child() {
+        if let Some(slot) = self.slot.filter(|_| !fork::is_child()) {
             let stats = WorkStats { in_flight: 0, oldest: None, ..self.timeline.stats() };
             let (mut timelines, mut retired) =
                 (self.device.timelines.lock(), self.device.retired.lock());
-            timelines.remove(self.slot);
+            timelines.remove(slot);
             *retired = retired.plus(stats);
         }
     }

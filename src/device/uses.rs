@@ -30,6 +30,11 @@ impl Access {
         if self.reads() { self } else { Self::Overwrite { start: 0, end: 0 } }
     }
 
+    /// Whether the access overwrites all of an allocation of `bytes` bytes.
+    pub(crate) fn overwrites(self, bytes: usize) -> bool {
+        matches!(self, Self::Overwrite { start: 0, end } if end >= bytes)
+    }
+
     pub(crate) fn reads(self) -> bool {
         !matches!(self, Self::Overwrite { .. })
     }
@@ -52,6 +57,8 @@ pub(crate) struct Uses {
     pub(super) remains: Vec<(Place, usize)>,
     /// Each stream's last read since `write`. All of these reads have waited for `write`.
     pub(super) reads: LastReads,
+    /// Counts the writes, so that a copy in several chunks can tell whether one came in between.
+    pub(crate) writes: u32,
     pub(crate) host: HostUses,
     /// False if its uses are only ordered: it has no data, or a remote client tracks its faults.
     pub(crate) passes_faults: bool,
@@ -76,8 +83,16 @@ impl HostUses {
 
 impl Uses {
     pub(crate) fn new(bytes: usize, inherited: SmallVec<[Place; 2]>) -> Self {
-        let (write, remains, reads, host) = Default::default();
-        Self { bytes, inherited, write, remains, reads, host, passes_faults: true }
+        Self {
+            bytes,
+            inherited,
+            write: None,
+            remains: Vec::new(),
+            reads: LastReads::default(),
+            writes: 0,
+            host: HostUses::default(),
+            passes_faults: true,
+        }
     }
 
     /// The record that a part of `bytes` bytes from `start` begins with.
@@ -117,9 +132,13 @@ impl Uses {
             let unread = self.write.iter().filter(|_| self.reads.places().is_empty());
             unread.for_each(|write| report(write, false));
         } else if !stream.and_then(|stream| self.reads.on(stream)).is_some_and(fails_together) {
-            let remains = self.remains.iter().map(|(place, _)| place);
-            self.write.iter().chain(remains).for_each(|write| report(write, true));
+            self.sources().for_each(|write| report(write, true));
         }
+    }
+
+    /// The writes whose data the allocation may hold.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &Place> {
+        self.write.iter().chain(self.remains.iter().map(|(place, _)| place))
     }
 
     /// Records a use that has waited for its hazards. The stream's submit lock must still be held.
@@ -137,6 +156,7 @@ impl Uses {
             Some(last) => last.number = place.number,
             None => self.write = Some(place.clone()),
         }
+        self.writes = self.writes.wrapping_add(1);
         self.reads.clear();
         self.inherited.clear();
     }
@@ -161,6 +181,11 @@ impl Uses {
             }
             *overwritten < self.bytes && !write.succeeded()
         });
+    }
+
+    /// The record of memory that the work up to `written` has filled.
+    pub(crate) fn written_by(bytes: usize, written: Option<Place>) -> Self {
+        Self { write: written, ..Self::new(bytes, SmallVec::new()) }
     }
 
     pub(crate) fn pending(&self) -> SmallVec<[Place; 2]> {

@@ -7,10 +7,13 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Replay;
-use crate::capture::{self, Held, Recorded};
+use crate::backend::Work;
+use crate::capture::{self, Draw, Held, Recorded};
 use crate::completion::Completion;
 use crate::device::Device;
+use crate::device::allocation::Use;
 use crate::error::Result;
+use crate::stream::Stream;
 
 /// Recorded work that can be launched any number of times. See
 /// [`Stream::capture`](crate::Stream::capture).
@@ -37,6 +40,7 @@ pub struct Graph(pub(super) Arc<Shared>);
 
 pub(super) struct Shared {
     device: Device,
+    draws: Vec<Draw>,
     /// Locked for a whole update, but by a launch only to clone it.
     version: Mutex<Arc<Version>>,
 }
@@ -63,10 +67,10 @@ pub struct GraphMemory {
 
 impl Graph {
     pub(super) fn new(device: &Device, recorded: Recorded) -> Result<Self> {
-        let Recorded { nodes, memory, parameters } = recorded;
+        let Recorded { nodes, memory, parameters, draws } = recorded;
         let replay = Replay::new(device, nodes, parameters)?;
         let version = Arc::new(Version { replay, memory: memory.into() });
-        Ok(Self(Arc::new(Shared { device: device.clone(), version: version.into() })))
+        Ok(Self(Arc::new(Shared { device: device.clone(), draws, version: version.into() })))
     }
 
     pub(super) fn version(&self) -> Arc<Version> {
@@ -122,14 +126,48 @@ impl Graph {
         let (version, stream) = (self.version(), self.device().current_stream());
         let (Version { replay, memory }, state) = (&*version, stream.state());
         let uses: SmallVec<[_; 16]> = memory.iter().map(Held::as_use).collect();
-        if capture::claims(Some(state), &uses) {
+        if capture::is_active() {
             let parameters = replay.changes.parameters();
-            let place = capture::record_graph(state, replay.works(), memory, parameters)?;
+            let draws = &self.0.draws;
+            let place = capture::record_graph(state, replay.works(), memory, parameters, draws)?;
             return Ok(state.completion(place));
+        }
+        if !self.0.draws.is_empty() {
+            // SAFETY: as below.
+            return unsafe { self.launch_with_fresh_numbers(replay, &stream, &uses) };
         }
         // SAFETY: the work was sound when it was recorded, and `uses` cover all of its memory.
         // Since then, every submission that uses that memory has locked it.
         unsafe { replay.launch(&stream, &uses) }
+    }
+
+    /// Moves each random fill to its generator's position, and launches the result.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Replay::launch`].
+    unsafe fn launch_with_fresh_numbers(
+        &self,
+        replay: &Replay,
+        stream: &Stream,
+        uses: &[Use<'_>],
+    ) -> Result<Completion> {
+        let take = |draw: &Draw| draw.position.take(draw.blocks);
+        let starts = Vec::from_iter(self.0.draws.iter().map(take));
+        let fills = self.0.draws.iter().zip(&starts).map(|(draw, &start)| {
+            let mut work = replay.changes.work(&replay.nodes, draw.node).into_owned();
+            if let Work::Random { position, .. } = &mut work {
+                *position = start;
+            }
+            (draw.node, work)
+        });
+        let moved = replay.with(self.device(), replay.changes.with_works(fills));
+        // SAFETY: the caller's promise, and a fill is sound at any position.
+        moved.and_then(|replay| unsafe { replay.launch(stream, uses) }).inspect_err(|_| {
+            for (draw, &start) in self.0.draws.iter().zip(&starts).rev() {
+                draw.position.give_back(start, draw.blocks);
+            }
+        })
     }
 }
 

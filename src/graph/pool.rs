@@ -18,17 +18,16 @@ impl Stream {
     /// Calls `f` with this stream current, and records the work that it queues instead of running
     /// it. Nothing runs until [`Graph::launch`].
     ///
-    /// Another stream of the device becomes a fork, and is recorded too, once it waits for captured
-    /// work or uses a buffer in a way that would race with it. All forks are joined at the end.
-    /// Other streams, and other threads' use of any stream through this crate, run as usual.
+    /// All that `f` queues through this crate is recorded, on any stream of the device. Each stream
+    /// is a branch of the graph, and all branches are joined at the end. Other threads' work through
+    /// this crate runs as usual.
     ///
     /// Arguments are recorded by value, and buffers by address; see [`Graph::set`] and
     /// [`Graph::rebind`]. A buffer that is made and dropped inside `f` is a temporary, whose memory
-    /// later ones reuse. One that outlives `f` has its own, and holds zeros until the first launch.
+    /// later ones reuse. One that outlives `f` has its own, and holds the value that it was made
+    /// with until the first launch.
     ///
-    /// What other libraries queue on a captured stream is recorded too, from any thread, and on the
-    /// default stream it is refused. As with cudarc's own graphs, nothing keeps their memory alive:
-    /// it must outlive the graph's launches.
+    /// Other libraries' work is recorded if a [`ForeignCall`](crate::cuda::ForeignCall) queues it.
     ///
     /// # Errors
     ///
@@ -37,10 +36,31 @@ impl Stream {
     /// Inside `f`, [`Error::Capture`] is the answer to whatever cannot be recorded: a wait on the
     /// host for captured work, a captured stream's wait for pending work outside, host functions,
     /// gates, timed events, `keep_alive`, `clear_fault`, copies of ordinary memory or between
-    /// devices, and a second capture. Other libraries' work that CUDA cannot record fails the whole
-    /// capture with it.
+    /// devices, work on another device, and a second capture. The whole capture fails with it if
+    /// other code uses a captured stream without a `ForeignCall`, or if CUDA cannot record such a call.
     pub fn capture(&self, f: impl FnOnce() -> Result<()>) -> Result<Graph> {
         GraphPool::new(self.device()).capture(self, f)
+    }
+
+    /// Whether work that this thread queues on this stream now is recorded in a graph.
+    ///
+    /// A graph replays a launch on whatever its buffers hold by then. So a safe function that checks
+    /// a buffer's contents before an `unsafe` launch must refuse to be captured:
+    ///
+    /// ```
+    /// # use gpu_futures::{Device, Error, Result, Stream, current_stream};
+    /// fn checked_gather() -> Result<()> {
+    ///     if current_stream()?.is_capturing() {
+    ///         return Err(Error::Capture { what: "capture a gather, whose indices are checked once" });
+    ///     }
+    ///     // The launch follows here.
+    ///     Ok(())
+    /// }
+    /// assert!(Stream::new(&Device::best()?)?.capture(checked_gather).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn is_capturing(&self) -> bool {
+        capture::is_on(self.device())
     }
 }
 

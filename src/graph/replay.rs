@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::backend::{Changes, Node, Opaque, ParameterUse, Work};
-use crate::capture;
 use crate::completion::{Completion, Kind, Label};
 use crate::device::Device;
 use crate::device::allocation::Use;
@@ -65,10 +64,11 @@ impl Replay {
 
     /// # Safety
     ///
-    /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for.
+    /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for,
+    /// and this thread is not capturing.
     pub(crate) unsafe fn launch(&self, stream: &Stream, uses: &[Use<'_>]) -> Result<Completion> {
         let (state, label) = (stream.state(), Label::new("graph", Kind::of(self.nodes.as_ptr())));
-        let place = match self.native.as_ref().filter(|_| !capture::claims(Some(state), uses)) {
+        let place = match self.native.as_ref() {
             Some(native) => Submission::run(state, label, uses, |submission| {
                 // SAFETY: the caller's promise; `run` keeps other streams off the memory.
                 submission.queue(|queue| unsafe { queue.replay(&native.current) })

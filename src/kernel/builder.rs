@@ -82,9 +82,11 @@ impl KernelBuilder {
 
     /// Compiles the kernel unless it is [cached](crate::kernel_cache), and loads it on `device`.
     /// That happens on a helper thread, but on CUDA loading stalls all launches until running
-    /// kernels end, so load kernels early. Code that a live kernel has loaded is not loaded again:
-    /// kernels from the same source share one module, and its `__device__` variables. Each
-    /// instance of a template is compiled apart: to share, use a [`Module`](crate::Module).
+    /// kernels end, so load kernels early.
+    ///
+    /// Each load has `__device__` variables of its own, which start at their initial values. Kernels
+    /// that share variables need a [`Module`](crate::Module). Code without such variables is not
+    /// loaded again while a kernel from it is alive.
     ///
     /// # Errors
     ///

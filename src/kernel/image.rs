@@ -14,7 +14,8 @@ pub(super) struct Image {
     functions: LoadOnce<String, Function>,
 }
 
-/// By the id of the device's default stream, and the hash of the image.
+/// The images that lone kernels share, by the id of the device's default stream and the hash of the
+/// image. An image that cannot be shared has an empty handle.
 static LIVE: LazyLock<LoadOnce<(u64, blake3::Hash), Weak<Image>>> =
     LazyLock::new(LoadOnce::default);
 
@@ -26,20 +27,26 @@ impl Image {
         Ok(Arc::new(Self { raw, functions: LoadOnce::default() }))
     }
 
-    /// Loads `image`, unless an earlier call has and that is still live. Blocks.
+    /// Loads `image` for a lone kernel, or returns an earlier load of it that is still live. Blocks.
+    ///
+    /// An image whose kernels can write variables is never shared. What a new kernel found in those
+    /// variables would otherwise depend on whether an earlier kernel is still alive.
     pub(super) fn shared(device: &Device, kernel: &str, image: &[u8]) -> Result<Arc<Self>> {
         let key = (device.inner().default_stream.id, blake3::hash(image));
-        loop {
-            LIVE.retain(|_, module| module.strong_count() > 0);
-            let mut loaded = None;
-            let load = || Ok(Arc::downgrade(loaded.insert(Self::load(device, kernel, image)?)));
-            // The upgrade fails if another thread has just dropped the module's last kernel.
-            let (module, _) =
-                LIVE.get_or_load(key, load).map_err(|error| error.for_kernel(kernel))?;
-            if let Some(module) = module.upgrade() {
-                return Ok(module);
-            }
-        }
+        LIVE.retain(|_, module| module.strong_count() > 0);
+        let mut loaded = None;
+        let load = || {
+            let new = loaded.insert(Self::load(device, kernel, image)?);
+            Ok(if new.has_state(device) { Weak::new() } else { Arc::downgrade(new) })
+        };
+        let (shared, _) = LIVE.get_or_load(key, load).map_err(|error| error.for_kernel(kernel))?;
+        loaded.or_else(|| shared.upgrade()).map_or_else(|| Self::load(device, kernel, image), Ok)
+    }
+
+    fn has_state(&self, device: &Device) -> bool {
+        let backend = &device.inner().state.backend;
+        backend.has_variables(&self.raw)
+            && backend.writable_variables(&self.raw).is_none_or(|writable| !writable.is_empty())
     }
 
     pub(super) fn function(&self, device: &Device, name: &str) -> Result<Function> {

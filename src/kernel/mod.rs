@@ -115,8 +115,13 @@ impl Kernel {
     ///
     /// The device code, with this shape and these arguments, takes parameters of their types,
     /// stays within their buffers and those that [`Reads`] and [`Writes`] declare, and writes only
-    /// those passed as `&mut`. A CPU body is safe Rust, and asks for no promise. With a
-    /// [`Parameter`](crate::Parameter), this holds for each value that a graph is later given.
+    /// those passed as `&mut`. A CPU body is safe Rust, and asks for no promise.
+    ///
+    /// If the stream [is capturing](Stream::is_capturing), this holds for every replay. Safe code can
+    /// by then have written any values to the buffers, [rebound](crate::Graph::rebind) them to others
+    /// of their type and length that keep their alignment only up to 16 bytes, and set each
+    /// [`Parameter`](crate::Parameter) to any value. A launch that relies on what a buffer holds must
+    /// check `is_capturing` first.
     ///
     /// Launches on different streams may overlap, so the code does not race with those on the
     /// variables of its module.

@@ -129,8 +129,11 @@ impl ModuleBuilder {
             Some(toolchain) => {
                 let image = self.code.image(&*toolchain, self.name())?;
                 let image = Image::load(&device, self.name(), &image)?;
-                let has_variables = device.inner().state.backend.has_variables(&image.raw);
-                let guards = has_variables.then(|| Guards::new(&device, Arc::clone(&image.raw)));
+                let backend = &device.inner().state.backend;
+                let guards = backend.has_variables(&image.raw).then(|| {
+                    let writable = backend.writable_variables(&image.raw);
+                    Guards::new(&device, Arc::clone(&image.raw), writable)
+                });
                 Form::Image { image, guards }
             }
             None if is_host => Form::Host,

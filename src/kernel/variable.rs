@@ -12,9 +12,11 @@ use smallvec::SmallVec;
 use crate::backend::{ElementType, Memory, Opaque, Region, Work};
 use crate::capture;
 use crate::completion::Completion;
+use crate::context::in_callers_context;
 use crate::device::Device;
 use crate::device::allocation::{Allocation, Use};
 use crate::device::uses::Access;
+use crate::device::variables::{Role, VariableWrites};
 use crate::element::{Element, Item};
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Readable, View, Writable};
@@ -42,9 +44,8 @@ impl Variables {
         match self {
             Self::Own(variables) => variables.iter().cloned().collect(),
             Self::InImage(guards) => {
-                let values = guards.values.lock();
-                let all = values.values().chain([&guards.order]);
-                all.map(|allocation| (Arc::clone(allocation), Access::Read)).collect()
+                let both = [&guards.order, &guards.launches].into_iter();
+                both.map(|allocation| (Arc::clone(allocation), Access::Read)).collect()
             }
         }
     }
@@ -56,23 +57,35 @@ pub(super) struct Guards {
     /// Launches read it and copies write it. So a copy runs apart from all launches, and launches
     /// may overlap each other. It keeps the image loaded, and passes no faults on.
     order: Arc<Allocation>,
-    /// By address, one for each variable that the host has looked up. It passes on the fault of a
-    /// copy to that variable.
+    /// Each launch reports to `writes` through this allocation.
+    launches: Arc<Allocation>,
+    /// Each copy reports to `writes` through one of these, which are keyed by address.
     values: Mutex<BTreeMap<u64, Arc<Allocation>>>,
+    writes: Arc<Mutex<VariableWrites>>,
+    /// Whether the back end has listed the variables that kernels can write.
+    is_listed: bool,
 }
 
 impl Guards {
-    pub(super) fn new(device: &Device, image: Opaque) -> Arc<Self> {
-        let order = Allocation::for_order(device, Memory::new(0, image));
-        Arc::new(Self { order, values: Mutex::default() })
+    /// `writable` is the result of [`Backend::writable_variables`](crate::backend::Backend::writable_variables).
+    pub(super) fn new(device: &Device, image: Opaque, writable: Option<Vec<u64>>) -> Arc<Self> {
+        let writes = Arc::new(Mutex::new(VariableWrites::new(writable.as_deref().unwrap_or(&[]))));
+        Arc::new(Self {
+            order: Allocation::for_order(device, Memory::new(0, image)),
+            launches: Allocation::for_faults(device, &writes, Role::Launches),
+            values: Mutex::default(),
+            writes,
+            is_listed: writable.is_some(),
+        })
     }
 
     pub(super) fn storage(self: &Arc<Self>, addresses: Range<u64>) -> Storage {
-        // It counts as one byte, so that a graph can tell reading it from overwriting it.
-        let new = || Allocation::of_module(&self.order.device, Memory::new(0, ()), 1);
-        let value = Arc::clone(self.values.lock().entry(addresses.start).or_insert_with(new));
-        let bytes = addresses.end.saturating_sub(addresses.start) as usize;
-        Storage::InImage { guards: Arc::clone(self), value, address: addresses.start, bytes }
+        let (address, bytes) = (addresses.start, addresses.end.saturating_sub(addresses.start));
+        self.writes.lock().look_up(address, !self.is_listed);
+        let new =
+            || Allocation::for_faults(&self.order.device, &self.writes, Role::Variable(address));
+        let value = Arc::clone(self.values.lock().entry(address).or_insert_with(new));
+        Storage::InImage { guards: Arc::clone(self), value, address, bytes: bytes as usize }
     }
 }
 
@@ -124,7 +137,7 @@ impl<T: Element> Variable<T> {
     pub fn copy_from(&self, from: &impl Readable<Element = T>) -> Result<Completion> {
         let from = self.check(from.as_view())?;
         let work = Work::Copy { to: self.region(), from: as_bytes(from.region()) };
-        let uses = self.uses(Use::overwrite, Some(from.read()));
+        let uses = self.uses(Use::overwrite, from.read());
         // SAFETY: the operands agree, and the allocation's lock stands in for a mutable borrow.
         unsafe { self.device().current_stream().submit(&work, &uses) }
     }
@@ -139,9 +152,7 @@ impl<T: Element> Variable<T> {
         self.check(to.as_view())?;
         let work = Work::Copy { to: as_bytes(to.region()), from: self.region() };
         // SAFETY: the operands agree, and the target is borrowed mutably.
-        unsafe {
-            self.device().current_stream().submit(&work, &self.uses(Use::read, Some(to.write())))
-        }
+        unsafe { self.device().current_stream().submit(&work, &self.uses(Use::read, to.write())) }
     }
 
     /// Copies from ordinary memory. The future is ready once the copy is queued, so later launches
@@ -154,11 +165,13 @@ impl<T: Element> Variable<T> {
     /// # Cancel safety
     ///
     /// Starts at the first poll. If the future is dropped or leaked, the variable is unchanged.
-    pub async fn copy_from_slice(&self, from: &[T]) -> Result<()> {
-        self.check_len(from.len())?;
-        let mut staged = self.staging()?;
-        staged.copy_from_slice(from).await?;
-        self.copy_from(&staged).map(drop)
+    pub fn copy_from_slice(&self, from: &[T]) -> impl Future<Output = Result<()>> {
+        in_callers_context(async move {
+            self.check_len(from.len())?;
+            let mut staged = self.staging()?;
+            staged.copy_from_slice(from).await?;
+            self.copy_from(&staged).map(drop)
+        })
     }
 
     /// Copies the elements to ordinary memory.
@@ -166,18 +179,19 @@ impl<T: Element> Variable<T> {
     /// # Cancel safety
     ///
     /// Starts at the first poll. If the future is dropped or leaked, the copy is discarded.
-    pub async fn to_vec(&self) -> Result<Vec<T>> {
-        self.device().current_stream().ready().await?;
-        let mut staged = self.staging()?;
-        self.copy_to(&mut staged)?;
-        staged.to_vec().await
+    pub fn to_vec(&self) -> impl Future<Output = Result<Vec<T>>> {
+        in_callers_context(async move {
+            self.device().current_stream().ready().await?;
+            let mut staged = self.staging()?;
+            self.copy_to(&mut staged)?;
+            staged.to_vec().await
+        })
     }
 
     /// Ordinary memory is copied in chunks. Through this buffer, no launch comes between two.
     fn staging(&self) -> Result<Buffer<T>> {
-        let (stream, uses) = (self.device().current_stream(), self.uses(Use::update, None));
-        capture::refuse(Some(stream.state()), &uses, "capture a copy to or from ordinary memory")?;
-        Buffer::stale(&stream, self.len())
+        capture::refuse("capture a copy to or from ordinary memory")?;
+        Buffer::stale(&self.device().current_stream(), self.len())
     }
 
     fn check<'a>(&self, other: View<'a, T>) -> Result<View<'a, T>> {
@@ -194,13 +208,13 @@ impl<T: Element> Variable<T> {
     fn uses<'a>(
         &'a self,
         access: fn(&'a Arc<Allocation>) -> Use<'a>,
-        other: Option<Use<'a>>,
+        other: Use<'a>,
     ) -> SmallVec<[Use<'a>; 3]> {
         let order = match &self.storage {
             Storage::InImage { guards, .. } => Some(Use::update(&guards.order)),
             Storage::Own(_) => None,
         };
-        [Some(access(self.allocation())), order, other].into_iter().flatten().collect()
+        [Some(access(self.allocation())), order, Some(other)].into_iter().flatten().collect()
     }
 
     fn allocation(&self) -> &Arc<Allocation> {

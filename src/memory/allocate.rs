@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Scalar, Work};
 use crate::completion::{Completion, WaitMode};
 use crate::device::Device;
-use crate::device::allocation::{Allocation, Use};
+use crate::device::allocation::Allocation;
 use crate::device::pool::{Block, FirstUse, Pool};
 use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result};
@@ -20,7 +19,7 @@ impl Allocation {
     /// Device memory with unspecified contents, best used first on `stream`.
     pub(crate) fn on_device(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         if capture::is_active() {
-            return capture::allocate(|| Self::zeroed(stream, bytes));
+            return capture::allocate(|| Self::on_device(stream, bytes));
         }
         let state = stream.state();
         Self::new(stream.device(), false, bytes, |pool| {
@@ -37,17 +36,6 @@ impl Allocation {
                 },
             }
         })
-    }
-
-    /// For a capture, during which the work that would overwrite stale contents does not run.
-    #[cold]
-    fn zeroed(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
-        let allocation = Self::on_device(stream, bytes)?;
-        let (to, value) = (allocation.whole(), Scalar::new(0u8));
-        let uses = [Use::overwrite(&allocation)];
-        // SAFETY: the allocation has no other handle, and the value has the region's type.
-        unsafe { stream.submit(&Work::Fill { to, value }, &uses) }?;
-        Ok(allocation)
     }
 
     /// Pinned memory with unspecified contents. If the pool has no block that suits `first_use`,

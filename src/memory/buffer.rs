@@ -4,7 +4,8 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::{Readable, View, ViewMut, Writable, fill, staging};
-use crate::context::current_stream;
+use crate::capture;
+use crate::context::{current_stream, in_callers_context};
 use crate::device::allocation::Allocation;
 use crate::element::{Element, byte_len};
 use crate::error::Result;
@@ -85,9 +86,14 @@ impl<T: Element> Buffer<T> {
     /// As [`zeros`](Self::zeros).
     pub fn full(len: usize, value: T) -> Result<Self> {
         let stream = current_stream()?;
-        let mut buffer = Self::stale(&stream, len)?;
-        fill::fill(&stream, buffer.as_view_mut(), value)?;
-        Ok(buffer)
+        let fill =
+            |mut buffer: Self| fill::fill(&stream, buffer.as_view_mut(), value).map(|_| buffer);
+        if !capture::is_active() {
+            return fill(Self::stale(&stream, len)?);
+        }
+        // The buffer may outlive the capture and be read before any launch, so it is filled now too.
+        let allocation = capture::allocate(|| Ok(fill(Self::stale(&stream, len)?)?.allocation))?;
+        fill(Self::from_allocation(allocation, len))
     }
 
     /// Like [`zeros`](Self::zeros), without the fill.
@@ -113,12 +119,14 @@ impl<T: Element> Buffer<T> {
     /// # Cancel safety
     ///
     /// Starts at the first poll. If the future is dropped or leaked, queued chunks still finish.
-    pub async fn from_slice(values: &[T]) -> Result<Self> {
-        let stream = current_stream()?;
-        stream.ready().await?;
-        let mut buffer = Self::stale(&stream, values.len())?;
-        staging::upload_slice(&stream, buffer.as_view_mut(), values).await?;
-        Ok(buffer)
+    pub fn from_slice(values: &[T]) -> impl Future<Output = Result<Self>> {
+        in_callers_context(async move {
+            let stream = current_stream()?;
+            stream.ready().await?;
+            let mut buffer = Self::stale(&stream, values.len())?;
+            staging::upload_slice(&stream, buffer.as_view_mut(), values).await?;
+            Ok(buffer)
+        })
     }
 
     /// Like [`from_slice`](Self::from_slice), but several threads share the copying.
@@ -126,12 +134,14 @@ impl<T: Element> Buffer<T> {
     /// # Cancel safety
     ///
     /// Starts at the first poll. If the future is dropped or leaked, started chunks still finish.
-    pub async fn from_vec(values: Vec<T>) -> Result<Self> {
-        let stream = current_stream()?;
-        stream.ready().await?;
-        let mut buffer = Self::stale(&stream, values.len())?;
-        staging::upload_vec(&stream, buffer.as_view_mut(), values).await?;
-        Ok(buffer)
+    pub fn from_vec(values: Vec<T>) -> impl Future<Output = Result<Self>> {
+        in_callers_context(async move {
+            let stream = current_stream()?;
+            stream.ready().await?;
+            let mut buffer = Self::stale(&stream, values.len())?;
+            staging::upload_vec(&stream, buffer.as_view_mut(), values).await?;
+            Ok(buffer)
+        })
     }
 }
 

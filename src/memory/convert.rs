@@ -39,8 +39,20 @@ impl<T: Element> Buffer<T> {
     /// # Errors
     ///
     /// [`Error::Invalid`] if `len` is 0, if there would be more than 2²² parts, or if a graph refers
-    /// to the buffer. The buffer is dropped then, so split it before you fill or capture it.
-    pub fn into_chunks(self, len: usize) -> Result<Vec<Self>> {
+    /// to the buffer. The buffer is handed back with the error, and `?` drops it.
+    pub fn into_chunks(self, len: usize) -> Result<Vec<Self>, (Error, Self)> {
+        if let Err(error) = self.check_chunks(len) {
+            return Err((error, self));
+        }
+        let part = |start: usize| {
+            let len = len.min(self.len() - start);
+            let part = self.allocation.part(start * size_of::<T>(), len * size_of::<T>());
+            Self::from_allocation(part, len)
+        };
+        Ok((0..self.len()).step_by(len).map(part).collect())
+    }
+
+    fn check_chunks(&self, len: usize) -> Result<()> {
         if len == 0 {
             return Err(Error::invalid("length of a part", "it must be at least 1"));
         }
@@ -49,13 +61,7 @@ impl<T: Element> Buffer<T> {
             let reason = format!("it makes {count} parts, and the limit is {MOST_PARTS}");
             return Err(Error::invalid("length of a part", reason));
         }
-        self.check_unshared()?;
-        let part = |start: usize| {
-            let len = len.min(self.len() - start);
-            let part = self.allocation.part(start * size_of::<T>(), len * size_of::<T>());
-            Self::from_allocation(part, len)
-        };
-        Ok((0..self.len()).step_by(len).map(part).collect())
+        self.check_unshared()
     }
 
     /// Refuses a buffer that a graph may still use.
@@ -80,7 +86,8 @@ impl<T: Element> Buffer<T> {
     }
 
     /// Borrows `len` elements at `address`, such as another framework's tensor. Uses of the buffer
-    /// wait for the work queued on `stream` so far. The memory is outside the device's limit.
+    /// wait for the work queued on `stream` so far, and reading it fails if that work fails. The memory
+    /// is outside the device's limit.
     ///
     /// `owner` is dropped on a helper thread, once the buffer is dropped and its work has ended.
     /// If `len` is 0 that happens at once.
@@ -116,10 +123,12 @@ impl<T: Element> Buffer<T> {
             return Err(Error::SizeOverflow { len, element_size: size_of::<T>() });
         }
         element::check_aligned::<T>(address)?;
-        capture::refuse(Some(stream.state()), &[], "borrow memory on a captured stream")?;
-        let ready = submit::end(stream.state())?;
+        if capture::has(stream.state()) {
+            return Err(Error::Capture { what: "borrow memory on a captured stream" });
+        }
+        let written = submit::end(stream.state())?;
         let memory = Memory::new(address, owner);
-        let allocation = Allocation::unpooled(stream.device(), memory, bytes, Some(ready));
+        let allocation = Allocation::unpooled(stream.device(), memory, bytes, Some(written));
         Ok(Self::from_allocation(allocation, len))
     }
 }

@@ -1,6 +1,8 @@
 //! Copies of whole views, within a device and between two.
 
-use super::{View, ViewMut};
+use std::sync::Arc;
+
+use super::{View, ViewMut, peer};
 use crate::backend::Work;
 use crate::capture;
 use crate::completion::{Completion, Place};
@@ -24,21 +26,37 @@ pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<
         return direct_copy(&stream, to, from).map(|place| stream.state().completion(place));
     }
     let (down, up) = (from.device().current_stream(), to.device().current_stream());
-    let what = "capture a copy between devices";
-    capture::refuse(Some(down.state()), &[from.read(), to.write()], what)?;
-    capture::refuse(Some(up.state()), &[], what)?;
-    let [target, source] = [&up, &down].map(|stream| &stream.state().device);
+    capture::refuse("capture a copy between devices")?;
     // The fault of reading a lost device's memory would lose the reader too.
-    source.check()?;
+    down.state().device.check()?;
     let is_pinned = to.0.allocation.is_pinned || from.allocation.is_pinned;
-    if !is_pinned && target.backend.enable_peer(&*source.backend) {
+    if !is_pinned && peer::can_read(up.device(), down.device()) {
         match direct_copy(&up, ViewMut(to.0), from) {
             // Memory that another library allocated may be out of the peer's reach.
             Err(Error::Driver { .. }) => {}
             copied => return copied.map(|place| up.state().completion(place)),
         }
     }
-    copy_through_host(to, from, [down, up])
+    // A graph's launch could come between two pieces, and would see or leave a mix of two states.
+    let has_pieces = from.len * size_of::<T>() > PIECE_BYTES;
+    let snapshot = (has_pieces && from.allocation.is_shared_with_graph())
+        .then(|| snapshot(&down, from))
+        .transpose()?;
+    let from = snapshot.as_ref().map_or(from, |snapshot| View::new(snapshot, from.len));
+    if !(has_pieces && to.0.allocation.is_shared_with_graph()) {
+        return copy_through_host(to, from, [&down, &up]);
+    }
+    let staged = Allocation::on_device(&up, from.len * size_of::<T>())?;
+    let staged = View::new(&staged, from.len);
+    copy_through_host(ViewMut(staged), from, [&down, &up])?;
+    direct_copy(&up, to, staged).map(|place| up.state().completion(place))
+}
+
+/// Queues one copy of `from` to new memory of its device, and returns that memory.
+pub(super) fn snapshot<T: Element>(stream: &Stream, from: View<'_, T>) -> Result<Arc<Allocation>> {
+    let snapshot = Allocation::on_device(stream, from.len * size_of::<T>())?;
+    direct_copy(stream, ViewMut(View::new(&snapshot, from.len)), from)?;
+    Ok(snapshot)
 }
 
 /// The current stream of a device that has both allocations, or can reach them on the host.
@@ -68,9 +86,9 @@ pub(super) fn direct_copy<T: Element>(
 fn copy_through_host<T: Element>(
     to: ViewMut<'_, T>,
     from: View<'_, T>,
-    [down, up]: [Stream; 2],
+    [down, up]: [&Stream; 2],
 ) -> Result<Completion> {
-    let across = match [&up, &down].into_iter().find(|stream| stream.device().runs_on_host()) {
+    let across = match [up, down].into_iter().find(|stream| stream.device().runs_on_host()) {
         Some(stream) => stream.clone(),
         None => Stream::new(&Device::open("cpu")?)?,
     };
@@ -82,7 +100,7 @@ fn copy_through_host<T: Element>(
         let (bytes, first_use) = (step * size_of::<T>(), FirstUse::Stream(stream.state()));
         (0..count).map(|_| Allocation::pinned_now(stream.device(), bytes, first_use)).collect()
     };
-    let (lower, upper) = (blocks(&down, from.allocation)?, blocks(&up, to.0.allocation)?);
+    let (lower, upper) = (blocks(down, from.allocation)?, blocks(up, to.0.allocation)?);
 
     let mut done = Completion::ready(Ok(()));
     for (piece, start) in (0..from.len).step_by(step).enumerate() {
@@ -90,13 +108,13 @@ fn copy_through_host<T: Element>(
         let mut source = from.narrow(start..start + len)?;
         let target = ViewMut(to.0.narrow(start..start + len)?);
         if let Some(block) = lower.get(piece % 2) {
-            direct_copy(&down, ViewMut(View::new(block, len)), source)?;
+            direct_copy(down, ViewMut(View::new(block, len)), source)?;
             source = View::new(block, len);
         }
         done = match upper.get(piece % 2) {
             Some(block) => {
                 direct_copy(&across, ViewMut(View::new(block, len)), source)?;
-                up.state().completion(direct_copy(&up, target, View::new(block, len))?)
+                up.state().completion(direct_copy(up, target, View::new(block, len))?)
             }
             None => across.state().completion(direct_copy(&across, target, source)?),
         };

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use crate::backend::Queue;
 use crate::capture;
-use crate::completion::WaitMode;
+use crate::completion::{Place, WaitMode};
 use crate::device::allocation::{Allocation, Use};
 use crate::device::uses::Access;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::stream::Stream;
 use crate::submit::{Reason, Submission};
 
@@ -48,24 +48,31 @@ impl Loan {
 
     /// A graph could not keep the memory allocated.
     pub(crate) fn refuse_capture() -> Result<()> {
-        match capture::is_active() {
-            true => Err(Error::Capture { what: "use another library's slice during a capture" }),
-            false => Ok(()),
-        }
+        capture::refuse("use another library's slice during a capture")
     }
 
     fn give_back(&self) {
-        let pending = self.allocation.uses.lock().pending();
+        let (pending, sources) = {
+            let uses = self.allocation.uses.lock();
+            (uses.pending(), Vec::from_iter(uses.sources().cloned()))
+        };
         let join = || {
-            // During a capture, the owner's own stream would not get these waits until its end.
-            let _lock = capture::lock_foreign(self.owner.state())?;
             let mut submission = Submission::begin(self.owner.state())?;
+            // The slice has no record of faults, so its stream inherits those of the work that wrote it.
+            if self.access.writes() {
+                sources.iter().try_for_each(|place| submission.wait(place, Reason::Wait))?;
+            }
             pending.iter().try_for_each(|place| submission.wait(place, Reason::Order))?;
             self.notify.iter().try_for_each(|notify| submission.queue(notify))
         };
         if join().is_err() {
             // The owner may free the memory as soon as this returns, so nothing is left but to block.
             pending.iter().for_each(|place| _ = place.settle(WaitMode::Poll));
+            if let Some(fault) =
+                sources.iter().find_map(Place::fault).filter(|_| self.access.writes())
+            {
+                self.owner.state().timeline.fail(0, fault);
+            }
         }
     }
 }

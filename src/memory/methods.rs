@@ -9,6 +9,7 @@ use super::view::sealed::Sealed;
 use super::{Buffer, PinnedBuffer, Readable, View, ViewMut, Writable, copy, fill, ranges, staging};
 use crate::backend::Copy2d;
 use crate::completion::Completion;
+use crate::context::in_callers_context;
 use crate::device::Device;
 use crate::element::Element;
 use crate::error::Result;
@@ -57,8 +58,8 @@ macro_rules! readable {
             ///
             /// Starts at the first poll. If the future is dropped or leaked, the chunks already
             /// queued finish and are discarded.
-            pub async fn to_vec(&self) -> Result<Vec<T>> {
-                staging::download(self.as_view()).await
+            pub fn to_vec(&self) -> impl Future<Output = Result<Vec<T>>> {
+                in_callers_context(staging::download(self.as_view()))
             }
         }
     )*};
@@ -165,9 +166,11 @@ macro_rules! writable {
             /// # Cancel safety
             ///
             /// Starts at the first poll. A dropped or leaked future copies only a prefix.
-            pub async fn copy_from_slice(&mut self, from: &[T]) -> Result<()> {
-                let stream = self.device().current_stream();
-                staging::upload_slice(&stream, self.as_view_mut(), from).await
+            pub fn copy_from_slice(&mut self, from: &[T]) -> impl Future<Output = Result<()>> {
+                in_callers_context(async move {
+                    let stream = self.device().current_stream();
+                    staging::upload_slice(&stream, self.as_view_mut(), from).await
+                })
             }
         }
     )*};

@@ -7,6 +7,7 @@ mod copy;
 mod fill;
 mod loan;
 mod methods;
+mod peer;
 mod pinned;
 mod ranges;
 mod staging;

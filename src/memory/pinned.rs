@@ -8,13 +8,13 @@ use std::sync::Arc;
 use super::{Readable, View, ViewMut, Writable, staging};
 use crate::capture;
 use crate::completion::{Completion, WaitMode};
-use crate::context::current_device;
+use crate::context::{current_device, in_callers_context};
 use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::FirstUse;
 use crate::device::stream_state::StreamState;
 use crate::device::uses::Hazard;
 use crate::element::{self, Element, byte_len};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::{fork, offload};
 
 /// Elements in page-locked host memory, from a pool.
@@ -60,20 +60,22 @@ impl<T: Element> PinnedBuffer<T> {
     /// # Cancel safety
     ///
     /// Starts at the first poll. If the future is dropped, the memory goes to the pool.
-    pub async fn zeros(len: usize) -> Result<Self> {
-        let (device, bytes) = (current_device()?, byte_len::<T>(len)?);
-        fork::check()?;
-        Allocation::pinned_backlog(&device).await;
-        let zeroed = move |allocation: Arc<Allocation>| {
-            // SAFETY: the block is idle, and has no other handle.
-            unsafe { View::<T>::new(&allocation, len).region().slice_mut::<u8>() }.fill(0);
-            Self::from_allocation(allocation, len)
-        };
-        if bytes <= staging::INLINE {
-            return Allocation::pinned(&device, bytes).await.map(zeroed);
-        }
-        offload::run(move || Allocation::pinned_now(&device, bytes, FirstUse::Host).map(zeroed))
-            .await
+    pub fn zeros(len: usize) -> impl Future<Output = Result<Self>> {
+        in_callers_context(async move {
+            let (device, bytes) = (current_device()?, byte_len::<T>(len)?);
+            fork::check()?;
+            Allocation::pinned_backlog(&device).await;
+            let zeroed = move |allocation: Arc<Allocation>| {
+                // SAFETY: the block is idle, and has no other handle.
+                unsafe { View::<T>::new(&allocation, len).region().slice_mut::<u8>() }.fill(0);
+                Self::from_allocation(allocation, len)
+            };
+            if bytes <= staging::INLINE {
+                return Allocation::pinned(&device, bytes).await.map(zeroed);
+            }
+            offload::run(move || Allocation::pinned_now(&device, bytes, FirstUse::Host).map(zeroed))
+                .await
+        })
     }
 
     /// `allocation` is pinned, has room for `len` elements, and has no other handle.
@@ -134,7 +136,9 @@ impl<'a> HostAccess<'a> {
     /// Counts the access before it waits, so that repeated graph replays cannot starve it.
     fn count(used: Use<'a>) -> Result<Self> {
         fork::check()?;
-        capture::refuse(None, &[used], "wait for captured work, which has not run")?;
+        if capture::races_with(used) {
+            return Err(Error::Capture { what: "wait for captured work, which has not run" });
+        }
         *used.allocation.uses.lock().host.count(used.writes()) += 1;
         Ok(Self(used))
     }

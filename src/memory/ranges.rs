@@ -73,6 +73,9 @@ pub(super) fn copy_ranges<T: Element>(
     if let Some(pair) = checked.windows(2).find(|pair| pair[0].to + pair[0].len > pair[1].to) {
         return Err(Error::invalid("ranges", format!("two are copied to index {}", pair[1].to)));
     }
+    let first_run = checked.chunk_by(|a, b| a.to + a.len == b.to).next().unwrap_or_default();
+    let start = first_run.first().map_or(0, |range| range.to);
+    let overwritten = start..first_run.last().map_or(0, |range| range.to + range.len);
     for CopyRange { to, from, len } in &mut checked {
         [to, from, len].into_iter().for_each(|count| *count *= units::<T>());
     }
@@ -84,7 +87,7 @@ pub(super) fn copy_ranges<T: Element>(
     };
     let bytes = checked.iter().map(|range| range.len * target.element.size()).sum();
     // SAFETY: the ranges are within both views, and their targets lie apart.
-    unsafe { submit(&stream, to, from, bytes, works) }
+    unsafe { submit(&stream, to, from, overwritten, bytes, works) }
 }
 
 pub(super) fn copy_2d<T: Element>(
@@ -96,7 +99,7 @@ pub(super) fn copy_2d<T: Element>(
     let Copy2d { rows, columns, to_pitch, from_pitch } = shape;
     if rows == 0 || columns == 0 {
         // SAFETY: there is no work.
-        return unsafe { submit(&stream, to, from, 0, Vec::new()) };
+        return unsafe { submit(&stream, to, from, 0..0, 0, Vec::new()) };
     }
     if rows > 1 && to_pitch < columns {
         let reason = format!("rows of {columns} elements overlap at a `to_pitch` of {to_pitch}");
@@ -105,6 +108,7 @@ pub(super) fn copy_2d<T: Element>(
     for (view, pitch) in [(to.0, to_pitch), (from, from_pitch)] {
         view.narrow(..(rows - 1).saturating_mul(pitch).saturating_add(columns))?;
     }
+    let overwritten = 0..if to_pitch == columns { rows * columns } else { columns };
     // The pitch of a single row means nothing, and may be too large to count in bytes.
     let pitches = if rows == 1 { [columns; 2] } else { [to_pitch, from_pitch] };
     let ([to_pitch, from_pitch], columns) =
@@ -121,7 +125,7 @@ pub(super) fn copy_2d<T: Element>(
         false => return Err(Error::unsupported(format!("copies of over {MOST_RANGES} rows"))),
     };
     // SAFETY: the rows are within both views, and their targets lie apart.
-    unsafe { submit(&stream, to, from, rows * columns * target.element.size(), works) }
+    unsafe { submit(&stream, to, from, overwritten, rows * columns * target.element.size(), works) }
 }
 
 /// How many of a region's elements make up a `T`.
@@ -148,6 +152,8 @@ fn one_by_one(
     ranges.map(copy).collect()
 }
 
+/// `works` write every element of `to` in `overwritten`, and perhaps others.
+///
 /// # Safety
 ///
 /// `works` copy from within `from` to within `to`, as [`Work`] describes. `stream` reaches both.
@@ -155,6 +161,7 @@ unsafe fn submit<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
     from: View<'_, T>,
+    overwritten: Range<usize>,
     bytes: usize,
     mut works: Vec<Work<'_>>,
 ) -> Result<Completion> {
@@ -162,6 +169,7 @@ unsafe fn submit<T: Element>(
         // An empty copy is ordered, and reports a fault, like any other.
         works.push(Work::Copy { to: to.region().narrow(0, 0), from: from.region().narrow(0, 0) });
     }
+    let uses = [to.write_in(overwritten), from.read()];
     // SAFETY: the caller's promise, and the target is borrowed mutably.
-    unsafe { stream.submit_all("copy of ranges", bytes, &works, &[to.scatter(), from.read()]) }
+    unsafe { stream.submit_all("copy of ranges", bytes, &works, &uses) }
 }

@@ -5,11 +5,13 @@
 //! reserve. So a copy that is cancelled, leaked or stuck behind other work starves no other copy.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::channel::oneshot;
 use futures::{StreamExt, TryStreamExt};
 
-use super::copy::direct_copy;
+use super::copy::{direct_copy, snapshot};
 use super::{View, ViewMut};
 use crate::backend::Memory;
 use crate::capture;
@@ -37,7 +39,7 @@ const UNRECORDABLE: &str = "capture a copy to or from ordinary memory";
 /// Waits until `stream` has room in its queue and in its staging budget.
 async fn room(stream: &Stream) -> Result<()> {
     let state = stream.state();
-    capture::refuse(Some(state), &[], UNRECORDABLE)?;
+    capture::refuse(UNRECORDABLE)?;
     stream.ready().await?;
     loop {
         let oldest = {
@@ -52,7 +54,7 @@ async fn room(stream: &Stream) -> Result<()> {
 }
 
 fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Place> {
-    capture::refuse(Some(stream.state()), &[to.write(), from.read()], UNRECORDABLE)?;
+    capture::refuse(UNRECORDABLE)?;
     let place = direct_copy(stream, to, from)?;
     stream.state().staged.lock().push((place.number, from.region().byte_len()));
     Ok(place)
@@ -77,6 +79,23 @@ pub(super) async fn upload_slice<T: Element>(
     values: &[T],
 ) -> Result<()> {
     Error::check_len("the source of the copy", to.0.len, values.len())?;
+    if size_of_val(values) <= INLINE || !to.0.allocation.is_shared_with_graph() {
+        return upload_chunks(stream, to, values).await;
+    }
+    // A graph that is launched between two chunks must not see only some of them.
+    room(stream).await?;
+    let staged = Allocation::on_device(stream, size_of_val(values))?;
+    let staged = View::new(&staged, values.len());
+    upload_chunks(stream, ViewMut(staged), values).await?;
+    direct_copy(stream, to, staged).map(drop)
+}
+
+/// `to` has the length of `values`.
+async fn upload_chunks<T: Element>(
+    stream: &Stream,
+    to: ViewMut<'_, T>,
+    values: &[T],
+) -> Result<()> {
     let step = INLINE / size_of::<T>();
     for (start, chunk) in (0..).step_by(step).zip(values.chunks(step)) {
         if start > 0 {
@@ -119,16 +138,34 @@ pub(super) async fn upload_vec<T: Element>(
 }
 
 pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
-    let (stream, step) = (from.device().current_stream(), CHUNK / size_of::<T>());
+    let stream = from.device().current_stream();
+    if let Some(values) = download_chunks(&stream, from).await? {
+        return Ok(values);
+    }
+    let snapshot = snapshot(&stream, from)?;
+    let values = download_chunks(&stream, View::new(&snapshot, from.len)).await?;
+    Ok(values.expect("nothing else writes the snapshot"))
+}
+
+/// Returns `None` if the chunks would mix two states of the memory. A graph causes that if it is
+/// launched between two chunks, since it writes without a borrow.
+async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Result<Option<Vec<T>>> {
+    let step = CHUNK / size_of::<T>();
     let download = Arc::new(Download::<T>::new(from.len)?);
+    let writes = || from.allocation.uses.lock().writes;
+    let (writes_before, is_torn) = (writes(), &AtomicBool::new(false));
     let chunk = |start: usize| {
-        let (download, stream) = (Arc::clone(&download), &stream);
+        let download = Arc::clone(&download);
         async move {
             let len = step.min(from.len - start);
             room(stream).await?;
             let block = Allocation::pinned(stream.device(), len * size_of::<T>()).await?;
             let place =
                 stage(stream, ViewMut(View::new(&block, len)), from.narrow(start..start + len)?)?;
+            if from.len > step && writes() != writes_before {
+                is_torn.store(true, Relaxed);
+                return Ok(());
+            }
 
             let (sender, receiver) = oneshot::channel();
             let copy_out = move |outcome: Result<()>| {
@@ -148,10 +185,14 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
         }
     };
     // An empty download is submitted too, so that it reports a fault.
-    in_parallel((0..from.len.max(1)).step_by(step).map(chunk)).await?;
+    let starts = (0..from.len.max(1)).step_by(step).take_while(|_| !is_torn.load(Relaxed));
+    in_parallel(starts.map(chunk)).await?;
+    if is_torn.load(Relaxed) {
+        return Ok(None);
+    }
     let download = Arc::into_inner(download).expect("every chunk has dropped its handle");
     // SAFETY: every chunk has been written.
-    Ok(unsafe { download.finish() })
+    Ok(Some(unsafe { download.finish() }))
 }
 
 async fn in_parallel(chunks: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -138,13 +138,13 @@ impl<'a, T: Element> ViewMut<'a, T> {
 
     /// The use of work that writes every element, and reads none.
     pub(crate) fn write(&self) -> Use<'a> {
-        let View { allocation, start, len, .. } = self.0;
-        Use { allocation, access: Access::Overwrite { start, end: start + len * size_of::<T>() } }
+        self.write_in(0..self.0.len)
     }
 
-    /// The use of work that writes some of the elements, and reads none.
-    pub(crate) fn scatter(&self) -> Use<'a> {
-        Use { access: self.write().access.cut_short(), ..self.write() }
+    /// The use of work that reads no element, and writes at least those in `range`.
+    pub(crate) fn write_in(&self, range: Range<usize>) -> Use<'a> {
+        let [start, end] = [range.start, range.end].map(|at| self.0.start + at * size_of::<T>());
+        Use { allocation: self.0.allocation, access: Access::Overwrite { start, end } }
     }
 
     /// The use of unknown work, such as a user's kernel, which may read as well as write.

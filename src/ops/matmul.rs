@@ -144,10 +144,14 @@ pub fn matmul_with<T: Float>(
     let work = Work::Gemm { to: to.region(), left: left.region(), right: right.region(), gemm };
     let count = [shape.rows, shape.columns].into_iter().fold(gemm.batch, usize::saturating_mul);
     let operands = [left.read(), right.read()];
-    let target = match count == to.len() {
-        _ if gemm.beta != 0.0 => to.update(),
-        true => to.write(),
-        false => to.scatter(),
+    // The products lie apart, so they have no gaps if they span only as many elements as they have.
+    let steps = [(gemm.batch, gemm.to.stride), (shape.rows, gemm.to.leading)];
+    let steps = steps.map(|(count, step)| count.saturating_sub(1).saturating_mul(step));
+    let has_gaps = steps.into_iter().fold(shape.columns, usize::saturating_add) != count;
+    let target = if gemm.beta != 0.0 {
+        to.update()
+    } else {
+        to.write_in(0..if has_gaps { 0 } else { count.min(to.len()) })
     };
     if count > 0 && shape.inner > 0 {
         // SAFETY: these are the work's regions, and the target is borrowed mutably.

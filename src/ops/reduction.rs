@@ -68,7 +68,7 @@ fn reduce<T: Number, U>(
     finish: impl FnOnce(T::Sum) -> U + Send + 'static,
 ) -> Result<Reduction<U>> {
     let stream = from.device().current_stream();
-    capture::refuse(Some(stream.state()), &[from.read()], "capture a sum, whose value is awaited")?;
+    capture::refuse("capture a sum, whose value is awaited")?;
     let (element, len) = sum_target(&from.region());
     let bytes = len * element.size();
     let scratch = Allocation::on_device(&stream, bytes)?;

@@ -15,7 +15,7 @@ use super::executable::{Common, Executable, Scheduler};
 use super::plan::Plan;
 use crate::backend::{Target, Toolchain};
 use crate::completion::Completion;
-use crate::context::current_device;
+use crate::context::{current_device, in_callers_context};
 use crate::device::{Device, registry};
 use crate::error::{Error, Result};
 use crate::load_once::LoadOnce;
@@ -153,21 +153,23 @@ impl Compiler {
     ///
     /// Starts at the first poll. If it is dropped, nothing is queued, but a compile goes on. A run
     /// of more than 64 launches is queued in batches, and the batches already queued finish.
-    pub async fn run(
+    pub fn run(
         &self,
         key: Key,
         scheduler: Scheduler,
         bindings: &mut Bindings<'_>,
-    ) -> Result<Completion> {
-        let device = bindings.device().cloned().map_or_else(current_device, Ok)?;
-        let executable = match self.loaded(key, &device) {
-            Some(executable) => executable,
-            None => {
-                bindings.resolve(&self.find(key)?.program.ir, &device)?;
-                self.load(key, &device).await?
-            }
-        };
-        executable.run_with_room(scheduler, bindings).await
+    ) -> impl Future<Output = Result<Completion>> {
+        in_callers_context(async move {
+            let device = bindings.device().cloned().map_or_else(current_device, Ok)?;
+            let executable = match self.loaded(key, &device) {
+                Some(executable) => executable,
+                None => {
+                    bindings.resolve(&self.find(key)?.program.ir, &device)?;
+                    self.load(key, &device).await?
+                }
+            };
+            executable.run_with_room(scheduler, bindings).await
+        })
     }
 
     fn loaded(&self, key: Key, device: &Device) -> Option<Executable> {

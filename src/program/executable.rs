@@ -109,12 +109,7 @@ impl Executable {
         let this = &*self.0;
         let bound = bindings.resolve(&this.program.ir, &this.device)?;
         let stream = this.device.current_stream();
-        let uses = bound.iter().filter_map(|bound| match bound {
-            Bound::Memory(_, used) => Some(used),
-            Bound::Scalar(_) => None,
-        });
-        let uses: Uses<'_> = if capture::is_active() { uses.collect() } else { Uses::new() };
-        capture::all_or_nothing(stream.state(), &uses, || {
+        capture::all_or_nothing(stream.state(), || {
             match this.replay(scheduler, &stream, bound)? {
                 Some(completion) => Ok(completion),
                 None => Run::new(this, scheduler, &stream, bound)?.finish(),
@@ -312,7 +307,7 @@ impl Loaded {
         bound: Resolved<'_>,
     ) -> Result<Option<Completion>> {
         // A capture makes a graph of its own.
-        if scheduler != Scheduler::Replay || capture::claims(Some(stream.state()), &[]) {
+        if scheduler != Scheduler::Replay || capture::is_active() {
             return Ok(None);
         }
         let plan = &*self.plan;

@@ -7,6 +7,7 @@ use super::distribution::{integers_in, normal, uniform};
 use crate::backend::{Distribution, Scalar, Work};
 use crate::capture;
 use crate::completion::Completion;
+use crate::context::in_callers_context;
 use crate::device::Device;
 use crate::element::Element;
 use crate::error::Result;
@@ -14,8 +15,8 @@ use crate::memory::{Buffer, ViewMut, Writable};
 use crate::number::{Float, Integer};
 
 /// A [`Generator`] that lives in a device's memory, and advances when a fill runs rather than when
-/// it is queued. So each launch of a [`Graph`](crate::Graph) draws fresh numbers: `n` launches give
-/// exactly what `n` fills by a `Generator` would.
+/// it is queued. It gives the same numbers, but a [`Graph`](crate::Graph) that has captured it needs no
+/// update before each launch.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Device, DeviceGenerator, Generator, Result, Stream};
@@ -69,11 +70,13 @@ impl DeviceGenerator {
     }
 
     /// The seed and the position after the fills queued so far, to save or to go on from.
-    pub async fn to_generator(&self) -> Result<Generator> {
-        let state = self.state.to_vec().await?;
-        let mut generator = Generator::new(state[0]);
-        generator.set_position(state[1]);
-        Ok(generator)
+    pub fn to_generator(&self) -> impl Future<Output = Result<Generator>> {
+        in_callers_context(async move {
+            let state = self.state.to_vec().await?;
+            let mut generator = Generator::new(state[0]);
+            generator.set_position(state[1]);
+            Ok(generator)
+        })
     }
 
     /// See [`Generator::uniform`].

@@ -1,6 +1,7 @@
 //! A generator whose position is on the host.
 
 use std::convert::Infallible;
+use std::fmt;
 use std::ops::{Range, RangeBounds};
 
 use half::{bf16, f16};
@@ -11,6 +12,7 @@ use super::distribution::{integers, integers_in, normal, uniform};
 use crate::backend::random::blocks;
 use crate::backend::random::philox::Philox;
 use crate::backend::{Distribution, ElementType, Scalar, Work};
+use crate::capture::{self, SharedPosition};
 use crate::completion::Completion;
 use crate::element::Element;
 use crate::error::{Error, Result};
@@ -35,21 +37,26 @@ use crate::number::{Float, Integer};
 /// # Ok(()) }
 /// ```
 ///
-/// A captured fill gives the same numbers at each launch of its graph. For fresh ones, use a
-/// [`DeviceGenerator`](crate::DeviceGenerator).
+/// A captured fill moves the position at each launch of its graph instead, and so gives fresh numbers:
+/// `n` launches give exactly what `n` fills would.
 ///
 /// It is also a [`rand::Rng`] on the host, where each call takes whole blocks of the sequence.
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Generator {
     seed: u64,
-    position: u64,
+    position: Position,
+}
+
+enum Position {
+    Own(u64),
+    /// A graph has captured a fill, and moves the position too.
+    Shared(SharedPosition),
 }
 
 impl Generator {
     /// The start of the sequence of `seed`. Sequences of different seeds are independent, even
     /// of 1 and 2.
     pub const fn new(seed: u64) -> Self {
-        Self { seed, position: 0 }
+        Self { seed, position: Position::Own(0) }
     }
 
     /// The start of a sequence that the operating system chooses.
@@ -69,13 +76,19 @@ impl Generator {
     }
 
     /// How many blocks have been used, modulo 2⁶⁴. A block makes four elements, or two of 64 bits.
-    pub const fn position(&self) -> u64 {
-        self.position
+    pub fn position(&self) -> u64 {
+        match &self.position {
+            Position::Own(position) => *position,
+            Position::Shared(position) => position.get(),
+        }
     }
 
-    /// Goes back to a saved position, or skips ahead.
-    pub const fn set_position(&mut self, position: u64) {
-        self.position = position;
+    /// Goes back to a saved position, or skips ahead. Graphs that have captured a fill follow.
+    pub fn set_position(&mut self, position: u64) {
+        match &mut self.position {
+            Position::Own(own) => *own = position,
+            Position::Shared(shared) => shared.set(position),
+        }
     }
 
     /// Queues a fill with floats spread evenly over `range`, whose end is never drawn.
@@ -131,7 +144,7 @@ impl Generator {
         let distribution = match T::TYPE {
             ElementType::Bool => {
                 let work = Work::Fill { to: to.region(), value: Scalar::new(true) };
-                return self.submit(to, &work);
+                return self.submit(to, |_| work);
             }
             ElementType::I8 => integers(1, i8::MAX),
             ElementType::U8 => integers(1, u8::MAX),
@@ -154,18 +167,70 @@ impl Generator {
         to: ViewMut<'_, T>,
         distribution: Distribution,
     ) -> Result<Completion> {
-        let Self { seed, position } = *self;
-        let work = Work::Random { to: to.region(), seed, position, distribution };
-        self.submit(to, &work)
+        let (seed, region) = (self.seed, to.region());
+        self.submit(to, |position| Work::Random { to: region, seed, position, distribution })
     }
 
-    /// `work` touches only `to`.
-    fn submit<T: Element>(&mut self, to: ViewMut<'_, T>, work: &Work<'_>) -> Result<Completion> {
-        work.check()?;
-        // SAFETY: the work is checked, and its one region is borrowed mutably.
-        let done = unsafe { to.device().current_stream().submit(work, &[to.write()]) }?;
-        self.position = self.position.wrapping_add(blocks(&to.region()) as u64);
-        Ok(done)
+    /// `work` makes the fill for a position. The fill touches only `to`.
+    fn submit<T: Element>(
+        &mut self,
+        to: ViewMut<'_, T>,
+        work: impl FnOnce(u64) -> Work<'static>,
+    ) -> Result<Completion> {
+        let blocks = blocks(&to.region()) as u64;
+        let submit = |position| {
+            let work = work(position);
+            work.check()?;
+            // SAFETY: the work is checked, and its one region is borrowed mutably.
+            unsafe { to.device().current_stream().submit(&work, &[to.write()]) }
+        };
+        if capture::is_active() {
+            return capture::with_draw(self.share_position(), blocks, || submit(0));
+        }
+        let start = self.take(blocks);
+        submit(start).inspect_err(|_| match &mut self.position {
+            Position::Own(position) => *position = start,
+            Position::Shared(position) => position.give_back(start, blocks),
+        })
+    }
+
+    /// Takes the next `blocks` blocks of the sequence, and returns the position of the first.
+    fn take(&mut self, blocks: u64) -> u64 {
+        match &mut self.position {
+            Position::Own(position) => std::mem::replace(position, position.wrapping_add(blocks)),
+            Position::Shared(position) => position.take(blocks),
+        }
+    }
+
+    fn share_position(&mut self) -> SharedPosition {
+        let shared = match &self.position {
+            Position::Own(position) => SharedPosition::new(*position),
+            Position::Shared(position) => position.clone(),
+        };
+        self.position = Position::Shared(shared.clone());
+        shared
+    }
+}
+
+impl Clone for Generator {
+    /// The clone draws the same numbers as the original, and no graph moves its position.
+    fn clone(&self) -> Self {
+        Self { seed: self.seed, position: Position::Own(self.position()) }
+    }
+}
+
+impl PartialEq for Generator {
+    fn eq(&self, other: &Self) -> bool {
+        (self.seed, self.position()) == (other.seed, other.position())
+    }
+}
+
+impl Eq for Generator {}
+
+impl fmt::Debug for Generator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Generator");
+        fields.field("seed", &self.seed).field("position", &self.position()).finish()
     }
 }
 
@@ -198,9 +263,8 @@ impl TryRng for Generator {
     fn try_fill_bytes(&mut self, bytes: &mut [u8]) -> Result<(), Infallible> {
         let philox = Philox::new(self.seed);
         for bytes in bytes.chunks_mut(16) {
-            let block = philox.block(self.position, 0).map(u32::to_le_bytes);
+            let block = philox.block(self.take(1), 0).map(u32::to_le_bytes);
             bytes.copy_from_slice(&block.as_flattened()[..bytes.len()]);
-            self.position = self.position.wrapping_add(1);
         }
         Ok(())
     }

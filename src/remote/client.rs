@@ -1,11 +1,12 @@
 //! Connecting to a server.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tonic::codegen::http::uri::Authority;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 
-use super::{TIMEOUT, Token, check_timeout};
+use super::{TIMEOUT, Token, check_timeout, cleartext_refusal};
 use crate::backend::remote::{ConnectOptions, root_cause};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -17,6 +18,7 @@ pub struct Client {
     address: String,
     token: Option<Token>,
     authority: Option<Certificate>,
+    allows_cleartext: bool,
     timeout: Duration,
 }
 
@@ -24,7 +26,7 @@ impl Client {
     /// Creates the default settings for connecting to `HOST:PORT`.
     pub fn new(address: impl ToString) -> Self {
         let address = address.to_string().trim().to_owned();
-        Self { address, token: None, authority: None, timeout: TIMEOUT }
+        Self { address, token: None, authority: None, allows_cleartext: false, timeout: TIMEOUT }
     }
 
     /// Sets the token that the server asks for. Surrounding whitespace is ignored.
@@ -37,6 +39,13 @@ impl Client {
     /// certificate must name the host of the address.
     pub fn tls(mut self, authority: impl AsRef<[u8]>) -> Self {
         self.authority = Some(Certificate::from_pem(authority));
+        self
+    }
+
+    /// Allows a connection without [TLS](Self::tls) to an address other than loopback. Anyone on the
+    /// network between the two can then read and change the token and all data.
+    pub fn allow_cleartext(mut self) -> Self {
+        self.allows_cleartext = true;
         self
     }
 
@@ -55,8 +64,9 @@ impl Client {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] for a bad setting. [`Error::DeviceUnavailable`] if the server cannot be
-    /// reached or trusted, refuses the token, is full, or speaks another version of the protocol.
+    /// [`Error::Invalid`] for a bad setting, or for an address other than loopback without TLS.
+    /// [`Error::DeviceUnavailable`] if the server cannot be reached or trusted,
+    /// refuses the token, is full, or speaks another version of the protocol.
     ///
     /// # Cancel safety
     ///
@@ -80,13 +90,26 @@ impl Client {
         if address.port().is_none() || address.host().is_empty() || self.address.contains('@') {
             return Err(malformed());
         }
+        // The brackets of an IPv6 address are not part of the address, or of a certificate's name.
+        let host = address.host().trim_matches(['[', ']']);
+        if self.authority.is_none() && !self.allows_cleartext && !is_this_machine(host) {
+            return Err(cleartext_refusal(&self.address));
+        }
         let scheme = if self.authority.is_some() { "https" } else { "http" };
         let endpoint = Endpoint::from_shared(format!("{scheme}://{address}"));
         let endpoint = endpoint.map_err(|_| malformed())?;
         let Some(authority) = self.authority.clone() else { return Ok(endpoint) };
-        // The brackets of an IPv6 address are not part of a certificate's name.
-        let tls = ClientTlsConfig::new().domain_name(address.host().trim_matches(['[', ']']));
+        let tls = ClientTlsConfig::new().domain_name(host);
         let secured = endpoint.tls_config(tls.ca_certificate(authority));
         secured.map_err(|error| Error::invalid("TLS settings", root_cause(&error)))
+    }
+}
+
+/// Other names do not count, since they may resolve to anything. A connection to the unspecified
+/// address, which a server on all interfaces reports as its own, goes to loopback.
+fn is_this_machine(host: &str) -> bool {
+    match host.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
+        Ok(ip) => ip.is_loopback() || ip.is_unspecified(),
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
     }
 }

@@ -46,6 +46,14 @@ fn check_timeout(timeout: Duration) -> Result<()> {
     Err(Error::invalid("timeout", format!("{timeout:?} is not between 10 ms and a day")))
 }
 
+fn cleartext_refusal(address: impl std::fmt::Display) -> Error {
+    let reason = format!(
+        "{address} is not loopback, so the token and all data would cross the network in the \
+         clear; call `tls`, or `allow_cleartext` on a network that you trust"
+    );
+    Error::invalid("address", reason)
+}
+
 /// A value that `Debug` does not show.
 #[derive(Clone)]
 struct Secret<T>(T);

@@ -14,7 +14,7 @@ use tonic::transport::{Identity, ServerTlsConfig};
 use super::config::{Config, RegisteredKernel};
 use super::permit::Usage;
 use super::service::Service;
-use super::{Secret, TIMEOUT, Token, check_timeout, listener};
+use super::{Secret, TIMEOUT, Token, check_timeout, cleartext_refusal, listener};
 use crate::backend::remote::{root_cause, wire};
 use crate::backend::{Arg, LaunchConfig};
 use crate::device::Device;
@@ -48,7 +48,8 @@ impl Server {
             streams: 64,
             steps: MAX_STEPS,
         };
-        ServerBuilder { address: (Ipv4Addr::LOCALHOST, 0).into(), identity: None, config }
+        let address = (Ipv4Addr::LOCALHOST, 0).into();
+        ServerBuilder { address, identity: None, allows_cleartext: false, config }
     }
 
     /// The address that the server listens on.
@@ -68,19 +69,19 @@ impl Server {
 pub struct ServerBuilder {
     address: SocketAddr,
     identity: Option<Secret<Identity>>,
+    allows_cleartext: bool,
     config: Config,
 }
 
 impl ServerBuilder {
     /// Sets the address to listen on. The default is a free port of 127.0.0.1. Any address but
-    /// loopback needs a [`token`](Self::token).
+    /// loopback needs a [`token`](Self::token) and [`tls`](Self::tls).
     pub fn address(mut self, address: SocketAddr) -> Self {
         self.address = address;
         self
     }
 
-    /// Rejects clients that lack `token`. Surrounding whitespace is ignored. Without
-    /// [`tls`](Self::tls), the token and all data cross the network unencrypted.
+    /// Rejects clients that lack `token`. Surrounding whitespace is ignored.
     pub fn token(mut self, token: impl AsRef<str>) -> Self {
         self.config.token = Some(Token::new(token.as_ref()));
         self
@@ -89,6 +90,13 @@ impl ServerBuilder {
     /// Uses TLS, with a chain of certificates and a private key that are PEM.
     pub fn tls(mut self, certificates: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
         self.identity = Some(Secret(Identity::from_pem(certificates, key)));
+        self
+    }
+
+    /// Allows listening without [TLS](Self::tls) on an address other than loopback. Anyone on the
+    /// network can then read and change the token and all data.
+    pub fn allow_cleartext(mut self) -> Self {
+        self.allows_cleartext = true;
         self
     }
 
@@ -152,7 +160,7 @@ impl ServerBuilder {
     /// # Errors
     ///
     /// [`Error::Invalid`] for a bad setting, for an address that cannot be bound or that needs a
-    /// token, and outside a runtime. [`Error::DeviceMismatch`] for a kernel of another device.
+    /// token or TLS, and outside a runtime. [`Error::DeviceMismatch`] for a kernel of another device.
     ///
     /// # Panics
     ///
@@ -198,9 +206,13 @@ impl ServerBuilder {
         let config = &self.config;
         check_timeout(config.timeout)?;
         let token = config.token.as_ref().map(Token::checked).transpose()?;
-        if token.is_none() && !self.address.ip().to_canonical().is_loopback() {
+        let is_loopback = self.address.ip().to_canonical().is_loopback();
+        if token.is_none() && !is_loopback {
             let reason = format!("{} is not loopback, so the server needs a token", self.address);
             return Err(Error::invalid("address", reason));
+        }
+        if self.identity.is_none() && !self.allows_cleartext && !is_loopback {
+            return Err(cleartext_refusal(self.address));
         }
         for (what, limit, most) in [
             ("client limit", config.clients, usize::MAX),

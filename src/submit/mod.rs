@@ -24,6 +24,7 @@ use smol_str::SmolStr;
 use crate::backend::{Hold, Queue, Work};
 use crate::completion::{Kind, Label, Place, WaitMode};
 use crate::device::allocation::Use;
+use crate::device::dependents::{Cause, Dependent};
 use crate::device::label::label;
 use crate::device::observe::{self, Observed};
 use crate::device::stream_state::{RecentWaits, StreamState};
@@ -35,7 +36,7 @@ use crate::{capture, offload};
 /// its events even if nobody ever waits.
 const QUERY_EVERY: u64 = 128;
 
-/// Queues `work` on `stream`, or records it if it belongs to this thread's capture.
+/// Queues `work` on `stream`, or records it if this thread is capturing.
 ///
 /// # Safety
 ///
@@ -47,7 +48,7 @@ pub(crate) unsafe fn submit(
     work: &Work<'_>,
     uses: &[Use<'_>],
 ) -> Result<Place> {
-    if capture::claims(Some(stream), uses) {
+    if capture::is_active() {
         return capture::record(stream, std::iter::once(work), uses);
     }
     Submission::run(stream, label(work), uses, |submission| {
@@ -68,7 +69,7 @@ pub(crate) unsafe fn submit_all<'w>(
     mut works: impl Iterator<Item: Deref<Target = Work<'w>>>,
     uses: &[Use<'_>],
 ) -> Result<Place> {
-    if capture::claims(Some(stream), uses) {
+    if capture::is_active() {
         return capture::record(stream, works, uses);
     }
     Submission::run(stream, label, uses, |submission| {
@@ -104,8 +105,22 @@ pub(crate) enum Reason<'a> {
     Order,
     /// The work of this name reads what the other work writes.
     Data(&'a str),
+    /// The work uses a module's variable that the other work may write.
+    Variable,
     /// The user asked for the wait.
     Wait,
+}
+
+impl Reason<'_> {
+    /// Returns `None` if the waiting stream inherits no fault.
+    fn cause(self) -> Option<Cause> {
+        match self {
+            Self::Order => None,
+            Self::Data(work) => Some(Cause::Buffer(SmolStr::new(work))),
+            Self::Variable => Some(Cause::Variable),
+            Self::Wait => Some(Cause::Wait),
+        }
+    }
 }
 
 impl<'a> Submission<'a> {
@@ -150,7 +165,10 @@ impl<'a> Submission<'a> {
     fn order(&mut self, name: &str, uses: &[Use<'_>]) -> Result<()> {
         // Collected first, since a wait can block on a full queue and must hold no buffer's lock.
         let mut hazards = SmallVec::<[Hazard; 4]>::new();
-        for used in uses {
+        for (index, used) in uses.iter().enumerate() {
+            if let Some(sources) = used.variable_sources(&self.stream.timeline, &uses[..index]) {
+                sources.iter().try_for_each(|place| self.wait(place, Reason::Variable))?;
+            }
             used.allocation.uses.lock().hazards(
                 Some(&self.stream.timeline),
                 used.access,
@@ -205,6 +223,9 @@ impl<'a> Submission<'a> {
         }
         if self.waits.is_some() {
             self.is_marked = self.stream.submitted.load(Relaxed) == self.number;
+            if self.stream.watching_captures.load(Relaxed) > 0 {
+                self.stream.queue.as_shared().inspect(|queue| queue.resume_watching());
+            }
             self.waits = None;
         }
     }
@@ -252,6 +273,8 @@ impl<'a> Submission<'a> {
             && self.queue(|queue| queue.wait(&*other.queue, place.number))?;
         if !on_device {
             self.wait_on_host(place, reason)?;
+        } else if let Some(cause) = reason.cause() {
+            other.add_dependent(Dependent { source: place.clone(), waiter: self.place(), cause });
         }
         match other.timeline.backlog.lock().expected_end(place.number) {
             Ok(end) => self.behind.0 = self.behind.0.max(Some(end)),
@@ -275,19 +298,14 @@ impl<'a> Submission<'a> {
         let (here, there) = (self.place(), place.clone());
         here.timeline.add_dependency(here.number)?;
         self.stream.last_host_wait.store(self.number, Release);
-        let waiter = (reason != Reason::Order).then(|| Arc::clone(&self.stream.title));
-        let reader = if let Reason::Data(work) = reason { Some(SmolStr::new(work)) } else { None };
+        let waiter = reason.cause().map(|cause| (cause, Arc::clone(&self.stream.title)));
         let device = Arc::clone(&self.stream.device);
         place.after(move || {
             // A loss reaches a device's streams one by one, and may not have reached this one yet.
             if let Err(loss) = device.check() {
                 here.timeline.fail_for_good(here.number, loss);
-            } else if let Some((waiter, fault)) = waiter.zip(there.fault()) {
-                let step = match reader {
-                    Some(work) => format!("{waiter} through a buffer that {work:?} read"),
-                    None => format!("{waiter} through a wait"),
-                };
-                here.timeline.fail(here.number, fault.reaching(step));
+            } else if let Some(((cause, waiter), fault)) = waiter.zip(there.fault()) {
+                here.timeline.fail(here.number, fault.reaching(cause.describe(&waiter)));
             }
             drop(hold);
             here.timeline.remove_dependency(here.number);
@@ -317,7 +335,7 @@ impl Drop for Submission<'_> {
 fn record(place: &Place, uses: &[Use<'_>], is_whole: bool) {
     for used in uses {
         let access = if is_whole { used.access } else { used.access.cut_short() };
-        used.allocation.uses.lock().note(place, access);
+        used.allocation.note(place, access);
     }
 }
 
@@ -351,7 +369,7 @@ impl<'a> Submission<'a> {
     pub(crate) fn begin(stream: &'a StreamState) -> Result<Self> {
         stream.device.check()?;
         let what = "capture a host function, a gate, a timed or shared event, or `clear_fault`";
-        capture::refuse(Some(stream), &[], what)?;
+        capture::refuse(what)?;
         let submission = Self::lock(stream);
         stream.device.note(stream.queue.begin()).map(|()| submission)
     }
@@ -418,7 +436,8 @@ pub(crate) fn end(stream: &StreamState) -> Result<Place> {
     match capture::end(stream) {
         Some(captured) => captured,
         None if stream.queue.is_shared() => {
-            let mut submission = Submission::begin(stream)?;
+            // The mark is no work of the closure's, so a capture of other streams allows it.
+            let mut submission = capture::suspended(|| Submission::begin(stream))?;
             submission.label.kind = Kind::of(("another library's", stream.id));
             Ok(submission.finish())
         }

@@ -166,14 +166,15 @@ fn a_launch_enters_the_context_once() {
 }
 
 #[test]
-fn kernels_of_one_source_share_a_module_and_its_variables() {
+fn kernels_of_one_source_share_a_module_if_it_has_only_constants() {
     stand_in::run(async {
         let kernel = |n| {
-            format!(r#"extern "C" __global__ void k{n}(int* out) {{ *out = total += {n}; }}"#)
-                + "\n"
+            format!(r#"extern "C" __global__ void k{n}(int* out) {{ *out += {n} * one; }}"#) + "\n"
         };
-        let source: String =
-            ["__device__ int total;\n".to_owned()].into_iter().chain((0..64).map(kernel)).collect();
+        let source: String = ["__constant__ int one = 1;\n".to_owned()]
+            .into_iter()
+            .chain((0..64).map(kernel))
+            .collect();
         let (device, mut kernels) = (gpu(), Vec::new());
         let loads = stand_in::calls("cuModuleLoadDataEx");
         for n in 0..64 {

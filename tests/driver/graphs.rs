@@ -113,15 +113,21 @@ fn a_refused_call_fails_a_capture_of_foreign_work_or_leaves_it_whole() {
     stand_in::run(async {
         abort_on_panic();
         let [stream] = streams();
-        let (_guard, raw) = (stream.enter(), cuda::raw_stream(&stream).unwrap());
-        let [mut a, b] = [0u8; 2].map(|n| Buffer::full(1, n).unwrap());
+        let _guard = stream.enter();
+        let [mut a, mut b] = [0u8; 2].map(|n| Buffer::full(1, n).unwrap());
+        cuda::raw_stream(&stream).unwrap();
         for nth in 1..=u8::MAX {
             let before = b.to_vec().await.unwrap();
             stand_in::fail("cu", nth.into(), 999);
             let graph = stream.capture(|| {
                 a.fill(nth)?;
-                // SAFETY: both buffers outlive the graph, and are used on this stream only.
-                Ok(unsafe { result::memcpy_dtod_async(b.address(), a.address(), 1, raw) }?)
+                let mut call = cuda::ForeignCall::new(&stream)?;
+                // SAFETY: only the copy uses it.
+                let from = unsafe { call.reads(&a) }?;
+                // SAFETY: as above.
+                let mut to = unsafe { call.writes(&mut b) }?;
+                // SAFETY: as above, and the copy is queued on the given stream.
+                unsafe { call.queue(|stream| stream.memcpy_dtod(&from, &mut to)) }.map(drop)
             });
             let failed = stand_in::failed();
             stand_in::fail("", 0, 0);
@@ -139,17 +145,16 @@ fn a_refused_call_fails_a_capture_of_foreign_work_or_leaves_it_whole() {
 }
 
 #[test]
-fn a_stream_that_could_not_be_restored_is_restored_before_its_next_work() {
+fn a_stream_that_the_driver_left_capturing_works_again() {
     stand_in::run(async {
         let [stream] = streams();
         let (_guard, raw) = (stream.enter(), cuda::raw_stream(&stream).unwrap());
         let [mut a, b] = [0u8; 2].map(|n| Buffer::full(1, n).unwrap());
         let refuse = || {
-            stand_in::fail("cuStreamIsCapturing", 1, 999);
+            stand_in::fail("cuStreamEndCapture", 1, 999);
             Ok(())
         };
-        stream.capture(refuse).unwrap();
-        assert!(stand_in::failed().is_some());
+        assert_eq!(stream.capture(refuse).unwrap_err().code(), Some(999));
         let gate = Gate::hold(&stream).unwrap();
         a.fill(5).unwrap();
         // SAFETY: both buffers outlive the copy, and are used on this stream only.
@@ -157,5 +162,24 @@ fn a_stream_that_could_not_be_restored_is_restored_before_its_next_work() {
         tokio::time::sleep(std::time::Duration::from_millis(10)).await;
         gate.open();
         assert_eq!(b.to_vec().await, Ok(vec![5]));
+    });
+}
+
+#[test]
+fn a_product_whose_operand_changes_its_alignment_is_built_again() {
+    stand_in::run(async {
+        // These parts are aligned to 256, 64, 128, 64 and 256 bytes.
+        let values = Vec::from_iter((0..80).map(|index| (index / 16) as f32));
+        let parts = Buffer::from_slice(&values).await.unwrap().into_chunks(16).unwrap();
+        let (ones, mut sum) = (Buffer::full(16, 1.0f32).unwrap(), Buffer::zeros(1).unwrap());
+        let (shape, [stream]) = (MatMulShape { rows: 1, inner: 16, columns: 1 }, streams());
+        let product = || ops::matmul(&mut sum, &parts[0], &ones, shape).map(drop);
+        let graph = stream.capture(product).unwrap();
+        for (old, new, builds) in [(0, 4, 1), (4, 1, 2), (1, 3, 2), (3, 2, 3)] {
+            graph.rebind(&parts[old], &parts[new]).unwrap();
+            graph.launch().unwrap();
+            assert_eq!(sum.to_vec().await.unwrap(), [16.0 * new as f32]);
+            assert_eq!(stand_in::calls("cuGraphInstantiateWithFlags"), builds, "part {new}");
+        }
     });
 }

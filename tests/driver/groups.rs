@@ -67,15 +67,24 @@ fn a_group_follows_each_rank_s_writes_and_is_followed_by_its_reads() {
 }
 
 #[test]
-fn a_collective_without_its_peer_waits_until_it_is_aborted() {
+fn a_collective_without_its_peer_waits_until_its_owner_fails_it() {
     stand_in::run(async {
         let mut ranks = connect();
         let mut stuck = all_reduce(&mut ranks[..1], Ok(())).unwrap();
         let pause = std::time::Duration::from_millis(20);
         assert!(tokio::time::timeout(pause, &mut stuck).await.is_err());
         assert_eq!(Buffer::full(1, 5u8).unwrap().to_vec().await.unwrap(), [5]);
-        drop(ranks);
-        stuck.await.unwrap();
+        let mut copy = Buffer::zeros(4).unwrap();
+        let copied = copy.copy_from(&ranks[0].values).unwrap();
+
+        let Rank { communicator, stream, values } = ranks.swap_remove(0);
+        stream.fail_pending("the peer has died");
+        drop((communicator, ranks));
+        let [a, b] = streams();
+        let reads = [a.scope(values.to_vec()).await, b.scope(copy.to_vec()).await];
+        for result in reads.map(|it| it.map(drop)).into_iter().chain([stuck.await, copied.await]) {
+            assert!(result.unwrap_err().to_string().contains("the peer has died"));
+        }
     });
 }
 

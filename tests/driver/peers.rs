@@ -17,12 +17,13 @@ async fn is_direct() -> bool {
     let mut there = second.in_scope(|| Buffer::zeros(9)).unwrap();
     // The first copy each way may pin memory, which would wait for the gate.
     there.copy_from(&here).and_then(|_| here.copy_from(&there)).unwrap().await.unwrap();
+    let downloads = stand_in::calls("cuMemcpyDtoHAsync_v2");
     let gate = Gate::hold(&first).unwrap();
     here.fill(1u8).unwrap();
     assert_eq!(there.copy_from(&here).unwrap().query(), Ok(false));
     here.fill(2).unwrap();
     here.view_mut(1..).unwrap().copy_from(&there.view(1..).unwrap()).unwrap();
-    let is_direct = stand_in::calls("cuMemcpyDtoHAsync_v2") == 0;
+    let is_direct = stand_in::calls("cuMemcpyDtoHAsync_v2") == downloads;
     gate.open();
     assert_eq!(here.to_vec().await.unwrap(), [2, 1, 1, 1, 1, 1, 1, 1, 1]);
     is_direct
@@ -51,6 +52,28 @@ fn other_gpus_copy_through_the_host() {
     stand_in::run_each_with(&cases, async |spoil| {
         spoil();
         assert!(!is_direct().await);
+    });
+}
+
+#[test]
+fn peers_that_corrupt_a_test_pattern_copy_through_the_host() {
+    stand_in::run(async {
+        stand_in::corrupt_peer_copies();
+        let [first, second] = both();
+        let from = first.in_scope(|| Buffer::full(10_000, 7u8)).unwrap();
+        let mut to = second.in_scope(|| Buffer::zeros(10_000)).unwrap();
+        to.copy_from(&from).unwrap();
+        assert!(to.to_vec().await.unwrap() == [7; 10_000]);
+    });
+}
+
+#[test]
+fn a_program_that_opened_only_the_second_gpu_gets_no_context_on_the_first() {
+    stand_in::run(async {
+        let second = Device::open("cuda:1").unwrap();
+        let buffer = tokio::spawn(async { Buffer::<u8>::zeros(1) }).await.unwrap().unwrap();
+        assert_eq!(gpu_futures::set_device(&second).as_ref(), Ok(buffer.device()));
+        assert_eq!((buffer.device(), stand_in::live()["context"]), (&second, 1));
     });
 }
 

@@ -1,6 +1,6 @@
 //! Other libraries' work in a graph.
 
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 
 use cudarc::cublas::sys::{cublasOperation_t, cublasSetWorkspace_v2};
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
@@ -65,6 +65,17 @@ fn mean() -> Result<Buffer<f32>> {
 fn copy(stream: sys::CUstream, to: &Buffer<f32>, from: &Buffer<f32>) -> Result<(), DriverError> {
     // SAFETY: the tests keep both buffers, and order their other uses on this stream.
     unsafe { result::memcpy_dtod_async(to.address(), from.address(), 4 * LEN, stream) }
+}
+
+/// The same copy, through a `ForeignCall`.
+fn declared_copy(stream: &Stream, to: &mut Buffer<f32>, from: &Buffer<f32>) -> Result<()> {
+    let mut call = ForeignCall::new(stream)?;
+    // SAFETY: only the copy uses it.
+    let source = unsafe { call.reads(from) }?;
+    // SAFETY: as above.
+    let mut target = unsafe { call.writes(to) }?;
+    // SAFETY: as above, and the copy is queued on the given stream.
+    unsafe { call.queue(|stream| stream.memcpy_dtod(&source, &mut target)) }.map(drop)
 }
 
 async fn value(buffer: &Buffer<f32>) -> f32 {
@@ -133,7 +144,7 @@ fn a_foreign_call_s_temporaries_are_reused_and_what_outlives_them_is_not() {
         })?;
         assert_eq!([&first, &second].map(|graph| graph.memory().temporaries), [2 * 4 * LEN; 2]);
         let kept = kept.unwrap();
-        assert_eq!(value(&kept).await, 0.0);
+        assert_eq!(value(&kept).await, 1.0);
         first.launch().and(second.launch())?;
         assert_eq!((value(&kept).await, value(&out).await), (20.0, 240.0));
         Ok(())
@@ -141,27 +152,85 @@ fn a_foreign_call_s_temporaries_are_reused_and_what_outlives_them_is_not() {
 }
 
 #[test]
-fn work_on_an_adopted_stream_is_recorded_while_other_threads_go_on() {
-    on_cuda(async |device, context| {
+fn a_foreign_call_is_recorded_on_each_kind_of_stream() {
+    on_cuda(async |_, context| {
         for theirs in capturable(&context)? {
             let stream = cuda::adopt_stream(&theirs)?;
             let _guard = stream.enter();
-            let [mut a, mut b, c, mut beside] = [1.0; 4].map(|one| Buffer::full(LEN, one).unwrap());
+            let [mut a, mut b, mut c] = [1.0; 3].map(|one| Buffer::full(LEN, one).unwrap());
             let graph = stream.capture(|| {
-                copy(theirs.cu_stream(), &b, &a)?;
+                declared_copy(&stream, &mut b, &a)?;
                 ops::scale(&mut a, &b, 2.0)?;
-                for stream in [stream.clone(), device.default_stream()] {
-                    let fill = || block_on(stream.in_scope(|| beside.fill(5.0))?);
-                    std::thread::scope(|scope| scope.spawn(fill).join().unwrap())?;
-                }
                 b.copy_from(&Buffer::full(LEN, 0.0)?)?;
-                Ok(copy(theirs.cu_stream(), &c, &a)?)
+                declared_copy(&stream, &mut c, &a)
             })?;
-            assert_eq!((value(&c).await, value(&beside).await), (1.0, 5.0));
+            assert_eq!(value(&c).await, 1.0);
             (0..3).try_for_each(|_| graph.launch().map(drop))?;
             assert_eq!(value(&c).await, 8.0);
             copy(theirs.cu_stream(), &c, &b)?;
             assert_eq!(value(&c).await, 0.0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn undeclared_work_fails_the_capture_even_if_its_error_is_ignored() {
+    on_cuda(async |device, context| {
+        // SAFETY: each slice is used on one stream only.
+        unsafe { context.disable_event_tracking() };
+        // The default stream has not been adopted.
+        let null = (device.default_stream(), context.default_stream());
+        let others = capturable(&context)?.map(|it| (cuda::adopt_stream(&it).unwrap(), it));
+        for (stream, theirs) in [null].into_iter().chain(others) {
+            let (from, mut to) = (theirs.clone_htod(&[1u8])?, theirs.clone_htod(&[2u8])?);
+            let captured = stream.capture(|| {
+                let _ = theirs.memcpy_dtod(&from, &mut to);
+                // The crate's own real work on the stream must not hide the copy.
+                Buffer::<u8>::zeros(1).map(drop)
+            });
+            assert_refused(captured, "ForeignCall");
+            assert_eq!(theirs.clone_dtoh(&to)?, [2]);
+            stream.completed().await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn other_threads_go_on_and_crossed_captures_do_not_wait_for_each_other() {
+    on_cuda(async |device, context| {
+        let streams = [cuda::adopt_stream(&context.new_stream()?)?, Stream::new(&device)?];
+        let (both_inside, one) = (Barrier::new(2), Buffer::full(LEN, 1.0)?);
+        let capture = |own: &Stream, other: &Stream| {
+            let [mut a, mut b] = [0.0; 2].map(|zero| Buffer::full(LEN, zero).unwrap());
+            let graph = own.capture(|| {
+                declared_copy(own, &mut a, &one)?;
+                both_inside.wait();
+                declared_copy(other, &mut b, &a)
+            });
+            graph.and_then(|graph| graph.launch()).map(|_| block_on(value(&b)))
+        };
+        std::thread::scope(|scope| {
+            let crossed = scope.spawn(|| capture(&streams[1], &streams[0]));
+            assert_eq!(
+                (capture(&streams[0], &streams[1]), crossed.join().unwrap()),
+                (Ok(1.0), Ok(1.0))
+            );
+        });
+
+        for stream in [&streams[0], &device.default_stream()] {
+            let mut beside = Buffer::zeros(LEN)?;
+            let mut copy =
+                || declared_copy(stream, &mut beside, &one).map(|()| block_on(value(&beside)));
+            let graph = stream.capture(|| {
+                assert_eq!(
+                    std::thread::scope(|scope| scope.spawn(&mut copy).join().unwrap()),
+                    Ok(1.0)
+                );
+                Ok(())
+            })?;
+            assert!(graph.is_empty());
         }
         Ok(())
     });
@@ -174,8 +243,6 @@ fn work_beside_a_capture_stays_in_stream_order() {
         let stream = cuda::adopt_stream(&theirs)?;
         let _guard = stream.enter();
         let [mut a, mut b, c] = [0.0; 3].map(|zero| Buffer::full(LEN, zero).unwrap());
-        // The first capture takes a second stream, which may not be done while one is held.
-        stream.capture(|| Ok(()))?;
         let gate = Gate::hold(&stream)?;
         a.fill(3.0)?;
         stream.capture(|| {
@@ -191,47 +258,18 @@ fn work_beside_a_capture_stays_in_stream_order() {
 }
 
 #[test]
-fn a_stream_that_is_handed_out_or_forked_inside_the_capture_is_recorded() {
+fn a_stream_that_is_handed_out_or_forked_inside_the_capture_is_watched_too() {
     on_cuda(async |device, context| {
         let (root, theirs) = (Stream::new(&device)?, context.new_stream()?);
-        let [mut a, b, c] = [0.0; 3].map(|zero| Buffer::full(LEN, zero).unwrap());
+        let [a, b] = [1.0, 2.0].map(|value| Buffer::full(LEN, value).unwrap());
         device.completed().await?;
-        let graph = root.capture(|| {
-            // SAFETY: no `CudaSlice` is used.
-            let handed_out = unsafe { cuda::cudarc_stream(&root) }?;
-            a.fill(7.0)?;
-            copy(handed_out.cu_stream(), &b, &a)?;
-            cuda::adopt_stream(&theirs)?.wait_stream(&cuda::adopt_stream(&handed_out)?)?;
-            Ok(copy(theirs.cu_stream(), &c, &b)?)
-        })?;
-        assert_eq!(graph.len(), 3);
-        graph.launch()?.await?;
-        assert_eq!(value(&c).await, 7.0);
-        Ok(())
-    });
-}
-
-#[test]
-fn another_thread_s_foreign_call_runs_after_the_capture() {
-    on_cuda(async |device, _| {
-        let (stream, from, mut to) = (Stream::new(&device)?, mean()?, Buffer::zeros(LEN)?);
-        let mut call = ForeignCall::new(&stream)?;
-        // SAFETY: only the copy uses it.
-        let source = unsafe { call.reads(&from) }?;
-        // SAFETY: as above.
-        let mut target = unsafe { call.writes(&mut to) }?;
-        // SAFETY: as above, and the copy is queued on the given stream.
-        let queue =
-            move || unsafe { call.queue(|stream| stream.memcpy_dtod(&source, &mut target)) };
-        let graph = std::thread::scope(|scope| {
-            stream.capture(|| {
-                scope.spawn(|| queue().unwrap());
-                std::thread::sleep(std::time::Duration::from_millis(20));
-                Ok(())
-            })
-        })?;
-        assert!(graph.is_empty());
-        assert_eq!(value(&to).await, value(&from).await);
+        let forked = root.capture(|| {
+            cuda::adopt_stream(&theirs)?.wait_stream(&root)?;
+            Ok(copy(theirs.cu_stream(), &b, &a)?)
+        });
+        assert_refused(forked, "ForeignCall");
+        assert_refused(root.capture(|| Ok(copy(cuda::raw_stream(&root)?, &b, &a)?)), "ForeignCall");
+        assert_eq!(value(&b).await, 2.0);
         Ok(())
     });
 }
@@ -245,16 +283,14 @@ fn what_cuda_cannot_record_fails_the_capture_with_its_cause() {
         let (stream, mut tracked) = (cuda::adopt_stream(&theirs)?, theirs.clone_htod(&[1u8])?);
         device.completed().await?;
 
-        let ignoring = |error: Result<(), DriverError>| error.or(Ok(()));
-        assert_refused(
-            null.capture(|| ignoring(copy(std::ptr::null_mut(), &a, &b))),
-            "default stream",
-        );
         // SAFETY: the call queues nothing.
         let call = |stream| unsafe { ForeignCall::new(stream)?.queue(|_| Ok::<_, ()>(())) };
         assert_refused(null.capture(|| call(&null).map(drop)), "default stream");
         assert_refused(stream.capture(|| Ok(theirs.synchronize()?)), "synchronizes");
-        assert_refused(stream.capture(|| Ok(theirs.memset_zeros(&mut tracked)?)), "tracking");
+        // SAFETY: the graph is never launched.
+        let mut clear =
+            || unsafe { ForeignCall::new(&stream)?.queue(|it| it.memset_zeros(&mut tracked)) };
+        assert_refused(stream.capture(|| clear().map(drop)), "tracking");
         let _ = context.check_err();
         let pair = || [&stream, &null].map(|stream| ForeignCall::new(stream).unwrap());
         // SAFETY: the group queues nothing.
@@ -285,7 +321,7 @@ fn a_call_that_asks_for_its_stream_again_is_one_node() {
         // SAFETY: the call queues nothing.
         let on_null = || unsafe { ForeignCall::new(&null)?.queue(|_| Ok::<_, ()>(())) }.map(drop);
         let blocking = cuda::adopt_stream(&context.per_thread_stream())?;
-        assert_refused(blocking.capture(on_null), "while a blocking stream is captured");
+        assert_refused(blocking.capture(on_null), "default stream");
         Ok(())
     });
 }

@@ -3,6 +3,7 @@
 #![cfg(target_os = "linux")]
 
 mod borrows;
+mod faults;
 mod graphs;
 #[path = "../stand_in/harness/mod.rs"]
 mod stand_in;
@@ -166,16 +167,31 @@ fn an_adopted_stream_is_kept_alive_but_not_owned() {
 }
 
 #[test]
-fn the_per_thread_stream_is_the_calling_thread_s() {
+fn the_per_thread_stream_covers_the_work_of_every_thread() {
     on_cuda(async |_, context| {
-        let theirs = context.per_thread_stream();
-        let gate = hold(&theirs)?;
-        let mut here = theirs.completed();
-        let elsewhere = Arc::clone(&theirs);
-        std::thread::spawn(move || elsewhere.completed()).join().unwrap().await?;
-        assert!(is_pending(&mut here));
+        // SAFETY: only the waits under test order the uses of the slices.
+        unsafe { context.disable_event_tracking() };
+        let (theirs, held) = (context.per_thread_stream(), context.new_stream()?);
+        let (answer, mut slice) = (theirs.clone_htod(&[42u8])?, theirs.alloc_zeros::<u8>(1)?);
+        let (adopted, mut copy) = (cuda::adopt_stream(&theirs)?, Buffer::<u8>::zeros(1)?);
+        theirs.completed().await?;
+
+        // The gate stands for a long kernel on the other thread's stream.
+        let gate = hold(&held)?;
+        let (event, other_thread) = (held.record_event(None)?, Arc::clone(&theirs));
+        let write = move || {
+            other_thread.wait(&event)?;
+            other_thread.memcpy_dtod(&answer, &mut slice).map(|()| (answer, slice))
+        };
+        let (_answer, slice) = tokio::task::spawn_blocking(write).await??;
+        let lent =
+            Stream::new(adopted.device())?.in_scope(|| cuda::copy_from_slice(&mut copy, &slice))?;
+        let mut waits = [theirs.completed(), adopted.completed(), lent];
+        assert_eq!(waits.each_mut().map(is_pending), [true; 3]);
         gate.open();
-        Ok(here.await?)
+        futures::future::try_join_all(waits).await?;
+        assert_eq!((theirs.clone_dtoh(&slice)?, copy.to_vec().await?), (vec![42], vec![42]));
+        Ok(())
     });
 }
 

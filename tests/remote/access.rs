@@ -45,6 +45,31 @@ async fn the_default_address_is_loopback_and_any_other_needs_a_token() {
 }
 
 #[tokio::test]
+async fn off_loopback_both_sides_need_tls_or_an_explicit_exception() {
+    let refused = |error: Error| match error {
+        Error::Invalid { what, reason } => (what, reason.contains("allow_cleartext")),
+        other => panic!("{other}"),
+    };
+    // A second bad setting is refused next, so that no socket is opened whatever the check does.
+    for address in ["192.0.2.1:1", "[2001:db8::1]:1", "[::ffff:192.0.2.1]:1"] {
+        let server = Server::builder(&cpu()).address(address.parse().unwrap()).client_limit(0);
+        let server = server.token("t");
+        assert_eq!(refused(server.start().await.unwrap_err()), ("address", true));
+        for allowed in [server.clone().allow_cleartext(), server.tls("", "")] {
+            assert_eq!(refused(allowed.start().await.unwrap_err()), ("client limit", false));
+        }
+    }
+    let connect = async |client: Client| refused(client.token("").connect().await.unwrap_err());
+    for address in ["192.0.2.1:1", "[2001:db8::1]:1", "localhost.invalid:1"] {
+        assert_eq!(connect(Client::new(address)).await, ("address", true));
+        assert_eq!(connect(Client::new(address).allow_cleartext()).await, ("token", false));
+    }
+    for address in ["127.0.0.2:1", "[::1]:1", "[::ffff:127.0.0.1]:1", "LocalHost:1"] {
+        assert_eq!(connect(Client::new(address)).await, ("token", false));
+    }
+}
+
+#[tokio::test]
 async fn tls_needs_a_trusted_certificate_for_the_host() {
     let certify = |host: &str| {
         let made = rcgen::generate_simple_self_signed([host.to_owned()]).unwrap();

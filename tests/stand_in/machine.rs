@@ -15,6 +15,8 @@ pub struct Machine {
     pub architecture: usize,
     pub has_pools: bool,
     pub has_peers: bool,
+    /// As with an IOMMU: copies between devices succeed, but only their first page arrives.
+    pub corrupts_peer_copies: bool,
     pub is_cooperative: bool,
     /// The bytes of each device, and of pinned memory.
     pub memory: usize,
@@ -28,6 +30,7 @@ impl Default for Machine {
             architecture: 90,
             has_pools: true,
             has_peers: true,
+            corrupts_peer_copies: false,
             is_cooperative: true,
             memory: 4 << 30,
         }
@@ -71,6 +74,7 @@ pub unsafe extern "C" fn standInSet(name: *const c_char, value: usize) {
         "architecture" => machine.architecture = value,
         "pools" => machine.has_pools = value != 0,
         "peers" => machine.has_peers = value != 0,
+        "iommu" => machine.corrupts_peer_copies = value != 0,
         "cooperative" => machine.is_cooperative = value != 0,
         "memory" => machine.memory = value,
         other => violation(format!("there is no setting {other}")),

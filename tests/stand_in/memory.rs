@@ -182,7 +182,11 @@ impl Locked {
         let fits = |end: usize| is_pageable[end] || self.heap.holds(ends[end], bytes);
         require(fits(0) && fits(1), INVALID_VALUE)?;
         let reader = self.contexts.get(context)?.device;
+        let mut bytes = bytes;
         for (_, block) in ends.iter().filter_map(|&end| self.heap.find(end)) {
+            if self.machine.corrupts_peer_copies && block.device.is_some_and(|it| it != reader) {
+                bytes = bytes.min(4096);
+            }
             let is_reached = |owner| self.peers.reaches(reader, owner, block.is_pooled);
             require(block.device.is_none_or(is_reached), INVALID_VALUE)?;
         }

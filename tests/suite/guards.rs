@@ -145,7 +145,8 @@ fn a_device_guard_leaves_the_streams_alone() {
 #[test]
 fn guards_drop_in_any_order_on_any_thread_and_in_a_panic() {
     everywhere(|grid| async {
-        let [first, second, third] = [(1, 1), (1, 2), (2, 3)].map(|(d, s)| grid.0[d][s].enter());
+        let (first, second, third) =
+            (grid.0[1][1].enter(), grid.0[1][2].enter(), grid.0[2][3].enter());
         drop(second);
         grid.expect(2, [0, 1, 3]).await;
         std::thread::spawn(|| drop(first)).join().unwrap();

@@ -59,7 +59,7 @@ async fn a_second_start_compiles_nothing() {
 async fn a_change_to_a_deep_header_is_a_miss() -> Result<()> {
     let Some(folder) = folder().await else { return Ok(()) };
     write(&folder, "a.h", "#pragma once\n#include \"sub/b.h\"");
-    write(&folder, "sub/b.h", "#include \"../a.h\"\n#define NEXT \"deep/c.h\"\n#include NEXT");
+    write(&folder, "sub/b.h", "#include \"../a.h\"\n#include \"deep/c.h\"");
     let kernel = kernel("#include <a.h>").include_dir(&folder);
     for value in [1, 2] {
         write(&folder, "sub/deep/c.h", &format!("#define V {value}"));
@@ -109,4 +109,46 @@ async fn headers_may_have_a_byte_order_mark_and_windows_line_ends() -> Result<()
         assert_miss(&kernel, value).await?;
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn nothing_before_an_include_hides_it_from_the_cache() -> Result<()> {
+    let Some(folder) = folder().await else { return Ok(()) };
+    for includes in [
+        "#if 0\n#error we've moved to src/*.cu\n#endif\n#include <v.h>\n/* */",
+        "#define WANT 1 || 1\n#if WANT && !defined(__CUDACC_RTC__)\n#include <v.h>\n#endif",
+    ] {
+        for value in [1, 2] {
+            write(&folder, "v.h", &format!("#define V {value}"));
+            assert_miss(&kernel(includes).include_dir(&folder), value).await?;
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_source_that_names_a_header_by_a_macro_is_compiled_each_time() -> Result<()> {
+    let Some(folder) = folder().await else { return Ok(()) };
+    write(&folder, "v.h", "#include <float.h>\n#define V FLT_DIG");
+    let kernel = kernel("#include HEADER").option("-DHEADER=<v.h>").include_dir(&folder);
+    for _ in 0..2 {
+        assert_eq!(cost(kernel.compile(SM_90)).await, COMPILED);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_working_directory_is_searched_only_if_it_is_named() -> Result<()> {
+    let Some(folder) = folder().await else { return Ok(()) };
+    write(&folder, "named/config.h", "#define V 1");
+    write(&folder, "stray/config.h", "#define V 2");
+    // The test has a process of its own.
+    env::set_current_dir(folder.join("stray")).unwrap();
+    let direct = kernel("#include \"config.h\"");
+    let through_a_header = kernel("#include \"a.h\"").header("a.h", "#include \"config.h\"");
+    for kernel in [direct.clone(), through_a_header, kernel("").option("--pre-include=config.h")] {
+        assert!(kernel.compile(SM_90).await.unwrap_err().to_string().contains("`include_dir`"));
+        assert_miss(&kernel.include_dir(folder.join("named")), 1).await?;
+    }
+    assert_miss(&direct.include_dir("."), 2).await
 }

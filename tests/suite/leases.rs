@@ -63,3 +63,33 @@ async fn a_shared_stream_s_lease_can_be_dropped_inside_a_foreign_call() {
     unsafe { gpu_futures::cuda::ForeignCall::new(&stream).unwrap().queue(drop_it) }.unwrap();
     assert_eq!(*pool.lease().await.unwrap(), stream);
 }
+
+#[tokio::test]
+async fn a_scope_a_task_or_a_guard_prolongs_its_lease() {
+    let pool = StreamPool::new(Stream::builder(&Device::open("cpu:6").unwrap()), 1).unwrap();
+    for way in 0..4 {
+        let (sender, receiver) = tokio::sync::oneshot::channel::<()>();
+        let (lease, job) = (pool.lease().await.unwrap(), async { _ = receiver.await });
+        let task = match way {
+            0 => tokio::spawn(lease.scope(job)),
+            1 => lease.spawn(job),
+            2 => lease.in_scope(|| gpu_futures::spawn(job)),
+            _ => {
+                let guard = lease.enter();
+                tokio::spawn(async {
+                    let _guard = guard;
+                    job.await;
+                })
+            }
+        };
+        drop(lease);
+        assert_eq!(pool.available(), 0, "way {way}");
+        drop(sender);
+        task.await.unwrap();
+        assert_eq!(pool.available(), 1, "way {way}");
+    }
+
+    let mut finished = Box::pin(pool.lease().await.unwrap().scope(async {}));
+    (&mut finished).await;
+    assert_eq!(pool.available(), 1, "a scope that has finished keeps no lease");
+}

@@ -3,6 +3,7 @@
 mod accounting;
 mod arguments;
 mod backends;
+mod branches;
 mod buffers;
 mod captured_programs;
 mod copies;
@@ -31,6 +32,7 @@ mod random;
 mod real;
 mod recovery;
 mod soak;
+mod spoiled;
 mod stats;
 mod streams;
 mod support;

@@ -1,12 +1,14 @@
 //! Modules: kernels that share variables, which the host reads and writes in stream order.
 
-use gpu_futures::testing::{Gate, fault};
+use gpu_futures::testing::Gate;
 use gpu_futures::{
     Buffer, Completion, Device, Error, Kernel, LaunchConfig, Module, ModuleBuilder, PinnedBuffer,
     Result,
 };
 
-use crate::support::{Rig, assert_fault, cpu_stream, poll_once};
+use crate::support::{
+    Rig, assert_fault, cpu_stream, fault_behind_a_gate, poll_once, runs_cuda, skipped,
+};
 
 const ONE: LaunchConfig = LaunchConfig::new([1; 3], [1; 3]);
 
@@ -184,19 +186,70 @@ async fn a_cpu_body_must_fit_its_variables() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_fault_spoils_the_variables_that_the_work_should_have_written() -> Result<()> {
-    let [failing, other] = [cpu_stream(0), cpu_stream(0)];
-    let _guard = other.enter();
-    let module = builder().load(other.device()).await?;
-    fault(&failing)?;
-    assert_fault(failing.in_scope(|| add(&module, 0))?.await, "");
+async fn a_failed_launch_spoils_the_variables_that_it_may_have_written() -> Result<()> {
+    let rig = Rig::new().await;
+    let (module, [failing, other]) = (builder().load(&rig.device).await?, rig.streams());
+    let (_guard, mut out) = (other.enter(), Buffer::<i32>::zeros(1)?);
+    let gate = fault_behind_a_gate(&failing);
+    let launch = failing.in_scope(|| add(&module, 0))?;
+    gate.open();
+    assert_fault(launch.await, "injected");
     assert_eq!(module.variable::<i32>("weights")?.to_vec().await?, [1, 2, 3]);
-    assert_fault(total(&module).await, "");
+    assert_fault(total(&module).await, "injected");
+    other.clear_fault()?;
+    // SAFETY: it writes one element.
+    assert_fault(unsafe { module.kernel("get")?.launch(ONE, (&mut out,)) }?.await, "injected");
 
     other.clear_fault()?;
     module.variable("total")?.copy_from_slice(&[7]).await?;
     add(&module, 0)?;
     assert_eq!(total(&module).await?, 8);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graph_sees_the_fault_of_a_variable_that_was_looked_up_after_its_capture() -> Result<()> {
+    let rig = Rig::new().await;
+    let (module, [failing, other]) = (builder().load(&rig.device).await?, rig.streams());
+    let (_guard, tens) = (other.enter(), Buffer::full(3, 10)?);
+    let reads = other.capture(|| add(&module, 0).map(drop))?;
+    let weights = module.variable::<i32>("weights")?;
+    let reads_first = other.capture(|| add(&module, 0).and(weights.copy_from(&tens)).map(drop))?;
+    let overwrites_first = other.capture(|| {
+        module.variable("total")?.copy_from(&tens.view(..1)?)?;
+        weights.copy_from(&tens).and(add(&module, 0)).map(drop)
+    })?;
+    for graph in [reads, reads_first] {
+        overwrites_first.launch()?;
+        assert_eq!(total(&module).await?, 20);
+        let gate = fault_behind_a_gate(&failing);
+        failing.in_scope(|| weights.copy_from(&tens))?;
+        let launch = graph.launch()?;
+        gate.open();
+        assert_fault(launch.await, "injected");
+        other.clear_fault().and(failing.clear_fault())?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_load_of_a_lone_kernel_starts_its_variables_afresh() -> Result<()> {
+    let rig = Rig::new().await;
+    if !runs_cuda(&rig.device) {
+        skipped("it needs a GPU or the emulator");
+        return Ok(());
+    }
+    let source = r#"__device__ int n; extern "C" __global__ void next(int* out) { *out = ++n; }"#;
+    let (mut alive, mut out) = (Vec::new(), Buffer::<i32>::zeros(1)?);
+    for _ in 0..2 {
+        let kernel = Kernel::builder("next").cuda(source).load(&rig.device).await?;
+        for expected in [1, 2] {
+            // SAFETY: it writes one element, and the launches are on one stream.
+            unsafe { kernel.launch(ONE, (&mut out,)) }?;
+            assert_eq!(out.to_vec().await?, [expected]);
+        }
+        alive.push(kernel);
+    }
     Ok(())
 }
 

@@ -123,7 +123,9 @@ async fn one_kernel_takes_the_pool_and_a_page_table() -> Result<()> {
 async fn a_split_is_refused_for_no_length_too_many_parts_or_a_graph() -> Result<()> {
     let rig = Rig::new().await;
     let refused = |buffer: Buffer<u8>, len, text: &str| {
-        let error = buffer.into_chunks(len).unwrap_err();
+        let address = buffer.address();
+        let (error, buffer) = buffer.into_chunks(len).unwrap_err();
+        assert_eq!(buffer.address(), address, "the buffer is handed back");
         assert!(
             matches!(error, Error::Invalid { .. }) && error.to_string().contains(text),
             "{error}"
@@ -245,5 +247,16 @@ async fn a_raw_range_keeps_its_owner_until_its_work_has_ended() -> Result<()> {
     gate.open();
     eventually("the owner is dropped", || Arc::strong_count(&tensor) == 1).await;
     assert_eq!(tensor.to_vec().await?, [3, 9, 9, 3]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn every_buffer_is_aligned_as_on_cuda() -> Result<()> {
+    let _rig = Rig::new().await;
+    for len in [1, 3, 64, 100, 1000, 5000, 1 << 20].repeat(3) {
+        let (buffer, pinned) =
+            (Buffer::<u8>::zeros(len)?, gpu_futures::PinnedBuffer::<u8>::zeros(len).await?);
+        assert_eq!([buffer.address() % 256, pinned.address() % 256], [0, 0], "{len} bytes");
+    }
     Ok(())
 }

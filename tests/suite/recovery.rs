@@ -6,7 +6,7 @@ use gpu_futures::{
     Buffer, Completion, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Result, Stream, ops,
 };
 
-use crate::support::{Rig, assert_fault, cpu_stream, poll_once};
+use crate::support::{Rig, assert_fault, cpu_stream, fault_behind_a_gate, poll_once};
 
 /// `(&input, &mut out)` copies, and panics if the input is negative.
 async fn infer(device: &Device) -> impl Fn(&Buffer<i32>, &mut Buffer<i32>) -> Result<Completion> {
@@ -17,15 +17,6 @@ async fn infer(device: &Device) -> impl Fn(&Buffer<i32>, &mut Buffer<i32>) -> Re
     let kernel = Kernel::builder("infer").cpu(body).load(device).await.unwrap();
     // SAFETY: a CPU body.
     move |input, out| unsafe { kernel.launch(LaunchConfig::for_len(1), (input, out)) }
-}
-
-/// Makes `stream` fault, on any device, once the gate is opened.
-fn fault_behind_a_gate(stream: &Stream) -> Gate {
-    let source = cpu_stream(6);
-    let gate = Gate::hold(&source).unwrap();
-    fault(&source).unwrap();
-    stream.wait_stream(&source).unwrap();
-    gate
 }
 
 /// Runs `test` on work that is known to have failed, and on work that is yet to.

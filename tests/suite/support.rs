@@ -6,6 +6,7 @@ mod common;
 use std::process::Command;
 
 pub use common::*;
+use gpu_futures::testing::{Gate, fault};
 use gpu_futures::{Device, Error, Kernel, Result, Stream, Target, WaitMode};
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -124,6 +125,15 @@ pub async fn skips_without_headers() -> bool {
 
 pub fn cpu_stream(index: usize) -> Stream {
     Stream::new(&Device::open(&format!("cpu:{index}")).unwrap()).unwrap()
+}
+
+/// Makes `stream` fault, on any device, once the gate is opened.
+pub fn fault_behind_a_gate(stream: &Stream) -> Gate {
+    let source = cpu_stream(6);
+    let gate = Gate::hold(&source).unwrap();
+    fault(&source).unwrap();
+    stream.wait_stream(&source).unwrap();
+    gate
 }
 
 #[track_caller]

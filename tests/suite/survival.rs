@@ -39,19 +39,19 @@ async fn a_waker_or_destructor_that_panics_strands_nobody() {
         let builder = Stream::builder(device).wait_mode(WaitMode::Poll);
         let pool = StreamPool::new(builder, 1).unwrap();
         let lease = pool.lease().await.unwrap();
-        let (stream, _guard) = (lease.clone(), lease.enter());
+        let (stream, guard) = (lease.clone(), lease.enter());
         let buffer = Buffer::full(2, 7u8).unwrap();
         // Warm, so that the download needs no helper thread before it is queued.
         buffer.to_vec().await.unwrap();
         let gate = Gate::hold(&stream).unwrap();
         stream.keep_alive(Payload).unwrap();
-        drop(lease);
+        drop((guard, lease));
 
         let wakes = Arc::new(AtomicUsize::new(0));
         let waker = Waker::from(Arc::new(Bomb(Arc::clone(&wakes))));
         let cx = &mut Context::from_waker(&waker);
         let (mut leasing, mut waiting) = (Box::pin(pool.lease()), Box::pin(stream.completed()));
-        let mut download = Box::pin(buffer.to_vec());
+        let mut download = Box::pin(stream.scope(buffer.to_vec()));
         assert!(leasing.as_mut().poll(cx).is_pending() && waiting.as_mut().poll(cx).is_pending());
         assert!(download.as_mut().poll(cx).is_pending());
         gate.open();

@@ -135,7 +135,6 @@ functions! {
         fn cuStreamAddCallback(CUstream, Callback, *mut c_void, u32);
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
         fn cuStreamEndCapture(CUstream, *mut CUgraph);
-        fn cuStreamGetFlags(CUstream, *mut u32);
         fn cuStreamWaitValue32_v2(CUstream, CUdeviceptr, u32, u32);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use tempfile::TempDir;
+
 use super::includes::{Includes, supplied};
 use super::nvrtc::Compiler;
 use super::symbols::Symbols;
@@ -29,28 +31,26 @@ pub(super) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Res
     source.instances.iter().try_for_each(|name| check_instance(name))?;
     let toolkit = || &compiler.toolkit().folders[..];
     let includes = Includes::find(source, &toolkit);
-    let toolkit = if includes.needs_toolkit { toolkit() } else { &[] };
-
-    let mut unit = includes.with_files_in_memory();
-    for folder in source.include_dirs.iter().chain(toolkit) {
-        let unreadable = || Error::invalid("include folder", format!("{folder:?} is not UTF-8"));
-        unit.options.push(format!("--include-path={}", folder.to_str().ok_or_else(unreadable)?));
-    }
+    let has_toolkit = includes.needs_folders || includes.has_std;
+    let toolkit = if has_toolkit { toolkit() } else { &[] };
+    let mut unit = includes.unit()?;
     // Headers written for the host, and the supplied ones, do not mark their functions.
     unit.options.push("--device-as-default-execution-space".to_owned());
+    let mut attempts = Attempts {
+        compiler,
+        kernel,
+        toolkit,
+        needs_folders: includes.needs_folders,
+        has_std: includes.has_std && !toolkit.is_empty(),
+        supplied: None,
+    };
 
-    let has_std = includes.has_std && !toolkit.is_empty();
-    let log = match compile_like_nvcc(compiler, kernel, &unit, has_std) {
+    let log = match attempts.compile_like_nvcc(&unit) {
         Err(Error::Compile { log, .. }) => log,
         other => return other,
     };
     if let Some((name, cause)) = unknown_instance(&log, &source.instances) {
-        let others = compile_like_nvcc(
-            compiler,
-            kernel,
-            &Source { instances: Vec::new(), ..unit },
-            has_std,
-        )?;
+        let others = attempts.compile_like_nvcc(&Source { instances: Vec::new(), ..unit })?;
         return Err(Symbols::read(&others).no_entry(name, &cause));
     }
     let advice = match missing_header(&log) {
@@ -62,35 +62,63 @@ pub(super) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Res
         }
         None => String::new(),
     };
+    let advice = includes.unclean_file_advice(&log).unwrap_or(advice);
     Err(Error::Compile { kernel: kernel.to_owned(), log: log + &advice })
 }
 
-/// Files for `nvcc` use `INFINITY` or `uint32_t` with no include, and files for NVRTC define those
-/// names in their own ways. No one set of declarations suits both, so the second kind goes first.
-fn compile_like_nvcc(
-    compiler: &Compiler,
-    kernel: &str,
-    unit: &Source,
+/// What the attempts to compile one source have in common.
+struct Attempts<'a> {
+    compiler: &'a Compiler,
+    kernel: &'a str,
+    toolkit: &'a [PathBuf],
+    needs_folders: bool,
     has_std: bool,
-) -> Result<Vec<u8>> {
-    let (mut best, mut unit) = (compiler.compile(kernel, unit), unit.clone());
-    for (index, header) in [supplied::IMPLICIT, supplied::IMPLICIT_STD].into_iter().enumerate() {
-        let Err(Error::Compile { log, .. }) = &best else { break };
-        let may_help = match header {
-            supplied::IMPLICIT_STD => has_std && log.contains("std"),
-            _ => errors(log).next().is_some(),
-        };
-        if !may_help || missing_header(log).is_some() {
-            break;
+    /// The folder of the supplied headers, once an attempt has needed it.
+    supplied: Option<TempDir>,
+}
+
+impl Attempts<'_> {
+    /// Files for `nvcc` use `INFINITY` or `uint32_t` with no include, and files for NVRTC define
+    /// those names in their own ways. No one set of declarations suits both, so the second kind
+    /// goes first.
+    fn compile_like_nvcc(&mut self, unit: &Source) -> Result<Vec<u8>> {
+        let (mut best, mut prelude) = (self.compile("", unit), String::new());
+        for header in [supplied::IMPLICIT, supplied::IMPLICIT_STD] {
+            let Err(Error::Compile { log, .. }) = &best else { break };
+            let may_help = match header {
+                supplied::IMPLICIT_STD => self.has_std && log.contains("std"),
+                _ => errors(log).next().is_some(),
+            };
+            if !may_help || missing_header(log).is_some() {
+                break;
+            }
+            prelude += &format!("#include <{}{header}>\n", supplied::FOLDER);
+            match self.compile(&prelude, unit) {
+                Err(Error::Compile { log: next, .. })
+                    if errors(&next).count() > errors(log).count() => {}
+                next => best = next,
+            }
         }
-        unit.options.insert(index, format!("--pre-include={header}"));
-        match compiler.compile(kernel, &unit) {
-            Err(Error::Compile { log: next, .. })
-                if errors(&next).count() > errors(log).count() => {}
-            next => best = next,
-        }
+        best
     }
-    best
+
+    fn compile(&mut self, prelude: &str, unit: &Source) -> Result<Vec<u8>> {
+        if self.supplied.is_none() && (self.needs_folders || !prelude.is_empty()) {
+            let refused =
+                |error| Error::system("write the supplied headers to a temporary folder", error);
+            self.supplied = Some(supplied::write_all().map_err(refused)?);
+        }
+        let mut options = unit.options.clone();
+        let own = unit.include_dirs.iter().map(PathBuf::as_path);
+        let toolkit = self.toolkit.iter().map(PathBuf::as_path);
+        for folder in own.chain(self.supplied.iter().map(TempDir::path)).chain(toolkit) {
+            let unreadable =
+                || Error::invalid("include folder", format!("{folder:?} is not UTF-8"));
+            options.push(format!("--include-path={}", folder.to_str().ok_or_else(unreadable)?));
+        }
+        let text = format!("{prelude}{}", unit.text);
+        self.compiler.compile(self.kernel, &Source { text, options, ..unit.clone() })
+    }
 }
 
 fn has_host_code(log: &str) -> bool {
@@ -130,8 +158,8 @@ fn missing_header(log: &str) -> Option<&str> {
 fn where_we_looked(name: &str, folders: &[PathBuf], compiler: &Compiler) -> String {
     let mut text = format!(
         "\n\n{name:?} is not among the headers given with `header`, nor among the C and C++ headers \
-         that are supplied. The folders searched were:\n  that of the including file, for a name \
-         in quotes\n"
+         that are supplied. The folders searched were:\n  that of the including file on disk, for \
+         a name in quotes\n"
     );
     for folder in folders {
         let note = if folder.is_dir() { "" } else { " (no such folder)" };

@@ -26,7 +26,7 @@ impl Context {
         Self(Raw(raw))
     }
 
-    pub(super) fn raw(self) -> CUcontext {
+    pub(crate) fn raw(self) -> CUcontext {
         self.0.0
     }
 

@@ -23,7 +23,7 @@ use crate::error::{Error, Result};
 /// One context of one GPU. Once open it stays open, as tearing it down would stall.
 pub(crate) struct Gpu {
     pub(crate) context: Context,
-    ordinal: usize,
+    pub(crate) ordinal: usize,
     pub(super) device: CUdevice,
     pub(super) target: Target,
     pub(super) capacity: usize,

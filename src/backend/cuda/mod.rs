@@ -27,8 +27,8 @@ mod occupancy;
 mod peer;
 mod printf;
 pub(crate) mod queue;
-pub(crate) mod route;
 mod search;
+mod shared;
 pub(crate) mod streams;
 pub(crate) mod symbols;
 pub(crate) mod toolchain;
@@ -63,7 +63,7 @@ unsafe impl Backend for &'static Gpu {
     fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
         Ok(Box::new(match options.is_default {
             // SAFETY: the null stream lives as long as its context.
-            true => unsafe { CudaQueue::adopt(self, null_mut(), None, &progress) }?,
+            true => unsafe { CudaQueue::adopt(self, null_mut(), None, &progress) },
             false => CudaQueue::pooled(self, options.priority, &progress)?,
         }))
     }
@@ -119,6 +119,11 @@ unsafe impl Backend for &'static Gpu {
 
     fn has_variables(&self, module: &Opaque) -> bool {
         named(module).symbols.may_have_variables()
+    }
+
+    fn writable_variables(&self, module: &Opaque) -> Option<Vec<u64>> {
+        let _entered = self.context.enter().ok()?;
+        named(module).writable_variables()
     }
 
     fn variable(&self, module: &Opaque, name: &str) -> Result<Range<u64>> {

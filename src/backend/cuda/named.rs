@@ -26,6 +26,11 @@ impl NamedModule {
         }
     }
 
+    pub(super) fn writable_variables(&self) -> Option<Vec<u64>> {
+        let address = |symbol| Some(self.module.variable(symbol).ok()??.start);
+        self.symbols.writable()?.map(address).collect()
+    }
+
     pub(super) fn variable(&self, name: &str) -> Result<Range<u64>> {
         let found = self.module.variable(self.symbols.resolve(Kind::Variable, name)?)?;
         found.ok_or_else(|| Error::VariableNotFound {

@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use super::driver;
+use super::includes::MAIN_FILE;
 use super::library::{Library, MISSING, Releases, Version, functions};
 use super::symbols::append_instance;
 use super::toolkit::Toolkit;
@@ -169,7 +170,7 @@ impl Compiler {
         let code = unsafe { (nvrtc.nvrtcCompileProgram)(program.handle, count, texts.as_ptr()) };
         if code != 0 {
             let log = program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
-            let log = String::from_utf8_lossy(&log);
+            let log = String::from_utf8_lossy(&log).replace(MAIN_FILE, "kernel.cu");
             return Err(failure(format!(
                 "{} (NVRTC code {code})",
                 log.trim_end_matches(['\0', '\n'])
@@ -238,7 +239,8 @@ impl Program {
     ) -> Result<Self> {
         let mut handle = null_mut();
         let (count, headers, names) = (headers.len() as c_int, pointers(headers), pointers(names));
-        let (text, file) = (text.as_ptr(), c"kernel.cu".as_ptr());
+        let file = CString::new(MAIN_FILE).expect("the path has no NUL character");
+        let (text, file) = (text.as_ptr(), file.as_ptr());
         // SAFETY: the count is that of both arrays, and NVRTC copies what they point to.
         check("nvrtcCreateProgram", unsafe {
             (nvrtc.nvrtcCreateProgram)(

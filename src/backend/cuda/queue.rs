@@ -13,8 +13,8 @@ use super::driver::{Raw, cu};
 use super::event::{self, OwnedEvent};
 use super::graph::Version;
 use super::markers::{Found, Marker, Markers, call_back};
-use super::route::{PER_THREAD, Route};
-use super::streams::{self, refuse_capturing};
+use super::shared::SharedStream;
+use super::streams::{self, for_all_threads, refuse_capturing};
 use super::{Gpu, context, hold, work};
 use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, SharedQueue, Work};
 use crate::error::Result;
@@ -24,14 +24,13 @@ enum Origin {
     Pooled(Priority),
     /// Another library's stream. `wrapper`, if set, keeps it alive.
     Foreign,
-    /// A pooled stream that stands in for the per-thread stream, whose own markers would not
-    /// finish in order. Each submission forks from the calling thread's stream, and joins it again.
-    PerThread(Arc<OwnedEvent>),
 }
 
 pub(crate) struct CudaQueue {
     gpu: &'static Gpu,
-    route: Route,
+    /// The stream that the crate's own work goes to.
+    raw: Raw<CUstream>,
+    shared: SharedStream,
     origin: Origin,
     wrapper: OnceLock<Arc<CudaStream>>,
     markers: Arc<Markers>,
@@ -53,12 +52,11 @@ impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
         let (wrapper, is_unmarked) = Default::default();
         let (markers, workspace) = (Markers::new(gpu, progress.clone()), gpu.workspace());
-        let priority =
-            if let Origin::Pooled(priority) = origin { priority } else { Priority::Normal };
-        let route = Route::new(gpu, raw, priority, matches!(origin, Origin::PerThread(_)));
         // The null stream is everybody's, but is lent only once other code is known to use it.
-        route.is_lent.store(!matches!(origin, Origin::Pooled(_)) && !raw.0.is_null(), Relaxed);
-        Self { gpu, route, origin, wrapper, markers, is_unmarked, workspace }
+        let is_lent = matches!(origin, Origin::Foreign) && !raw.0.is_null();
+        let shared = SharedStream::new(gpu.context, raw, is_lent);
+        let raw = Raw(for_all_threads(raw.0));
+        Self { gpu, raw, shared, origin, wrapper, markers, is_unmarked, workspace }
     }
 
     pub(super) fn pooled(
@@ -79,27 +77,21 @@ impl CudaQueue {
         raw: CUstream,
         owner: Option<Arc<CudaStream>>,
         progress: &Progress,
-    ) -> Result<Self> {
-        if raw == PER_THREAD {
-            let _entered = gpu.context.enter()?;
-            let origin =
-                Origin::PerThread(OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED)?.into());
-            return Ok(Self::new(gpu, gpu.streams.take(Priority::Normal)?, origin, progress));
-        }
+    ) -> Self {
         let queue = Self::new(gpu, Raw(raw), Origin::Foreign, progress);
         owner.map(|owner| queue.wrapper.set(owner));
-        Ok(queue)
+        queue
     }
 
     /// The driver's handle during a submission. Work queued on it is covered by the next mark.
     #[inline]
     pub(crate) fn raw(&self) -> CUstream {
-        self.route.target()
+        self.raw.0
     }
 
     /// Says that other code uses the stream.
     pub(crate) fn lend(&self) {
-        self.route.is_lent.store(true, Relaxed);
+        self.shared.is_lent.store(true, Relaxed);
     }
 
     pub(crate) fn has_wrapper(&self) -> bool {
@@ -112,7 +104,7 @@ impl CudaQueue {
         self.lend();
         // SAFETY: pooled streams are never destroyed, and a foreign one without a wrapper is kept
         // alive by whoever adopted it.
-        Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.route.raw.0) }))
+        Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.shared.raw.0) }))
     }
 
     /// Records another library's event behind both its last record and the work queued here.
@@ -133,10 +125,6 @@ impl CudaQueue {
         let event = self.markers.event()?;
         // SAFETY: the stream is live.
         unsafe { event.record(self.raw()) }?;
-        if self.route.follows_per_thread() {
-            // SAFETY: the per-thread stream is always live.
-            unsafe { event.make_wait(PER_THREAD) }?;
-        }
         Ok(Marker { event, release: None })
     }
 
@@ -163,20 +151,10 @@ unsafe impl Queue for CudaQueue {
             return self.record_missing_markers();
         }
         let _entered = self.gpu.context.enter()?;
-        self.route.check_restored()?;
-        let (Origin::PerThread(fork), true) = (&self.origin, self.route.follows_per_thread())
-        else {
-            // SAFETY: the stream is live.
-            return unsafe { refuse_capturing(self.raw()) }
-                .and_then(|()| self.record_missing_markers());
-        };
-        // SAFETY: the per-thread stream is always live.
-        unsafe { refuse_capturing(PER_THREAD) }?;
-        self.record_missing_markers()?;
-        // SAFETY: the per-thread stream is always live.
-        unsafe { fork.record(PER_THREAD) }?;
+        self.shared.pause();
         // SAFETY: the stream is live.
-        unsafe { fork.make_wait(self.raw()) }
+        unsafe { refuse_capturing(self.raw()) }?;
+        self.record_missing_markers()
     }
 
     fn is_shared(&self) -> bool {
@@ -184,7 +162,7 @@ unsafe impl Queue for CudaQueue {
     }
 
     fn as_shared(&self) -> Option<&dyn SharedQueue> {
-        Some(&self.route)
+        Some(&self.shared)
     }
 
     fn alloc(&self, bytes: usize) -> Result<Memory> {
@@ -236,11 +214,7 @@ unsafe impl Queue for CudaQueue {
     }
 
     /// Records the event before the hold: a driver call after it could block until the gate opens.
-    fn hold_and_mark(&self, place: u64, ring: bool) -> Result<Hold> {
-        if self.route.follows_per_thread() {
-            // The per-thread stream must wait for the hold too, so the event comes last here.
-            return self.hold().inspect(|_| self.mark(place, ring));
-        }
+    fn hold_and_mark(&self, _: u64, ring: bool) -> Result<Hold> {
         let (entered, doorbell) = (self.gpu.context.enter()?, self.markers.progress.doorbell());
         let marker = self.record()?;
         if ring {
@@ -288,6 +262,10 @@ unsafe impl Queue for CudaQueue {
 
     fn wait(&self, other: &dyn Queue, place: u64) -> Result<bool> {
         let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else { return Ok(false) };
+        // The default stream and the adopted per-thread stream both queue on the null stream.
+        if other.raw == self.raw {
+            return Ok(true);
+        }
         let _entered = self.gpu.context.enter()?;
         match other.markers.find(place) {
             Found::Passed => Ok(true),
@@ -311,12 +289,8 @@ impl Drop for CudaQueue {
         // This may be the reactor, whose only driver calls are queries.
         self.markers.retire();
         let wrapper = self.wrapper.take();
-        match std::mem::replace(&mut self.origin, Origin::Foreign) {
-            Origin::Pooled(priority) => self.gpu.streams.put(self.route.raw, priority, wrapper),
-            Origin::PerThread(fork) => {
-                self.gpu.spare_events.lock().push(fork);
-                self.gpu.streams.put(self.route.raw, Priority::Normal, wrapper);
-            }
+        match self.origin {
+            Origin::Pooled(priority) => self.gpu.streams.put(self.raw, priority, wrapper),
             Origin::Foreign => offload::drop_if_last(wrapper),
         }
     }

@@ -13,14 +13,25 @@ use crate::backend::Priority;
 use crate::error::{Error, Result};
 use crate::offload::stalling;
 
-pub(super) const NON_BLOCKING: u32 = 1;
+const NON_BLOCKING: u32 = 1;
+/// The explicit handle of the null stream, which CUDA calls the legacy stream.
+pub(crate) const LEGACY: CUstream = std::ptr::without_provenance_mut(1);
+/// The handle that means a different stream on each thread.
+pub(crate) const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
+
+/// Returns the stream on which the crate orders its own work with the work on `stream`.
+///
+/// A task changes threads, so it may have queued work on any thread's per-thread stream. Work on the
+/// null stream waits for all of those streams, and their later work waits for it.
+pub(crate) fn for_all_threads(stream: CUstream) -> CUstream {
+    if stream == PER_THREAD { null_mut() } else { stream }
+}
 
 struct Spare {
     raw: Raw<CUstream>,
     priority: Priority,
     /// The cudarc wrapper given to other code, which may still be using the stream.
     lent: Option<Arc<CudaStream>>,
-    may_be_busy: bool,
 }
 
 /// Its methods need the context entered, except `put`.
@@ -56,7 +67,7 @@ impl StreamPool {
             drop(spare);
             // Other code may have left work on a stream that was shared.
             // SAFETY: pooled streams are never destroyed.
-            if !found.may_be_busy || unsafe { is_idle(found.raw.0) } == Ok(true) {
+            if found.lent.is_none() || unsafe { is_idle(found.raw.0) } == Ok(true) {
                 break Some(found.raw);
             }
             busy.push(found);
@@ -71,12 +82,7 @@ impl StreamPool {
         priority: Priority,
         lent: Option<Arc<CudaStream>>,
     ) {
-        self.spare.lock().push(Spare { raw, priority, may_be_busy: lent.is_some(), lent });
-    }
-
-    /// Like [`put`](Self::put), for a stream that may have work which no marker follows.
-    pub(super) fn put_busy(&self, raw: Raw<CUstream>, priority: Priority) {
-        self.spare.lock().push(Spare { raw, priority, lent: None, may_be_busy: true });
+        self.spare.lock().push(Spare { raw, priority, lent });
     }
 
     /// Destroys the streams of a device that failed to open.
@@ -121,6 +127,8 @@ pub(crate) unsafe fn refuse_capturing(stream: CUstream) -> Result<()> {
     match unsafe { cu!(cuStreamIsCapturing(stream, &mut status)) } {
         Ok(()) if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
         Err(error) if error.code() != Some(CAPTURE_IMPLICIT) => Err(error),
-        _ => Err(Error::Capture { what: "use a stream that other code is capturing" }),
+        _ => Err(Error::Capture {
+            what: "use a stream that other code is capturing, or the default stream while a blocking stream is captured",
+        }),
     }
 }

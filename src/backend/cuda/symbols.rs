@@ -24,6 +24,8 @@ pub(crate) enum Kind {
 pub(crate) struct Symbols {
     /// `None` for a fat binary, whose parts are compressed.
     listed: Option<Vec<(Kind, String)>>,
+    /// The symbols of the variables in constant memory, which no kernel can write.
+    constants: Vec<String>,
     /// The symbol of each name as the user wrote it, which may differ from the demangled one, as
     /// `twice<uint32_t>` does.
     instances: Vec<(String, String)>,
@@ -38,9 +40,11 @@ pub(super) fn append_instance(image: &mut Vec<u8>, name: &str, symbol: &str) {
 
 impl Symbols {
     pub(crate) fn read(image: &[u8]) -> Self {
-        let mut listed = match image.starts_with(&ELFMAGIC) {
-            true => of_cubin(image),
-            false => str::from_utf8(image).ok().map(of_ptx),
+        let mut constants = Vec::new();
+        let mut listed = if image.starts_with(&ELFMAGIC) {
+            of_cubin(image, &mut constants)
+        } else {
+            str::from_utf8(image).ok().map(|ptx| of_ptx(ptx, &mut constants))
         };
         if let Some(list) = &mut listed {
             let is_internal = |name: &str| INTERNAL.iter().any(|start| name.starts_with(start));
@@ -52,11 +56,17 @@ impl Symbols {
             Some((normal_name(name), symbol.to_owned()))
         };
         let lines = image.rsplit(|&byte| byte == b'\n').filter(|line| !line.is_empty());
-        Self { listed, instances: lines.map_while(instance).collect() }
+        Self { listed, constants, instances: lines.map_while(instance).collect() }
     }
 
     pub(crate) fn may_have_variables(&self) -> bool {
         self.listed.is_none() || self.all(Kind::Variable).next().is_some()
+    }
+
+    /// The symbols of the variables that kernels can write, unless the image cannot be listed.
+    pub(crate) fn writable(&self) -> Option<impl Iterator<Item = &str>> {
+        let is_writable = |symbol: &&str| !self.constants.iter().any(|it| it == symbol);
+        self.listed.as_ref().map(|_| self.all(Kind::Variable).filter(is_writable))
     }
 
     fn all(&self, kind: Kind) -> impl Iterator<Item = &str> {
@@ -146,9 +156,15 @@ fn demangle(symbol: &str, with_parameters: bool) -> String {
     }
 }
 
-fn of_cubin(image: &[u8]) -> Option<Vec<(Kind, String)>> {
+/// Lists the kernels and variables, and adds the constant variables to `constants` too.
+fn of_cubin(image: &[u8], constants: &mut Vec<String>) -> Option<Vec<(Kind, String)>> {
     let file = elf::ElfBytes::<elf::endian::AnyEndian>::minimal_parse(image).ok()?;
     let (symbols, names) = file.symbol_table().ok()??;
+    let (sections, section_names) = file.section_headers_with_strtab().ok()?;
+    let section_name = |index: u16| {
+        let section = sections?.get(index.into()).ok()?;
+        section_names?.get(section.sh_name as usize).ok()
+    };
     let defined = symbols.iter().filter(|symbol| symbol.st_shndx != SHN_UNDEF);
     let listed = defined.filter_map(|symbol| {
         let kind = match symbol.st_symtype() {
@@ -156,24 +172,35 @@ fn of_cubin(image: &[u8]) -> Option<Vec<(Kind, String)>> {
             STT_OBJECT | STT_CUDA_OBJECT => Kind::Variable,
             _ => return None,
         };
-        Some((kind, names.get(symbol.st_name as usize).ok()?.to_owned()))
+        let name = names.get(symbol.st_name as usize).ok()?.to_owned();
+        if section_name(symbol.st_shndx).is_some_and(|it| it.starts_with(".nv.constant")) {
+            constants.push(name.clone());
+        }
+        Some((kind, name))
     });
     Some(listed.collect())
 }
 
 /// A declaration is a state space or `.entry`, then more words that start with a dot or a digit,
 /// then the name. In an instruction such as `ld.global.u32`, the space does not start a word.
-fn of_ptx(ptx: &str) -> Vec<(Kind, String)> {
+fn of_ptx(ptx: &str, constants: &mut Vec<String>) -> Vec<(Kind, String)> {
     let uncommented = ptx.lines().filter_map(|line| line.split("//").next());
     let words = uncommented.flat_map(|line| line.split(|c| !is_word(c) && c != '.'));
     let (mut listed, mut declared, mut previous) = (Vec::new(), None, "");
     for word in words.filter(|word| !word.is_empty()) {
         match word {
-            ".entry" => declared = Some(Kind::Kernel),
+            ".entry" => declared = Some(word),
             // After `.ptr`, it says where a parameter points.
-            ".global" | ".const" if previous != ".ptr" => declared = Some(Kind::Variable),
+            ".global" | ".const" if previous != ".ptr" => declared = Some(word),
             _ if word.starts_with(|c: char| c == '.' || c.is_ascii_digit()) => {}
-            name => listed.extend(declared.take().map(|kind| (kind, name.to_owned()))),
+            name => match declared.take() {
+                Some(".entry") => listed.push((Kind::Kernel, name.to_owned())),
+                Some(space) => {
+                    listed.push((Kind::Variable, name.to_owned()));
+                    constants.extend((space == ".const").then(|| name.to_owned()));
+                }
+                None => {}
+            },
         }
         previous = word;
     }

@@ -96,7 +96,7 @@ fn key<'a>(
     source.instances.iter().for_each(|name| field(name));
     field(&source.options.len().to_string());
     source.options.iter().for_each(|option| field(option));
-    Includes::find(source, toolkit).hash(&mut hasher).then(|| hasher.finalize())
+    Some(hasher.update(Includes::find(source, toolkit).hash()?.as_bytes()).finalize())
 }
 
 #[cfg(test)]
@@ -127,8 +127,8 @@ mod tests {
 
     #[test]
     fn unknown_files_give_no_key() {
-        assert!(key("#define NAME <a.h>\n#include NAME", &[], &["--pre-include=b.h"]).is_some());
-        assert!(key("#include NAME", &[], &["-DNAME=<__CUDA_ARCH__.h>"]).is_none());
-        assert!(key("#include <a.h>", &[("a.h", "#undef __CUDACC_RTC__")], &[]).is_none());
+        assert!(key("#include <a.h>", &[], &["--pre-include=b.h"]).is_some());
+        assert!(key("#define NAME <a.h>\n#include NAME", &[], &[]).is_none());
+        assert!(key("#include <a.h>", &[("a.h", "#include NAME")], &["-DNAME=<b.h>"]).is_none());
     }
 }

@@ -74,6 +74,10 @@ unsafe impl Backend for Emulator {
         loaded(module).has_variables()
     }
 
+    fn writable_variables(&self, module: &Opaque) -> Option<Vec<u64>> {
+        loaded(module).writable_variables()
+    }
+
     fn variable(&self, module: &Opaque, name: &str) -> Result<Range<u64>> {
         loaded(module).variable(name)
     }

@@ -45,6 +45,10 @@ impl LoadedModule {
         self.symbols.may_have_variables()
     }
 
+    pub(super) fn writable_variables(&self) -> Option<Vec<u64>> {
+        self.symbols.writable()?.map(|symbol| Some(self.module.variable(symbol)?.start)).collect()
+    }
+
     pub(super) fn variable(&self, name: &str) -> Result<Range<u64>> {
         let found = self.module.variable(self.symbols.resolve(Kind::Variable, name)?);
         found.ok_or_else(|| Error::VariableNotFound {

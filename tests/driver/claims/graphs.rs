@@ -57,3 +57,44 @@ fn the_launches_of_one_graph_run_in_turn_and_outlive_it() {
         assert!(ends(second) && counted.get() == 2);
     });
 }
+
+#[test]
+fn an_update_changes_later_launches_and_not_one_that_is_pending() {
+    /// `CUDA_KERNEL_NODE_PARAMS_v2`.
+    #[repr(C)]
+    struct KernelNode(usize, [u32; 7], *const *const usize, [usize; 3]);
+
+    run(|gpu| {
+        let ([stream], [word, first, second]) = (streams(), [(); 3].map(|()| Word::new()));
+        let args = [[&raw const first.0], [&raw const second.0]];
+        let [before, after] = args
+            .each_ref()
+            .map(|args| KernelNode(gpu.count, [1, 1, 1, 1, 1, 1, 0], args.as_ptr(), [0; 3]));
+        let graph = made!(cuGraphCreate(0u32));
+        let node = made!(cuGraphAddKernelNode_v2(graph, 0usize, 0usize, &raw const before));
+        let executable = made!(cuGraphInstantiateWithFlags(graph, 0u64));
+        word.hold(stream);
+        cu!(cuGraphLaunch(executable, stream));
+        cu!(cuGraphExecKernelNodeSetParams_v2(executable, node, &raw const after));
+        cu!(cuGraphLaunch(executable, stream));
+        let end = record(stream);
+        assert!(stay_pending(&[end]));
+        drop(word);
+        assert!(ends(end));
+        assert_eq!([first.get(), second.get()], [1, 2]);
+    });
+}
+
+#[test]
+fn work_on_the_null_stream_ruins_the_capture_of_a_blocking_stream() {
+    const CAPTURE_IMPLICIT: u32 = 906;
+    run(|_| {
+        let (blocking, memory) = (made!(cuStreamCreate(0u32)), made!(cuMemAlloc_v2(1usize)));
+        cu!(cuStreamBeginCapture_v2(blocking, RELAXED));
+        assert_eq!(status!(cuMemsetD8Async(memory, 0u8, 1usize, 0usize)), CAPTURE_IMPLICIT);
+        assert_eq!(
+            status!(cuStreamEndCapture(blocking, [0usize].as_mut_ptr())),
+            CAPTURE_INVALIDATED
+        );
+    });
+}

@@ -10,5 +10,6 @@ mod assumed;
 mod events;
 mod graphs;
 mod images;
+mod peers;
 mod queues;
 mod stalls;

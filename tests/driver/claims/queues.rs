@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::raw::*;
 
+const PER_THREAD: usize = 2;
+
 /// Launches a kernel on each stream, and records an event behind it.
 fn probe(gpu: Gpu, streams: &[usize], scratch: &Word) -> Vec<usize> {
     let one = |&stream: &usize| {
@@ -17,7 +19,6 @@ fn probe(gpu: Gpu, streams: &[usize], scratch: &Word) -> Vec<usize> {
 
 #[test]
 fn the_null_stream_waits_only_for_blocking_streams() {
-    const PER_THREAD: usize = 2;
     run(|gpu| {
         let ([apart], blocking) = (streams(), made!(cuStreamCreate(0u32)));
         let [word, scratch] = [(); 2].map(|()| Word::new());
@@ -27,6 +28,28 @@ fn the_null_stream_waits_only_for_blocking_streams() {
         assert!(gpu.start(|| assert!(ends(record(PER_THREAD)))).returns(), "each has its own");
         word.hold(blocking);
         assert!(stay_pending(&probe(gpu, &[0], &scratch)));
+    });
+}
+
+#[test]
+fn an_event_on_the_null_stream_waits_for_another_thread_s_per_thread_stream() {
+    run(|gpu| {
+        let [word, scratch] = [(); 2].map(|()| Word::new());
+        let (may_end, is_over) = std::sync::mpsc::channel::<()>();
+        let (address, (has_queued, is_queued)) = (word.0, std::sync::mpsc::channel());
+        let _thread = gpu.start(move || {
+            launch(gpu.spin, PER_THREAD, address);
+            has_queued.send(()).unwrap();
+            let _ = is_over.recv();
+        });
+        is_queued.recv().unwrap();
+        let on_null = record(0);
+        // The per-thread stream of this thread waits for the null stream in turn.
+        let behind = probe(gpu, &[PER_THREAD], &scratch);
+        assert!(stay_pending(&[on_null, behind[0]]));
+        drop(word);
+        assert!(ends(on_null) && ends(behind[0]));
+        drop(may_end);
     });
 }
 

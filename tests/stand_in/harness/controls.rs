@@ -67,6 +67,11 @@ pub fn remove_peer_access() {
     set(c"peers", 0);
 }
 
+/// From now on, a copy between devices succeeds although only its first page arrives.
+pub fn corrupt_peer_copies() {
+    set(c"iommu", 1);
+}
+
 pub fn remove_cooperative_launches() {
     set(c"cooperative", 0);
 }

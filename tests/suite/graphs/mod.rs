@@ -1,6 +1,7 @@
 //! Capture and replay.
 
 mod random;
+mod states;
 mod temporaries;
 mod updates;
 
@@ -76,10 +77,11 @@ async fn forks_join_by_events_and_by_buffers() -> Result<()> {
         // Must follow the read on the fork that is never joined by hand.
         a.fill(5).map(drop)
     })?;
-    assert_eq!(graph.len(), 5);
-    assert_eq!((value(&b).await, value(&c).await, value(&outside).await), (0, 0, 7));
+    assert_eq!(graph.len(), 6);
+    assert_eq!((value(&b).await, value(&c).await, value(&outside).await), (0, 0, 0));
     graph.launch()?.await?;
     assert_eq!((value(&a).await, value(&c).await, value(&d).await), (5, 101, 1002));
+    assert_eq!(value(&outside).await, 7);
     Ok(())
 }
 
@@ -144,13 +146,14 @@ async fn a_graph_keeps_its_buffers_and_kernels_and_no_longer() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_buffer_made_in_a_capture_shows_no_stale_bytes() -> Result<()> {
+async fn a_buffer_made_in_a_capture_has_its_value_before_any_launch() -> Result<()> {
     let rig = Rig::new().await;
     let (stream, mut made) = (rig.stream(), None);
     drop(stream.in_scope(|| Buffer::full(LEN, 42))?);
     let graph = stream.capture(|| Buffer::full(LEN, 7).map(|buffer| made = Some(buffer)))?;
-    let made = made.unwrap();
-    assert_eq!(value(&made).await, 0);
+    let mut made = made.unwrap();
+    assert_eq!(value(&made).await, 7);
+    made.fill(1)?;
     graph.launch()?;
     assert_eq!(value(&made).await, 7);
     Ok(())

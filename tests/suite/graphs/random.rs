@@ -46,20 +46,51 @@ async fn replays_draw_what_eager_fills_would() -> Result<()> {
 }
 
 #[tokio::test]
-async fn one_made_in_a_capture_advances_and_a_plain_generator_repeats() -> Result<()> {
+async fn a_generator_that_is_made_in_a_capture_advances() -> Result<()> {
     let rig = Rig::new().await;
-    let (mut fresh, mut same) = (Buffer::<u32>::zeros(4)?, Buffer::<u32>::zeros(4)?);
+    let (mut on_device, mut on_host) = (Buffer::<u32>::zeros(4)?, Buffer::<u32>::zeros(4)?);
     let graph = rig.stream().capture(|| {
-        DeviceGenerator::new(&Generator::new(3))?.integers(&mut fresh, ..)?;
-        Generator::new(3).integers(&mut same, ..).map(drop)
+        DeviceGenerator::new(&Generator::new(3))?.integers(&mut on_device, ..)?;
+        Generator::new(3).integers(&mut on_host, ..).map(drop)
     })?;
     let mut expected = Buffer::<u32>::zeros(8)?;
     Generator::new(3).integers(&mut expected, ..)?;
-    let expected = expected.to_vec().await?;
-    for round in expected.chunks(4) {
+    for round in expected.to_vec().await?.chunks(4) {
         graph.launch()?;
-        assert_eq!((&*fresh.to_vec().await?, &*same.to_vec().await?), (round, &expected[..4]));
+        assert_eq!((&*on_device.to_vec().await?, &*on_host.to_vec().await?), (round, round));
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_captured_generator_shares_one_sequence_with_its_graphs() -> Result<()> {
+    let rig = Rig::new().await;
+    let (mut generator, mut expected) = (Generator::new(5), Buffer::<u32>::zeros(4 * 6)?);
+    generator.clone().integers(&mut expected, ..)?;
+    let (expected, stream) = (expected.to_vec().await?, rig.stream());
+    let [mut drawn, mut first, mut other] = [(); 3].map(|()| Buffer::<u32>::zeros(4).unwrap());
+    let once = stream.capture(|| generator.integers(&mut drawn, ..).map(drop))?;
+    let twice = stream
+        .capture(|| once.launch().and(first.copy_from(&drawn)).and(once.launch()).map(drop))?;
+    assert_eq!(generator, Generator::new(5), "nothing has run");
+
+    once.launch()?;
+    let mut seen = drawn.to_vec().await?;
+    generator.integers(&mut drawn, ..)?;
+    seen.extend(drawn.to_vec().await?);
+    twice.launch()?;
+    seen.extend([first.to_vec().await?, drawn.to_vec().await?].concat());
+    once.rebind(&drawn, &mut other)?;
+    for _ in 0..2 {
+        once.launch()?;
+        seen.extend(other.to_vec().await?);
+    }
+    assert_eq!((&seen, generator.position()), (&expected, 6));
+
+    let clone = generator.clone();
+    generator.set_position(1);
+    once.launch()?;
+    assert_eq!((&*other.to_vec().await?, clone.position()), (&expected[4..8], 6));
     Ok(())
 }
 

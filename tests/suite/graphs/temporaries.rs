@@ -63,7 +63,8 @@ async fn a_buffer_that_is_more_than_a_temporary_keeps_its_memory() -> Result<()>
     let (pool, mut kept) = (GraphPool::new(&rig.device), None);
     let graph = pool.capture(&root, || {
         kept = Some(chain(&kernel, &input, [LEN; 3])?);
-        add(&kernel, &outside.in_scope(|| Buffer::full(LEN, 10))?, &mut a, 1)?;
+        let make = || outside.in_scope(|| Buffer::full(LEN, 10));
+        add(&kernel, &std::thread::scope(|scope| scope.spawn(make).join().unwrap())?, &mut a, 1)?;
         // SAFETY: the other thread writes it first.
         let mut shared = unsafe { Buffer::uninit(LEN) }?;
         let fill = || block_on(root.in_scope(|| shared.fill(20))?);

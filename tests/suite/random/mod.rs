@@ -198,8 +198,10 @@ async fn a_fill_is_queued_on_the_current_stream_and_gives_the_same_anywhere() ->
 
     Generator::new(42).integers(&mut pinned, 5..)?;
     assert_eq!(*pinned.read().await?, expected);
-    let graph = stream.capture(|| Generator::new(42).integers(&mut buffer, 5..).map(drop))?;
+    let mut generator = Generator::new(42);
+    let graph = stream.capture(|| generator.integers(&mut buffer, 5..).map(drop))?;
     for _ in 0..2 {
+        generator.set_position(0);
         buffer.fill(0)?;
         graph.launch()?;
         assert_eq!(buffer.to_vec().await?, expected);

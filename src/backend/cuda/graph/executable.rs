@@ -76,9 +76,17 @@ impl Version {
         graph.downcast_ref().expect("this device made the graph")
     }
 
-    /// `None` if the driver refuses a change, as it does if cuBLAS now picks other kernels.
+    /// Returns `None` if the graph must be built again for `changes`.
     pub(crate) fn with(&self, changes: &Arc<Changes>) -> Result<Option<Self>> {
         let executable = Arc::clone(&self.executable);
+        // cuBLAS picks its kernels by its operands' alignment. The driver accepts other kernels in
+        // an update, but is reported to launch them in the old kernels' cluster shape.
+        let is_realigned = |(node, work): (usize, &Work<'_>)| {
+            product_alignments(work) != product_alignments(&executable.nodes[node].work)
+        };
+        if changes.replaced_works().any(is_realigned) {
+            return Ok(None);
+        }
         let _entered = executable.gpu.context.enter()?;
         let applied = executable.apply(&mut executable.state.lock(), changes);
         match applied {
@@ -207,4 +215,12 @@ impl Built {
 fn alone(node: &Node) -> Option<&Foreign> {
     let Work::Foreign { captured, .. } = &node.work else { return None };
     Some(Foreign::of(captured)).filter(|foreign| foreign.stands_alone)
+}
+
+/// The alignment of each operand of a matrix product, up to the 256 bytes that cuBLAS looks at.
+fn product_alignments(work: &Work<'_>) -> Option<[u32; 3]> {
+    let (Work::MatMul { to, left, right, .. } | Work::Gemm { to, left, right, .. }) = work else {
+        return None;
+    };
+    Some([to, left, right].map(|operand| (operand.address | 256).trailing_zeros()))
 }

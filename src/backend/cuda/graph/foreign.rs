@@ -26,14 +26,12 @@ pub(crate) struct Foreign {
 impl Foreign {
     /// `None` if the graph is empty.
     pub(crate) fn new(graph: Graph) -> Result<Option<Self>> {
-        let mut count = 0;
-        // SAFETY: the graph is live, and the pointer is to a local.
-        unsafe { cu!(cuGraphGetNodes(graph.raw.0, null_mut(), &mut count)) }?;
+        let mut count = graph.node_count()?;
         if count == 0 {
             return Ok(None);
         }
         let (mut nodes, mut stands_alone) = (vec![null_mut(); count], false);
-        // SAFETY: as above, and there is room for `count` nodes.
+        // SAFETY: the graph is live, and there is room for `count` nodes.
         unsafe { cu!(cuGraphGetNodes(graph.raw.0, nodes.as_mut_ptr(), &mut count)) }?;
         for node in nodes {
             let mut kind = 0;

@@ -47,6 +47,17 @@ impl Graph {
         Ok(Self { raw: Raw(raw), context })
     }
 
+    pub(super) fn node_count(&self) -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the graph is live, and the pointer is to a local.
+        unsafe { cu!(cuGraphGetNodes(self.raw.0, null_mut(), &mut count)) }.map(|()| count)
+    }
+
+    pub(crate) fn is_empty(&self) -> Result<bool> {
+        let _entered = self.context.enter()?;
+        Ok(self.node_count()? == 0)
+    }
+
     pub(super) fn instantiate(&self, allocates: bool) -> Result<Instance> {
         let (mut raw, flags) = (null_mut(), if allocates { AUTO_FREE_ON_LAUNCH } else { 0 });
         // SAFETY: the graph is live, and the pointer is to a local.

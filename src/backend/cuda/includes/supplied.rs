@@ -1,11 +1,17 @@
 //! The C and C++ headers that NVRTC lacks.
 
+use std::{fs, io};
+
+use tempfile::TempDir;
+
+use super::unit::named;
+
 /// Under this folder, a supplied header cannot be shadowed by one of the user's.
-pub(super) const FOLDER: &str = "gpu-futures/";
+pub(in crate::backend::cuda) const FOLDER: &str = "gpu-futures/";
 /// What `nvcc` declares in every file.
-pub(in crate::backend::cuda) const IMPLICIT: &str = "gpu-futures/implicit.h";
+pub(in crate::backend::cuda) const IMPLICIT: &str = "implicit.h";
 /// The rest of that, for a file that uses namespace `std`.
-pub(in crate::backend::cuda) const IMPLICIT_STD: &str = "gpu-futures/implicit_std.h";
+pub(in crate::backend::cuda) const IMPLICIT_STD: &str = "implicit_std.h";
 
 /// The C library's need no toolkit, and compile far faster than libcu++'s. Each file has the names
 /// after it.
@@ -40,7 +46,7 @@ const FORWARDED: &[&str] = &[
     "numeric", "optional", "ratio", "span", "tuple", "type_traits", "utility", "variant",
 ];
 
-pub(super) fn names() -> impl Iterator<Item = &'static str> {
+fn names() -> impl Iterator<Item = &'static str> {
     WRITTEN.iter().flat_map(|(_, names)| *names).chain(FORWARDED).copied()
 }
 
@@ -52,7 +58,7 @@ pub(super) fn find(name: &str) -> Option<&'static str> {
 }
 
 pub(super) fn text(name: &str) -> Option<String> {
-    match format!("{FOLDER}{name}").as_str() {
+    match name {
         IMPLICIT => return Some(include_str!("headers/implicit.h").to_owned()),
         IMPLICIT_STD => return Some(include_str!("headers/implicit_std.h").to_owned()),
         _ => {}
@@ -63,4 +69,25 @@ pub(super) fn text(name: &str) -> Option<String> {
         ));
     }
     WRITTEN.iter().find(|(_, names)| names[0] == name).map(|(text, _)| (*text).to_owned())
+}
+
+/// Writes all headers to a new folder for NVRTC's include path. Blocks.
+pub(in crate::backend::cuda) fn write_all() -> io::Result<TempDir> {
+    // A container with a read-only root still has `/dev/shm`.
+    let folder = TempDir::new().or_else(|error| TempDir::new_in("/dev/shm").or(Err(error)))?;
+    let write = |name: &str, text: String| {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap_or(folder.path()))?;
+        fs::write(path, text)
+    };
+    for name in names().chain([IMPLICIT, IMPLICIT_STD]) {
+        if let Some(text) = text(name) {
+            let own_name = format!("{FOLDER}{name}");
+            write(&own_name, named(&own_name, &text))?;
+        }
+        if let Some(first_name) = find(name) {
+            write(name, format!("#include <{FOLDER}{first_name}>\n"))?;
+        }
+    }
+    Ok(folder)
 }

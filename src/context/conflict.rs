@@ -1,0 +1,50 @@
+//! Finds live guards that disagree and belong to concurrent branches of one task.
+//!
+//! Such guards look like nested ones, except in two cases:
+//!
+//! - One line created both at one stack depth. Nesting by one line needs recursion, which is deeper.
+//! - One of the crate's futures suspended under the older guard and resumed under the newer one.
+
+use rustc_hash::FxHashMap;
+
+use super::choice::{Entry, Origin, Rivals};
+
+#[derive(Clone, Copy)]
+pub(super) struct Conflict {
+    pub(super) rivals: Rivals,
+    /// The entries from this index on are inside a closure that began after both guards. No other
+    /// branch can have run since, so those entries are not in doubt.
+    pub(super) trusted_from: usize,
+}
+
+/// Splits `entries` into the entries of each live guard.
+pub(super) fn guards(entries: &[Entry]) -> impl DoubleEndedIterator<Item = &[Entry]> {
+    entries.chunk_by(|a, b| a.owner == b.owner).filter(|guard| guard[0].site().is_some())
+}
+
+pub(super) fn disagree(a: &[Entry], b: &[Entry]) -> bool {
+    !a.iter().map(|entry| &entry.choice).eq(b.iter().map(|entry| &entry.choice))
+}
+
+/// Returns the innermost conflict among `entries`.
+#[cold]
+pub(super) fn find(entries: &[Entry]) -> Option<Conflict> {
+    let after = |owner: u64| entries.partition_point(|entry| entry.owner <= owner);
+    let mut newer_by_site = FxHashMap::default();
+    guards(entries).rev().find_map(|older| {
+        let Origin::Guard { site, last_rival } = older[0].origin else { return None };
+        let number = older[0].owner;
+        let same_site = newer_by_site.insert(site, older);
+        let seen_on_resuming = guards(&entries[after(number)..after(last_rival.max(number))]).rev();
+        let newer = seen_on_resuming.chain(same_site).find(|newer| disagree(older, newer))?;
+
+        let start = after(newer[0].owner);
+        let is_closure =
+            |entry: &Entry| matches!(entry.origin, Origin::Enclosing) && !entry.is_dropped();
+        let closure = entries[start..].iter().position(is_closure);
+        Some(Conflict {
+            rivals: [site.line, newer[0].site()?.line],
+            trusted_from: closure.map_or(entries.len(), |offset| start + offset),
+        })
+    })
+}

@@ -1,0 +1,87 @@
+//! The streams that both this crate and other code know, by their handles.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{CUcontext, CUstream};
+use parking_lot::Mutex;
+
+use crate::backend::cuda::streams::{LEGACY, PER_THREAD};
+use crate::completion::{Completion, Timeline};
+use crate::device::stream_state::StreamState;
+use crate::error::Result;
+
+/// The addresses of a stream's context, of its handle, and of cudarc's wrapper if that owns it.
+type Key = [usize; 3];
+
+struct Known {
+    state: Weak<StreamState>,
+    /// Outlives `state`, because the memory of a faulted stream stays bad after the last `Stream`
+    /// for it is dropped.
+    timeline: Arc<Timeline>,
+    wrapper: Weak<CudaStream>,
+}
+
+static KNOWN: Mutex<BTreeMap<Key, Known>> = Mutex::new(BTreeMap::new());
+
+/// One of the driver's streams.
+#[derive(Clone, Copy)]
+pub(super) struct Handle<'a> {
+    pub(super) context: CUcontext,
+    pub(super) raw: CUstream,
+    pub(super) wrapper: Option<&'a Arc<CudaStream>>,
+}
+
+fn key(context: CUcontext, raw: CUstream, wrapper: Option<&CudaStream>) -> Key {
+    // cudarc makes a new wrapper for each use of a built-in stream.
+    let (raw, wrapper) = match raw {
+        _ if raw.is_null() || raw == LEGACY => (0, None),
+        _ if raw == PER_THREAD => (raw.addr(), None),
+        _ => (raw.addr(), wrapper),
+    };
+    [context.addr(), raw, wrapper.map_or(0, |wrapper| std::ptr::from_ref(wrapper).addr())]
+}
+
+/// Returns the state that `handle` has, or registers the one that `create` makes.
+pub(super) fn get_or_create(
+    handle: Handle<'_>,
+    create: impl FnOnce() -> Result<Arc<StreamState>>,
+) -> Result<Arc<StreamState>> {
+    let Handle { context, raw, wrapper } = handle;
+    let own_key = key(context, raw, wrapper.map(Arc::as_ref));
+    let mut all = KNOWN.lock();
+    if let Some(state) = all.get(&own_key).and_then(|known| known.state.upgrade()) {
+        return Ok(state);
+    }
+    all.retain(|_, Known { state, timeline, wrapper }| {
+        state.strong_count() > 0 || (wrapper.strong_count() > 0 && timeline.is_faulted())
+    });
+    let state = create()?;
+    if let Some(fault) = all.remove(&own_key).and_then(|old| old.timeline.current_fault()) {
+        state.timeline.fail(0, fault);
+    }
+    // An adoption of the bare handle gives the same stream, so that one capture covers both.
+    for (key, wrapper) in [(own_key, wrapper), (key(context, raw, None), None)] {
+        all.entry(key).or_insert_with(|| Known {
+            state: Arc::downgrade(&state),
+            timeline: Arc::clone(&state.timeline),
+            wrapper: wrapper.map(Arc::downgrade).unwrap_or_default(),
+        });
+    }
+    Ok(state)
+}
+
+/// Returns the outcome of the crate's own work on `stream`, unless that is known to be a success.
+/// The driver knows nothing of the crate's faults, so its events do not report them.
+pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
+    let all = KNOWN.lock();
+    let known = all.get(&key(stream.context().cu_ctx(), stream.cu_stream(), Some(stream)))?;
+    if let Some(fault) = known.timeline.current_fault() {
+        return Some(Completion::ready(Err(fault.into_error())));
+    }
+    let state = known.state.upgrade()?;
+    drop(all);
+    let last = state.last();
+    (!last.succeeded()).then(|| Completion::through(last, state.settings.mode))
+}

@@ -1,0 +1,34 @@
+//! The queue of a stream that stands for an error, where a function can return only a stream.
+
+use crate::backend::{Hold, Memory, Queue, Work};
+use crate::error::{Error, Result};
+
+pub(super) struct RefusingQueue(pub(super) Error);
+
+// SAFETY: nothing is ever queued, and no place is ever marked.
+unsafe impl Queue for RefusingQueue {
+    fn begin(&self) -> Result<()> {
+        Err(self.0.clone())
+    }
+
+    /// Waiting for a shared stream takes a submission, so this makes waits fail too.
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    fn alloc(&self, _: usize) -> Result<Memory> {
+        Err(self.0.clone())
+    }
+
+    unsafe fn submit(&self, _: &Work<'_>) -> Result<()> {
+        Err(self.0.clone())
+    }
+
+    fn hold(&self) -> Result<Hold> {
+        Err(self.0.clone())
+    }
+
+    fn mark(&self, _: u64, _: bool) {
+        unreachable!("no submission can begin");
+    }
+}

@@ -1,0 +1,109 @@
+//! Tells the guards of the current stream where the crate's futures suspend and resume.
+//!
+//! A guard cannot see its own task suspend, so it cannot tell a nested guard from a guard in another
+//! branch of a `join!`. The crate's futures can, and `context` uses their reports as evidence. This
+//! module is separate because `context` depends on those futures.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::panic::Location;
+use std::pin::pin;
+use std::sync::OnceLock;
+use std::task::Poll;
+
+/// The innermost guard of a context at some moment.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Innermost {
+    /// The address of the context.
+    pub(crate) context: usize,
+    pub(crate) guard: u64,
+}
+
+pub(crate) struct Observer {
+    /// Returns the innermost guard, if the current context has any.
+    pub(crate) suspend: fn() -> Option<Innermost>,
+    /// Receives what `suspend` returned, when the future is polled again from the same place.
+    pub(crate) resume: fn(Innermost),
+}
+
+/// The first guard sets this, so a program that uses only scopes pays nothing.
+pub(crate) static OBSERVER: OnceLock<Observer> = OnceLock::new();
+
+/// A line of source code at one depth of the call stack.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Site {
+    /// This field is compared first, since it is the cheaper one.
+    stack_depth: usize,
+    pub(crate) line: &'static Location<'static>,
+}
+
+impl Site {
+    #[inline]
+    #[track_caller]
+    pub(crate) fn of_caller() -> Self {
+        Self { stack_depth: stack_depth(), line: Location::caller() }
+    }
+}
+
+/// The guard under which a future last returned `Pending`, and the site of that poll.
+#[derive(Default)]
+pub(crate) struct Suspension(Option<(Innermost, Site)>);
+
+thread_local!(static IS_WATCHING: Cell<bool> = const { Cell::new(false) });
+
+impl Suspension {
+    /// Calls `poll`, which polls the future that owns this value.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn watch<T>(&mut self, poll: impl FnOnce() -> Poll<T>) -> Poll<T> {
+        struct Outermost;
+
+        impl Drop for Outermost {
+            fn drop(&mut self) {
+                IS_WATCHING.set(false);
+            }
+        }
+
+        // Of several nested futures only the outermost knows the user's `await`.
+        let Some(observer) = OBSERVER.get().filter(|_| !IS_WATCHING.replace(true)) else {
+            return poll();
+        };
+        let (_outermost, site) = (Outermost, Site::of_caller());
+        // If the future's owner has taken it to another `await`, a newer guard may well be nested.
+        if let Some((innermost, _)) = self.0.take().filter(|(_, suspended)| *suspended == site) {
+            (observer.resume)(innermost);
+        }
+        let polled = poll();
+        if polled.is_pending() {
+            self.0 = (observer.suspend)().map(|innermost| (innermost, site));
+        }
+        polled
+    }
+}
+
+impl Clone for Suspension {
+    /// The clone of a future has never been polled.
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+/// Awaits `future`, and reports where it suspends and resumes.
+pub(crate) async fn watched<F: Future>(future: F) -> F::Output {
+    let (mut future, mut suspension) = (pin!(future), Suspension::default());
+    poll_fn(|cx| suspension.watch(|| future.as_mut().poll(cx))).await
+}
+
+/// Returns a number that is equal for two calls from equally deep in the call stack.
+#[inline(never)]
+fn stack_depth() -> usize {
+    // A thread's descriptor lies at a fixed distance from its stack. Measuring from there gives a
+    // task the same depth on each worker of its runtime.
+    #[cfg(unix)]
+    // SAFETY: the function has no preconditions.
+    let base = unsafe { libc::pthread_self() } as usize;
+    #[cfg(not(unix))]
+    let base = 0usize;
+    let local = 0u8;
+    base.wrapping_sub(std::ptr::from_ref(std::hint::black_box(&local)).addr())
+}
