@@ -42,7 +42,7 @@ async fn main() -> Result<()> {
     if wanted("matmul") {
         match ops::prepare_matmul(&device).await {
             Ok(()) => bench.matmul().await?,
-            Err(error) => println!("no matrix product: {error}"),
+            Err(error) => println!("skipped the matrix product: {error}"),
         }
     }
     Ok(())

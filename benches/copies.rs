@@ -93,7 +93,7 @@ async fn main() -> Result<()> {
     }
     println!("a launch: {:.0} ns with three buffers, {:.0} ns without", tracked * 1e9, plain * 1e9);
     if !matches!(stream.device().target()?, Target::Cuda { .. }) {
-        println!("No GPU: the comparisons with the driver are skipped.");
+        println!("skipped the comparisons with the driver: they need a GPU");
         return Ok(());
     }
     for (index, theirs) in drivers().await?.into_iter().enumerate() {

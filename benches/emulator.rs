@@ -38,7 +38,7 @@ async fn main() -> Result<()> {
     let _guard = Stream::new(&device)?.enter();
     let module = match Module::builder().cuda(SOURCE).load(&device).await {
         Err(error @ Error::LibraryMissing { .. }) => {
-            println!("nothing measured: {error}");
+            println!("skipped: {error}");
             return Ok(());
         }
         loaded => loaded?,

@@ -224,7 +224,7 @@ async fn cache(device: &Device) -> Result<()> {
             let start = Instant::now();
             match kernel.compile(target).await {
                 Err(error @ Error::LibraryMissing { .. }) => {
-                    println!("the kernel cache is not measured: {error}");
+                    println!("skipped the kernel cache: {error}");
                     return Ok(());
                 }
                 compiled => drop(compiled?),

@@ -1,5 +1,7 @@
 //! Says which device a program gets here, why it passes over a GPU, and which libraries work.
 
+use std::collections::BTreeSet;
+
 use gpu_futures::{Device, Kernel, Result, Target, ops};
 
 #[tokio::main]
@@ -15,5 +17,17 @@ async fn main() -> Result<()> {
             println!("{library}: {}", outcome.map_or_else(|e| e.to_string(), |()| "works".into()));
         }
     }
+    print_library_files();
     Ok(())
+}
+
+/// The crate finds libraries in more places than cudarc does. To let cudarc find the same ones, put
+/// their folders on the library path.
+fn print_library_files() {
+    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let files = mappings.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let is_wanted = |file: &&str| file.contains("/libnvrtc.so") || file.contains("/libcublas.so");
+    for file in BTreeSet::from_iter(files.filter(is_wanted)) {
+        println!("library: {file}");
+    }
 }

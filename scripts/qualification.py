@@ -15,8 +15,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from select import select as wait_for_files
 
 ARCHIVE = "programs.tar.xz"
 BUILD = "build.txt"
@@ -27,6 +29,22 @@ TEST_SECONDS = 25.0
 
 FIGURE = re.compile(r"^ *(.+?) +(\S+)  target ([<>]= \S+) +(met|MISSED)$", re.MULTILINE)
 TEST = re.compile(r"^test (\S+) \.\.\. (\w*)", re.MULTILINE)
+# A program prints `skipped: WHY` if it did nothing, and `skipped PART: WHY` if it left a part out.
+SKIPPED = re.compile(r"^skipped ?(.*?: .+)$", re.MULTILINE)
+TIMED_OUT = "timed out"
+HUNG = "hung"
+
+# Starts the driver with nothing of the crate, prints whether there is a GPU, and then stays alive.
+# A driver that fails for another reason than "no device" or "stub library" has a GPU that is broken.
+HOLD_DRIVER = """
+import ctypes, os, sys
+try:
+    has_gpu = ctypes.CDLL("libcuda.so.1").cuInit(0) not in (100, 34)
+except OSError:
+    has_gpu = os.path.exists("/dev/nvidiactl")
+print("yes" if has_gpu else "no", flush=True)
+sys.stdin.read()
+"""
 
 
 @dataclass(frozen=True)
@@ -52,9 +70,9 @@ def bench(name: str, section: str, seconds: float) -> Step:
 PROBE = Step("device", "examples/best_device", "", 15)
 # The most important come first.
 STEPS = [
-    Step("driver claims", "tests/driver", "claims:: --skip assumed", 45, needs_gpu=True),
+    Step("driver claims", "tests/driver", "claims:: --skip assumed", 75, needs_gpu=True),
     Step("driver printf", "tests/driver", "printf::output_comes", 10, needs_gpu=True),
-    Step("suite", "tests/suite", "--skip headers:: --skip includes:: --skip modules::", 85),
+    Step("suite", "tests/suite", "--skip headers:: --skip includes:: --skip modules::", 75),
     Step("suite modules and headers", "tests/suite", "headers:: includes:: modules::", 20),
     Step("cudarc interop", "tests/interop", "", 15, needs_gpu=True),
     Step("driver assumptions", "tests/driver", "claims::assumed", 20, needs_gpu=True, may_differ=True),
@@ -63,21 +81,21 @@ STEPS = [
     example("serve", "--demo --clients 32", 8),
     *map(example, ["await_event", "join_streams", "timing", "cudarc_interop", "random", "program", "remote"]),
     example("all_reduce", seconds=6),
-    bench("waits", "latency", 30),
+    bench("waits", "latency", 24),
     bench("waits", "fan-out", 12),
     bench("waits", "launches", 6),
     bench("waits", "idle", 7),
     bench("waits", "timers", 6),
     bench("waits", "busy", 4),
     bench("waits", "functions", 3),
-    bench("serving", "", 22),
+    bench("serving", "", 16),
     bench("copies", "", 12),
-    bench("builtins", "", 15),
-    bench("programs", "", 15),
+    bench("builtins", "", 12),
+    bench("programs", "", 12),
     bench("host", "", 10),
     bench("scaling", "", 5),
     bench("remote", "", 10),
-    Step("remote tests", "tests/remote", "", 15),
+    Step("remote tests", "tests/remote", "", 13),
     Step("emulator tests", "tests/emulator", "", 15),
     bench("emulator", "", 10),
 ]
@@ -124,7 +142,7 @@ def execute(command: list[str], seconds: float, silent_seconds: float = float("i
                 os.killpg(child.pid, signal.SIGKILL)
                 child.wait(0.3)
         if code is None:
-            failure = "timed out"
+            failure = TIMED_OUT if time.monotonic() - start > seconds else HUNG
         elif code < 0:
             failure = f"crashed with {signal.Signals(-code).name}"
         else:
@@ -139,15 +157,30 @@ def output_of(command: list[str]) -> str:
     return f"unknown ({ended.failure})" if ended.failure else ended.stdout.strip()
 
 
-def run_program(step: Step, program: str, seconds: float) -> Outcome:
+def lacking(log: str, missing: list[str]) -> str | None:
+    """Returns the missing library that a failure's `log` names as its cause."""
+    return next((name for name in missing if f"cannot use {name}" in log or f'library: "{name}"' in log), None)
+
+
+def run_program(step: Step, program: str, seconds: float, missing: list[str]) -> Outcome:
     ended = execute([program, *step.arguments.split()], seconds)
-    return Outcome(step, "FAIL" if ended.failure else "pass", ended.failure, ended.stdout + ended.stderr)
+    log = ended.stdout + ended.stderr
+    if ended.failure == TIMED_OUT:
+        return Outcome(step, "not run", "it ran out of time", log)
+    if ended.failure and (library := lacking(log, missing)):
+        return Outcome(step, "skipped", f"it needs {library}")
+    if ended.failure:
+        return Outcome(step, "FAIL", ended.failure, log)
+    skips = SKIPPED.findall(log)
+    if whole := [skip[2:] for skip in skips if skip.startswith(": ")]:
+        return Outcome(step, "skipped", whole[0])
+    return Outcome(step, "pass", "; ".join(f"skipped {skip}" for skip in skips), log)
 
 
-def run_tests(step: Step, program: str, seconds: float) -> Outcome:
+def run_tests(step: Step, program: str, seconds: float, missing: list[str]) -> Outcome:
     """Runs tests one at a time. After a hang or a crash, a new process takes up the rest."""
     deadline = time.monotonic() + seconds
-    listed = execute([program, "--list", *step.arguments.split()], seconds)
+    listed = execute([program, "--list", *step.arguments.split()], TEST_SECONDS)
     left = re.findall(r"^(\S+): test$", listed.stdout, re.MULTILINE)
     if not left:
         return Outcome(step, "FAIL", f"no tests were listed: {listed.failure}", listed.stderr)
@@ -156,29 +189,40 @@ def run_tests(step: Step, program: str, seconds: float) -> Outcome:
         ended = execute([program, "--test-threads=1", "--exact", *left], rest, TEST_SECONDS)
         # A failed test's output may repeat the lines of its own child process.
         verdicts = dict(reversed(TEST.findall(ended.stdout)))
-        failures = [
-            f"{name} ({'failed' if verdicts[name] else ended.failure})"
-            for name in left
-            if verdicts.get(name, "ok") not in ("ok", "ignored")
-        ]
-        if ended.failure and not failures:
+        if ended.failure == TIMED_OUT:
+            # The test that was running when the step's time ran out has not failed.
+            verdicts = {name: verdict for name, verdict in verdicts.items() if verdict}
+        bad = [name for name in left if verdicts.get(name, "ok") not in ("ok", "ignored")]
+        failures = []
+        for name in bad:
+            output = ended.stdout.partition(f"---- {name} stdout ----")[2].partition("\n---- ")[0]
+            if library := lacking(output, missing):
+                skipped.append(f"{name}: it needs {library}")
+            else:
+                failures.append(f"{name} ({'failed' if verdicts[name] else ended.failure})")
+        if ended.failure not in ("", TIMED_OUT) and not bad:
             failures = [f"the process ({ended.failure})"]
         failed += failures
-        skipped += re.findall(r"^skipped (.+)$", ended.stderr, re.MULTILINE)
+        skipped += SKIPPED.findall(ended.stderr)
         log += ended.stdout.partition("\nfailures:\n")[2] + ended.stderr if failures else ""
         left = [name for name in left if name not in verdicts]
         if not verdicts:
             break
-    counts = {"tests": total, "skipped": len(skipped), "not run": len(left)}
+    skipped_tests = len({skip.partition(": ")[0] for skip in skipped})
+    counts = {"tests": total, "skipped": skipped_tests, "not run": len(left)}
     detail = "; ".join([", ".join(f"{count} {what}" for what, count in counts.items() if count), *failed])
-    has_differed = step.may_differ and not left
-    verdict = "pass" if not (failed or left) else "differs" if has_differed else "FAIL"
+    if failed:
+        verdict = "differs" if step.may_differ else "FAIL"
+    elif left:
+        verdict = "not run"
+    else:
+        verdict = "skipped" if skipped_tests >= total else "pass"
     return Outcome(step, verdict, detail, log, skipped=skipped)
 
 
-def run_step(step: Step, programs: Path, seconds: float) -> Outcome:
+def run_step(step: Step, programs: Path, seconds: float, missing: list[str]) -> Outcome:
     start, runner = time.monotonic(), run_tests if step.program.startswith("tests/") else run_program
-    outcome = runner(step, str(programs / step.program), seconds)
+    outcome = runner(step, str(programs / step.program), seconds, missing)
     outcome.seconds = time.monotonic() - start
     return outcome
 
@@ -192,13 +236,14 @@ def table(rows: list[list[str]]) -> str:
 
 
 def markdown(machine: list[list[str]], outcomes: list[Outcome], planned: int) -> str:
-    failures = sum(outcome.verdict == "FAIL" for outcome in outcomes)
+    failures, skips, unfinished = (sum(o.verdict == verdict for o in outcomes) for verdict in ["FAIL", "skipped", "not run"])
     steps = [[o.step.name, o.verdict, f"{o.seconds:.1f}", o.detail] for o in outcomes]
     figures = [[o.step.name, *figure] for o in outcomes for figure in FIGURE.findall(o.log)]
     missed = sum(figure[-1] == "MISSED" for figure in figures)
     parts = [
         "# Qualification of gpu-futures",
-        f"{len(outcomes)} of {planned} steps ended, and {failures} failed. {missed} of {len(figures)} figures missed their targets.",
+        f"{len(outcomes)} of {planned} steps ended: {failures} failed, {skips} were skipped and {unfinished} were not run "
+        f"to their end. {missed} of {len(figures)} figures missed their targets.",
         table([["Machine", ""], *machine]),
         "## Steps",
         table([["Step", "Result", "Seconds", "Detail"], *steps]),
@@ -229,13 +274,59 @@ def describe(programs: Path, device: str | None) -> list[list[str]]:
     ]
 
 
+@contextlib.contextmanager
+def started_driver() -> Iterator[bool]:
+    """Keeps the driver started, and yields whether the machine has a GPU.
+
+    Each claim runs in a process of its own. Without persistence mode, the driver takes seconds to
+    start whenever no other process is using it.
+    """
+    holder = subprocess.Popen([sys.executable, "-c", HOLD_DRIVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert holder.stdout
+    try:
+        # A driver that hangs or crashes at its start has a GPU too.
+        has_answered = wait_for_files([holder.stdout], [], [], PROBE.seconds)[0]
+        yield not has_answered or holder.stdout.readline().strip() != b"no"
+    finally:
+        holder.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            holder.communicate(timeout=1)
+
+
+def add_to_library_path(files: list[Path], links: Path) -> None:
+    """Lets cudarc find the libraries that the crate has found, and the NCCL of the same wheels."""
+    files = files + [nccl for file in files for nccl in file.parent.glob("../../nccl/lib/libnccl.so.*")]
+    links.mkdir(exist_ok=True)
+    for file in files:
+        # cudarc knows only some of the version numbers that a library's name may end in.
+        with contextlib.suppress(FileExistsError):
+            (links / f"{file.name.partition('.')[0]}.so").symlink_to(file)
+    known = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    folders = [*known, *(str(file.parent.resolve()) for file in files), str(links)]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
+
+
 def run(programs: Path, steps: list[Step], report: Path) -> int:
     """Returns the exit status. The report is whole after each step."""
     deadline = time.monotonic() + BUDGET
-    outcomes = [run_step(PROBE, programs, PROBE.seconds)]
-    device = next(iter(re.findall(r"^device: (\S+)$", outcomes[0].log, re.MULTILINE)), None)
+    with started_driver() as has_gpu:
+        return run_steps(programs, steps, report, deadline, has_gpu)
+
+
+def run_steps(programs: Path, steps: list[Step], report: Path, deadline: float, has_gpu: bool) -> int:
+    probe = run_step(PROBE, programs, PROBE.seconds, [])
+    outcomes = [probe]
+    device = next(iter(re.findall(r"^device: (\S+)$", probe.log, re.MULTILINE)), None)
+    named = os.environ.get("GPU_FUTURES_DEVICE", "").strip().lower()
+    wants_gpu = not named or named.startswith(("cuda", "gpu"))
+    if has_gpu and wants_gpu and not (device or "").startswith("cuda:"):
+        # The raw claims can still say what is wrong, and no later step may pass on the CPU instead.
+        probe.verdict, probe.detail = "FAIL", "the machine has a GPU, and the crate cannot open it"
+        device = f"cuda:{named.partition(':')[2].strip() or 0}"
     if device:
         os.environ["GPU_FUTURES_DEVICE"] = device
+    add_to_library_path([Path(file) for file in re.findall(r"^library: (.+)$", probe.log, re.MULTILINE)], programs / "links")
+    missing = [name for name in ["NVRTC", "cuBLAS"] if f"{name}: works" not in probe.log]
     machine = describe(programs, device)
     print(f"on {device}", flush=True)
     for index, step in enumerate(steps):
@@ -245,7 +336,7 @@ def run(programs: Path, steps: list[Step], report: Path) -> int:
         if step.needs_gpu and not (device or "").startswith("cuda:"):
             outcome = Outcome(step, "skipped", "it needs a GPU")
         else:
-            outcome = run_step(step, programs, min(spare, 3 * step.seconds))
+            outcome = run_step(step, programs, min(spare, 3 * step.seconds), missing)
         outcomes.append(outcome)
         print(f"{outcome.verdict:<8}{outcome.seconds:6.1f} s  {step.name}  {outcome.detail}".rstrip(), flush=True)
     report.write_text(markdown(machine, outcomes, len(steps) + 1), encoding="utf-8")

@@ -31,7 +31,7 @@ enum { BUS = 53000, MEMORY = 2000000 };
 enum { QUEUES = 8, DEPTH = 1021, RING = 1 << 14, PINNED = 1 << 30 };
 
 typedef struct { ns end; int queue; uint64_t launches; ns ends[DEPTH]; } Stream;
-typedef struct { _Atomic ns end; int timed; } Event;
+typedef struct { _Atomic ns end; int timed, sleeps; } Event;
 typedef struct { int spins; } Kernel;
 typedef struct { int grid[3], block[3], bytes; void *stream; } Config;
 typedef struct { ns at; void *target; uint64_t value; int bytes; } Flag;
@@ -181,11 +181,16 @@ static int query(ns end) { ns t = now(); spin_until(t + (t < end ? QUERY_PENDING
 static int block(ns end) { return query(spin_until(end)); }
 int cuEventQuery(Event *e) { return query(e->end); }
 int cuStreamQuery(void *s) { return query(stream(s)->end); }
-int cuEventSynchronize(Event *e) { return block(e->end); }
+int cuEventSynchronize(Event *e) {
+  /* An event with BLOCKING_SYNC costs the host's own wake-up here. The GPU's interrupt is not modelled. */
+  struct timespec end = timespec(e->end);
+  if (e->sleeps && now() < e->end) { prctl(PR_SET_TIMERSLACK, 1); clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, 0); prctl(PR_SET_TIMERSLACK, 0); }
+  return block(e->end);
+}
 int cuStreamSynchronize(void *s) { return block(stream(s)->end); }
 int cuEventElapsedTime_v2(float *ms, Event *a, Event *b) { *ms = (int64_t)(b->end - a->end) / 1e6; return now() < later(a->end, b->end) ? NOT_READY : OK; }
 
-int cuEventCreate(Event **e, int flags) { *e = calloc(1, sizeof **e); (*e)->timed = !(flags & 2); return OK; }
+int cuEventCreate(Event **e, int flags) { *e = calloc(1, sizeof **e); (*e)->timed = !(flags & 2); (*e)->sleeps = flags & 1; return OK; }
 int cuStreamCreate(Stream **s, int flags) { *s = calloc(1, sizeof **s); return OK; }
 int cuStreamCreateWithPriority(Stream **s, int flags, int priority) { return cuStreamCreate(s, flags); }
 int cuMemAllocAsync(void **p, size_t bytes, void *s) { return (*p = aligned_alloc(256, (bytes + 255) & ~255ul)) ? OK : NO_MEMORY; }

@@ -37,7 +37,14 @@ impl Gpu {
 
     pub fn stream(self: &Arc<Self>) -> Arc<Bare> {
         let (stream, event) = (self.context.new_stream(), self.context.new_event(None));
-        Arc::new(Bare { gpu: Arc::clone(self), stream: stream.unwrap(), event: event.unwrap() })
+        let flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
+            | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let mut sleeping = std::ptr::null_mut();
+        // SAFETY: the context is current, and the pointer is to a local.
+        unsafe { sys::cuEventCreate(&mut sleeping, flags) }.result().unwrap();
+        let (stream, event, sleeping) =
+            (stream.unwrap(), event.unwrap(), sleeping.expose_provenance());
+        Arc::new(Bare { gpu: Arc::clone(self), stream, event, sleeping })
     }
 
     /// # Safety
@@ -67,6 +74,8 @@ pub struct Bare {
     pub stream: Arc<CudaStream>,
     /// Without timing.
     event: CudaEvent,
+    /// An event with `BLOCKING_SYNC` and without timing, which cudarc cannot make. It is never freed.
+    sleeping: usize,
 }
 
 impl Bare {
@@ -95,6 +104,15 @@ impl Bare {
 
     pub fn block(&self) {
         self.stream.synchronize().unwrap();
+    }
+
+    /// Call it after `queue`, which makes the context current.
+    pub fn sleep_on_event(&self) {
+        let event = std::ptr::with_exposed_provenance_mut(self.sleeping);
+        // SAFETY: the event and the stream are live.
+        unsafe { result::event::record(event, self.stream.cu_stream()) }.unwrap();
+        // SAFETY: the event is live.
+        unsafe { result::event::synchronize(event) }.unwrap();
     }
 
     pub fn call_back(&self, callback: Callback) {

@@ -2,7 +2,7 @@
 
 use std::process::{Command, exit};
 
-use gpu_futures::{Device, Target};
+use gpu_futures::{Device, Error, Target};
 use tokio::runtime::Builder;
 
 use super::support::wanted;
@@ -13,14 +13,19 @@ use super::{latency, launches, load, timers};
 pub fn all(peer: Option<Peer>, clock_driver: &str) {
     let device = Device::best().unwrap();
     if !matches!(device.target(), Ok(Target::Cuda { .. })) {
-        let status = Command::new(clock_driver).args(std::env::args_os()).status();
-        exit(status.expect("there is neither a GPU nor a clock driver").code().unwrap_or(1));
+        match Command::new(clock_driver).args(std::env::args_os()).status() {
+            Ok(status) => exit(status.code().unwrap_or(1)),
+            Err(error) => return println!("skipped: it needs a GPU or {clock_driver}: {error}"),
+        }
     }
 
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
     let runtime =
         Builder::new_multi_thread().worker_threads(workers).enable_time().build().unwrap();
-    let bench = runtime.block_on(Bench::open(device, peer));
+    let bench = match runtime.block_on(Bench::open(device, peer)) {
+        Err(error @ Error::LibraryMissing { .. }) => return println!("skipped: {error}"),
+        opened => opened.unwrap(),
+    };
     // As every service has.
     let warnings = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
     warnings.with_writer(std::io::stderr).init();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::{BoxFuture, try_join_all};
 use gpu_futures::{Buffer, Completion, Device, Kernel, LaunchConfig, PinnedBuffer};
-use gpu_futures::{Stream, WaitMode};
+use gpu_futures::{Result, Stream, WaitMode};
 
 use super::bare::{Bare, Gpu};
 use super::support::has_flag;
@@ -20,6 +20,8 @@ pub enum Way {
     Ours(WaitMode),
     /// `cuStreamSynchronize` on the worker: the floor.
     Blocking,
+    /// `cuEventSynchronize` on the worker, for an event that makes the thread sleep.
+    BlockingSyncEvent,
     /// An event, queried between calls of `yield_now`: the least that any wait on an event does.
     QueryAndYield,
     HostFunction,
@@ -37,6 +39,7 @@ impl Way {
         match self {
             Self::Ours(mode) => format!("gpu-futures {mode:?}"),
             Self::Blocking => "blocking".to_owned(),
+            Self::BlockingSyncEvent => "BLOCKING_SYNC event".to_owned(),
             Self::QueryAndYield => "query and yield".to_owned(),
             Self::HostFunction => "host function".to_owned(),
             Self::SpawnBlocking => "spawn_blocking".to_owned(),
@@ -79,16 +82,16 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub async fn open(device: Device, peer: Option<Peer>) -> Self {
+    pub async fn open(device: Device, peer: Option<Peer>) -> Result<Self> {
         let builders = SPINS.map(|name| Kernel::builder(name).cuda(SOURCE));
-        let cubin = builders[0].compile(device.target().unwrap()).await.unwrap();
+        let cubin = builders[0].compile(device.target()?).await?;
         let spins = try_join_all(builders.iter().map(|spin| spin.load(&device))).await.unwrap();
         let bytes = UPLOADS[UPLOADS.len() - 1];
         let upload = (Buffer::zeros(bytes).unwrap(), PinnedBuffer::zeros(bytes).await.unwrap());
         let loaded = Arc::new(Loaded { spins, upload: upload.into() });
         let three_buffers =
             Kernel::builder(THREE_BUFFERS).cuda(SOURCE).load(&device).await.unwrap();
-        Self { device, gpu: Gpu::open(cubin.to_vec()), three_buffers, loaded, peer }
+        Ok(Self { device, gpu: Gpu::open(cubin.to_vec()), three_buffers, loaded, peer })
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -99,7 +102,8 @@ impl Bench {
     pub fn ways(&self, rivals: &[Way]) -> Vec<Way> {
         let ours = [Way::SPIN, Way::POLL, Way::Ours(WaitMode::Callback)];
         let busy = [Way::Blocking, Way::QueryAndYield, Way::SpawnBlocking];
-        let all = [&ours[..], &busy, &[Way::HostFunction, Way::SleepPoll]].concat();
+        let all = [&ours[..], &busy, &[Way::BlockingSyncEvent, Way::HostFunction, Way::SleepPoll]]
+            .concat();
         let others = if has_flag("--targets") { rivals } else { &all };
         [&[Way::DEFAULT], others, self.peer.map(|_| Way::Peer).as_slice()].concat()
     }
@@ -167,6 +171,7 @@ async fn wait_by_hand(way: Way, stream: &Arc<Bare>) {
                 tokio::task::yield_now().await;
             }
         }
+        Way::BlockingSyncEvent => stream.sleep_on_event(),
         Way::HostFunction => {
             let (sender, receiver) = tokio::sync::oneshot::channel();
             stream.call_back(Box::new(|| _ = sender.send(())));
