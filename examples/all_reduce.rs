@@ -21,7 +21,7 @@ struct Rank {
 // SAFETY: NCCL lets any thread use a communicator, if only one does at a time.
 unsafe impl Send for Rank {}
 
-/// Blocks for seconds. So may the first collective, which connects the ranks, and is made here.
+/// Blocks for seconds.
 fn connect(devices: &[Device]) -> Result<Vec<Rank>> {
     let streams = devices.iter().map(Stream::new).collect::<Result<Vec<_>, _>>()?;
     // SAFETY: no `CudaSlice` is used on these streams.
@@ -33,12 +33,17 @@ fn connect(devices: &[Device]) -> Result<Vec<Rank>> {
         let values = stream.in_scope(|| Buffer::zeros(LEN))?;
         ranks.push(Rank { communicator, stream, values });
     }
-    all_reduce(&mut ranks)?.synchronize()?;
     Ok(ranks)
 }
 
-/// Queues replacing each rank's values with their sum over all ranks.
-fn all_reduce(ranks: &mut [Rank]) -> gpu_futures::Result<Completion> {
+/// Queues replacing each rank's values with their sum over all ranks, and hands the ranks back.
+///
+/// NCCL may block to connect at any message size that is new to it, so no worker makes the call.
+async fn all_reduce(mut ranks: Vec<Rank>) -> Result<(Vec<Rank>, Completion)> {
+    Ok(spawn_blocking(move || queue_all_reduce(&mut ranks).map(|summed| (ranks, summed))).await??)
+}
+
+fn queue_all_reduce(ranks: &mut [Rank]) -> gpu_futures::Result<Completion> {
     let (mut calls, mut members) = (Vec::new(), Vec::new());
     for Rank { communicator, stream, values } in ranks {
         let mut call = ForeignCall::new(stream)?;
@@ -71,20 +76,22 @@ async fn main() -> Result<()> {
     // These run on the default streams. The collective waits for them without being told.
     ranks[0].values.fill(1.0)?;
     ranks[1].values.fill(2.0)?;
-    timeout(PATIENCE, all_reduce(&mut ranks)?).await??;
+    let (mut ranks, summed) = all_reduce(ranks).await?;
+    timeout(PATIENCE, summed).await??;
     for rank in &ranks {
         ensure!(rank.values.to_vec().await? == [3.0; LEN], "the sum is wrong");
         println!("{} has the sum", rank.values.device());
     }
 
     // The second rank stays away, as if it had died. Nothing fails: the first just waits.
-    let mut stuck = all_reduce(&mut ranks[..1])?;
+    let absent = ranks.split_off(1);
+    let (mut ranks, mut stuck) = all_reduce(ranks).await?;
     ensure!(timeout(PATIENCE, &mut stuck).await.is_err(), "it ended without its peer");
     // An aborted collective ends without an error, so it is failed first.
     ranks[0].stream.fail_pending("a peer did not answer");
     let values = std::mem::replace(&mut ranks[0].values, Buffer::zeros(0)?);
     // cudarc aborts a communicator that is dropped, which blocks.
-    spawn_blocking(move || drop(ranks)).await?;
+    spawn_blocking(move || drop((ranks, absent))).await?;
     ensure!(stuck.await.is_err(), "the aborted collective succeeded");
     ensure!(values.to_vec().await.is_err(), "its partial sums can be read");
     println!("gave up on the dead peer after {PATIENCE:?}");

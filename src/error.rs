@@ -385,6 +385,16 @@ impl Error {
         Self::System { what, source: SystemError(Arc::new(error)) }
     }
 
+    /// Whether the call may succeed once memory has been freed.
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        match self {
+            Self::OutOfMemory { .. } => true,
+            Self::Driver { call, code, .. } if call.starts_with("cublas") => *code == 3,
+            Self::Driver { call, code, .. } => call.starts_with("cu") && *code == 2,
+            _ => false,
+        }
+    }
+
     pub(crate) fn invalid(what: &'static str, reason: impl Into<String>) -> Self {
         Self::Invalid { what, reason: reason.into() }
     }

@@ -115,7 +115,9 @@ impl Event {
             mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::is_active();
         let record = if *timing || needs_callback {
             let mut submission = Submission::begin(state)?;
-            let time = timing.then(|| submission.queue(|queue| queue.timestamp())).transpose()?;
+            let time = timing
+                .then(|| submission.queue_with_room(|queue| queue.timestamp()))
+                .transpose()?;
             if needs_callback {
                 submission.ring();
             }

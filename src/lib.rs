@@ -64,6 +64,7 @@ mod stream_pool;
 mod submit;
 mod suspension;
 pub mod testing;
+mod threads;
 pub mod trace;
 
 pub use backend::{Copy2d, KernelAttributes, LaunchConfig, Occupancy, Priority, Target};

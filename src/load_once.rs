@@ -6,13 +6,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
+use std::thread;
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use crate::error::{Error, Result};
 use crate::suspension::watched;
+use crate::threads::ending;
 use crate::{fork, offload};
 
 /// Callers that arrive during a load share its result. A failure is not kept for later ones.
@@ -20,7 +23,19 @@ pub(crate) struct LoadOnce<K, V>(Arc<Mutex<FxHashMap<K, Arc<Slot<V>>>>>);
 
 struct Slot<V> {
     result: OnceLock<Result<V>>,
+    /// The caller that began the load gets this error, since a clone may not keep its
+    /// [listing](crate::listings).
+    original_error: Mutex<Option<Error>>,
     is_set: Arc<Notify>,
+}
+
+impl<V: Clone> Slot<V> {
+    /// Blocks until the load has ended. `is_new` says that the caller began it.
+    fn outcome(&self, is_new: bool) -> Result<(V, bool)> {
+        let shared = self.result.wait();
+        let original = self.original_error.lock().take_if(|_| is_new);
+        original.map_or_else(|| Ok((shared.clone()?, is_new)), Err)
+    }
 }
 
 impl<K, V> Default for LoadOnce<K, V> {
@@ -43,39 +58,41 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
     ) -> Result<(V, bool)> {
         let (slot, is_new) = self.slot(&key);
         if is_new {
-            Self(Arc::clone(&self.0)).load(key, Arc::clone(&slot), load)?;
+            let loaded = catch_unwind(AssertUnwindSafe(load));
+            Self(Arc::clone(&self.0)).publish(key, Arc::clone(&slot), loaded);
         }
-        Ok((slot.result.wait().clone()?, is_new))
+        slot.outcome(is_new)
     }
 
-    /// Like [`get_or_load`](Self::get_or_load), but only the load takes a thread. It goes on if
-    /// the future is dropped.
+    /// Like [`get_or_load`](Self::get_or_load), but no caller holds a thread. The load goes on if the
+    /// future is dropped.
     pub(crate) async fn get_or_spawn(
         &self,
         key: K,
-        load: impl FnOnce() -> Result<V> + Send + 'static,
+        load: impl Future<Output = Result<V>> + Send + 'static,
     ) -> Result<(V, bool)>
     where
         K: Send + 'static,
         V: Send + Sync + 'static,
     {
-        fork::check()?;
+        offload::start()?;
         let (slot, is_new) = self.slot(&key);
         let mut is_set = pin!(slot.is_set.notified());
         if is_new {
-            let (map, slot, span) =
-                (Self(Arc::clone(&self.0)), Arc::clone(&slot), tracing::Span::current());
-            offload::spawn(move || _ = span.in_scope(|| map.load(key, slot, load)));
+            let (map, slot) = (Self(Arc::clone(&self.0)), Arc::clone(&slot));
+            let load = AssertUnwindSafe(load).catch_unwind();
+            offload::spawn_task(load.map(|loaded| map.publish(key, slot, loaded)));
         }
         if slot.result.get().is_none() {
             // The loading thread does not exist in a forked child.
             let poll = |cx: &mut Context<'_>| {
+                ending::watch_this_thread();
                 if fork::is_child() { Poll::Ready(()) } else { is_set.as_mut().poll(cx) }
             };
             watched(poll_fn(poll)).await;
             fork::check()?;
         }
-        Ok((slot.result.wait().clone()?, is_new))
+        slot.outcome(is_new)
     }
 
     /// Removes the loaded values for which `keep` is false. Loads that are under way stay.
@@ -86,27 +103,25 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
     }
 
     fn slot(&self, key: &K) -> (Arc<Slot<V>>, bool) {
-        let new = Arc::new(Slot { result: OnceLock::new(), is_set: Arc::default() });
+        let (result, original_error, is_set) = Default::default();
+        let new = Arc::new(Slot { result, original_error, is_set });
         let slot = Arc::clone(self.0.lock().entry(key.clone()).or_insert_with(|| Arc::clone(&new)));
         let is_new = Arc::ptr_eq(&slot, &new);
         (slot, is_new)
     }
 
-    /// Returns the load's own error, since a clone may not keep its [listing](crate::listings).
-    fn load(self, key: K, slot: Arc<Slot<V>>, load: impl FnOnce() -> Result<V>) -> Result<()> {
-        let (result, panic) = match catch_unwind(AssertUnwindSafe(load)) {
+    /// Gives the waiting callers the result of a load, and resumes the load's panic if it had one.
+    fn publish(self, key: K, slot: Arc<Slot<V>>, loaded: thread::Result<Result<V>>) {
+        let (result, panic) = match loaded {
             Ok(result) => (result, None),
             Err(panic) => {
                 (Err(Error::HostPanic { message: "during a load".to_owned() }), Some(panic))
             }
         };
-        let (shared, outcome) = match result {
-            Ok(value) => (Ok(value), Ok(())),
-            Err(error) => {
-                self.0.lock().remove(&key);
-                (Err(error.clone()), Err(error))
-            }
-        };
+        let shared = result.map_err(|error| {
+            self.0.lock().remove(&key);
+            slot.original_error.lock().insert(error).clone()
+        });
         slot.result.get_or_init(|| shared);
         // Dropped first, so that a woken task that drops the value really frees it.
         let is_set = Arc::clone(&slot.is_set);
@@ -115,6 +130,5 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
         if let Some(panic) = panic {
             resume_unwind(panic);
         }
-        outcome
     }
 }

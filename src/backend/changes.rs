@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 use std::cmp;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::trie::Trie;
 use super::{Arg, Node, Work};
 
 /// Where a [`Parameter`](crate::Parameter)'s value is.
@@ -21,50 +21,55 @@ pub(crate) struct ParameterUse {
 pub struct Changes {
     /// In the order of their nodes.
     parameters: Arc<[ParameterUse]>,
-    /// The parameters that have been set.
-    values: BTreeMap<u64, Arc<Arg>>,
-    /// The nodes whose work has been replaced.
-    works: Arc<BTreeMap<usize, Arc<Work<'static>>>>,
+    /// The id and the node of each of those, in order.
+    nodes_by_id: Arc<[(u64, usize)]>,
+    /// The parameters that have been set, by id.
+    values: Trie<Arg>,
+    /// The work that has been replaced, by node.
+    works: Trie<Work<'static>>,
 }
 
 impl Changes {
     /// None yet.
     pub(crate) fn new(mut parameters: Vec<ParameterUse>) -> Self {
         parameters.sort_by_key(|used| used.node);
-        Self { parameters: parameters.into(), ..Self::default() }
+        let mut by_id = Vec::from_iter(parameters.iter().map(|used| (used.id, used.node)));
+        by_id.sort_unstable();
+        Self { parameters: parameters.into(), nodes_by_id: by_id.into(), ..Self::default() }
     }
 
     pub(crate) fn parameters(&self) -> &[ParameterUse] {
         &self.parameters
     }
 
+    /// The nodes that have the parameter `id`.
+    pub(crate) fn nodes_with(&self, id: u64) -> impl Iterator<Item = usize> {
+        let rest = &self.nodes_by_id[self.nodes_by_id.partition_point(|(it, _)| *it < id)..];
+        rest.iter().map_while(move |&(it, node)| (it == id).then_some(node))
+    }
+
     pub(crate) fn with_value(&self, id: u64, value: Arg) -> Self {
         let mut next = self.clone();
-        next.values.insert(id, Arc::new(value));
+        next.values.insert(id, value);
         next
     }
 
     pub(crate) fn with_works(&self, works: impl Iterator<Item = (usize, Work<'static>)>) -> Self {
         let mut next = self.clone();
-        Arc::make_mut(&mut next.works).extend(works.map(|(node, work)| (node, Arc::new(work))));
+        works.for_each(|(node, work)| next.works.insert(node as u64, work));
         next
     }
 
-    /// The nodes whose work has been replaced, each with its index.
-    pub(crate) fn replaced_works(&self) -> impl Iterator<Item = (usize, &Work<'static>)> {
-        self.works.iter().map(|(&node, work)| (node, &**work))
-    }
-
     /// A node's work, before the parameters' values are put in.
-    fn base<'a>(&'a self, nodes: &'a [Node], node: usize) -> &'a Work<'static> {
-        self.works.get(&node).map_or(&nodes[node].work, Arc::as_ref)
+    pub(crate) fn base<'a>(&'a self, nodes: &'a [Node], node: usize) -> &'a Work<'static> {
+        self.works.get(node as u64).unwrap_or(&nodes[node].work)
     }
 
     /// The values that have been set in a node, each with the index of its argument.
     fn values_in(&self, node: usize) -> impl Iterator<Item = (usize, &Arg)> {
         let rest = &self.parameters[self.parameters.partition_point(|used| used.node < node)..];
         let uses = rest.iter().take_while(move |used| used.node == node);
-        uses.filter_map(|used| Some((used.argument, &**self.values.get(&used.id)?)))
+        uses.filter_map(|used| Some((used.argument, self.values.get(used.id)?)))
     }
 
     /// What the node with this index now does.
@@ -112,18 +117,16 @@ impl Changes {
         })
     }
 
+    /// The nodes whose work has been replaced otherwise under `other`, which is of the same graph.
+    pub(crate) fn replaced_nodes(&self, other: &Self) -> impl Iterator<Item = usize> {
+        self.works.differences(&other.works).into_iter().map(|node| node as usize)
+    }
+
     /// The nodes, with repeats, whose work may differ under `other`, which is of the same graph.
     pub(crate) fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = usize> {
-        let has_other_value = |used: &&ParameterUse| {
-            self.values.get(&used.id).map(Arc::as_ptr)
-                != other.values.get(&used.id).map(Arc::as_ptr)
-        };
-        let has_other_work = |node: &usize| {
-            self.works.get(node).map(Arc::as_ptr) != other.works.get(node).map(Arc::as_ptr)
-        };
-        let replaced = self.works.keys().chain(other.works.keys()).copied().filter(has_other_work);
         // The default stands for no changes to any graph, and so lacks the parameters.
-        let parameters = cmp::max_by_key(&self.parameters, &other.parameters, |all| all.len());
-        replaced.chain(parameters.iter().filter(has_other_value).map(|used| used.node))
+        let full = cmp::max_by_key(self, other, |changes| changes.parameters.len());
+        let ids = self.values.differences(&other.values).into_iter();
+        self.replaced_nodes(other).chain(ids.flat_map(|id| full.nodes_with(id)))
     }
 }

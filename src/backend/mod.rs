@@ -23,6 +23,7 @@ pub(crate) mod remote;
 mod shared;
 pub(crate) mod text;
 mod toolchain;
+mod trie;
 mod work;
 
 use std::any::Any;
@@ -127,6 +128,13 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(Arc::new(image.to_vec()))
     }
 
+    /// Hands over the modules that have been dropped but are still loaded, if unloading must wait for
+    /// their launches. The crate drops the result, on a thread that may block, once the work queued so
+    /// far has passed. That happens at a later load, in `trim`, or when memory runs out.
+    fn take_dropped_modules(&self) -> Option<Opaque> {
+        None
+    }
+
     /// A kernel of a module from [`load_module`](Self::load_module). By default the two methods
     /// together call [`load`](Self::load) with [`Code::Cuda`].
     fn function(&self, module: &Opaque, name: &str) -> Result<Function> {
@@ -188,7 +196,7 @@ pub unsafe trait Backend: Any + Send + Sync {
     }
 
     /// Frees device memory that no work uses, so that other libraries can allocate it. Called on a
-    /// thread that may block.
+    /// thread that may block, or after a call has run out of memory and before that call is repeated.
     fn free_spare(&self, memory: Vec<Memory>) {
         drop(memory);
     }

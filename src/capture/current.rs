@@ -76,9 +76,17 @@ pub(crate) fn suspended<R>(f: impl FnOnce() -> R) -> R {
 
 /// Has `make` allocate for real what may turn out to be a temporary.
 #[cold]
-pub(crate) fn allocate(make: impl FnOnce() -> Result<Arc<Allocation>>) -> Result<Arc<Allocation>> {
-    drop(with(|Capture { recording, .. }| recording.temporaries.collect(&mut recording.memory)));
-    let allocation = suspended(make)?;
+pub(crate) fn allocate(
+    bytes: usize,
+    make: impl Fn() -> Result<Arc<Allocation>>,
+) -> Result<Arc<Allocation>> {
+    drop(with(|Capture { recording: it, .. }| it.temporaries.make_room(&mut it.memory, bytes)));
+    let allocation = suspended(&make).or_else(|error| {
+        let all = |it: &mut Recording| it.temporaries.collect(&mut it.memory, usize::MAX);
+        let has_freed =
+            with(|capture| all(&mut capture.recording)).is_some_and(|it| !it.is_empty());
+        if has_freed && error.is_out_of_memory() { suspended(&make) } else { Err(error) }
+    })?;
     if allocation.bytes > 0 {
         with(|capture| capture.recording.temporaries.add(&allocation));
     }
@@ -163,14 +171,14 @@ pub(crate) fn record<'w>(
 }
 
 /// Like [`record`], for another graph, whose parameters and random fills become this one's too.
-pub(crate) fn record_graph<'w>(
+pub(crate) fn record_graph<'w, 'm>(
     stream: &StreamState,
     works: impl ExactSizeIterator<Item: Deref<Target = Work<'w>>>,
-    memory: &[Held],
+    memory: impl Iterator<Item = &'m Held> + Clone,
     parameters: &[ParameterUse],
     draws: &[Draw],
 ) -> Result<Place> {
-    let (count, uses) = (works.len(), Vec::from_iter(memory.iter().map(Held::as_use)));
+    let (count, uses) = (works.len(), Vec::from_iter(memory.clone().map(Held::as_use)));
     let place = record(stream, works, &uses)?;
     with(|Capture { recording, .. }| {
         let start = recording.nodes.len() - count;

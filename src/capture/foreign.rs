@@ -1,5 +1,6 @@
 //! Watching a capture's streams for work that other libraries queue without a `ForeignCall`.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,7 +10,7 @@ use crate::error::Result;
 
 #[derive(Default)]
 pub(super) struct Watched {
-    streams: Vec<Arc<StreamState>>,
+    streams: BTreeMap<u64, Arc<StreamState>>,
     /// Work may be missing from the graph after any error, so the first one fails the capture.
     failure: CaptureFailure,
 }
@@ -20,14 +21,15 @@ impl Watched {
         let Some(queue) = stream.queue.as_shared().filter(|queue| queue.is_reachable()) else {
             return Ok(());
         };
-        if self.streams.iter().any(|known| known.id == stream.id) {
+        if self.streams.contains_key(&stream.id) {
             return Ok(());
         }
         let submit_lock = stream.submit_lock.lock();
         let watched = queue.watch(&self.failure);
         if watched.is_ok() {
             stream.watching_captures.fetch_add(1, Relaxed);
-            self.streams.push(StreamState::of(&stream.timeline).expect("the stream is borrowed"));
+            let owned = StreamState::of(&stream.timeline).expect("the stream is borrowed");
+            self.streams.insert(stream.id, owned);
         }
         drop(submit_lock);
         self.note(stream.device.note(watched))
@@ -52,7 +54,7 @@ pub(super) fn shared(stream: &StreamState) -> &dyn SharedQueue {
 
 impl Drop for Watched {
     fn drop(&mut self) {
-        for stream in &self.streams {
+        for stream in self.streams.values() {
             let _submit_lock = stream.submit_lock.lock();
             shared(stream).unwatch(&self.failure);
             stream.watching_captures.fetch_sub(1, Relaxed);

@@ -1,31 +1,21 @@
 //! Fitting temporaries into blocks of memory, so that those whose lives overlap lie apart.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 /// As `cuMemAlloc` aligns its blocks, which kernels and cuBLAS may count on.
 const ALIGN: usize = 256;
+/// The best packing is worth its time for this many pairs of temporaries that are alive together, and
+/// for this many more with each temporary.
+const MOST_PAIRS: usize = 1 << 17;
+const MOST_PAIRS_EACH: usize = 64;
 
 /// Bytes of one block.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Slot {
     pub(super) block: usize,
     pub(super) bytes: Range<usize>,
-}
-
-impl Slot {
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
-        self.block == other.block && overlap(&self.bytes, &other.bytes)
-    }
-
-    pub(super) fn covers(&self, other: &Self) -> bool {
-        let (outer, inner) = (&self.bytes, &other.bytes);
-        self.block == other.block && outer.start <= inner.start && inner.end <= outer.end
-    }
-}
-
-fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
-    a.start < b.end && b.start < a.end
 }
 
 /// The start of the smallest gap between the `taken` slots that has room for `bytes`.
@@ -56,18 +46,95 @@ pub(super) struct Request {
     pub(super) slot: Option<Slot>,
 }
 
-/// A slot for each request, the largest first. What does not fit into the blocks goes into one
-/// more, which is as large as it must be.
+/// A slot for each request. They come in the order in which their lives start. What does not fit into
+/// the blocks goes into one more, which is as large as it must be.
 pub(super) fn plan(block_sizes: &[usize], mut requests: Vec<Request>) -> Vec<Slot> {
+    match neighbours(&requests) {
+        Some(neighbours) => place_largest_first(block_sizes, &mut requests, &neighbours),
+        None => place_in_order(block_sizes.len(), &mut requests),
+    }
+    requests.into_iter().map(|request| request.slot.expect("the last block has no end")).collect()
+}
+
+/// For each request, those whose lives overlap its own. Returns `None` if there are too many such pairs.
+fn neighbours(requests: &[Request]) -> Option<Vec<Vec<usize>>> {
+    let mut pairs_left = MOST_PAIRS + MOST_PAIRS_EACH * requests.len();
+    let (mut all, mut live) = (vec![Vec::new(); requests.len()], Vec::<usize>::new());
+    for (at, request) in requests.iter().enumerate() {
+        live.retain(|&other| requests[other].life.end > request.life.start);
+        pairs_left = pairs_left.checked_sub(live.len())?;
+        live.iter().for_each(|&other| all[other].push(at));
+        all[at].extend(&live);
+        live.push(at);
+    }
+    Some(all)
+}
+
+/// This packs best, and takes time for each pair of neighbours.
+fn place_largest_first(block_sizes: &[usize], requests: &mut [Request], neighbours: &[Vec<usize>]) {
     let mut open: Vec<_> = (0..requests.len()).filter(|&at| requests[at].slot.is_none()).collect();
     open.sort_by_key(|&at| Reverse(requests[at].bytes));
     for at in open {
-        let Request { bytes, life, .. } = &requests[at];
-        let beside = requests.iter().filter(|other| overlap(&other.life, life));
+        let taken = neighbours[at].iter().filter_map(|&other| requests[other].slot.as_ref());
         let sizes = block_sizes.iter().copied().chain([usize::MAX]);
-        requests[at].slot = fit(sizes, beside.filter_map(|other| other.slot.as_ref()), *bytes);
+        requests[at].slot = fit(sizes, taken, requests[at].bytes);
     }
-    requests.into_iter().map(|request| request.slot.expect("the last block has no end")).collect()
+}
+
+/// Places the requests in `block` as an allocator would, however many are alive at once.
+fn place_in_order(block: usize, requests: &mut [Request]) {
+    let mut gaps = Gaps::default();
+    gaps.add(0..usize::MAX);
+    // The end of each live request's life, and its bytes.
+    let mut live = BTreeSet::<(usize, usize, usize)>::new();
+    for Request { bytes, life, slot } in requests.iter_mut().filter(|it| it.slot.is_none()) {
+        while let Some(&(life_end, start, end)) = live.first()
+            && life_end <= life.start
+        {
+            live.pop_first();
+            gaps.add(start..end);
+        }
+        let Range { start, end } = gaps.take(bytes.next_multiple_of(ALIGN));
+        live.insert((life.end, start, end));
+        *slot = Some(Slot { block, bytes: start..start + *bytes });
+    }
+}
+
+/// The free ranges of a block, of which no two touch.
+#[derive(Default)]
+struct Gaps {
+    /// The end of each, by its start.
+    by_start: BTreeMap<usize, usize>,
+    /// The length and the start of each.
+    by_len: BTreeSet<(usize, usize)>,
+}
+
+impl Gaps {
+    fn add(&mut self, Range { start, end }: Range<usize>) {
+        let before =
+            self.by_start.range(..start).next_back().filter(|(_, their_end)| **their_end == start);
+        let start = before.map_or(start, |(&their_start, _)| their_start);
+        self.remove(start);
+        let end = self.remove(end).unwrap_or(end);
+        self.by_start.insert(start, end);
+        self.by_len.insert((end - start, start));
+    }
+
+    /// Removes the gap that begins at `start`, and returns its end.
+    fn remove(&mut self, start: usize) -> Option<usize> {
+        self.by_start.remove(&start).inspect(|end| _ = self.by_len.remove(&(end - start, start)))
+    }
+
+    /// The start of the smallest gap that has room.
+    fn take(&mut self, bytes: usize) -> Range<usize> {
+        let &(len, start) =
+            self.by_len.range((bytes, 0)..).next().expect("the last gap has no end");
+        self.remove(start);
+        if len > bytes {
+            self.add(start + bytes..start + len);
+        }
+        start..start + bytes
+    }
 }
 
 #[cfg(test)]
@@ -76,6 +143,13 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
+
+    impl Slot {
+        fn overlaps(&self, other: &Self) -> bool {
+            let (a, b) = (&self.bytes, &other.bytes);
+            self.block == other.block && a.start < b.end && b.start < a.end
+        }
+    }
 
     #[test]
     fn the_smallest_gap_is_taken() {
@@ -86,25 +160,33 @@ mod tests {
         assert_eq!(fit(513), None);
     }
 
+    /// Plans `count` requests, one starting at each step. Checks that they lie apart, and that they take
+    /// at most half more than their peak.
+    fn check_random_lives(seed: u64, count: usize, longest: Range<usize>) {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let (longest, largest) = (rng.random_range(longest), rng.random_range(1..64));
+        let draw =
+            |at| (ALIGN * rng.random_range(1..=largest), at..at + rng.random_range(1..=longest));
+        let all: Vec<_> = (0..count).map(draw).collect();
+        let request = |(bytes, life)| Request { bytes, life, slot: None };
+        let slots = plan(&[], all.iter().cloned().map(request).collect());
+        let mut peak = 0;
+        for now in 0..count {
+            let live: Vec<_> = (0..count).filter(|&at| all[at].1.contains(&now)).collect();
+            peak = peak.max(live.iter().map(|&at| all[at].0).sum());
+            assert!(live.iter().all(|&at| at == now || !slots[at].overlaps(&slots[now])));
+        }
+        let size = slots.iter().map(|slot| slot.bytes.end).max().unwrap();
+        assert!(size * 2 <= peak * 3, "seed {seed}: {size} bytes for a peak of {peak}");
+    }
+
     #[test]
     fn random_lives_lie_apart_within_half_more_than_their_peak() {
-        for seed in 0..200 {
-            let mut rng = StdRng::seed_from_u64(seed);
-            let (longest, largest) = (rng.random_range(2..20), rng.random_range(1..64));
-            let draw = |at| {
-                (ALIGN * rng.random_range(1..=largest), at..at + rng.random_range(1..=longest))
-            };
-            let all: Vec<_> = (0..60).map(draw).collect();
-            let request = |(bytes, life)| Request { bytes, life, slot: None };
-            let slots = plan(&[], all.iter().cloned().map(request).collect());
-            let mut peak = 0;
-            for now in 0..60 {
-                let live: Vec<_> = (0..60).filter(|&at| all[at].1.contains(&now)).collect();
-                peak = peak.max(live.iter().map(|&at| all[at].0).sum());
-                assert!(live.iter().all(|&at| at == now || !slots[at].overlaps(&slots[now])));
-            }
-            let size = slots.iter().map(|slot| slot.bytes.end).max().unwrap();
-            assert!(size * 2 <= peak * 3, "seed {seed}: {size} bytes for a peak of {peak}");
-        }
+        (0..200).for_each(|seed| check_random_lives(seed, 60, 2..20));
+    }
+
+    #[test]
+    fn so_do_lives_with_too_many_neighbours_for_the_best_packing() {
+        (0..5).for_each(|seed| check_random_lives(seed, 2000, 600..1500));
     }
 }

@@ -39,11 +39,10 @@ pub(super) struct MemoryUse {
     pub(super) life: Range<usize>,
     /// Its index among the uses of the first submission that uses it.
     pub(super) index: usize,
-    /// The nodes that end the last write.
-    write: Frontier,
-    /// The nodes that end each stream's last read since that write.
-    reads: BTreeMap<u64, Frontier>,
-    is_written: bool,
+    /// The node that ends the last write.
+    write: Option<usize>,
+    /// The node that ends each stream's last read since that write.
+    reads: BTreeMap<u64, usize>,
     /// Whether the graph reads some of what the allocation held before the graph ran.
     is_input: bool,
     /// The graph overwrites the bytes up to this one.
@@ -57,22 +56,22 @@ impl MemoryUse {
             allocation: Arc::clone(allocation),
             life: first..first,
             index,
-            write: Frontier::new(),
+            write: None,
             reads: BTreeMap::new(),
-            is_written: false,
             is_input: false,
             overwritten: 0,
             has_temporaries: false,
         }
     }
 
-    pub(super) fn add(&mut self, stream: u64, end: &Frontier, access: Access) {
-        self.life.end = self.life.end.max(end.last().map_or(0, |last| last + 1));
+    /// `last` is the last node of the submission.
+    pub(super) fn add(&mut self, stream: u64, last: usize, access: Access) {
+        self.life.end = self.life.end.max(last + 1);
         if access.writes() {
-            (self.is_written, self.write) = (true, end.clone());
+            self.write = Some(last);
             self.reads.clear();
         } else {
-            self.reads.insert(stream, end.clone());
+            self.reads.insert(stream, last);
         }
         match access {
             Access::Overwrite { start, end } if start <= self.overwritten => {
@@ -88,13 +87,13 @@ impl MemoryUse {
     /// The nodes that a read, or a write, would race with.
     pub(super) fn hazards(&self, writes: bool) -> Frontier {
         match writes && !self.reads.is_empty() {
-            true => self.reads.values().flatten().copied().collect(),
-            false => self.write.clone(),
+            true => self.reads.values().copied().collect(),
+            false => Frontier::from_iter(self.write),
         }
     }
 
     pub(super) fn into_held(self) -> Held {
-        let access = match (self.is_written, self.is_input) {
+        let access = match (self.write.is_some(), self.is_input) {
             (false, _) => Access::Read,
             (true, true) => Access::Update,
             (true, false) => Access::Overwrite { start: 0, end: self.overwritten },

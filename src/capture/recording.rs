@@ -1,6 +1,7 @@
 //! Turning what a capture has recorded into a graph's nodes, with its temporaries in their memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::draw::Draw;
@@ -23,7 +24,7 @@ pub(crate) struct Recording {
     pub(super) temporaries: Temporaries,
 }
 
-/// The work of a graph. `memory` covers all that it uses, in the order of first use.
+/// The work of a graph. `memory` covers all that it uses except for the arena, in the order of first use.
 pub(crate) struct Recorded {
     pub(crate) nodes: Vec<Node>,
     pub(crate) memory: Vec<Held>,
@@ -79,8 +80,8 @@ impl Recording {
         parameters.iter_mut().for_each(|used| used.node = new_index[used.node]);
         draws.iter_mut().for_each(|draw| draw.node = new_index[draw.node]);
 
-        let is_used = |index: &usize| slots.iter().any(|slot| slot.block == *index);
-        let blocks = (0..blocks.len()).filter(is_used).map(|index| Arc::clone(&blocks[index]));
+        let used = BTreeSet::from_iter(slots.iter().map(|slot| slot.block));
+        let blocks = used.range(..sizes.len()).map(|&index| Arc::clone(&blocks[index]));
         let mut memory = Vec::from_iter(memory.into_values());
         memory.sort_unstable_by_key(|used| (used.life.start, used.index));
         let memory = memory.into_iter().map(MemoryUse::into_held);
@@ -97,11 +98,19 @@ impl Recording {
 fn relocate(nodes: &mut [Node], temporaries: &[Temporary], regions: &[Region]) {
     let moved = temporaries.iter().zip(regions).filter(|(it, _)| it.copied_for.is_empty());
     let (mut moved, mut live) = (moved.peekable(), BTreeMap::<u64, (&Temporary, &Region)>::new());
+    // The end of each live one's life, and its address.
+    let mut ends = BTreeSet::<(usize, u64)>::new();
     for (index, node) in nodes.iter_mut().enumerate() {
-        while let Some(next) = moved.next_if(|(it, _)| it.life.start <= index) {
-            live.insert(next.0.recorded.address, next);
+        while let Some(&(end, address)) = ends.first()
+            && end <= index
+        {
+            ends.pop_first();
+            live.remove(&address);
         }
-        live.retain(|_, (it, _)| it.life.end > index);
+        while let Some(next @ (it, _)) = moved.next_if(|(it, _)| it.life.start <= index) {
+            live.insert(it.recorded.address, next);
+            ends.insert((it.life.end, it.recorded.address));
+        }
         node.work.for_regions(|region| {
             let nearest = live.range(..=region.address).next_back().map(|(_, found)| found);
             if let Some((it, to)) = nearest.filter(|(it, _)| it.recorded.contains(region)) {
@@ -113,15 +122,37 @@ fn relocate(nodes: &mut [Node], temporaries: &[Temporary], regions: &[Region]) {
 
 /// Makes each temporary wait for those that had its bytes before it, on whatever stream.
 fn order_reuse(nodes: &mut [Node], temporaries: &[Temporary], slots: &[Slot]) {
-    let mut owners = Vec::<(&Temporary, &Slot)>::new();
+    let mut owners = Owners::default();
     for (temporary, slot) in temporaries.iter().zip(slots) {
+        let earlier = owners.take(slot, temporary);
         let copies = temporary.copied_for.iter().map(|used| used.node);
         for node in copies.chain([temporary.life.start]) {
-            let earlier = owners.iter().filter(|(_, theirs)| theirs.overlaps(slot));
-            nodes[node].after.extend(earlier.flat_map(|(owner, _)| &owner.ends));
+            nodes[node].after.extend(earlier.iter().flat_map(|owner| &owner.ends));
         }
-        owners.retain(|(_, theirs)| !slot.covers(theirs));
-        owners.push((temporary, slot));
+    }
+}
+
+/// The last owner of each byte, as ranges that lie apart. The key is a range's block and start, and the
+/// value has its end.
+#[derive(Default)]
+struct Owners<'a>(BTreeMap<(usize, usize), (usize, &'a Temporary)>);
+
+impl<'a> Owners<'a> {
+    /// Gives `slot` to `owner`, and returns those that had any of it.
+    fn take(&mut self, slot: &Slot, owner: &'a Temporary) -> Vec<&'a Temporary> {
+        let (block, Range { start, end }) = (slot.block, slot.bytes.clone());
+        let mut earlier = Vec::new();
+        while let Some((&(_, from), &(to, theirs))) =
+            self.0.range((block, 0)..(block, end)).next_back()
+            && to > start
+        {
+            self.0.remove(&(block, from));
+            self.0.extend((to > end).then_some(((block, end), (to, theirs))));
+            self.0.extend((from < start).then_some(((block, from), (start, theirs))));
+            earlier.push(theirs);
+        }
+        self.0.insert((block, start), (end, owner));
+        earlier
     }
 }
 

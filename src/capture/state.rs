@@ -1,6 +1,6 @@
 //! A capture that is under way: the work that it has recorded, and the order of that work.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -24,8 +24,8 @@ pub(super) struct Capture {
     timeline: Arc<Timeline>,
     /// The nodes that each place on `timeline` stands for, from place 1.
     places: Vec<Frontier>,
-    /// The root stream and its forks, by id.
-    streams: FxHashMap<u64, Frontier>,
+    /// For the root stream and each fork, by id, the nodes that its next work must follow.
+    streams: FxHashMap<u64, BTreeSet<usize>>,
     pub(super) recording: Recording,
     pub(super) watched: Watched,
     /// Between `save` and `restore`, the entries of `memory` as they were before their first change.
@@ -35,7 +35,7 @@ pub(super) struct Capture {
 pub(super) struct Saved {
     nodes: usize,
     places: usize,
-    streams: FxHashMap<u64, Frontier>,
+    streams: FxHashMap<u64, BTreeSet<usize>>,
 }
 
 /// Memory that a foreign call has declared.
@@ -133,16 +133,23 @@ impl Capture {
         }
         self.watched.add(stream)?;
         let frontier = self.streams.entry(stream.id).or_default();
-        frontier.extend(nodes);
-        frontier.sort_unstable();
-        frontier.dedup();
+        for node in nodes {
+            // What the node itself follows need not be listed. Otherwise a stream that forks and joins
+            // again and again would hand each fork an edge to every earlier one.
+            let implied = &self.recording.nodes[node].after;
+            match implied.len() <= frontier.len() {
+                true => implied.iter().for_each(|earlier| _ = frontier.remove(earlier)),
+                false => frontier.retain(|earlier| implied.binary_search(earlier).is_err()),
+            }
+            frontier.insert(node);
+        }
         Ok(())
     }
 
     /// The end of a stream that has just joined.
     pub(super) fn end(&mut self, stream: &StreamState) -> Place {
-        self.places.push(self.streams[&stream.id].clone());
-        Place { timeline: Arc::clone(&self.timeline), number: self.places.len() as u64 }
+        self.places.push(self.streams[&stream.id].iter().copied().collect());
+        Place::new(Arc::clone(&self.timeline), self.places.len() as u64)
     }
 
     /// The nodes that `place` stands for, if it is of this capture.
@@ -160,7 +167,8 @@ impl Capture {
         let (recording, end) = (&mut self.recording, self.streams.entry(stream.id).or_default());
         let first = recording.nodes.len();
         works.into_iter().for_each(|work| push(recording, stream.id, end, work));
-        let uses = if recording.nodes.len() > first { uses } else { &[] };
+        let last = recording.nodes.len().checked_sub(1).filter(|&last| last >= first);
+        let Some(last) = last else { return self.end(stream) };
         for (index, Use { allocation, access }) in uses.iter().enumerate() {
             // Relaxed is enough: a conflicting use can begin only after the caller's borrow ends.
             allocation.is_in_graph.store(true, Relaxed);
@@ -171,7 +179,7 @@ impl Capture {
             let known = recording.memory.entry(key);
             known
                 .or_insert_with(|| MemoryUse::new(allocation, first, index))
-                .add(stream.id, end, *access);
+                .add(stream.id, last, *access);
         }
         self.end(stream)
     }
@@ -219,7 +227,7 @@ impl Capture {
         self.streams = streams;
         let recording = &mut self.recording;
         recording.streams.truncate(nodes);
-        recording.temporaries.ended.retain(|temporary| temporary.life.end <= nodes);
+        recording.temporaries.forget_from(nodes);
         let restore = |(key, before)| match before {
             Some(before) => recording.memory.insert(key, before),
             None => recording.memory.remove(&key),
@@ -230,8 +238,8 @@ impl Capture {
 }
 
 /// Adds `work` at the `end` of a stream.
-fn push(recording: &mut Recording, stream: u64, end: &mut Frontier, work: Work<'static>) {
-    let after = std::mem::replace(end, vec![recording.nodes.len()]);
+fn push(recording: &mut Recording, stream: u64, end: &mut BTreeSet<usize>, work: Work<'static>) {
+    let after = std::mem::replace(end, [recording.nodes.len()].into()).into_iter().collect();
     recording.nodes.push(Node { work, after });
     recording.streams.push(stream);
 }

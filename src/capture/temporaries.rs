@@ -1,39 +1,51 @@
 //! The buffers that are made during a capture, and which of them are dropped during it.
 //!
 //! Each gets ordinary memory, since it may outlive the closure. One that does not is a temporary:
-//! its memory goes back to the device at once, and its nodes get other addresses at the end.
+//! its memory goes back to the device during the capture, and its nodes get other addresses at the end.
 //!
 //! Another library's nodes cannot be changed. So a buffer is given its final address when a foreign
 //! call first declares it, in the memory of an earlier such buffer if there is room.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
 
 use super::layout::{self, Slot};
 use super::memory::{Frontier, MemoryUse, MemoryUses};
 use crate::backend::Region;
 use crate::device::allocation::Allocation;
 
+/// Each allocation looks for dropped buffers among this many of the newest ones.
+const NEWEST: usize = 32;
+
 pub(super) struct Temporaries {
     /// Memory whose addresses are in other libraries' nodes.
     pub(super) blocks: Vec<Arc<Allocation>>,
-    live: Vec<Live>,
+    /// The buffers that were alive when they were last looked at, by their serial numbers.
+    live: BTreeMap<u64, Live>,
+    serials: FxHashMap<*const Allocation, u64>,
+    next_serial: u64,
+    live_bytes: usize,
+    /// The most bytes that were needed at once, as far as a look at all buffers has shown.
+    peak_bytes: usize,
+    /// The slots of the live buffers that have been moved, by their serial numbers.
+    moved: BTreeMap<u64, Slot>,
     /// The buffers that need a slot.
     pub(super) ended: Vec<Temporary>,
+    /// The end of the life and the index of each of those that has its slot already.
+    ended_in_slots: BTreeSet<(usize, usize)>,
 }
 
 struct Live {
     allocation: Weak<Allocation>,
-    exposed: Option<Exposure>,
+    bytes: usize,
+    /// Whether a foreign call has been told where the buffer is.
+    is_exposed: bool,
     foreign_uses: Vec<ForeignUse>,
-}
-
-/// Where foreign calls have been told that a buffer is.
-enum Exposure {
-    InPlace,
-    Moved(Slot),
 }
 
 /// A foreign call's use of a moved buffer.
@@ -58,51 +70,91 @@ pub(super) struct Temporary {
 
 impl Temporaries {
     pub(super) fn new(blocks: Vec<Arc<Allocation>>) -> Self {
-        Self { blocks, live: Vec::new(), ended: Vec::new() }
+        let (live, serials, moved, ended, ended_in_slots) = Default::default();
+        let (next_serial, live_bytes, peak_bytes) = (0, 0, 0);
+        Self {
+            blocks,
+            live,
+            serials,
+            next_serial,
+            live_bytes,
+            peak_bytes,
+            moved,
+            ended,
+            ended_in_slots,
+        }
     }
 
     pub(super) fn add(&mut self, allocation: &Arc<Allocation>) {
         // A submission clears `is_temporary` where it locks a graph's memory.
         allocation.is_in_graph.store(true, Relaxed);
         allocation.is_temporary.store(true, Relaxed);
-        let (exposed, foreign_uses) = Default::default();
-        self.live.push(Live { allocation: Arc::downgrade(allocation), exposed, foreign_uses });
+        let (bytes, allocation) = (allocation.bytes, Arc::downgrade(allocation));
+        self.serials.insert(allocation.as_ptr(), self.next_serial);
+        let live = Live { allocation, bytes, is_exposed: false, foreign_uses: Vec::new() };
+        self.live.insert(self.next_serial, live);
+        self.next_serial += 1;
+        self.live_bytes += bytes;
     }
 
-    /// Takes the temporaries that have been dropped out of `memory`.
-    pub(super) fn collect(&mut self, memory: &mut MemoryUses) -> Vec<MemoryUse> {
-        let is_dropped = |Live { allocation, .. }: &mut Live| {
-            allocation.strong_count() == usize::from(memory.contains_key(&allocation.as_ptr()))
+    /// Takes dropped temporaries out of `memory`, before `bytes` more are allocated.
+    ///
+    /// Nothing reports a drop, and looking at every buffer each time would take quadratic time. So the
+    /// older ones are looked at only if the memory would otherwise exceed its peak by an eighth.
+    pub(super) fn make_room(&mut self, memory: &mut MemoryUses, bytes: usize) -> Vec<MemoryUse> {
+        let mut dropped = self.collect(memory, NEWEST);
+        if self.live_bytes.saturating_add(bytes)
+            > self.peak_bytes.saturating_add(self.peak_bytes / 8)
+        {
+            dropped.extend(self.collect(memory, usize::MAX));
+            self.peak_bytes = self.peak_bytes.max(self.live_bytes.saturating_add(bytes));
+        }
+        dropped
+    }
+
+    /// Takes those of the newest `count` temporaries that have been dropped out of `memory`.
+    pub(super) fn collect(&mut self, memory: &mut MemoryUses, count: usize) -> Vec<MemoryUse> {
+        let is_dropped = |(_, Live { allocation, .. }): &(_, &Live)| {
+            let handles = allocation.strong_count();
+            handles == 0 || (handles == 1 && memory.contains_key(&allocation.as_ptr()))
         };
-        let dropped: Vec<_> = self.live.extract_if(.., is_dropped).collect();
+        let newest = self.live.iter().rev().take(count);
+        let dropped = Vec::from_iter(newest.filter(is_dropped).map(|(&serial, _)| serial));
         // Another thread may have used a buffer before it dropped it.
         fence(Acquire);
-        dropped.into_iter().filter_map(|live| self.end(live, memory, true)).collect()
+        dropped.into_iter().rev().filter_map(|serial| self.end(serial, memory, true)).collect()
     }
 
     /// Ends the capture, which the remaining buffers outlive.
     pub(super) fn finish(&mut self, memory: &mut MemoryUses) {
-        self.collect(memory);
-        for live in std::mem::take(&mut self.live) {
-            self.end(live, memory, false);
+        self.collect(memory, usize::MAX);
+        while let Some(&serial) = self.live.keys().next() {
+            self.end(serial, memory, false);
         }
     }
 
-    fn end(&mut self, live: Live, memory: &mut MemoryUses, is_dropped: bool) -> Option<MemoryUse> {
+    /// Forgets the temporaries that are used by the node with this index, or by later ones.
+    pub(super) fn forget_from(&mut self, node: usize) {
+        self.ended.retain(|temporary| temporary.life.end <= node);
+        let in_slots = self.ended.iter().zip(0..).filter(|(ended, _)| ended.slot.is_some());
+        self.ended_in_slots = in_slots.map(|(ended, index)| (ended.life.end, index)).collect();
+    }
+
+    fn end(&mut self, serial: u64, memory: &mut MemoryUses, is_dropped: bool) -> Option<MemoryUse> {
+        let (live, mut slot) = (self.live.remove(&serial)?, self.moved.remove(&serial));
+        self.serials.remove(&live.allocation.as_ptr());
+        self.live_bytes -= live.bytes;
         let used = memory.get(&live.allocation.as_ptr())?;
         let is_temporary = used.allocation.is_temporary.swap(false, Relaxed) && is_dropped;
-        let slot = match live.exposed {
-            Some(Exposure::Moved(slot)) => Some(slot),
-            Some(Exposure::InPlace) if is_temporary => {
-                self.blocks.push(Arc::clone(&used.allocation));
-                Some(Slot { block: self.blocks.len() - 1, bytes: 0..used.allocation.bytes })
-            }
-            _ => None,
-        };
+        if is_temporary && live.is_exposed && slot.is_none() {
+            slot = Some(Slot { block: self.blocks.len(), bytes: 0..live.bytes });
+            self.blocks.push(Arc::clone(&used.allocation));
+        }
         let (recorded, life, ends) =
             (used.allocation.whole(), used.life.clone(), used.hazards(true));
         let copied_for = if is_temporary { Vec::new() } else { live.foreign_uses };
         if is_temporary || !copied_for.is_empty() {
+            self.ended_in_slots.extend(slot.is_some().then_some((life.end, self.ended.len())));
             self.ended.push(Temporary { recorded, life, ends, slot, copied_for });
         }
         is_temporary.then(|| memory.remove(&live.allocation.as_ptr()))?
@@ -111,31 +163,21 @@ impl Temporaries {
     /// The memory that a foreign call is to use in place of `allocation`, if it is not its own.
     /// `start` is the first node that uses it.
     pub(super) fn expose(&mut self, allocation: &Arc<Allocation>, start: usize) -> Option<Region> {
-        let at = self.position(allocation).filter(|_| allocation.is_temporary.load(Relaxed))?;
-        if self.live[at].exposed.is_none() {
-            let ended = self.ended.iter().filter(|ended| ended.life.end > start);
-            let taken = ended.filter_map(|ended| ended.slot.as_ref());
-            let taken = taken.chain(self.live.iter().filter_map(Live::slot));
+        let serial = *self.serials.get(&Arc::as_ptr(allocation))?;
+        let live = self.live.get_mut(&serial).filter(|_| allocation.is_temporary.load(Relaxed))?;
+        if !std::mem::replace(&mut live.is_exposed, true) {
+            let ended = self.ended_in_slots.range((start + 1, 0)..);
+            let ended = ended.filter_map(|&(_, index)| self.ended[index].slot.as_ref());
             let sizes = self.blocks.iter().map(|block| block.bytes);
-            let slot = layout::fit(sizes, taken, allocation.bytes);
-            self.live[at].exposed = Some(slot.map_or(Exposure::InPlace, Exposure::Moved));
+            let slot = layout::fit(sizes, ended.chain(self.moved.values()), allocation.bytes);
+            self.moved.extend(slot.map(|slot| (serial, slot)));
         }
-        self.live[at].slot().map(|slot| region_of(slot, &self.blocks))
+        self.moved.get(&serial).map(|slot| region_of(slot, &self.blocks))
     }
 
     pub(super) fn note_foreign_use(&mut self, allocation: &Arc<Allocation>, used: ForeignUse) {
-        let at = self.position(allocation).expect("a moved buffer is live while it is borrowed");
-        self.live[at].foreign_uses.push(used);
-    }
-
-    fn position(&self, allocation: &Arc<Allocation>) -> Option<usize> {
-        self.live.iter().rposition(|live| live.allocation.as_ptr() == Arc::as_ptr(allocation))
-    }
-}
-
-impl Live {
-    fn slot(&self) -> Option<&Slot> {
-        if let Some(Exposure::Moved(slot)) = &self.exposed { Some(slot) } else { None }
+        let live = self.live.get_mut(&self.serials[&Arc::as_ptr(allocation)]);
+        live.expect("a moved buffer is live while it is borrowed").foreign_uses.push(used);
     }
 }
 

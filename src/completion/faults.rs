@@ -1,14 +1,16 @@
 //! Which places of a timeline have failed, and why.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use crate::error::Error;
 
 /// How many streams a fault's message lists as reached: the first ones, and the last.
 const TOLD_STEPS: usize = 8;
-/// How many of a stream's cleared faults keep their messages.
-const KEPT_FAULTS: usize = 1024;
+/// A stream keeps this many of its latest faults whether or not a [`Claim`] is left, since a place is
+/// briefly only a number before it gets its claim.
+const KEPT_FAULTS: usize = 64;
 
 /// An error, and the streams that have inherited it, in order.
 #[derive(Clone)]
@@ -52,56 +54,81 @@ impl Fault {
     }
 }
 
+/// Keeps the fault between two clears from being forgotten. Each place between them has a clone, since
+/// a completion or a buffer may ask for its outcome at any later time.
+#[derive(Clone, Default)]
+pub(super) struct Claim(Arc<()>);
+
 struct Span {
     first: u64,
-    /// The place at which the fault was cleared, or `u64::MAX`.
-    last: u64,
-    fault: Option<Box<Fault>>,
+    fault: Fault,
+    /// The fault before a stream's first clear has none and is kept, so that most streams need no claims.
+    claim: Option<Claim>,
 }
 
 /// A fault covers the places from its own to the next clear, even if reported after that clear.
 #[derive(Default)]
 pub(super) struct Faults {
-    /// In order, with at most one between two clears.
-    spans: Vec<Span>,
-    /// The places of the clears that have not passed, in order. A fault may still precede them.
-    clears: VecDeque<u64>,
+    /// By the place at which each was cleared, or `u64::MAX`. There is at most one between two clears.
+    spans: BTreeMap<u64, Span>,
+    /// The clears that have not passed, in order, each with the claim of the places up to it. A fault may
+    /// still precede them.
+    clears: VecDeque<(u64, Option<Claim>)>,
+    /// The claim of the places after the last clear.
+    claim: Option<Claim>,
     /// The first place of a fault that cannot be cleared, and that fault.
     lasting: Option<(u64, Fault)>,
+    /// The places that have just failed, and may still have waiters.
+    pub(super) unwoken: Vec<RangeInclusive<u64>>,
+    /// [`record_all_from`](Self::record_all_from) has failed every pending place up to this one.
+    all_failed_to: u64,
+    /// Unclaimed spans are removed each time that there are this many spans.
+    prune_at: usize,
     /// How many there have been. One that only moves an earlier one does not count.
     pub(super) count: u64,
 }
 
 impl Faults {
-    pub(super) fn record(&mut self, first: u64, fault: Fault) {
-        if self.lasting.as_ref().is_some_and(|(from, _)| *from <= first) {
-            return;
+    /// The last place that fails together with `place`, and the claim of those places.
+    fn next_clear(&self, place: u64) -> (u64, &Option<Claim>) {
+        let next = self.clears.get(self.clears.partition_point(|(clear, _)| *clear < place));
+        next.map_or((u64::MAX, &self.claim), |(clear, claim)| (*clear, claim))
+    }
+
+    pub(super) fn claim(&self, place: u64) -> Option<Claim> {
+        self.span_at(place).map_or_else(|| self.next_clear(place).1, |span| &span.claim).clone()
+    }
+
+    /// Returns the last place that the fault covers.
+    pub(super) fn record(&mut self, first: u64, fault: Fault) -> u64 {
+        let (last, claim) = self.next_clear(first);
+        let is_known = self.lasting_at(first).is_some()
+            || self.spans.get(&last).is_some_and(|known| known.first <= first);
+        if !is_known {
+            let replaced = self.spans.insert(last, Span { first, fault, claim: claim.clone() });
+            self.count += u64::from(replaced.is_none());
+            self.unwoken.push(first..=last);
         }
-        let next_clear = self.clears.get(self.clears.partition_point(|&clear| clear < first));
-        let last = next_clear.copied().unwrap_or(u64::MAX);
-        let span = Span { first, last, fault: Some(Box::new(fault)) };
-        match self.spans.binary_search_by_key(&last, |span| span.last) {
-            Ok(index) if first < self.spans[index].first => self.spans[index] = span,
-            Ok(_) => {}
-            Err(index) => {
-                self.spans.insert(index, span);
-                self.count += 1;
-            }
-        }
+        last
     }
 
     /// Fails `first` and all later places, also those that follow a clear which has not passed.
     pub(super) fn record_all_from(&mut self, first: u64, fault: &Fault) {
-        let after_clears = self.clears.iter().filter(|&&clear| clear >= first).map(|it| it + 1);
-        for start in Vec::from_iter([first].into_iter().chain(after_clears)) {
-            self.record(start, fault.clone());
+        let mut next = first.max(self.all_failed_to + 1);
+        loop {
+            let last = self.record(next, fault.clone());
+            if last == u64::MAX {
+                return;
+            }
+            (self.all_failed_to, next) = (last, last + 1);
         }
     }
 
     pub(super) fn record_lasting(&mut self, first: u64, fault: Fault) {
         self.count += u64::from(self.lasting.is_none());
-        if self.lasting.as_ref().is_none_or(|(from, _)| first < *from) {
+        if self.lasting_at(first).is_none() {
             self.lasting = Some((first, fault));
+            self.unwoken.push(first..=u64::MAX);
         }
     }
 
@@ -111,37 +138,34 @@ impl Faults {
 
     /// Stops faults at or before `last`, the latest place, from failing later places.
     pub(super) fn clear(&mut self, last: u64, passed: u64) {
-        self.clears.push_back(last);
-        self.clears.drain(..self.clears.partition_point(|&clear| clear <= passed));
-        if let Some(span) = self.spans.pop_if(|span| span.last == u64::MAX)
-            && span.first <= last
-        {
-            self.spans.push(Span { last, ..span });
+        self.clears.push_back((last, self.claim.replace(Claim::default())));
+        self.clears.drain(..self.clears.partition_point(|(clear, _)| *clear <= passed));
+        let open = self.spans.remove(&u64::MAX).filter(|span| span.first <= last);
+        self.spans.extend(open.map(|span| (last, span)));
+        if self.spans.len() >= self.prune_at {
+            self.forget_unclaimed();
+            self.prune_at = 2 * self.spans.len().max(KEPT_FAULTS);
         }
-        let old = self.spans.iter_mut().rev().skip(KEPT_FAULTS);
-        old.map_while(|span| span.fault.take()).for_each(drop);
+    }
+
+    /// A span that has not passed is claimed by its entry in `clears`.
+    fn forget_unclaimed(&mut self) {
+        let Some(&newest) = self.spans.keys().nth_back(KEPT_FAULTS) else { return };
+        let is_claimed =
+            |span: &Span| span.claim.as_ref().is_none_or(|it| Arc::strong_count(&it.0) > 1);
+        self.spans.retain(|&last, span| last > newest || is_claimed(span));
     }
 
     /// The last place that has failed, or 0.
     pub(super) fn last(&self) -> u64 {
         match self.lasting {
             Some(_) => u64::MAX,
-            None => self.spans.last().map_or(0, |span| span.last),
+            None => self.spans.last_key_value().map_or(0, |(&last, _)| last),
         }
     }
 
-    fn spans_from(&self, place: u64) -> &[Span] {
-        &self.spans[self.spans.partition_point(|span| span.last < place)..]
-    }
-
-    /// The ranges of failed places. Ranges that end before `place` are left out.
-    pub(super) fn ranges_from(&self, place: u64) -> impl Iterator<Item = RangeInclusive<u64>> {
-        let spans = self.spans_from(place).iter().map(|span| span.first..=span.last);
-        spans.chain(self.lasting.iter().map(|(first, _)| *first..=u64::MAX))
-    }
-
     fn span_at(&self, place: u64) -> Option<&Span> {
-        self.spans_from(place).first().filter(|span| span.first <= place)
+        self.spans.range(place..).next().map(|(_, span)| span).filter(|span| span.first <= place)
     }
 
     fn lasting_at(&self, place: u64) -> Option<&Fault> {
@@ -153,11 +177,6 @@ impl Faults {
     }
 
     pub(super) fn at(&self, place: u64) -> Option<Fault> {
-        let Some(span) = self.span_at(place) else { return self.lasting_at(place).cloned() };
-        let untold = || {
-            let message = format!("cause discarded: the stream had {KEPT_FAULTS} faults since");
-            Error::Fault { message }.into()
-        };
-        Some(span.fault.as_deref().cloned().unwrap_or_else(untold))
+        self.span_at(place).map(|span| &span.fault).or_else(|| self.lasting_at(place)).cloned()
     }
 }

@@ -98,7 +98,7 @@ impl Completion {
     }
 
     fn tell(&self, time: Duration) {
-        let (Place { timeline, number }, told) = match &self.0 {
+        let (Place { timeline, number, .. }, told) = match &self.0 {
             Parts::Ready(_) => return,
             Parts::One(wait, _) => (&wait.place, Told::Takes(time)),
             Parts::Through(wait) => (&wait.place, Told::EndsIn(time, Instant::now())),

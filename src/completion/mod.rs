@@ -31,7 +31,7 @@ pub(crate) use place::Place;
 pub use policy::WaitMode;
 pub(crate) use source::{Reporting, Source, Subject};
 pub use stats::WorkStats;
-pub(crate) use timeline::Timeline;
+pub(crate) use timeline::{Timeline, reactor};
 pub(crate) use watchdog::may_log;
 pub use watchdog::set_slow_wait_age;
 
@@ -40,7 +40,7 @@ use crate::error::Error;
 
 /// The handle through which a back end reports to `timeline`.
 pub(crate) fn progress(timeline: &Arc<Timeline>) -> Progress {
-    Progress::new(Arc::clone(timeline), || timeline::reactor().ring())
+    Progress::new(Arc::clone(timeline), || reactor().ring())
 }
 
 impl Report for Arc<Timeline> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::actions;
-use super::faults::Fault;
+use super::faults::{Claim, Fault};
 use super::timeline::Timeline;
 use crate::error::Result;
 use crate::{fork, offload};
@@ -12,10 +12,24 @@ use crate::{fork, offload};
 #[derive(Clone)]
 pub(crate) struct Place {
     pub(crate) timeline: Arc<Timeline>,
+    /// Change it only through [`move_to`](Self::move_to), which keeps the claim right.
     pub(crate) number: u64,
+    claim: Option<Claim>,
 }
 
 impl Place {
+    #[inline]
+    pub(crate) fn new(timeline: Arc<Timeline>, number: u64) -> Self {
+        Self { claim: timeline.claim(number), timeline, number }
+    }
+
+    /// Becomes `other`, which is on the same timeline. This spares a clone's reference count.
+    #[inline]
+    pub(crate) fn move_to(&mut self, other: &Self) {
+        self.number = other.number;
+        self.claim.clone_from(&other.claim);
+    }
+
     pub(crate) fn is_on(&self, timeline: &Arc<Timeline>) -> bool {
         Arc::ptr_eq(&self.timeline, timeline)
     }

@@ -75,6 +75,15 @@ impl<T: Watch> Reactor<T> {
         let mut inbox = self.inbox.lock();
         inbox.added.extend(added);
         self.schedule_by(&mut inbox, due);
+        self.start_with(&mut inbox)
+    }
+
+    /// Starts the thread ahead of the first wait, which then cannot fail for want of it.
+    pub(crate) fn start(&'static self) -> Result<()> {
+        self.start_with(&mut self.inbox.lock())
+    }
+
+    fn start_with(&'static self, inbox: &mut Inbox<T>) -> Result<()> {
         if !inbox.started {
             let mut watched = Vec::new();
             start_reactor(move || self.turn(&mut watched))?;

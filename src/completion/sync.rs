@@ -9,8 +9,9 @@ use std::time::Instant;
 pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use super::actions::{run, wake};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::offload;
+use crate::threads::{self, Stack};
 
 /// A `LazyLock`, in the syntax of loom's macro.
 macro_rules! lazy_static {
@@ -41,6 +42,5 @@ pub(crate) fn start_reactor(mut turn: impl FnMut() + Send + 'static) -> Result<(
             turn();
         }
     };
-    offload::start_thread("gpu-reactor", run)
-        .map_err(|error| Error::Fault { message: format!("cannot start the reactor: {error}") })
+    threads::start("gpu-reactor", Stack::Ordinary, run).map_err(threads::refused)
 }

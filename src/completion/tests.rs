@@ -61,7 +61,7 @@ fn work_that_ends_between_the_query_and_the_registration_is_seen() {
     let timeline = timeline();
     // SAFETY: the table's functions own nothing, and may be called from any thread.
     let waker = unsafe { Waker::new((&raw const timeline).cast(), &ADVANCE_ON_CLONE) };
-    let mut wait = Wait::new(Place { timeline: Arc::clone(&timeline), number: 1 }, WaitMode::Poll);
+    let mut wait = Wait::new(Place::new(Arc::clone(&timeline), 1), WaitMode::Poll);
     assert!(matches!(wait.poll(&waker), Status::Ready(Ok(()))));
 }
 
@@ -77,7 +77,7 @@ fn a_chain_of_actions_needs_no_stack_and_outlasts_a_panic() {
     pair[0].advance(1);
     assert_eq!(pair[1].passed(), LINKS);
 
-    let (passed, runs) = (Place { timeline: timeline(), number: 0 }, Arc::new(AtomicUsize::new(0)));
+    let (passed, runs) = (Place::new(timeline(), 0), Arc::new(AtomicUsize::new(0)));
     let counter = Arc::clone(&runs);
     Place::after_all(vec![passed; LINKS as usize], move || _ = counter.fetch_add(1, Relaxed));
     assert_eq!(runs.load(Relaxed), 1);
@@ -110,7 +110,7 @@ async fn loop_over_brief_work(mode: WaitMode, waits: &AtomicUsize) {
     let timeline = Timeline::new(Reporting::Polled, Arc::default());
     timeline.set_source(Brief(thread::current().id(), 0.into()));
     for number in 1.. {
-        Completion::new(Place { timeline: Arc::clone(&timeline), number }, mode).await.unwrap();
+        Completion::new(Place::new(Arc::clone(&timeline), number), mode).await.unwrap();
         waits.fetch_add(1, Relaxed);
     }
 }
@@ -132,7 +132,7 @@ async fn waits_that_end_within_their_spins_still_yield() {
 
 #[tokio::test]
 async fn a_task_that_goes_on_running_spins_no_more_and_keeps_its_budget() {
-    let place = Place { timeline: timeline(), number: 1 };
+    let place = Place::new(timeline(), 1);
     let mut never = Completion::new(place, WaitMode::Spin);
     // Late enough that the wait's own yield does not count.
     let may_spin = || spin::is_allowed((0, None), Instant::now() + Duration::from_secs(1));
@@ -167,9 +167,30 @@ fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
         (Timeline::new(Reporting::Polled, Arc::default()), Arc::new(Count(0.into())));
     timeline.set_source(Told);
     let (mut wait, waker) =
-        (Wait::new(Place { timeline, number: 1 }, WaitMode::Poll), Arc::clone(&wakes).into());
+        (Wait::new(Place::new(timeline, 1), WaitMode::Poll), Arc::clone(&wakes).into());
     assert!(matches!(wait.poll(&waker), Status::Asleep));
     HAS_PASSED.set(true);
     assert!(matches!(wait.poll(&waker), Status::Ready(Ok(()))));
     assert_eq!(wakes.0.load(Relaxed), 0);
+}
+
+#[test]
+fn a_cleared_fault_is_kept_only_while_a_place_can_ask_for_it() {
+    let (timeline, mut kept) = (timeline(), Vec::new());
+    // In each round one place succeeds, and the next fails.
+    for round in 0..10_000 {
+        let [good, bad] = [1, 2].map(|at| Place::new(Arc::clone(&timeline), 2 * round + at));
+        timeline.fail(bad.number, Error::Fault { message: round.to_string() });
+        timeline.clear(bad.number).unwrap();
+        timeline.advance(bad.number);
+        if round % 1000 == 1 {
+            kept.push((round, good, bad));
+        }
+    }
+    let remembered = (1..=20_000).filter(|&number| timeline.has_failed(number)).count();
+    assert!(remembered < 200, "{remembered}");
+    for (round, good, bad) in kept {
+        assert_eq!(good.outcome(), Some(Ok(())));
+        assert_eq!(bad.outcome(), Some(Err(Error::Fault { message: round.to_string() })));
+    }
 }

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::backlog::Backlog;
 use super::cost::Costs;
-use super::faults::{Fault, Faults};
+use super::faults::{Claim, Fault, Faults};
 use super::policy::{LONGEST_NAP, Step, WaitMode};
 use super::reactor::{Polled, Reactor, Watch};
 use super::source::{Reporting, Source, Subject};
@@ -40,6 +40,8 @@ pub(crate) struct Timeline {
     last_failed: AtomicU64,
     /// The last place before the latest [`clear`](Self::clear).
     cleared: AtomicU64,
+    /// Whether there has been a clear, which may have been at place 0. Until then no place needs a claim.
+    was_cleared: std::sync::atomic::AtomicBool,
     /// These two only count, so loom does not model them.
     pub(super) waits: std::sync::atomic::AtomicU64,
     pub(super) spun_nanos: std::sync::atomic::AtomicU64,
@@ -57,6 +59,7 @@ impl Timeline {
             passed: AtomicU64::new(0),
             last_failed: AtomicU64::new(0),
             cleared: AtomicU64::new(0),
+            was_cleared: false.into(),
             waits: 0.into(),
             spun_nanos: 0.into(),
             reporting,
@@ -109,6 +112,12 @@ impl Timeline {
 
     pub(crate) fn cleared(&self) -> u64 {
         self.cleared.load(Acquire)
+    }
+
+    /// What keeps the outcome of `place` known.
+    #[inline]
+    pub(super) fn claim(&self, place: u64) -> Option<Claim> {
+        self.was_cleared.load(Acquire).then(|| self.state.lock().faults.claim(place))?
     }
 
     pub(crate) fn has_failed(&self, place: u64) -> bool {
@@ -171,6 +180,7 @@ impl Timeline {
             faults.lasting().map_or(Ok(()), Err)?;
             faults.clear(last, next - 1);
             self.cleared.store(last, Release);
+            self.was_cleared.store(true, Release);
             Ok(())
         })
     }
@@ -277,7 +287,7 @@ impl Timeline {
         while wakers.len() < BATCH {
             if let Some(entry) = state.tasks.first_entry().filter(|e| e.key().0 <= passed) {
                 wakers.push(entry.remove().waker);
-            } else if let Some(task) = state.take_failed(passed) {
+            } else if let Some(task) = state.take_failed() {
                 wakers.push(task.waker);
             } else {
                 break;

@@ -1,7 +1,7 @@
 //! One task's wait for one place.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -13,11 +13,7 @@ use super::sync::{now, spin_loop};
 use super::waiters::{Key, Task};
 use super::watchdog::Watchdog;
 use crate::error::Result;
-use crate::fork;
-
-/// Whether another core could be doing the work while this one spins.
-static HAS_CORES: LazyLock<bool> =
-    LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1));
+use crate::{fork, threads};
 
 pub(crate) enum Status {
     Ready(Result<()>),
@@ -106,10 +102,10 @@ impl Wait {
     }
 
     fn should_spin(&mut self, since: Instant, now: Instant) -> bool {
-        let Place { timeline, number } = &self.place;
+        let Place { timeline, number, .. } = &self.place;
         if timeline.reporting() == Reporting::Pushed && self.mode == WaitMode::Adaptive {
             // A pushed device wakes its waiters itself, and may need this core for its work.
-            return *HAS_CORES
+            return threads::cores() > 1
                 && timeline.backlog.lock().forecast(*number, since).is_brief(since, now);
         }
         match timeline.step(*number, self.mode, since, now) {
@@ -146,7 +142,7 @@ impl Wait {
     fn finish(&mut self, outcome: &Result<()>) {
         spin::note_end(self.spinner());
         let Some(since) = self.since.take() else { return };
-        let Place { timeline, number } = &self.place;
+        let Place { timeline, number, .. } = &self.place;
         std::mem::take(&mut self.watchdog).finish(outcome);
         timeline.waited(since);
         let woken = self.key.take().and_then(|key| timeline.deregister(key));

@@ -61,12 +61,15 @@ impl State {
     }
 
     /// Removes a task whose place has failed.
-    pub(super) fn take_failed(&mut self, passed: u64) -> Option<Task> {
-        let key = self.faults.ranges_from(passed).find_map(|places| {
+    pub(super) fn take_failed(&mut self) -> Option<Task> {
+        while let Some(places) = self.faults.unwoken.last() {
             let keys = (*places.start(), 0)..=(*places.end(), u64::MAX);
-            self.tasks.range(keys).next().map(|(key, _)| *key)
-        })?;
-        self.tasks.remove(&key)
+            if let Some((&key, _)) = self.tasks.range(keys).next() {
+                return self.tasks.remove(&key);
+            }
+            self.faults.unwoken.pop();
+        }
+        None
     }
 
     /// The last place that anyone waits for.

@@ -14,9 +14,11 @@ use crate::backend::cuda::context::end_scope;
 use crate::capture::{self, Exposed};
 use crate::completion::{Completion, Kind, Label, Place};
 use crate::device::allocation::Use;
+use crate::device::registry;
 use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result, catch_panic};
 use crate::memory::{Readable, Writable};
+use crate::offload;
 use crate::stream::Stream;
 use crate::submit::{Member, run_group};
 
@@ -135,6 +137,13 @@ impl<'a> ForeignCall<'a> {
     /// `call` is given the streams in the order of `calls`, with the first one's context current.
     /// Returns the completion of all its work.
     ///
+    /// Use it for every collective, also with one call where each rank has a task of its own. NCCL before
+    /// 2.23 writes straight into a peer's buffer, so the other open GPUs are first given access to the
+    /// memory of the calls' devices. That blocks the first time.
+    ///
+    /// From 2.22 on, NCCL may block to connect at any message size that is new to it. So call this in
+    /// `spawn_blocking`, or on a thread of its own. Other tasks' waits go on meanwhile.
+    ///
     /// A collective whose peer has died never completes, and one that is aborted ends without an
     /// error. So call [`Stream::fail_pending`] before the abort, as `examples/all_reduce.rs` does.
     ///
@@ -151,9 +160,17 @@ impl<'a> ForeignCall<'a> {
         calls: impl IntoIterator<Item = Self>,
         call: impl FnOnce(&[&Arc<CudaStream>]) -> Result<(), E>,
     ) -> Result<Completion> {
+        let (calls, kind) = (Vec::from_iter(calls), type_name_of_val(&call));
+        for peer in registry::open_gpus() {
+            for device in calls.iter().map(|call| call.stream.device()).filter(|it| **it != peer) {
+                // Where the driver refuses, NCCL does not write to the peer either.
+                peer.inner().state.backend.enable_peer(&*device.inner().state.backend);
+            }
+        }
+        // Connecting allocates and loads kernels, which blocks other threads' queries.
+        let call = |streams: &[&Arc<CudaStream>]| offload::stalling(|| call(streams));
         // SAFETY: the caller's promise.
-        unsafe { Self::run(calls.into_iter().collect(), type_name_of_val(&call), call) }
-            .map(|done| Completion::all(done.into_iter()))
+        unsafe { Self::run(calls, kind, call) }.map(|done| Completion::all(done.into_iter()))
     }
 
     /// Each closure has a type, and so a name, of its own. `kind` is that name.

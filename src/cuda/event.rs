@@ -111,7 +111,7 @@ pub struct BorrowedEvent<'a> {
 impl BorrowedEvent<'_> {
     fn new(context: Result<Context>, event: CUevent) -> Self {
         let timeline = Timeline::new(Reporting::ByWaiter, Arc::default());
-        let naps = Completion::new(Place { timeline, number: 1 }, WaitMode::Poll);
+        let naps = Completion::new(Place::new(timeline, 1), WaitMode::Poll);
         Self {
             context,
             event: Raw(event),
@@ -212,5 +212,5 @@ pub(super) unsafe fn watch(
     let timeline = Timeline::new(Reporting::Polled, Arc::clone(&COSTS));
     timeline.set_source(Watched { context, event: Raw(event), _owner: owner });
     timeline.backlog.lock().push(1, Label::new("", Kind::of(kind)), Instant::now(), 0);
-    Completion::through(Place { timeline, number: 1 }, WaitMode::Adaptive)
+    Completion::through(Place::new(timeline, 1), WaitMode::Adaptive)
 }

@@ -34,10 +34,10 @@ pub(crate) struct Allocation {
 /// Where an allocation's memory goes when the allocation is dropped.
 #[derive(Default)]
 enum Owner {
-    /// The block is counted in the device's pool, and goes back to it.
-    Pool(Block),
-    /// The block is freed once its uses have passed.
-    Unpooled(Block),
+    /// The memory is a [`Block`] of the device's pool, and goes back to it.
+    Pool { memory: Memory, size: usize, home: u64 },
+    /// The memory is freed once its uses have passed.
+    Unpooled(Memory),
     /// It is a part of that allocation, which has no other use while it has parts.
     Whole(Arc<Allocation>),
     /// It has no memory, and stands for a part of a module whose faults are tracked there.
@@ -58,10 +58,10 @@ impl Allocation {
         fork::check()?;
         let pool = device.pool(is_pinned);
         let admission = pool.admit(bytes)?;
-        let mut block = find(pool)?;
+        let Block { memory, size, home, uses } = find(pool)?;
         admission.commit();
-        let uses = Uses::new(bytes, std::mem::take(&mut block.uses));
-        let mut this = Self::wrap(device, block.memory.address(), bytes, uses, Owner::Pool(block));
+        let (address, uses) = (memory.address(), Uses::new(bytes, uses));
+        let mut this = Self::wrap(device, address, bytes, uses, Owner::Pool { memory, size, home });
         this.is_pinned = is_pinned;
         Ok(Arc::new(this))
     }
@@ -91,8 +91,7 @@ impl Allocation {
         written: Option<Place>,
     ) -> Arc<Self> {
         let (address, uses) = (memory.address(), Uses::written_by(bytes, written));
-        let block = Block { memory, size: bytes, home: u64::MAX, uses: Default::default() };
-        Arc::new(Self::wrap(device, address, bytes, uses, Owner::Unpooled(block)))
+        Arc::new(Self::wrap(device, address, bytes, uses, Owner::Unpooled(memory)))
     }
 
     /// Another library's memory, which the work up to `written` has filled.
@@ -168,17 +167,19 @@ impl Allocation {
 
     /// Whether it is a whole block of the pool.
     pub(crate) fn is_pooled(&self) -> bool {
-        matches!(self.owner, Owner::Pool(_))
+        matches!(self.owner, Owner::Pool { .. })
     }
 
     /// Removes [pooled](Self::is_pooled) memory from the pool's accounting. The caller must have
     /// ordered its next use.
     pub(crate) fn into_memory(mut self) -> Memory {
-        let Owner::Pool(block) = std::mem::take(&mut self.owner) else { panic!("it is pooled") };
+        let Owner::Pool { memory, size, .. } = std::mem::take(&mut self.owner) else {
+            panic!("it is pooled")
+        };
         let pool = self.device.pool(self.is_pinned);
-        pool.transfer(0, block.size);
+        pool.transfer(0, size);
         pool.put(self.bytes, None);
-        block.memory
+        memory
     }
 
     /// `len` elements from the element at index `start`.
@@ -209,10 +210,13 @@ impl Drop for Allocation {
         }
         let uses = self.uses.get_mut().pending();
         match owner {
-            Owner::Pool(block) => {
-                self.device.pool(self.is_pinned).put(self.bytes, Some(Block { uses, ..block }));
+            Owner::Pool { memory, size, home } => {
+                let block = Block { memory, size, home, uses };
+                self.device.pool(self.is_pinned).put(self.bytes, Some(block));
             }
-            Owner::Unpooled(block) if !uses.is_empty() => Block { uses, ..block }.release(),
+            Owner::Unpooled(memory) if !uses.is_empty() => {
+                Block { memory, size: self.bytes, home: u64::MAX, uses }.release();
+            }
             // As reads, they are kept side by side for the block's next owner to wait for.
             Owner::Whole(whole) => {
                 uses.iter().for_each(|place| whole.uses.lock().note(place, Access::Read));

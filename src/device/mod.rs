@@ -8,6 +8,7 @@ pub(crate) mod pool;
 mod reads;
 mod refusing;
 pub(crate) mod registry;
+pub(crate) mod room;
 pub(crate) mod state;
 pub(crate) mod stream_state;
 #[cfg(test)]
@@ -28,13 +29,15 @@ pub use pool::MemoryStats;
 use pool::Pool;
 pub(crate) use registry::default_device;
 pub use registry::set_default_device;
+use room::DroppedModules;
 use state::DeviceState;
 use stream_state::{Settings, StreamState};
+use tokio::sync::Semaphore;
 
 use crate::backend::{Backend, Priority, QueueOptions, Target};
-use crate::completion::Place;
+use crate::completion::{self, Place};
 use crate::error::{Error, Result};
-use crate::{fork, offload};
+use crate::{fork, offload, threads};
 
 /// A GPU, a CPU device, or a device of another back end.
 ///
@@ -53,8 +56,11 @@ enum Handle {
 pub(crate) struct Inner {
     pub(crate) state: Arc<DeviceState>,
     pub(crate) default_stream: Arc<StreamState>,
-    memory: Pool,
-    pinned: Pool,
+    memory: Arc<Pool>,
+    pinned: Arc<Pool>,
+    pub(crate) dropped_modules: Arc<DroppedModules>,
+    /// A permit for each load that may run at once. A load may compile, so there is one for each core.
+    loads: Semaphore,
 }
 
 impl Deref for Handle {
@@ -70,19 +76,38 @@ impl Deref for Handle {
 
 impl Inner {
     fn new(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
+        // With these two threads, all of the device's work and waits end even if no other can start.
+        offload::start()?;
+        completion::reactor().start()?;
         let state = DeviceState::new(name, Arc::clone(&backend));
         let options = QueueOptions { priority: Priority::Normal, is_default: true };
         let settings = Settings { name: Some("default".to_owned()), ..Settings::default() };
         let default_stream =
             StreamState::new(&state, settings, |progress| backend.queue(options, progress))?;
-        let (memory, pinned) = (Pool::device(&backend), Pool::pinned());
-        Ok(Self { state, default_stream, memory, pinned })
+        let (memory, pinned) = (Arc::new(Pool::device(&backend)), Arc::new(Pool::pinned()));
+        let dropped_modules = Arc::<DroppedModules>::default();
+        let (pool, modules) = (Arc::downgrade(&memory), Arc::downgrade(&dropped_modules));
+        state.free_spare.get_or_init(|| {
+            Box::new(move |state, patience| {
+                if let Some((pool, modules)) = pool.upgrade().zip(modules.upgrade()) {
+                    room::free_device_memory(state, &pool, &modules, patience);
+                }
+            })
+        });
+        room::add_pinned_pool(&state, &pinned);
+        let loads = Semaphore::new(threads::cores());
+        Ok(Self { state, default_stream, memory, pinned, dropped_modules, loads })
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
         self.default_stream.drain(());
+        // Streams that were dropped may still be running kernels of these modules.
+        let modules = Arc::clone(&self.dropped_modules);
+        if !fork::is_child() && modules.collect(&self.state) {
+            Place::after_all(room::ends(&self.state), || offload::spawn(|| drop(modules)));
+        }
     }
 }
 
@@ -92,7 +117,8 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// Whatever the back end returns when asked for its default queue.
+    /// Whatever the back end returns when asked for its default queue, or [`Error::System`] if the
+    /// crate's first threads cannot start.
     pub fn from_backend(name: impl Into<String>, backend: impl Backend) -> Result<Self> {
         Ok(Self(Handle::Counted(Arc::new(Inner::new(name.into(), Arc::new(backend))?))))
     }
@@ -105,9 +131,19 @@ impl Device {
         &self.0
     }
 
-    /// Calls the back end, and tells every waiter if the result says that the device is lost.
-    pub(crate) fn call<T>(&self, call: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<T> {
-        self.0.state.note(call(&*self.0.state.backend))
+    /// Calls the back end, again if it runs out of memory. Tells every waiter if the device is lost.
+    pub(crate) fn call<T>(&self, mut call: impl FnMut(&dyn Backend) -> Result<T>) -> Result<T> {
+        let state = &self.0.state;
+        state.note(state.with_room(|| call(&*state.backend)))
+    }
+
+    /// Runs `load`, which loads code on this device, on a thread that may block and may compile.
+    pub(crate) async fn load<T: Send + 'static>(
+        &self,
+        load: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (_permit, device) = (self.0.loads.acquire().await, self.clone());
+        offload::LOADERS.run(move || load(&device)).await
     }
 
     pub(crate) fn pool(&self, is_pinned: bool) -> &Pool {
@@ -186,12 +222,14 @@ impl Device {
     pub async fn trim(&self) -> Result<()> {
         fork::check()?;
         let (device, finish) = (self.clone(), self.0.state.backend.trim());
+        self.0.dropped_modules.collect(&self.0.state);
         let mut pending = self.0.memory.pending_uses();
         pending.extend(self.0.pinned.pending_uses());
-        pending.extend(StreamState::all(&self.0.state).iter().map(|stream| stream.last()));
+        pending.extend(room::ends(&self.0.state));
         let (sender, receiver) = oneshot::channel();
         let release = move || {
             drop((device.0.memory.drain_idle(), device.0.pinned.drain_idle()));
+            device.0.dropped_modules.unload_idle();
             let _ = sender.send(device.0.state.note(finish()));
         };
         Place::after_all(pending, || offload::spawn(release));

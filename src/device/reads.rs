@@ -57,7 +57,8 @@ impl LastReads {
     #[inline]
     pub(super) fn note(&mut self, place: &Place) {
         match self.position(&place.timeline) {
-            Some(at) => self.places[at].number = self.places[at].number.max(place.number),
+            Some(at) if self.places[at].number < place.number => self.places[at].move_to(place),
+            Some(_) => {}
             None => self.push(place),
         }
     }

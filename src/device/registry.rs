@@ -99,8 +99,9 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`Error::UnknownDevice`], [`Error::DeviceUnavailable`], or [`Error::LibraryMissing`]
-    /// without a driver. It never falls back to another device.
+    /// [`Error::UnknownDevice`], [`Error::DeviceUnavailable`], [`Error::LibraryMissing`] without a
+    /// driver, or [`Error::System`] if the crate's first threads cannot start. It never falls back to
+    /// another device. No failure is kept, so a later call tries again.
     pub fn open(name: &str) -> Result<Self> {
         fork::check()?;
         let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
@@ -117,13 +118,14 @@ impl Device {
     }
 
     /// The device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU, else
-    /// `cpu:0`. Skipping a GPU logs a warning through `tracing`, with the reason.
+    /// `cpu:0`. Skipping a GPU logs a warning through `tracing`, with the reason. The choice is made
+    /// once, so that all buffers are on one device. To wait for a GPU, repeat [`open`](Self::open).
     ///
     /// # Errors
     ///
-    /// Those of [`open`](Self::open), only if the variable is set.
+    /// Those of [`open`](Self::open) if the variable is set, and otherwise only [`Error::System`].
     pub fn best() -> Result<Self> {
-        static FOUND: OnceLock<Result<Device>> = OnceLock::new();
+        static FOUND: OnceLock<Device> = OnceLock::new();
 
         fork::check()?;
         if let Some(named) = named_device() {
@@ -145,7 +147,10 @@ impl Device {
                 .find_map(|index| open(format!("cuda:{index}")))
                 .map_or_else(|| Self::open("cpu:0"), Ok)
         };
-        FOUND.get_or_init(find).clone()
+        match FOUND.get() {
+            Some(device) => Ok(device.clone()),
+            None => find().map(|device| FOUND.get_or_init(|| device).clone()),
+        }
     }
 
     /// Adds a device type, so that `Device::open("name:N")` calls `open(N)`, once for each N
@@ -278,6 +283,10 @@ fn named_device() -> Option<String> {
 
 /// The open GPUs, each with its ordinal and whether its context is other than the primary one.
 static OPEN_GPUS: Mutex<Vec<((usize, bool), Device)>> = Mutex::new(Vec::new());
+
+pub(crate) fn open_gpus() -> Vec<Device> {
+    OPEN_GPUS.lock().iter().map(|(_, device)| device.clone()).collect()
+}
 
 /// Makes `device` a candidate for the default device, if it is a GPU.
 pub(crate) fn note_opened(device: &Device, is_primary: bool) {

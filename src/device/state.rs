@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -11,6 +12,12 @@ use crate::backend::Backend;
 use crate::completion::{Costs, Timeline, WorkStats};
 use crate::error::{Error, Result, catch_panic};
 use crate::fork;
+
+/// How long a call that has run out of memory waits for the work that still uses spare memory.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Frees what a device keeps for reuse, and waits at most the given time for the work that uses it.
+type FreeSpare = Box<dyn Fn(&DeviceState, Duration) + Send + Sync>;
 
 pub(crate) struct DeviceState {
     pub(crate) name: String,
@@ -22,6 +29,8 @@ pub(crate) struct DeviceState {
     pub(super) costs: Arc<Mutex<Costs>>,
     /// For each device whose memory this one has tried to read, whether a test pattern arrived intact.
     pub(crate) peers: Mutex<Vec<(Weak<DeviceState>, bool)>>,
+    /// The pools set this, since they are made after the state.
+    pub(super) free_spare: OnceLock<FreeSpare>,
     lost: OnceLock<Error>,
     /// The back end has reported that no queue will access memory again.
     has_stopped: AtomicBool,
@@ -37,6 +46,7 @@ impl DeviceState {
             retired: Mutex::default(),
             costs: Arc::default(),
             peers: Mutex::default(),
+            free_spare: OnceLock::new(),
             lost: OnceLock::new(),
             has_stopped: AtomicBool::new(false),
         })
@@ -59,6 +69,13 @@ impl DeviceState {
         result.inspect_err(|error| self.note_error(error))
     }
 
+    /// Makes a call of the back end. If that runs out of memory, frees spare memory and repeats it.
+    #[inline]
+    pub(crate) fn with_room<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+        let free = |patience| self.free_spare.get().into_iter().for_each(|it| it(self, patience));
+        call().or_else(|error| retry_for_memory(error, free, call))
+    }
+
     #[cold]
     fn note_error(&self, error: &Error) {
         self.set_lost(error);
@@ -79,4 +96,22 @@ impl DeviceState {
             self.lost.get_or_init(|| error.clone());
         }
     }
+}
+
+/// Repeats `call`, which has failed with `error`, if it ran out of memory. It first has `free` give up
+/// the memory that is idle, and only then the memory that it must wait for.
+#[cold]
+pub(crate) fn retry_for_memory<T>(
+    error: Error,
+    free: impl Fn(Duration),
+    mut call: impl FnMut() -> Result<T>,
+) -> Result<T> {
+    let mut result = Err(error);
+    for patience in [Duration::ZERO, PATIENCE] {
+        if result.as_ref().is_err_and(Error::is_out_of_memory) {
+            free(patience);
+            result = call();
+        }
+    }
+    result
 }

@@ -95,13 +95,13 @@ impl StreamState {
     pub(crate) fn new(
         device: &Arc<DeviceState>,
         settings: Settings,
-        queue: impl FnOnce(Progress) -> Result<Box<dyn Queue>>,
+        mut queue: impl FnMut(Progress) -> Result<Box<dyn Queue>>,
     ) -> Result<Arc<Self>> {
         device.check()?;
         let reporting =
             if device.backend.is_polled() { Reporting::Polled } else { Reporting::Pushed };
         let timeline = Timeline::new(reporting, Arc::clone(&device.costs));
-        let queue = device.note(queue(completion::progress(&timeline)))?;
+        let queue = device.note(device.with_room(|| queue(completion::progress(&timeline))))?;
         let slot = device.timelines.lock().insert(Arc::clone(&timeline));
         let stream = Self::from_parts(device, settings, timeline, queue, Some(slot));
         // Checked again now that the device knows the timeline, so that no loss is missed.
@@ -163,7 +163,7 @@ impl StreamState {
     }
 
     pub(crate) fn place(&self, number: u64) -> Place {
-        Place { timeline: Arc::clone(&self.timeline), number }
+        Place::new(Arc::clone(&self.timeline), number)
     }
 
     /// The latest of the crate's own submissions.

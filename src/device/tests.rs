@@ -14,7 +14,7 @@ fn failed_work_does_not_pile_up() {
         let mut uses = Uses::new(4, SmallVec::new());
         for _ in 0..100 {
             let timeline = Timeline::new(Reporting::Pushed, Arc::default());
-            uses.note(&Place { timeline: Arc::clone(&timeline), number: 1 }, access);
+            uses.note(&Place::new(Arc::clone(&timeline), 1), access);
             timeline.lose(Error::NotReady);
         }
         assert_eq!(uses.reads.places().len() + uses.remains.len(), 1);

@@ -107,6 +107,12 @@ impl Uses {
         }
     }
 
+    /// How many places a copy of this record keeps on the heap, at most.
+    pub(crate) fn heap_entries(&self) -> usize {
+        let spilled = |len: usize| if len > 2 { len } else { 0 };
+        self.remains.len() + spilled(self.inherited.len()) + spilled(self.reads.places().len())
+    }
+
     /// Lists what a use on `stream` (under its submit lock), or on the host, must wait for.
     #[inline]
     pub(crate) fn hazards(
@@ -153,7 +159,7 @@ impl Uses {
             _ => self.remains.clear(),
         }
         match self.write.as_mut().filter(|write| write.is_on(&place.timeline)) {
-            Some(last) => last.number = place.number,
+            Some(last) => last.move_to(place),
             None => self.write = Some(place.clone()),
         }
         self.writes = self.writes.wrapping_add(1);

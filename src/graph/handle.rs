@@ -7,11 +7,12 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::Replay;
-use crate::backend::Work;
+use super::version::Version;
+use crate::backend::{Region, Work};
 use crate::capture::{self, Draw, Held, Recorded};
 use crate::completion::Completion;
 use crate::device::Device;
-use crate::device::allocation::Use;
+use crate::device::allocation::{Allocation, Use};
 use crate::error::Result;
 use crate::stream::Stream;
 
@@ -36,20 +37,17 @@ use crate::stream::Stream;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Graph(pub(super) Arc<Shared>);
+pub struct Graph(Arc<Shared>);
 
-pub(super) struct Shared {
+/// The memory that a pool's graphs have their movable temporaries in. A larger one may take its place.
+pub(super) type Arena = Arc<Mutex<Arc<Allocation>>>;
+
+struct Shared {
     device: Device,
     draws: Vec<Draw>,
+    arena: Option<Arena>,
     /// Locked for a whole update, but by a launch only to clone it.
     version: Mutex<Arc<Version>>,
-}
-
-/// A graph between two updates.
-pub(super) struct Version {
-    pub(super) replay: Replay,
-    /// Covers all the memory of the work.
-    pub(super) memory: Arc<[Held]>,
 }
 
 /// The memory that a [`Graph`] keeps alive, in bytes.
@@ -66,25 +64,41 @@ pub struct GraphMemory {
 }
 
 impl Graph {
-    pub(super) fn new(device: &Device, recorded: Recorded) -> Result<Self> {
+    /// `recorded` has its temporaries in what `arena` holds now.
+    pub(super) fn new(device: &Device, recorded: Recorded, arena: Option<Arena>) -> Result<Self> {
         let Recorded { nodes, memory, parameters, draws } = recorded;
         let replay = Replay::new(device, nodes, parameters)?;
-        let version = Arc::new(Version { replay, memory: memory.into() });
-        Ok(Self(Arc::new(Shared { device: device.clone(), draws, version: version.into() })))
+        let region = arena.as_ref().map(|arena| arena.lock().whole());
+        let version = Mutex::new(Arc::new(Version::new(replay, memory, region)));
+        Ok(Self(Arc::new(Shared { device: device.clone(), draws, arena, version })))
     }
 
+    /// The work, whose temporaries may still be at the addresses of an earlier arena.
     pub(super) fn version(&self) -> Arc<Version> {
         Arc::clone(&self.0.version.lock())
     }
 
-    /// Replaces the version with the one that `next` makes of it.
-    pub(super) fn update(&self, next: impl FnOnce(&Version) -> Result<Version>) -> Result<()> {
+    /// Moves `version` to the pool's present arena, and returns that arena.
+    ///
+    /// Each graph moves when it is next used, so that a growing pool does not update all of its graphs
+    /// each time. Any other use must come after this, since a buffer may have the old addresses by now.
+    fn follow_arena(&self, version: &mut Arc<Version>) -> Result<Option<Held>> {
+        let Some((arena, from)) = self.0.arena.as_ref().zip(version.arena) else { return Ok(None) };
+        let arena = Arc::clone(&arena.lock());
+        let to = arena.whole();
+        if from.address != to.address {
+            let version = Arc::make_mut(version);
+            version.relocate(self.device(), &from, &to)?;
+            version.arena = Some(Region { len: from.len, ..to });
+        }
+        Ok(Some(Held::temporaries(arena)))
+    }
+
+    /// `change` must leave the version as it was if it fails.
+    pub(super) fn update(&self, change: impl FnOnce(&mut Version) -> Result<()>) -> Result<()> {
         let mut version = self.0.version.lock();
-        let next = Arc::new(next(&version)?);
-        // Dropped after the lock, since the last handle of a buffer may be in it.
-        let _earlier = std::mem::replace(&mut *version, next);
-        drop(version);
-        Ok(())
+        let _arena = self.follow_arena(&mut version)?;
+        change(Arc::make_mut(&mut version))
     }
 
     /// The device that the work was captured on.
@@ -105,7 +119,8 @@ impl Graph {
     /// The memory that it keeps alive. What the driver and other libraries keep for it is not counted.
     pub fn memory(&self) -> GraphMemory {
         let mut memory = GraphMemory::default();
-        for Held { allocation, has_temporaries, .. } in &*self.version().memory {
+        let arena = self.0.arena.as_ref().map(|arena| Held::temporaries(Arc::clone(&arena.lock())));
+        for Held { allocation, has_temporaries, .. } in self.version().memory.iter().chain(&arena) {
             *match (allocation.is_pinned, has_temporaries) {
                 (true, _) => &mut memory.pinned,
                 (_, true) => &mut memory.temporaries,
@@ -123,15 +138,21 @@ impl Graph {
     /// [`Error::Invalid`](crate::Error::Invalid), with nothing queued, if it would race with the
     /// host's `read` or `write` of a [`PinnedBuffer`](crate::PinnedBuffer).
     pub fn launch(&self) -> Result<Completion> {
-        let (version, stream) = (self.version(), self.device().current_stream());
-        let (Version { replay, memory }, state) = (&*version, stream.state());
-        let uses: SmallVec<[_; 16]> = memory.iter().map(Held::as_use).collect();
+        let (version, arena) = {
+            let mut version = self.0.version.lock();
+            let arena = self.follow_arena(&mut version)?;
+            (Arc::clone(&version), arena)
+        };
+        let stream = self.device().current_stream();
+        let (replay, state) = (&version.replay, stream.state());
+        let memory = version.memory.iter().chain(&arena);
         if capture::is_active() {
             let parameters = replay.changes.parameters();
             let draws = &self.0.draws;
             let place = capture::record_graph(state, replay.works(), memory, parameters, draws)?;
             return Ok(state.completion(place));
         }
+        let uses: SmallVec<[_; 16]> = memory.map(Held::as_use).collect();
         if !self.0.draws.is_empty() {
             // SAFETY: as below.
             return unsafe { self.launch_with_fresh_numbers(replay, &stream, &uses) };

@@ -6,6 +6,7 @@ mod parameter;
 mod pool;
 mod replay;
 mod update;
+mod version;
 
 pub use handle::{Graph, GraphMemory};
 pub use parameter::Parameter;

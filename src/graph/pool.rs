@@ -1,13 +1,13 @@
 //! Capturing a graph, and the memory for its temporaries.
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::Graph;
-use super::handle::Shared;
+use super::handle::Arena;
 use crate::capture;
 use crate::device::Device;
 use crate::device::allocation::Allocation;
@@ -65,8 +65,9 @@ impl Stream {
 }
 
 /// Memory that graphs share for their temporaries, such as one graph for each batch size. It is as
-/// large as the largest of them needs. Their launches run in turn, on any streams. Temporaries that
-/// foreign calls use cannot be moved, so capture the largest of such graphs first.
+/// large as the largest of them needs. Their launches run in turn, on any streams. When the
+/// pool grows, each earlier graph moves at its next use. Temporaries that foreign calls use cannot be
+/// moved, so capture the largest of such graphs first.
 ///
 /// This is a cheap handle. The memory is freed with the last of the handles and the graphs.
 ///
@@ -91,9 +92,7 @@ struct State {
     /// These stay where they are, since other libraries' nodes have their addresses.
     blocks: Vec<Arc<Allocation>>,
     /// For the temporaries that do not fit into those.
-    arena: Option<Arc<Allocation>>,
-    /// The graphs that use the arena, and move to a larger one.
-    graphs: Vec<Weak<Shared>>,
+    arena: Option<Arena>,
 }
 
 impl GraphPool {
@@ -117,23 +116,26 @@ impl GraphPool {
         added.iter().for_each(dedicate);
 
         let mut state = self.state.lock();
-        if state.blocks.iter().chain(&state.arena).any(|memory| recording.uses(memory)) {
+        let known_arena = state.arena.as_ref().map(|arena| Arc::clone(&arena.lock()));
+        if state.blocks.iter().chain(&known_arena).any(|memory| recording.uses(memory)) {
             return Err(Error::Capture {
                 what: "launch a graph inside a capture into the same pool",
             });
         }
-        let mut arena = None;
+        let mut memory = None;
         let recorded = recording.finish(|bytes| {
-            let large_enough = state.arena.clone().filter(|arena| arena.bytes >= bytes);
+            let large_enough = known_arena.filter(|arena| arena.bytes >= bytes);
             let make = || Allocation::on_device(stream, bytes).inspect(dedicate);
-            Ok(Arc::clone(arena.insert(large_enough.map_or_else(make, Ok)?)))
+            Ok(Arc::clone(memory.insert(large_enough.map_or_else(make, Ok)?)))
         })?;
-        let graph = Graph::new(&self.device, recorded)?;
+        let arena = memory.map(|memory| {
+            let arena =
+                state.arena.get_or_insert_with(|| Arc::new(Mutex::new(Arc::clone(&memory))));
+            *arena.lock() = memory;
+            Arc::clone(arena)
+        });
+        let graph = Graph::new(&self.device, recorded, arena)?;
         state.blocks.extend(added);
-        if let Some(arena) = arena {
-            state.move_to(arena);
-            state.graphs.push(Arc::downgrade(&graph.0));
-        }
         Ok(graph)
     }
 }
@@ -142,17 +144,6 @@ impl GraphPool {
 fn dedicate(allocation: &Arc<Allocation>) {
     allocation.is_in_graph.store(true, Relaxed);
     allocation.uses.lock().passes_faults = false;
-}
-
-impl State {
-    fn move_to(&mut self, arena: Arc<Allocation>) {
-        let old = self.arena.replace(Arc::clone(&arena)).filter(|old| !Arc::ptr_eq(old, &arena));
-        // A graph that cannot be moved keeps the old arena.
-        self.graphs.retain(|graph| {
-            let Some(graph) = graph.upgrade().map(Graph) else { return false };
-            old.iter().all(|old| graph.update(|version| graph.moved(version, old, &arena)).is_ok())
-        });
-    }
 }
 
 impl fmt::Debug for GraphPool {

@@ -12,12 +12,14 @@ use crate::stream::Stream;
 use crate::submit::{Submission, submit_all};
 
 /// It owns no buffers, and never changes: an update makes another.
+#[derive(Clone)]
 pub(crate) struct Replay {
     pub(super) nodes: Arc<[Node]>,
     pub(super) changes: Arc<Changes>,
     native: Option<Native>,
 }
 
+#[derive(Clone)]
 struct Native {
     /// What the back end made of the nodes.
     original: Opaque,
@@ -71,7 +73,7 @@ impl Replay {
         let place = match self.native.as_ref() {
             Some(native) => Submission::run(state, label, uses, |submission| {
                 // SAFETY: the caller's promise; `run` keeps other streams off the memory.
-                submission.queue(|queue| unsafe { queue.replay(&native.current) })
+                submission.queue_with_room(|queue| unsafe { queue.replay(&native.current) })
             }),
             // SAFETY: the caller's promise.
             None => unsafe { submit_all(state, label, self.works(), uses) },

@@ -1,14 +1,10 @@
 //! Changing a graph's scalars and buffers.
 
-use std::borrow::Cow;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::handle::Version;
+use super::version::Version;
 use super::{Graph, Parameter};
 use crate::backend::{Arg, Region, Scalar, Work};
-use crate::capture::Held;
-use crate::device::allocation::Allocation;
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::kernel::{Argument, List};
@@ -27,15 +23,15 @@ impl Graph {
     pub fn set<T: Element>(&self, parameter: &Parameter<T>, value: T) -> Result<()> {
         let bytes = || Arg::Bytes(bytemuck::bytes_of(&value).into());
         let value = Scalar::of(value).map_or_else(bytes, Arg::Scalar);
-        self.update(|Version { replay, memory }| {
-            if !replay.changes.parameters().iter().any(|used| used.id == parameter.id) {
+        self.update(|Version { replay, .. }| {
+            if replay.changes.nodes_with(parameter.id).next().is_none() {
                 return Err(Error::invalid(
                     "parameter",
                     "no work of this graph was captured with it",
                 ));
             }
-            let changes = replay.changes.with_value(parameter.id, value);
-            Ok(Version { replay: replay.with(self.device(), changes)?, memory: Arc::clone(memory) })
+            *replay = replay.with(self.device(), replay.changes.with_value(parameter.id, value))?;
+            Ok(())
         })
     }
 
@@ -78,53 +74,20 @@ impl Graph {
         }
         check_alike(had, given)?;
         self.update(|version| {
-            let find = |it| version.memory.iter().find(|held| Arc::ptr_eq(&held.allocation, it));
-            match find(old) {
-                None => refuse("the graph does not use the old one"),
-                Some(held) if held.access.writes() && !new.writes() => {
-                    refuse("the graph writes it, so the new one must be given as `&mut`")
-                }
-                _ if find(new.allocation).is_some() && !Arc::ptr_eq(old, new.allocation) => {
-                    refuse("the graph uses the new one already")
-                }
-                _ if version.replay.works().any(|work| has_address(&work, &had)) => {
-                    refuse("a foreign call, `Reads` or `Writes` has the old one's address")
-                }
-                _ => Ok(()),
-            }?;
-            self.moved(version, old, new.allocation)
+            let Some(held) = version.find(old) else {
+                return refuse("the graph does not use the old one");
+            };
+            if held.access.writes() && !new.writes() {
+                return refuse("the graph writes it, so the new one must be given as `&mut`");
+            }
+            if version.find(new.allocation).is_some() && !Arc::ptr_eq(old, new.allocation) {
+                return refuse("the graph uses the new one already");
+            }
+            if version.works_in(&had).iter().any(|(_, work)| has_address(work, &had)) {
+                return refuse("a foreign call, `Reads` or `Writes` has the old one's address");
+            }
+            version.replace(old, new.allocation)
         })
-    }
-
-    /// `version` with the start of `new` in place of `old`. Nobody else is using `new` in a way that
-    /// the graph's use of it would race with.
-    pub(super) fn moved(
-        &self,
-        version: &Version,
-        old: &Arc<Allocation>,
-        new: &Arc<Allocation>,
-    ) -> Result<Version> {
-        let (from, to) = (old.whole(), new.whole());
-        let relocate = |(index, work): (usize, Cow<'_, Work<'static>>)| {
-            let (mut work, mut is_changed) = (work.into_owned(), false);
-            work.for_regions(|region| {
-                if from.contains(region) {
-                    (*region, is_changed) = (region.moved(&from, &to), true);
-                }
-            });
-            is_changed.then_some((index, work))
-        };
-        let works = version.replay.works().enumerate().filter_map(relocate);
-        let changes = version.replay.changes.with_works(works);
-        let replace = |held: &Held| match Arc::ptr_eq(&held.allocation, old) {
-            true if held.has_temporaries => Held::temporaries(Arc::clone(new)),
-            true => Held { allocation: Arc::clone(new), ..*held },
-            false => held.clone(),
-        };
-        new.is_in_graph.store(true, Relaxed);
-        new.is_temporary.store(false, Relaxed);
-        let memory = version.memory.iter().map(replace).collect();
-        Ok(Version { replay: version.replay.with(self.device(), changes)?, memory })
     }
 }
 

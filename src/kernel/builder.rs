@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tracing::Instrument;
+
 use super::body::CpuBody;
 use super::body::sealed::Kind;
 use super::code::{DeviceCode, code_methods};
@@ -54,9 +56,11 @@ impl KernelBuilder {
         Self { name: name.trim().to_owned(), code: DeviceCode::default(), cpu: None }
     }
 
-    /// The kernel of a program's loop, with nothing left to compile. Blocks.
-    pub(crate) fn of_loop(fused: &FusedLoop, toolchain: &dyn Toolchain) -> Result<Self> {
-        let image = cache::image(toolchain, FusedLoop::NAME, &toolchain.generate(fused)?)?;
+    /// The kernel of a program's loop, with nothing left to compile.
+    pub(crate) async fn of_loop(fused: &FusedLoop, toolchain: &Arc<dyn Toolchain>) -> Result<Self> {
+        let (fused, generator) = (fused.clone(), Arc::clone(toolchain));
+        let source = offload::LOOKUPS.run(move || generator.generate(&fused)).await?;
+        let image = cache::image(toolchain, FusedLoop::NAME, source).await?;
         Ok(Self::new(FusedLoop::NAME).with_image(toolchain.language(), image))
     }
 
@@ -97,38 +101,45 @@ impl KernelBuilder {
     ///
     /// Starts at the first poll. If it is dropped, the kernel is still loaded, and then dropped.
     pub async fn load(&self, device: &Device) -> Result<Kernel> {
-        let (this, on) = (self.clone(), device.clone());
-        offload::run(move || this.load_blocking(&on)).await
+        let (this, device) = (self.clone(), device.clone());
+        offload::run_task(async move { this.compile_and_load(&device).await }).await
     }
 
-    pub(crate) fn load_blocking(&self, device: &Device) -> Result<Kernel> {
-        let _span = tracing::debug_span!("load", kernel = self.name, %device).entered();
-        tracing::debug!("loading");
-        let load = |code| {
-            device.call(|backend| backend.load(&self.name, code).map_err(Error::with_own_listing))
+    /// Unlike [`load`](Self::load), this stops between its steps if it is dropped.
+    pub(crate) async fn compile_and_load(&self, device: &Device) -> Result<Kernel> {
+        let steps = async {
+            tracing::debug!("loading");
+            device.inner().state.check()?;
+            let (name, cpu) = (self.name.clone(), self.cpu.clone());
+            let (function, _module) = match device.toolchain() {
+                Some(toolchain) => {
+                    let image = self.code.image(&toolchain, &name).await?;
+                    let load = move |device: &Device| {
+                        let module = Image::shared(device, &name, &image)?;
+                        Ok((module.function(device, &name)?, Some(module)))
+                    };
+                    device.load(load).await?
+                }
+                None => {
+                    let body = device.runs_on_host().then(|| self.body().cloned()).transpose()?;
+                    let load = move |device: &Device| {
+                        let code = || body.as_ref().map_or(Code::Named, Code::Host);
+                        device.call(|backend| backend.load(&name, code()))
+                    };
+                    (device.load(load).await.map_err(Error::with_own_listing)?, None)
+                }
+            };
+            let (device, kinds, variables) = (device.clone(), cpu.map(|cpu| cpu.kinds), None);
+            Ok(Kernel(Arc::new(Loaded { device, function, kinds, variables, _module })))
         };
-        device.inner().state.check()?;
-        let (function, _module) = match device.toolchain() {
-            Some(toolchain) => {
-                let module = Image::shared(device, &self.name, &self.image(&*toolchain)?)?;
-                (module.function(device, &self.name)?, Some(module))
-            }
-            None if device.runs_on_host() => (load(Code::Host(self.body()?))?, None),
-            None => (load(Code::Named)?, None),
-        };
-        let kinds = self.cpu.as_ref().map(|cpu| cpu.kinds.clone());
-        let (device, variables) = (device.clone(), None);
-        Ok(Kernel(Arc::new(Loaded { device, function, kinds, variables, _module })))
+        steps.instrument(tracing::debug_span!("load", kernel = self.name, %device)).await
     }
 
-    /// The same kernel, with nothing left for `toolchain` to compile. With none, it is for the
-    /// host. Blocks.
-    pub(crate) fn compiled(&self, toolchain: Option<&dyn Toolchain>) -> Result<Self> {
+    /// The same kernel, with nothing left for `toolchain` to compile. With none, it is for the host.
+    pub(crate) async fn compiled(&self, toolchain: Option<&Arc<dyn Toolchain>>) -> Result<Self> {
         let bare = Self { cpu: self.cpu.clone(), ..Self::new(&self.name) };
-        match toolchain {
-            Some(toolchain) => Ok(bare.with_image(toolchain.language(), self.image(toolchain)?)),
-            None => self.body().map(|_| bare),
-        }
+        let Some(toolchain) = toolchain else { return self.body().map(|_| bare) };
+        Ok(bare.with_image(toolchain.language(), self.code.image(toolchain, &self.name).await?))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -143,9 +154,5 @@ impl KernelBuilder {
     fn body(&self) -> Result<&HostBody> {
         let none = || Error::NoBody { kernel: self.name.clone(), needs: "a `cpu` body" };
         self.cpu.as_ref().map(|cpu| &cpu.body).ok_or_else(none)
-    }
-
-    fn image(&self, toolchain: &dyn Toolchain) -> Result<Arc<[u8]>> {
-        self.code.image(toolchain, &self.name)
     }
 }

@@ -54,15 +54,19 @@ impl DeviceCode {
         self.instances.insert(normal, name.trim().to_owned());
     }
 
-    /// `kernel` is for messages. Blocks.
-    pub(super) fn image(&self, toolchain: &dyn Toolchain, kernel: &str) -> Result<Arc<[u8]>> {
+    /// `kernel` is for messages.
+    pub(super) async fn image(
+        &self,
+        toolchain: &Arc<dyn Toolchain>,
+        kernel: &str,
+    ) -> Result<Arc<[u8]>> {
         match self.forms.get(&canonical(toolchain.language())) {
             None => Err(Error::NoBody { kernel: kernel.to_owned(), needs: toolchain.needs() }),
             Some(Form::Image(image)) => Ok(Arc::clone(image)),
             Some(Form::Source(text)) => {
                 let instances = self.instances.keys().cloned().collect();
                 let source = Source { text: text.clone(), instances, ..self.settings.clone() };
-                cache::image(toolchain, kernel, &source).map_err(|error| self.as_given(error))
+                cache::image(toolchain, kernel, source).await.map_err(|error| self.as_given(error))
             }
         }
     }
@@ -78,7 +82,7 @@ impl DeviceCode {
         let host = || Error::unsupported("GPU code; name a CUDA target");
         let toolchain = registry::toolchain(target).ok_or_else(host)?;
         let (this, kernel) = (self.clone(), kernel.to_owned());
-        offload::run(move || this.image(&*toolchain, &kernel)).await
+        offload::run_task(async move { this.image(&toolchain, &kernel).await }).await
     }
 }
 
@@ -119,8 +123,8 @@ macro_rules! code_methods {
         /// # Errors
         ///
         /// [`Error::Unsupported`] for [`Target::Host`], [`Error::NoBody`], [`Error::Compile`],
-        /// [`Error::EntryNotFound`] for a template instance that does not exist, or
-        /// [`Error::LibraryMissing`] without an NVRTC that fits.
+        /// [`Error::EntryNotFound`] for a template instance that does not exist,
+        /// [`Error::Invalid`] for source that nests too deeply, or [`Error::LibraryMissing`] without an NVRTC that fits.
         ///
         /// # Cancel safety
         ///

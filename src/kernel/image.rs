@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use super::cache;
 use crate::backend::{Function, Opaque};
-use crate::device::Device;
+use crate::device::{Device, Inner};
 use crate::error::{Error, Result};
 use crate::load_once::LoadOnce;
 
@@ -22,6 +22,11 @@ static LIVE: LazyLock<LoadOnce<(u64, blake3::Hash), Weak<Image>>> =
 impl Image {
     /// `kernel` is for messages. Blocks.
     pub(super) fn load(device: &Device, kernel: &str, image: &[u8]) -> Result<Arc<Self>> {
+        // An unload waits for the device, which this load does anyway.
+        let Inner { state, dropped_modules, .. } = device.inner();
+        dropped_modules.collect(state);
+        dropped_modules.query();
+        dropped_modules.unload_idle();
         let raw = device.call(|backend| backend.load_module(kernel, image))?;
         cache::count_load();
         Ok(Arc::new(Self { raw, functions: LoadOnce::default() }))

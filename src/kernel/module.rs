@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use tracing::Instrument;
+
 use super::body::CpuBody;
 use super::code::{DeviceCode, code_methods};
 use super::host::{HostCode, HostModule};
@@ -115,31 +117,38 @@ impl ModuleBuilder {
     /// Starts at the first poll. If it is dropped, the module is still loaded, and then dropped.
     pub async fn load(&self, device: &Device) -> Result<Module> {
         let (this, device) = (self.clone(), device.clone());
-        offload::run(move || this.load_blocking(device)).await
+        let span = tracing::debug_span!("load", kernel = self.name(), %device);
+        offload::run_task(this.compile_and_load(device).instrument(span)).await
     }
 
-    fn load_blocking(&self, device: Device) -> Result<Module> {
-        let _span = tracing::debug_span!("load", kernel = self.name(), %device).entered();
+    async fn compile_and_load(self, device: Device) -> Result<Module> {
         tracing::debug!("loading");
         device.inner().state.check()?;
-        let toolchain = device.toolchain();
-        let is_host = toolchain.is_none() && device.runs_on_host();
-        let host = self.host.load(is_host.then_some(&device))?;
-        let form = match toolchain {
-            Some(toolchain) => {
-                let image = self.code.image(&*toolchain, self.name())?;
-                let image = Image::load(&device, self.name(), &image)?;
+        let image = match device.toolchain() {
+            Some(toolchain) => Some(self.code.image(&toolchain, self.name()).await?),
+            None => None,
+        };
+        device.load(move |device| self.load_blocking(device, image.as_deref())).await
+    }
+
+    /// `image` is the compiled code, if the device has a toolchain.
+    fn load_blocking(&self, device: &Device, image: Option<&[u8]>) -> Result<Module> {
+        let is_host = image.is_none() && device.runs_on_host();
+        let host = self.host.load(is_host.then_some(device))?;
+        let form = match image {
+            Some(image) => {
+                let image = Image::load(device, self.name(), image)?;
                 let backend = &device.inner().state.backend;
                 let guards = backend.has_variables(&image.raw).then(|| {
                     let writable = backend.writable_variables(&image.raw);
-                    Guards::new(&device, Arc::clone(&image.raw), writable)
+                    Guards::new(device, Arc::clone(&image.raw), writable)
                 });
                 Form::Image { image, guards }
             }
             None if is_host => Form::Host,
             None => Form::Named,
         };
-        Ok(Module(Arc::new(Inner { device, host, form })))
+        Ok(Module(Arc::new(Inner { device: device.clone(), host, form })))
     }
 
     /// For messages, which name a kernel.
@@ -170,8 +179,9 @@ impl Module {
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let (Inner { device, host, form }, name) = (&*self.0, name.trim());
         device.inner().state.check()?;
-        let load =
-            |code| device.call(|backend| backend.load(name, code).map_err(Error::with_own_listing));
+        let load = |code: Code<'_>| {
+            device.call(|backend| backend.load(name, code).map_err(Error::with_own_listing))
+        };
         let (function, _module, variables) = match form {
             Form::Image { image, guards } => {
                 let variables = guards.clone().map(Variables::InImage);

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use crate::completion::{Completion, WaitMode};
-use crate::device::Device;
 use crate::device::allocation::Allocation;
 use crate::device::pool::{Block, FirstUse, Pool};
+use crate::device::state::retry_for_memory;
 use crate::device::stream_state::StreamState;
+use crate::device::{Device, room};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::{Reason, Submission};
@@ -19,7 +20,7 @@ impl Allocation {
     /// Device memory with unspecified contents, best used first on `stream`.
     pub(crate) fn on_device(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         if capture::is_active() {
-            return capture::allocate(|| Self::on_device(stream, bytes));
+            return capture::allocate(bytes, || Self::on_device(stream, bytes));
         }
         let state = stream.state();
         Self::new(stream.device(), false, bytes, |pool| {
@@ -30,7 +31,7 @@ impl Allocation {
                     Err(Error::OutOfMemory { .. })
                         if bytes <= stream.device().inner().state.backend.capacity() =>
                     {
-                        grow(pool, state, bytes, true)
+                        state.device.with_room(|| grow(pool, state, bytes, true))
                     }
                     grown => grown,
                 },
@@ -49,13 +50,20 @@ impl Allocation {
         Self::new(device, true, bytes, |pool| match pool.take(bytes, first_use) {
             Some(block) => Ok(Block { home, ..block }),
             None => {
-                let reservation = pool.reserve_pinned(bytes).or_else(|_| {
-                    // Freeing pinned memory stalls the device, but the alternative is to fail.
-                    pool.drain_idle().into_iter().for_each(Block::release);
-                    pool.reserve_pinned(bytes)
-                })?;
-                let memory = device.call(|backend| backend.alloc_pinned(reservation.size))?;
-                Ok(reservation.fill(memory, home))
+                let state = &device.inner().state;
+                let grow = |is_exact| -> Result<Block> {
+                    let reservation = pool.reserve_pinned(bytes, is_exact)?;
+                    let memory = state.note(state.backend.alloc_pinned(reservation.size))?;
+                    Ok(reservation.fill(memory, home))
+                };
+                // Freeing pinned memory stalls the device, so the block's exact size is tried first.
+                let free = |patience| room::free_pinned_memory(state, patience);
+                match grow(false) {
+                    Err(error) if error.is_out_of_memory() => {
+                        grow(true).or_else(|error| retry_for_memory(error, free, || grow(true)))
+                    }
+                    grown => grown,
+                }
             }
         })
     }

@@ -92,7 +92,8 @@ impl<T: Element> Buffer<T> {
             return fill(Self::stale(&stream, len)?);
         }
         // The buffer may outlive the capture and be read before any launch, so it is filled now too.
-        let allocation = capture::allocate(|| Ok(fill(Self::stale(&stream, len)?)?.allocation))?;
+        let make = || Ok(fill(Self::stale(&stream, len)?)?.allocation);
+        let allocation = capture::allocate(len.saturating_mul(size_of::<T>()), make)?;
         fill(Self::from_allocation(allocation, len))
     }
 

@@ -13,8 +13,15 @@ use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::{capture, offload, submit};
 
-/// Each part takes about 250 bytes of the host's memory.
 const MOST_PARTS: usize = 1 << 22;
+/// The host memory that a part takes, with its handle and what the allocator adds.
+const PART_BYTES: usize = 400;
+/// A part takes up to this much more for each pending use that it inherits.
+const USE_BYTES: usize = 100;
+/// glibc adds memory in arenas of this size, and asks for twice as much in order to align one.
+const ARENA_BYTES: usize = 64 << 20;
+
+const _: () = assert!(size_of::<Allocation>() + size_of::<Buffer<u8>>() + 32 <= PART_BYTES);
 
 impl<T: Element> Buffer<T> {
     /// Splits the buffer into parts of `len` elements, of which the last may be shorter. Nothing
@@ -22,7 +29,7 @@ impl<T: Element> Buffer<T> {
     /// [`address`](Self::address).
     ///
     /// Each part is ordered by itself, behind the buffer's earlier uses. The memory counts as in
-    /// use until all parts are dropped.
+    /// use until all parts are dropped. A part takes up to 400 bytes of the host's memory.
     ///
     /// ```
     /// # use gpu_futures::{Buffer, Device, Result, Stream};
@@ -39,7 +46,8 @@ impl<T: Element> Buffer<T> {
     /// # Errors
     ///
     /// [`Error::Invalid`] if `len` is 0, if there would be more than 2²² parts, or if a graph refers
-    /// to the buffer. The buffer is handed back with the error, and `?` drops it.
+    /// to the buffer. [`Error::OutOfMemory`] if the host has no room for the parts. The buffer is
+    /// handed back with the error, and `?` drops it.
     pub fn into_chunks(self, len: usize) -> Result<Vec<Self>, (Error, Self)> {
         if let Err(error) = self.check_chunks(len) {
             return Err((error, self));
@@ -61,7 +69,9 @@ impl<T: Element> Buffer<T> {
             let reason = format!("it makes {count} parts, and the limit is {MOST_PARTS}");
             return Err(Error::invalid("length of a part", reason));
         }
-        self.check_unshared()
+        self.check_unshared()?;
+        let each = PART_BYTES + USE_BYTES * self.allocation.uses.lock().heap_entries();
+        check_host_has(count.saturating_mul(each))
     }
 
     /// Refuses a buffer that a graph may still use.
@@ -131,6 +141,18 @@ impl<T: Element> Buffer<T> {
         let allocation = Allocation::unpooled(stream.device(), memory, bytes, Some(written));
         Ok(Self::from_allocation(allocation, len))
     }
+}
+
+/// A small allocation that fails aborts the process. So this first asks for all of the memory at once,
+/// in a way that may fail, and touches none of it.
+fn check_host_has(bytes: usize) -> Result<()> {
+    let with_arenas = bytes.saturating_add(2 * bytes.min(ARENA_BYTES));
+    let mut probe = Vec::<u8>::new();
+    let reserved = probe.try_reserve_exact(with_arenas);
+    // The compiler may leave out an allocation that nothing reads.
+    std::hint::black_box(&probe);
+    let reason = "the host has no room to keep track of so many parts";
+    reserved.map_err(|_| Error::OutOfMemory { requested: bytes, reason: reason.to_owned() })
 }
 
 impl<T> From<(Error, Buffer<T>)> for Error {

@@ -1,7 +1,8 @@
-//! From a plan's code to kernels: compiling for a target, and loading on a device. Both block.
+//! From a plan's code to kernels: compiling for a target, and loading on a device.
 
-use rayon::ThreadPoolBuilder;
-use rayon::prelude::*;
+use std::sync::Arc;
+
+use futures::future::join_all;
 
 use super::ir::Ir;
 use super::plan::{Code, Plan};
@@ -19,35 +20,37 @@ pub(super) enum Artifact {
 }
 
 /// With no toolchain, the code is for the host.
-pub(super) fn compile(
+pub(super) async fn compile(
     ir: &Ir,
     plan: &Plan,
-    toolchain: Option<&dyn Toolchain>,
-) -> Result<Vec<Artifact>> {
-    let compile = |code: &Code| match (code, toolchain) {
-        (Code::Fused(fused), None) => Ok(Artifact::Loop(fused.clone())),
-        (Code::Fused(fused), Some(toolchain)) => {
-            KernelBuilder::of_loop(fused, toolchain).map(Box::new).map(Artifact::Kernel)
-        }
-        (Code::Call(call), _) => {
-            ir.calls[*call].definition.0.compiled(toolchain).map(Box::new).map(Artifact::Kernel)
-        }
-    };
-    // A compile takes tens of milliseconds. The threads are our own, since they block.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(plan.codes.len());
-    let pool = || ThreadPoolBuilder::new().num_threads(threads).build().ok();
-    match (threads > 1 && toolchain.is_some()).then(pool).flatten() {
-        Some(pool) => pool.install(|| plan.codes.par_iter().map(compile).collect()),
-        None => plan.codes.iter().map(compile).collect(),
-    }
+    toolchain: Option<&Arc<dyn Toolchain>>,
+) -> Result<Arc<[Artifact]>> {
+    let compiles = Vec::from_iter(plan.codes.iter().map(|code| compile_one(ir, code, toolchain)));
+    join_all(compiles).await.into_iter().collect()
 }
 
-pub(super) fn load(artifacts: &[Artifact], device: &Device) -> Result<Vec<Kernel>> {
-    let load = |artifact: &Artifact| match artifact {
-        Artifact::Loop(fused) => {
-            Kernel::from_body(device, FusedLoop::NAME, &device.host_body(fused))
-        }
-        Artifact::Kernel(definition) => definition.load_blocking(device),
+async fn compile_one(
+    ir: &Ir,
+    code: &Code,
+    toolchain: Option<&Arc<dyn Toolchain>>,
+) -> Result<Artifact> {
+    let kernel = match (code, toolchain) {
+        (Code::Fused(fused), None) => return Ok(Artifact::Loop(fused.clone())),
+        (Code::Fused(fused), Some(toolchain)) => KernelBuilder::of_loop(fused, toolchain).await?,
+        (Code::Call(call), _) => ir.calls[*call].definition.0.compiled(toolchain).await?,
     };
-    artifacts.iter().map(load).collect()
+    Ok(Artifact::Kernel(Box::new(kernel)))
+}
+
+pub(super) async fn load(artifacts: &[Artifact], device: &Device) -> Result<Vec<Kernel>> {
+    let mut kernels = Vec::with_capacity(artifacts.len());
+    for artifact in artifacts {
+        kernels.push(match artifact {
+            Artifact::Loop(fused) => {
+                Kernel::from_body(device, FusedLoop::NAME, &device.host_body(fused))?
+            }
+            Artifact::Kernel(definition) => definition.compile_and_load(device).await?,
+        });
+    }
+    Ok(kernels)
 }

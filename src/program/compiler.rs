@@ -107,10 +107,9 @@ impl Compiler {
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn compile(&self, key: Key, target: Target) -> Result<()> {
         let (inner, registered) = (Arc::clone(&self.0), self.find(key)?);
-        offload::run(move || {
-            inner.compile(&registered, registry::toolchain(target).as_deref()).map(drop)
-        })
-        .await
+        let toolchain = registry::toolchain(target);
+        offload::run_task(async move { inner.compile(&registered, toolchain).await.map(drop) })
+            .await
     }
 
     /// A program, ready to run on `device`. The first use compiles and loads it on a helper
@@ -131,8 +130,8 @@ impl Compiler {
             device.target()?;
         }
         let (inner, owner, on) = (Arc::clone(&self.0), Arc::clone(&registered), device.clone());
-        let load = move || {
-            let kernels = code::load(&inner.compile(&owner, toolchain.as_deref())?, &on)?;
+        let load = async move {
+            let kernels = code::load(&inner.compile(&owner, toolchain).await?, &on).await?;
             let (program, plan) = (owner.program.clone(), Arc::clone(owner.plan()));
             Executable::new(program, plan, kernels, on, Arc::clone(&inner.common))
         };
@@ -187,17 +186,18 @@ impl Registered {
 }
 
 impl Inner {
-    /// Blocks.
-    fn compile(
+    async fn compile(
         &self,
-        registered: &Registered,
-        toolchain: Option<&dyn Toolchain>,
+        registered: &Arc<Registered>,
+        toolchain: Option<Arc<dyn Toolchain>>,
     ) -> Result<Arc<[Artifact]>> {
-        let target =
-            toolchain.map(|toolchain| [toolchain.language().to_owned(), toolchain.target()]);
-        let compile =
-            || Ok(code::compile(&registered.program.ir, registered.plan(), toolchain)?.into());
-        let (artifacts, is_new) = registered.compiled.get_or_load(target, compile)?;
+        let target = toolchain.as_ref().map(|it| [it.language().to_owned(), it.target()]);
+        let (owner, planned) = (Arc::clone(registered), Arc::clone(registered));
+        let compile = async move {
+            let plan = offload::LOOKUPS.run(move || Ok(Arc::clone(planned.plan()))).await?;
+            code::compile(&owner.program.ir, &plan, toolchain.as_ref()).await
+        };
+        let (artifacts, is_new) = registered.compiled.get_or_spawn(target, compile).await?;
         if is_new { &self.compiles } else { &self.hits }.fetch_add(1, Relaxed);
         Ok(artifacts)
     }

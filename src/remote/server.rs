@@ -1,6 +1,7 @@
 //! Serving a device to other processes.
 
 use std::collections::HashSet;
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -159,8 +160,9 @@ impl ServerBuilder {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] for a bad setting, for an address that cannot be bound or that needs a
-    /// token or TLS, and outside a runtime. [`Error::DeviceMismatch`] for a kernel of another device.
+    /// [`Error::Invalid`] for a bad setting, for an address that needs a token or TLS, and outside a
+    /// runtime. [`Error::System`] if the address cannot be bound. [`Error::DeviceMismatch`] for a
+    /// kernel of another device.
     ///
     /// # Panics
     ///
@@ -188,7 +190,12 @@ impl ServerBuilder {
                 secured.map_err(|error| Error::invalid("TLS settings", root_cause(&error)))?;
         }
 
-        let bind_error = |error| Error::invalid("address", format!("{}: {error}", self.address));
+        let bind_error = |error: io::Error| {
+            Error::system(
+                "listen",
+                io::Error::new(error.kind(), format!("{}: {error}", self.address)),
+            )
+        };
         let incoming =
             TcpIncoming::bind(self.address).map_err(bind_error)?.with_nodelay(Some(true));
         let address = incoming.local_addr().map_err(bind_error)?;

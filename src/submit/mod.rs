@@ -54,7 +54,7 @@ pub(crate) unsafe fn submit(
     Submission::run(stream, label(work), uses, |submission| {
         // SAFETY: the caller's promise. `run` keeps other streams off the memory, and the pool
         // keeps the memory allocated.
-        submission.queue(|queue| unsafe { queue.submit(work) })
+        submission.queue_with_room(|queue| unsafe { queue.submit(work) })
     })
 }
 
@@ -74,7 +74,8 @@ pub(crate) unsafe fn submit_all<'w>(
     }
     Submission::run(stream, label, uses, |submission| {
         // SAFETY: as in `submit`.
-        works.try_for_each(|work| submission.queue(|queue| unsafe { queue.submit(&work) }))
+        works
+            .try_for_each(|work| submission.queue_with_room(|queue| unsafe { queue.submit(&work) }))
     })
 }
 
@@ -190,6 +191,16 @@ impl<'a> Submission<'a> {
         let value = self.stream.device.note(call(&*self.stream.queue))?;
         self.queued = true;
         Ok(value)
+    }
+
+    /// Like [`queue`](Self::queue). If the call runs out of memory, frees spare memory and repeats it.
+    #[inline]
+    pub(crate) fn queue_with_room<T>(
+        &mut self,
+        mut call: impl FnMut(&dyn Queue) -> Result<T>,
+    ) -> Result<T> {
+        let device = &self.stream.device;
+        self.queue(|queue| device.with_room(|| call(queue)))
     }
 
     /// Step 3.

@@ -27,8 +27,10 @@ fn without_cublas_only_the_matrix_product_fails() {
 fn a_failed_start_is_tried_again_and_then_all_streams_share_one_handle() {
     stand_in::run(async {
         let device = Device::best().unwrap();
+        stand_in::fail("cublasCreate", 1, 1);
+        assert_eq!(ops::prepare_matmul(&device).await.unwrap_err().code(), Some(1));
+        // This code says that memory has run out, so the call is repeated at once.
         stand_in::fail("cublasCreate", 1, 3);
-        assert_eq!(ops::prepare_matmul(&device).await.unwrap_err().code(), Some(3));
         ops::prepare_matmul(&device).await.unwrap();
 
         let from = Buffer::full(4, 3.0f32).unwrap();

@@ -106,3 +106,21 @@ fn groups_that_name_their_streams_in_any_order_do_not_deadlock() {
         assert!(matches!(group(&[]), Err(Error::Invalid { .. })));
     });
 }
+
+#[test]
+fn polls_leave_the_driver_alone_while_a_group_may_be_connecting() {
+    stand_in::run(async {
+        let [waited, grouped] = streams();
+        let _gate = Gate::hold(&waited).unwrap();
+        let mut pending = waited.completed();
+        let connect = |_: &[&_]| {
+            let poll = move || poll_once(&mut pending).is_pending();
+            let poller = std::thread::Builder::new().name("poller".to_owned()).spawn(poll);
+            poller.unwrap().join().map(|is_pending| assert!(is_pending))
+        };
+        // SAFETY: the call queues nothing.
+        unsafe { ForeignCall::queue_group([ForeignCall::new(&grouped).unwrap()], connect) }
+            .unwrap();
+        assert_eq!(stand_in::calls_on("poller"), [""; 0]);
+    });
+}

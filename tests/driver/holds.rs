@@ -99,7 +99,7 @@ fn while_our_own_load_stalls_the_driver_no_poll_blocks() {
         let [mut finished, behind_a_gate] =
             buffers.each_mut().map(|(stream, buffer)| stream.in_scope(|| buffer.fill(1)).unwrap());
         let load = tokio::spawn(async { Kernel::builder("add").cuda(KERNELS).load(&gpu()).await });
-        let is_stalled = || stand_in::stalls().contains_key("cuModuleLoadDataEx on gpu-helper");
+        let is_stalled = || stand_in::stalls().contains_key("cuModuleLoadDataEx on gpu-loader");
         eventually("the load stalls", is_stalled).await;
 
         assert!(poll_once(&mut finished).is_pending());

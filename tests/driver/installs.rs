@@ -33,8 +33,8 @@ const TARGET_INCLUDE: &str = match cfg!(target_arch = "aarch64") {
     false => "targets/x86_64-linux/include",
 };
 
-/// NVIDIA's NVRTC on this process's library path, and its `CUDART_VERSION`.
-fn real_nvrtc() -> Option<(PathBuf, u32)> {
+/// The folder of each of NVIDIA's NVRTCs on this process's library path, and its `CUDART_VERSION`.
+fn real_nvrtcs() -> Vec<(PathBuf, u32)> {
     let folders = stand_in::real_folders().into_iter().rev();
     let files = folders.flat_map(|folder| fs::read_dir(folder).unwrap().flatten());
     let releases = files.filter_map(|file| {
@@ -43,7 +43,12 @@ fn real_nvrtc() -> Option<(PathBuf, u32)> {
         let release = major.parse::<u32>().ok()? * 1000 + minor.parse::<u32>().ok()? * 10;
         Some((file.path().parent()?.to_owned(), release)).filter(|_| release < 14_000)
     });
-    let found = releases.max_by_key(|(_, release)| *release);
+    releases.collect()
+}
+
+/// The newest of those.
+fn real_nvrtc() -> Option<(PathBuf, u32)> {
+    let found = real_nvrtcs().into_iter().max_by_key(|(_, release)| *release);
     found.or_else(|| {
         stand_in::skipped("it needs NVIDIA's NVRTC on the library path");
         None
@@ -67,7 +72,12 @@ fn install_nvrtc(real: &Path, folder: PathBuf) {
 fn install_headers(folder: PathBuf, release: u32, mark: &str) {
     let (folder, version) = (made(folder), format!("#define CUDART_VERSION  {release}\n"));
     fs::write(folder.join("cuda_runtime_api.h"), version).unwrap();
-    fs::write(folder.join("cuda_fp16.h"), format!("#define MARK {mark}")).unwrap();
+    let (major, minor) = (release / 1000, release % 1000 / 10);
+    let header = format!(
+        "#define MARK {mark}\n\
+         static_assert(__CUDACC_VER_MAJOR__ == {major} && __CUDACC_VER_MINOR__ == {minor}, \"mixed\");"
+    );
+    fs::write(folder.join("cuda_fp16.h"), header).unwrap();
 }
 
 /// Runs the calling test again with these variables, and with no NVRTC on the library path.
@@ -111,6 +121,8 @@ fn libraries_and_headers_are_found_in_each_layout() {
         install_nvrtc(&real, at(nvrtc));
         symlink(built.join("libstand_in.so"), made(at(cublas)).join("libcublas.so.13")).unwrap();
         install_headers(at(runtime), release, "installed");
+        // Otherwise the whole toolkit beside the links' target would be preferred.
+        install_the_rest(&at(runtime));
         fs::write(made(at(cccl)).join("only_in_cccl.h"), "").unwrap();
         rerun(&[(variable, root.path())]);
     }
@@ -128,6 +140,80 @@ fn headers_of_another_release_are_passed_over() {
     install_headers(home.path().join("include"), release + 10, "newer");
     install_headers(path.path().join("include"), release, "fitting");
     rerun(&[("CUDA_HOME", home.path()), ("CUDA_PATH", path.path())]);
+}
+
+/// Adds the parts of a toolkit that PyTorch's wheels lack.
+fn install_the_rest(include: &Path) {
+    fs::write(made(include.join("crt")).join("mma.h"), "").unwrap();
+    fs::write(made(include.join("cccl/cuda/std")).join("type_traits"), "namespace cuda::std {}")
+        .unwrap();
+}
+
+#[test]
+fn a_whole_toolkit_is_preferred_to_pytorch_s_wheels() {
+    const INCLUDES: &str = "#include <crt/mma.h>\n#include <type_traits>";
+    if stand_in::case().is_some() {
+        return stand_in::block_on(async {
+            let loaded = load_marked("whole", INCLUDES).await;
+            if env::var_os("CUDA_HOME").is_some() {
+                return drop(loaded.unwrap());
+            }
+            let error = loaded.unwrap_err().to_string();
+            assert!(error.contains("include lacks crt and cccl"), "{error}");
+            load_marked("partial", "").await.unwrap();
+        });
+    }
+    let Some((real, release)) = real_nvrtc() else { return };
+    let (wheels, home) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    copy_nvrtc(&real, wheels.path());
+    install_headers(wheels.path().join("include"), release, "partial");
+    install_headers(home.path().join("include"), release, "whole");
+    install_the_rest(&home.path().join("include"));
+    let on_path = ("LD_LIBRARY_PATH", wheels.path());
+    rerun(&[on_path, ("CUDA_HOME", home.path())]);
+    rerun(&[on_path, ("GPU_FUTURES_SEARCH", Path::new("off"))]);
+
+    // A toolkit of another release has its own NVRTC, which must then be the one that compiles.
+    let Some((other, other_release)) = real_nvrtcs().into_iter().find(|it| it.1 != release) else {
+        return stand_in::skipped("its last case needs two releases of NVRTC");
+    };
+    copy_nvrtc(&other, home.path());
+    install_headers(home.path().join("include"), other_release, "whole");
+    rerun(&[on_path, ("CUDA_HOME", home.path())]);
+}
+
+#[test]
+fn only_the_active_python_is_searched() {
+    if stand_in::case().is_some() {
+        return stand_in::block_on(async {
+            match (load_marked("active", "").await, env::var_os("IS_FOUND")) {
+                (Ok(_), Some(_)) | (Err(Error::LibraryMissing { .. }), None) => {}
+                other => panic!("{other:?}"),
+            }
+        });
+    }
+    let Some((real, release)) = real_nvrtc() else { return };
+    if ["/usr/local/cuda", "/opt/cuda"].iter().any(|folder| Path::new(folder).exists()) {
+        return stand_in::skipped("it needs a machine without a toolkit");
+    }
+    let home = tempfile::tempdir().unwrap();
+    let (pyenv, found) = (home.path().join(".pyenv"), ("IS_FOUND", Path::new("yes")));
+    let [with, without, shims] =
+        ["versions/with/bin", "versions/without/bin", "shims"].map(|bin| {
+            fs::write(made(pyenv.join(bin)).join("python3"), "").unwrap();
+            pyenv.join(bin)
+        });
+    let wheel = with.with_file_name("lib/python3.12/site-packages/nvidia/cu13");
+    copy_nvrtc(&real, &wheel);
+    install_headers(wheel.join("include"), release, "active");
+
+    let path = |folders: [&Path; 2]| PathBuf::from(env::join_paths(folders).unwrap());
+    let home = ("HOME", home.path());
+    rerun(&[home, ("PATH", &path([&with, &without])), found]);
+    rerun(&[home, ("PATH", &path([&without, &with]))]);
+    rerun(&[home, ("PATH", &with), ("VIRTUAL_ENV", without.parent().unwrap())]);
+    rerun(&[home, ("PATH", &shims), ("PYENV_VERSION", Path::new("with")), found]);
+    rerun(&[home, ("PATH", &shims), ("PYENV_VERSION", Path::new("without"))]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Machines whose libraries are missing, old or real.
 
-use gpu_futures::{Buffer, Device, Error, Event, Kernel, LaunchConfig};
+use gpu_futures::{Buffer, Device, Error, Event, Kernel, LaunchConfig, Target};
 
 use crate::stand_in::{self, Libraries};
 use crate::support::*;
@@ -47,9 +47,35 @@ fn a_driver_for_cuda_11() {
 
 #[test]
 fn a_driver_without_a_gpu() {
+    if stand_in::case().is_some() {
+        // SAFETY: the process has no other thread that reads the environment yet.
+        unsafe { std::env::set_var("CUDA_VISIBLE_DEVICES", "") };
+    }
     stand_in::run(async {
-        stand_in::fail("cuInit", 1, 100);
         assert_eq!(falls_back("no CUDA-capable device").await.code(), Some(100));
+    });
+}
+
+#[test]
+fn a_driver_that_is_not_ready_yet_is_started_again() {
+    stand_in::run(async {
+        for code in [802, 805] {
+            stand_in::fail("cuInit", 1, code);
+            assert_eq!(Device::open("cuda:0").unwrap_err().code(), Some(code));
+        }
+        assert_eq!(Device::best().unwrap(), gpu());
+        assert_eq!(Buffer::full(2, 7u8).unwrap().to_vec().await.unwrap(), [7, 7]);
+    });
+}
+
+#[test]
+fn a_compile_without_a_device_does_not_start_the_driver() {
+    stand_in::run_with(Libraries::RealNvrtc, async {
+        let target = Target::Cuda { major: 8, minor: 0 };
+        match Kernel::builder("add").cuda(KERNELS).compile(target).await {
+            Err(error @ Error::LibraryMissing { .. }) => stand_in::skipped(&error.to_string()),
+            compiled => assert_eq!((compiled.map(drop), stand_in::calls("cuInit")), (Ok(()), 0)),
+        }
     });
 }
 

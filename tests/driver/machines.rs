@@ -48,6 +48,18 @@ fn a_toolkit_is_chosen_that_the_driver_and_the_gpu_accept() {
 }
 
 #[test]
+fn tegra_s_architectures_match_only_themselves() {
+    // The GPU's architecture, and whether NVRTC 12.8 has no cubin for it.
+    let machines = [(103, false), (101, false), (87, false), (88, true), (110, true)];
+    let machines = machines.map(|machine| (Libraries::Toolkits(&[12_080]), machine));
+    stand_in::run_each_with(&machines, async |(architecture, needs_ptx)| {
+        stand_in::set_architecture(architecture);
+        assert_eq!(add_by_kernel().await, Ok(vec![3; 2]));
+        assert_eq!(stand_in::calls("nvrtcGetPTX"), usize::from(needs_ptx));
+    });
+}
+
+#[test]
 fn if_no_toolkit_fits_the_error_names_all_three_versions() {
     let newest = Libraries::Toolkits(&[13_000]);
     let machines = [(newest, (13_010, 70, "13.1")), (newest, (12_040, 90, "12.4"))];

@@ -111,3 +111,11 @@ fn a_driver_that_cannot_find_variables_says_so() {
         unsafe { module.kernel("add").unwrap().launch(ONE, (2,)) }.unwrap().await.unwrap();
     });
 }
+
+#[test]
+fn a_module_without_kernels_has_its_variables() {
+    stand_in::run(async {
+        let module = Module::builder().cuda("__device__ int v = 7;").load(&gpu()).await.unwrap();
+        assert_eq!(module.variable::<i32>("v").unwrap().to_vec().await.unwrap(), [7]);
+    });
+}

@@ -116,8 +116,8 @@ fn the_driver_s_out_of_memory_is_ours() {
         gpu().set_memory_limit(usize::MAX);
         let error = Buffer::<u8>::zeros(1 << 40).unwrap_err();
         assert!(matches!(error, Error::OutOfMemory { .. }), "{error}");
-        stand_in::fail("cuMemHostAlloc", 1, 2);
-        let error = PinnedBuffer::<u8>::zeros(100).await.unwrap_err();
+        stand_in::set_memory(1 << 22);
+        let error = PinnedBuffer::<u8>::zeros(1 << 23).await.unwrap_err();
         assert!(matches!(error, Error::OutOfMemory { .. }), "{error}");
 
         // Spare blocks make way when the driver has less than the limit allows.

@@ -25,7 +25,8 @@ fn stalling_calls_are_made_on_helper_threads_only() {
 
         let mut stalls = stand_in::stalls();
         stalls.retain(|key, count| opening.get(key) != Some(count));
-        assert!(stalls.keys().all(|key| key.ends_with(" on gpu-helper")), "{stalls:?}");
+        let helpers = ["gpu-helper", "gpu-compiler", "gpu-loader"];
+        assert!(stalls.keys().all(|key| helpers.iter().any(|it| key.ends_with(it))), "{stalls:?}");
         for call in ["nvrtcCompile", "cuModuleLoad", "cuMemHostAlloc", "cuMemFreeHost"] {
             assert!(stalls.keys().any(|key| key.starts_with(call)), "no {call} in {stalls:?}");
         }

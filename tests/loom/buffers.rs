@@ -35,8 +35,7 @@ impl Buffer {
 
     /// Orders and records a use on a new stream, unlocking in between as `submit.rs` does.
     fn submit(&self, access: Access) -> (Place, Vec<Hazard>) {
-        let (place, mut hazards) =
-            (Place { timeline: timeline(Reporting::Pushed), number: 1 }, Vec::new());
+        let (place, mut hazards) = (Place::new(timeline(Reporting::Pushed), 1), Vec::new());
         self.uses.lock().hazards(Some(&place.timeline), access, &mut hazards);
         self.uses.lock().note(&place, access);
         (place, hazards)

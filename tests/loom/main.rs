@@ -56,7 +56,7 @@ use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::thread;
 use policy::WaitMode;
 use source::{Reporting, Source};
-use sync::{actions, fork, offload};
+use sync::{actions, fork, offload, threads};
 use timeline::Timeline;
 use waiters::{Key, Task};
 

@@ -36,6 +36,12 @@ pub mod offload {
     }
 }
 
+pub mod threads {
+    pub fn cores() -> usize {
+        2
+    }
+}
+
 pub fn spin_loop() {
     CLOCK.set(CLOCK.get() + 1);
 }

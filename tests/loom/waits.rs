@@ -15,7 +15,7 @@ use crate::wait::{Status, Wait};
 use crate::{fault, model, timeline, with_reactor};
 
 fn new_wait(timeline: &Arc<Timeline>, number: u64, mode: WaitMode) -> Wait {
-    Wait::new(Place { timeline: Arc::clone(timeline), number }, mode)
+    Wait::new(Place::new(Arc::clone(timeline), number), mode)
 }
 
 /// Polls only when woken, as an executor that ignores a spinner's yield does.

@@ -118,7 +118,8 @@ async fn a_port_that_is_closed_or_never_answers_is_unavailable() {
     let mute = TcpListener::bind("127.0.0.1:0").await.unwrap();
     refusal(Client::new(mute.local_addr().unwrap()).timeout(Duration::from_millis(100))).await;
     let taken = Server::builder(&cpu()).address(mute.local_addr().unwrap()).start().await;
-    assert!(matches!(taken, Err(Error::Invalid { what: "address", .. })));
+    let Err(Error::System { source, .. }) = taken else { panic!("the address is taken") };
+    assert_eq!(source.kind(), std::io::ErrorKind::AddrInUse);
 }
 
 #[tokio::test]

@@ -47,10 +47,16 @@ pub fn relabel(ptx: &str, architecture: usize, release: usize) -> Vec<u8> {
     format!(".version {version:.1}\n.target sm_{architecture}\n{body}\0").into_bytes()
 }
 
-pub unsafe fn read(image: *const u8, machine: Machine) -> Result<Vec<Kernel>> {
+pub struct Image {
+    pub kernels: Vec<Kernel>,
+    /// `None` for a real cubin.
+    pub code: Option<Arc<ptx::Module>>,
+}
+
+pub unsafe fn read(image: *const u8, machine: Machine) -> Result<Image> {
     // An image has no length, so nothing is read past the first difference.
     if b"\x7fELF".iter().enumerate().all(|(at, &byte)| *image.add(at) == byte) {
-        return read_cubin(image, machine);
+        return read_cubin(image, machine).map(|kernels| Image { kernels, code: None });
     }
     let ptx = text(image.cast());
     let lines: Vec<_> = ptx.lines().filter_map(|line| line.split("//").next()).collect();
@@ -72,7 +78,7 @@ pub unsafe fn read(image: *const u8, machine: Machine) -> Result<Vec<Kernel>> {
         let code = Some((code, Arc::clone(&module)));
         Some(Kernel { name: name.trim().to_owned(), parameters, code })
     };
-    Ok(names.filter_map(kernel).collect())
+    Ok(Image { kernels: names.filter_map(kernel).collect(), code: Some(module) })
 }
 
 /// A driver takes the cubins of every release of its own major version, and of older ones.

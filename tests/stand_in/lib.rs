@@ -31,6 +31,7 @@ mod graph;
 mod hardware;
 mod image;
 mod launch;
+mod lazy;
 mod machine;
 mod memory;
 mod module;

@@ -18,6 +18,8 @@ pub struct Machine {
     /// As with an IOMMU: copies between devices succeed, but only their first page arrives.
     pub corrupts_peer_copies: bool,
     pub is_cooperative: bool,
+    /// A compile, and the driver's reading of a module, take at least this many milliseconds.
+    pub compile_millis: u64,
     /// The bytes of each device, and of pinned memory.
     pub memory: usize,
 }
@@ -32,6 +34,7 @@ impl Default for Machine {
             has_peers: true,
             corrupts_peer_copies: false,
             is_cooperative: true,
+            compile_millis: 0,
             memory: 4 << 30,
         }
     }
@@ -42,9 +45,13 @@ impl Machine {
         self.toolkit.unwrap_or(self.driver)
     }
 
-    /// Whether machine code runs here. That of an older minor architecture does.
+    /// Whether machine code runs here. That of an older minor architecture does, unless either is a Tegra.
     pub fn runs(self, architecture: usize) -> bool {
-        architecture / 10 == self.architecture / 10 && architecture <= self.architecture
+        let is_tegra = |it| [53, 62, 72, 87, 101, 110].contains(&it);
+        let is_older =
+            architecture / 10 == self.architecture / 10 && architecture < self.architecture;
+        architecture == self.architecture
+            || (is_older && !is_tegra(architecture) && !is_tegra(self.architecture))
     }
 }
 
@@ -55,7 +62,7 @@ pub fn architectures(toolkit: usize) -> Vec<usize> {
         12_080..13_000 => (50, 120),
         _ => (75, 121),
     };
-    let all = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120, 121];
+    let all = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120, 121];
     all.into_iter().filter(|known| (oldest..=newest).contains(known)).collect()
 }
 
@@ -76,6 +83,7 @@ pub unsafe extern "C" fn standInSet(name: *const c_char, value: usize) {
         "peers" => machine.has_peers = value != 0,
         "iommu" => machine.corrupts_peer_copies = value != 0,
         "cooperative" => machine.is_cooperative = value != 0,
+        "compile time" => machine.compile_millis = value as u64,
         "memory" => machine.memory = value,
         other => violation(format!("there is no setting {other}")),
     }

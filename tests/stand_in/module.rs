@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::code::*;
 use crate::context::{DEFAULT_SHARED, MOST_BLOCK, MOST_GRID, MOST_SHARED, MOST_THREADS};
 use crate::control::text;
-use crate::image::{self, Kernel, Shape};
+use crate::image::{self, Image, Kernel, Shape};
 use crate::resources::Resources;
 use crate::worker::Op;
 use crate::world::{Handle, Locked};
@@ -42,14 +42,14 @@ impl Locked {
         let context = self.current()?;
         self.check_capture_mode()?;
         let machine = self.machine;
-        let kernels = self.unlocked(|| image::read(image, machine)).map_err(|(code, why)| {
-            *log = why;
-            code
-        })?;
+        let Image { kernels, code } =
+            self.compiling(|| image::read(image, machine)).map_err(|(code, why)| {
+                *log = why;
+                code
+            })?;
         let resources = kernels.iter().map(|kernel| Resources::read(image, &kernel.name, machine));
         let resources = resources.collect::<Result<Vec<_>>>()?;
         self.stall_everyone(context)?;
-        let code = kernels.iter().find_map(|kernel| Some(Arc::clone(&kernel.code.as_ref()?.1)));
         let functions = kernels.into_iter().zip(resources).map(|(kernel, resources)| {
             self.functions.add(Function {
                 context,

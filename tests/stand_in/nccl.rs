@@ -1,12 +1,13 @@
 //! As much of NCCL as an all-reduce of `f32` within one process needs.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use crate::code::{Code, Result, require};
+use crate::control::violation;
 use crate::worker::Op;
 use crate::world::{Handle, Locked};
 
@@ -18,7 +19,9 @@ const SUM: u32 = 0;
 
 pub struct Communicator {
     context: Handle,
-    ranks: usize,
+    devices: Vec<i32>,
+    /// The lengths of the collectives that this rank has queued.
+    sizes: BTreeSet<usize>,
     /// How many collectives this rank has queued.
     count: usize,
     is_aborted: Arc<AtomicBool>,
@@ -42,12 +45,20 @@ impl Locked {
         let (_, context) = self.resolve(stream).or(Err(CUDA_ERROR))?;
         let own = self.communicators.get(communicator)?;
         require(own.context == context, INVALID_USAGE)?;
-        let (number, ranks, is_aborted) = (own.count, own.ranks, Arc::clone(&own.is_aborted));
+        let (number, ranks, is_aborted) =
+            (own.count, own.devices.len(), Arc::clone(&own.is_aborted));
         let [given, awaited, summed] = [(); 3].map(|()| Arc::clone(&own.inputs));
         own.count += 1;
-        if number == 0 {
-            // NCCL connects its ranks, and loads its kernels, for the first collective.
+        let (devices, is_new_size) = (own.devices.clone(), own.sizes.insert(len));
+        if is_new_size {
+            // From 2.22 on, NCCL connects for each algorithm at its first use, and the size picks one.
             self.note_stall();
+        }
+        // Before 2.23 the peers write straight into this rank's buffer, which is in its device's pool.
+        let (owner, machine) = (self.contexts.get(context)?.device, self.machine);
+        let is_reached = |&peer: &i32| self.peers.reaches(peer, owner, true);
+        if machine.has_peers && machine.has_pools && !devices.iter().all(is_reached) {
+            violation(format!("a peer has no access to the memory pool of device {owner}"));
         }
         let give = move || {
             let input = unsafe { std::slice::from_raw_parts(from as *const f32, len) };
@@ -77,7 +88,8 @@ export! {
             let context = world.primary_context(*devices.add(rank)).or(Err(CUDA_ERROR))?;
             world.stall_everyone(context).or(Err(CUDA_ERROR))?;
             let (is_aborted, inputs) = (Arc::default(), Arc::clone(&inputs));
-            let communicator = Communicator { context, ranks, count: 0, is_aborted, inputs };
+            let (devices, sizes) = (std::slice::from_raw_parts(devices, ranks).to_vec(), BTreeSet::new());
+            let communicator = Communicator { context, devices, sizes, count: 0, is_aborted, inputs };
             *out.add(rank) = world.communicators.add(communicator);
         }
     }

@@ -42,6 +42,10 @@ impl Program {
         let (named, mut options): (Vec<_>, Vec<_>) = options.into_iter().partition(is_architecture);
         let named =
             named.last().and_then(|it| it.to_str().ok()?.split_once('=')?.1.split_once('_'));
+        // The release that does the compiling may be one that lacks this option.
+        if options.extract_if(.., |it| **it == *c"--no-cache").count() > 0 && release < 12_090 {
+            return Err(fail((INVALID_OPTION, "nvrtc: error: unrecognized option".to_owned())));
+        }
         let known = architectures(release);
         let number = named.map(|(_, number)| number.trim_end_matches(['a', 'f']).parse().ok());
         let architecture = number.unwrap_or(Some(known[0])).filter(|number| known.contains(number));
@@ -127,7 +131,7 @@ export! {
         let options = all_owned(options, count);
         let mut program = std::mem::take(world.programs.get(handle)?);
         let release = world.machine.toolkit();
-        let compiled = world.unlocked(|| program.compile(options, release));
+        let compiled = world.compiling(|| program.compile(options, release));
         *world.programs.get(handle)? = program;
         compiled?;
     }

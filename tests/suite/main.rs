@@ -11,6 +11,8 @@ mod faults;
 mod graphs;
 mod guards;
 mod headers;
+#[cfg(target_os = "linux")]
+mod hosts;
 mod includes;
 mod kernel_cache;
 mod kernels;
@@ -32,6 +34,7 @@ mod random;
 mod real;
 mod recovery;
 mod soak;
+mod sources;
 mod spoiled;
 mod stats;
 mod streams;

@@ -213,9 +213,7 @@ async fn the_default_stream_and_its_forks_survive_any_number_of_faults() {
     }
     assert_eq!(run().await, Ok(()));
     assert_eq!((long.to_vec().await, short.to_vec().await), (Ok(vec![2; 3]), Ok(vec![2; 2])));
-    assert!(failures.iter().all(|failure| matches!(failure.query(), Err(Error::Fault { .. }))));
-    assert_fault(failures[0].query(), "1024 faults since");
-    assert_fault(failures[1099].query(), "injected");
+    failures.iter().for_each(|failure| assert_fault(failure.query(), "injected"));
 }
 
 #[tokio::test]
@@ -268,4 +266,25 @@ async fn a_program_s_kernel_fails_with_the_zeroing_of_its_output() {
     assert_fault(run.await, "on purpose");
     let read = cpu_stream(6).scope(counts.to_vec()).await;
     assert!(read.is_err() || read == Ok(vec![1]), "{read:?}");
+}
+
+#[tokio::test]
+async fn a_buffer_stays_good_or_bad_through_any_number_of_later_faults() -> Result<()> {
+    let stream = cpu_stream(0);
+    let _guard = stream.enter();
+    let (mut good, mut bad) = (Buffer::<u8>::zeros(1)?, Buffer::<u8>::zeros(1)?);
+    for round in 0..2000 {
+        if round == 3 {
+            good.fill(1)?;
+        }
+        fault(&stream)?;
+        if round == 5 {
+            bad.fill(1)?;
+        }
+        stream.clear_fault()?;
+        stream.completed().await?;
+    }
+    assert_eq!(good.to_vec().await?, [1]);
+    assert!(matches!(bad.to_vec().await, Err(Error::Fault { .. })));
+    Ok(())
 }

@@ -1,12 +1,14 @@
 //! Sharing one job among threads.
 
+use std::io;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
 use crate::error::{Error, Result};
+use crate::threads::{self, Stack};
 
 /// Elements in one worker's share of a job.
 pub(super) const CHUNK: usize = 1 << 16;
@@ -38,9 +40,10 @@ impl Workers {
     }
 
     fn build(count: usize) -> Result<Arc<ThreadPool>> {
-        let builder = ThreadPoolBuilder::new().num_threads(count);
-        let pool = builder.thread_name(|_| "gpu-worker".to_owned()).build();
-        pool.map(Arc::new).map_err(|error| Error::invalid("worker count", error.to_string()))
+        let start =
+            |worker: ThreadBuilder| threads::start("gpu-worker", Stack::Ordinary, || worker.run());
+        let pool = ThreadPoolBuilder::new().num_threads(count).spawn_handler(start).build();
+        pool.map(Arc::new).map_err(|error| threads::refused(io::Error::other(error)))
     }
 
     /// The pool to share a job of `bytes` with, if any.
@@ -50,7 +53,8 @@ impl Workers {
         }
         let mut pool = self.0.lock();
         if pool.is_none() {
-            *pool = Self::build(0).ok();
+            // If the system refuses the threads, the job runs on this one, and the next job asks again.
+            *pool = Self::build(threads::cores()).ok();
         }
         pool.clone()
     }

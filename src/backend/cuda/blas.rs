@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
 use super::driver::{self, Raw};
-use super::hold::release_holds_at_exit;
+use super::exit;
 use super::library::{Library, Releases, Version, functions};
 use super::memory::Allocator;
 use crate::backend::{ElementType, Gemm, MatrixLayout, Memory, Region, Target};
@@ -119,7 +119,7 @@ impl Drop for Workspace {
 pub(super) struct Blas {
     target: Target,
     started: Mutex<Option<Started>>,
-    /// The workspaces of dropped streams. Freeing one stalls, so only `trim` frees them.
+    /// The workspaces of dropped streams. They are freed with the device's other spare memory.
     pub(super) spare_workspaces: Mutex<Vec<Memory>>,
 }
 
@@ -202,7 +202,7 @@ impl Blas {
         // cuBLAS loads kernels lazily, and may register an exit handler that unloads them.
         let status = stalling(product);
         types.push(to.element);
-        release_holds_at_exit();
+        exit::run_first();
         check(name, status)
     }
 }
@@ -212,7 +212,7 @@ fn start(target: Target) -> Result<Started> {
     let (cublas, mut handle) = (choose(target)?, null_mut());
     // SAFETY: the pointer is to a local.
     let status = stalling(|| unsafe { (cublas.cublasCreate_v2)(&mut handle) });
-    release_holds_at_exit();
+    exit::run_first();
     check("cublasCreate", status)?;
     // SAFETY: the handle is live.
     let status =
@@ -225,7 +225,7 @@ fn check(call: &'static str, code: u32) -> Result<()> {
     let message = match code {
         0 => return Ok(()),
         1 => "cuBLAS could not start; check that it is no newer than the driver",
-        3 => "cuBLAS is out of memory; drop buffers and call `Device::trim`",
+        3 => "cuBLAS is out of memory; drop buffers",
         7 => "cuBLAS refused an argument",
         8 | 15 => "cuBLAS cannot do this on this GPU",
         13 => "cuBLAS could not launch its kernel",

@@ -5,19 +5,27 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 
 use super::includes::{Includes, supplied};
+use super::nesting;
 use super::nvrtc::Compiler;
 use super::symbols::Symbols;
 use crate::backend::Source;
 use crate::backend::text::normal_name;
 use crate::error::{Error, Result};
+use crate::threads;
 
 /// The file in which NVRTC reports the errors of template instances.
 const INSTANCES: &str = "__nv_name_map";
 
+/// What the assembler says, in NVRTC and in the driver, about a call of a function that has no body.
+pub(super) const UNRESOLVED: &str = "Unresolved extern function";
+pub(super) const NEEDS_LINKING: &str = "\n\nThis needs device linking, which is not supported. Define \
+    each `__device__` function in the source or in a header that it includes, and launch kernels only \
+    from the host.";
+
 /// What NVRTC says about code that only the host can run.
 #[rustfmt::skip]
 const HOST_CODE: &[&str] = &[
-    "not allowed in JIT mode", "device-side kernel launch", "Unresolved extern function",
+    "not allowed in JIT mode", "device-side kernel launch", UNRESOLVED,
     "does not support exception handling", "identifier \"cuda", "identifier \"cublas",
     "no member \"vector\"", "no member \"string\"",
     "no member \"cout\"", "no member \"cerr\"", "no member \"runtime_error\"",
@@ -29,10 +37,11 @@ const HOST_CODE: &[&str] = &[
 /// Blocks.
 pub(super) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Result<Vec<u8>> {
     source.instances.iter().try_for_each(|name| check_instance(name))?;
+    let mut texts = source.headers.iter().map(|(_, text)| text).chain([&source.text]);
+    texts.try_for_each(|text| nesting::check(text, threads::deep_stack()))?;
     let toolkit = || &compiler.toolkit().folders[..];
     let includes = Includes::find(source, &toolkit);
-    let has_toolkit = includes.needs_folders || includes.has_std;
-    let toolkit = if has_toolkit { toolkit() } else { &[] };
+    let toolkit = if includes.needs_toolkit() { toolkit() } else { &[] };
     let mut unit = includes.unit()?;
     // Headers written for the host, and the supplied ones, do not mark their functions.
     unit.options.push("--device-as-default-execution-space".to_owned());
@@ -55,6 +64,7 @@ pub(super) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Res
     }
     let advice = match missing_header(&log) {
         Some(name) => where_we_looked(name, &[&includes.folders, toolkit].concat(), compiler),
+        None if needs_linking(&log) => NEEDS_LINKING.to_owned(),
         None if has_host_code(&log) => {
             "\n\nThis looks like host-only code, and NVRTC compiles device code alone. Put it behind \
              `#ifndef __CUDACC_RTC__`, or compile the file with `nvcc --ptx` and load the PTX."
@@ -119,6 +129,13 @@ impl Attempts<'_> {
         let text = format!("{prelude}{}", unit.text);
         self.compiler.compile(self.kernel, &Source { text, options, ..unit.clone() })
     }
+}
+
+/// Whether a kernel calls a function of another file, or the device runtime in order to launch a kernel.
+fn needs_linking(log: &str) -> bool {
+    // The supplied headers declare the host's functions as variadic templates, which mangle to this.
+    let is_host_function = |symbol: &str| symbol.starts_with(" '_Z") && symbol.contains("IJ");
+    errors(log).filter_map(|line| line.split_once(UNRESOLVED)).any(|(_, it)| !is_host_function(it))
 }
 
 fn has_host_code(log: &str) -> bool {

@@ -6,8 +6,10 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
 
-use super::driver::{self, Raw, cu};
+use super::driver::{Raw, cu};
+use super::exit::{self, Delay};
 use crate::error::{Error, Result};
+use crate::threads;
 
 thread_local! {
     /// The context that [`Context::scope`] has entered, for as long as it is known to be current.
@@ -21,7 +23,7 @@ pub(crate) struct Context(Raw<CUcontext>);
 impl Context {
     /// # Safety
     ///
-    /// [`driver::start`] has succeeded, and `raw` outlives every copy of the result.
+    /// [`driver::start`](super::driver::start) has succeeded, and `raw` outlives every copy of the result.
     pub(crate) unsafe fn new(raw: CUcontext) -> Self {
         Self(Raw(raw))
     }
@@ -34,16 +36,17 @@ impl Context {
     /// cannot invalidate another thread's graph capture. The guard undoes both.
     #[inline]
     pub(crate) fn enter(self) -> Result<Option<Entered>> {
-        driver::check_usable()?;
+        exit::check()?;
         if SCOPED.get() == Some(self) { Ok(None) } else { self.switch().map(Some) }
     }
 
     fn switch(self) -> Result<Entered> {
+        let _delay = delay_exit()?;
         end_scope();
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
-        let mut entered = Entered { mode, previous: null_mut(), not_send: PhantomData };
+        let mut entered = Entered { mode, previous: null_mut(), _delay, not_send: PhantomData };
         let current = current()?;
         if current != self.raw() {
             self.make_current()?;
@@ -61,7 +64,8 @@ impl Context {
 
     /// Runs `call` in this context, with no driver call after it. Every capture mode must allow it.
     pub(super) fn call_last(self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-        driver::check_usable()?;
+        exit::check()?;
+        let _delay = delay_exit()?;
         let in_context = || self.make_current().and_then(|()| call());
         let current = current()?;
         if current.is_null() || current == self.raw() {
@@ -70,7 +74,7 @@ impl Context {
         // Restoring this thread's context would be another driver call, so use a new thread.
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().spawn_scoped(scope, in_context);
-            let thread = thread.map_err(|error| Error::invalid("new thread", error.to_string()))?;
+            let thread = thread.map_err(threads::refused)?;
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
@@ -93,6 +97,12 @@ pub(crate) fn end_scope() {
     SCOPED.set(None);
 }
 
+/// A program can wait for its own threads before it exits, but not for the crate's.
+#[inline]
+fn delay_exit() -> Result<Option<Delay>> {
+    threads::may_block().then(exit::delay).transpose()
+}
+
 fn current() -> Result<CUcontext> {
     let mut current = null_mut();
     // SAFETY: the pointer is to a local.
@@ -103,6 +113,7 @@ pub(crate) struct Entered {
     mode: CUstreamCaptureMode,
     /// The context to restore, or null. A thread that had no context keeps the entered one.
     previous: CUcontext,
+    _delay: Option<Delay>,
     not_send: PhantomData<*mut ()>,
 }
 

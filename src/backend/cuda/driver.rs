@@ -1,17 +1,18 @@
 //! Starting the CUDA driver, and calling it without panics.
 
 use std::ffi::{CStr, c_int};
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::Mutex;
 
 use super::api::Api;
+use super::exit::{self, DEINITIALIZED};
 use super::library::{Library, MISSING, Version};
 use crate::backend::Target;
 use crate::error::{Error, Result};
-use crate::fork;
+use crate::{fork, threads};
 
 /// Calls a driver function. One that is optional and missing gives [`Error::Unsupported`].
 macro_rules! cu {
@@ -29,7 +30,6 @@ const OLDEST: Version = Version { major: 12, minor: 0 };
 
 pub(super) const INVALID_VALUE: u32 = 1;
 pub(super) const OUT_OF_MEMORY: u32 = 2;
-const DEINITIALIZED: u32 = 4;
 const STUB_LIBRARY: u32 = 34;
 const NO_DEVICE: u32 = 100;
 pub(super) const NOT_FOUND: u32 = 500;
@@ -37,10 +37,19 @@ const NOT_READY: u32 = 600;
 const NOT_SUPPORTED: u32 = 801;
 pub(super) const INVALID_CLUSTER_SIZE: u32 = 912;
 
-/// Set at exit, when the driver may already be tearing itself down.
-static EXITING: AtomicBool = AtomicBool::new(false);
+static LIBRARY: OnceLock<(Library, Version)> = OnceLock::new();
+static API: OnceLock<Api> = OnceLock::new();
 
-static LIBRARY: LazyLock<Result<(Library, Version)>> = LazyLock::new(|| {
+/// A failure is not kept, here or in [`start`], since its cause may pass.
+fn library() -> Result<(Library, Version)> {
+    match LIBRARY.get() {
+        Some(loaded) => Ok(*loaded),
+        None => load_library().map(|loaded| *LIBRARY.get_or_init(|| loaded)),
+    }
+}
+
+fn load_library() -> Result<(Library, Version)> {
+    let _delay = exit::delay()?;
     // Load libcuda.so.1 first: a toolkit's stub has that soname, and once loaded would be returned
     // for that name. But use libcuda.so, as cudarc does, unless it is a stub.
     let files = ["libcuda.so.1", "libcuda.so", "nvcuda.dll"];
@@ -65,24 +74,26 @@ static LIBRARY: LazyLock<Result<(Library, Version)>> = LazyLock::new(|| {
             reason: format!("{cause}; install NVIDIA's driver"),
         }
     })
-});
+}
 
 #[inline]
 pub(crate) fn api() -> Result<&'static Api> {
-    static API: LazyLock<Result<Api>> = LazyLock::new(|| {
-        let (library, version) = LIBRARY.clone()?;
-        if version < OLDEST {
-            let reason = format!("it is for CUDA {version}; upgrade to CUDA {OLDEST} or later");
-            return Err(Error::LibraryMissing { library: TITLE, reason });
-        }
-        Api::load(&library)
-    });
-    API.as_ref().map_err(Clone::clone)
+    API.get().map_or_else(load_api, Ok)
+}
+
+#[cold]
+fn load_api() -> Result<&'static Api> {
+    let (library, version) = library()?;
+    if version < OLDEST {
+        let reason = format!("it is for CUDA {version}; upgrade to CUDA {OLDEST} or later");
+        return Err(Error::LibraryMissing { library: TITLE, reason });
+    }
+    Api::load(&library).map(|api| API.get_or_init(|| api))
 }
 
 /// The release that the driver is for, if there is a driver. This does not start it.
 pub(super) fn version() -> Option<Version> {
-    LIBRARY.as_ref().ok().map(|(_, version)| *version)
+    library().ok().map(|(_, version)| version)
 }
 
 /// Whether the driver has all of these optional functions.
@@ -90,44 +101,32 @@ pub(super) fn exports(functions: &[&str]) -> bool {
     // SAFETY: the function is not called.
     let has =
         |library: &Library, name| unsafe { library.function::<extern "C" fn()>(name) }.is_ok();
-    LIBRARY.as_ref().is_ok_and(|(library, _)| functions.iter().all(|name| has(library, name)))
+    library().is_ok_and(|(library, _)| functions.iter().all(|name| has(&library, name)))
 }
 
 /// Loads and starts the driver. No other driver call may come before it has succeeded.
+///
+/// `cuInit` fails for a while after a boot, until MPS or the fabric manager has started.
 pub(crate) fn start() -> Result<()> {
-    static STARTED: LazyLock<Result<()>> = LazyLock::new(|| {
-        fork::watch();
-        // SAFETY: the flags must be zero.
-        unsafe { cu!(cuInit(0)) }?;
-        // SAFETY: the handler does not unwind.
-        unsafe { libc::atexit(note_exit) };
-        Ok(())
-    });
-    fork::check().and_then(|()| STARTED.clone())
+    static STARTED: AtomicBool = AtomicBool::new(false);
+
+    if STARTED.load(Acquire) {
+        return fork::check();
+    }
+    fork::watch();
+    let _delay = exit::delay()?;
+    // The driver starts threads of its own, which must not inherit a pinned caller's core.
+    // SAFETY: the flags must be zero.
+    threads::on_all_cores(|| unsafe { cu!(cuInit(0)) })?;
+    exit::run_first();
+    STARTED.store(true, Release);
+    Ok(())
 }
 
 /// Whether the machine seems to have a GPU, although [`start`] has failed with `error`.
 pub(crate) fn hides_a_gpu(error: &Error) -> bool {
     error.code() != Some(NO_DEVICE)
-        && (LIBRARY.is_ok() || std::path::Path::new("/dev/nvidiactl").exists())
-}
-
-/// Makes later calls fail instead of reaching a driver that is shutting down.
-pub(super) extern "C" fn note_exit() {
-    EXITING.store(true, Relaxed);
-}
-
-#[inline]
-pub(super) fn check_usable() -> Result<()> {
-    #[cold]
-    fn exiting() -> Error {
-        Error::DeviceLost {
-            code: Some(DEINITIALIZED),
-            message: "the process is exiting".to_owned(),
-        }
-    }
-
-    if EXITING.load(Relaxed) { Err(exiting()) } else { fork::check() }
+        && (LIBRARY.get().is_some() || std::path::Path::new("/dev/nvidiactl").exists())
 }
 
 /// Turns a driver's code into a result.

@@ -11,14 +11,15 @@ use parking_lot::Mutex;
 use super::blas::{Blas, Workspace};
 use super::builtins::Builtins;
 use super::context::Context;
-use super::driver::{self, Raw, check, cu};
+use super::driver::{self, check, cu};
 use super::event::OwnedEvent;
 use super::memory::{self, Allocator};
-use super::module::{Entry, Module, Retired};
+use super::module::{Entry, Module, Retired, Unloading};
 use super::streams::StreamPool;
-use super::{hold, launch};
+use super::{exit, hold, launch};
 use crate::backend::{LaunchLimits, Memory, Priority, Target};
 use crate::error::{Error, Result};
+use crate::threads;
 
 /// One context of one GPU. Once open it stays open, as tearing it down would stall.
 pub(crate) struct Gpu {
@@ -62,8 +63,9 @@ impl Gpu {
         let (mut device, mut context) = (0, null_mut());
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuDeviceGet(&mut device, ordinal as i32)) }?;
+        // A context has threads of its own, which must not inherit a pinned caller's core.
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        threads::on_all_cores(|| unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, device)) })?;
         // SAFETY: the context is never released.
         Self::start(unsafe { Context::new(context) }, ordinal, device)
     }
@@ -114,9 +116,10 @@ impl Gpu {
             Ok((builtins, has_pools.then(|| streams.take(Priority::Normal)).transpose()?))
         };
         let (builtins, free_stream) = stalling().inspect_err(|_: &Error| {
-            let _ = (streams.destroy(), unload(std::mem::take(&mut retired.lock())));
+            let _ = streams.destroy();
+            drop(Unloading::take(context, &retired));
         })?;
-        hold::release_holds_at_exit();
+        exit::run_first();
         driver::OPEN.lock().push(target);
         Ok(Box::leak(Box::new(Self {
             context,
@@ -166,10 +169,4 @@ impl Gpu {
     pub(crate) fn disown(&self, memory: Memory) {
         memory::disown(memory);
     }
-}
-
-pub(super) fn unload(modules: Vec<Raw<cudarc::driver::sys::CUmodule>>) -> Result<()> {
-    // SAFETY: a retired module has no handle left, and its launches have passed.
-    let results = modules.into_iter().map(|module| unsafe { cu!(cuModuleUnload(module.0)) });
-    results.collect::<Vec<_>>().into_iter().collect()
 }

@@ -9,21 +9,17 @@ use cudarc::driver::sys::CUstream;
 use parking_lot::Mutex;
 
 use super::context::Context;
-use super::driver::{self, Raw, cu};
+use super::driver::{Raw, cu};
+use super::exit;
 use super::memory::alloc_host;
 use crate::error::Result;
 use crate::fork;
 
 const PAGE_WORDS: usize = 16 * 1024;
 
-/// The words of all devices. They only increase and are never freed, so a word can be reused as
-/// soon as it is incremented, even if the device has not read it yet.
-struct Words {
-    pages: Vec<&'static [AtomicU32]>,
-    free: Vec<&'static AtomicU32>,
-}
-
-static WORDS: Mutex<Words> = Mutex::new(Words { pages: Vec::new(), free: Vec::new() });
+/// The words of all devices that no hold uses. Words only increase and are never freed, so one can be
+/// reused as soon as it is incremented, even if the device has not read it yet.
+static FREE_WORDS: Mutex<Vec<&'static AtomicU32>> = Mutex::new(Vec::new());
 
 /// The condition that ends a hold: `word` has reached `value`.
 #[derive(Clone, Copy)]
@@ -55,22 +51,21 @@ impl Drop for Held {
         // In a forked child, the words belong to the parent or are not mapped.
         if !fork::is_child() {
             self.0.word.fetch_add(1, Ordering::Release);
-            WORDS.lock().free.push(self.0.word);
+            FREE_WORDS.lock().push(self.0.word);
         }
     }
 }
 
 /// Makes sure that a word is free. Needs a context entered.
 pub(super) fn reserve() -> Result<()> {
-    if !WORDS.lock().free.is_empty() {
+    if !FREE_WORDS.lock().is_empty() {
         return Ok(());
     }
     let start = alloc_host(PAGE_WORDS * size_of::<u32>())?.cast::<AtomicU32>();
     // SAFETY: the page is that large, aligned, initialized and never freed.
     let page = unsafe { std::slice::from_raw_parts(start, PAGE_WORDS) };
-    let mut words = WORDS.lock();
-    words.pages.push(page);
-    words.free.extend(page);
+    exit::HOLD_WORDS.lock().push(page);
+    FREE_WORDS.lock().extend(page);
     Ok(())
 }
 
@@ -82,7 +77,7 @@ pub(super) fn reserve() -> Result<()> {
 /// `stream` is a live stream of `context`, and is not the per-thread stream.
 pub(super) unsafe fn hold(context: Context, stream: Raw<CUstream>) -> Result<Held> {
     let word = loop {
-        if let Some(word) = WORDS.lock().free.pop() {
+        if let Some(word) = FREE_WORDS.lock().pop() {
             break word;
         }
         context.enter().and_then(|_entered| reserve())?;
@@ -91,20 +86,4 @@ pub(super) unsafe fn hold(context: Context, stream: Raw<CUstream>) -> Result<Hel
     // SAFETY: the caller's promise.
     let wait = |stream: Raw<CUstream>| unsafe { held.0.make_wait(stream.0) };
     context.call_last(|| wait(stream)).map(|()| held)
-}
-
-/// Releases every hold at exit, before the exit handlers that have been registered so far. The
-/// handlers of NVIDIA's libraries may wait for the device.
-pub(super) fn release_holds_at_exit() {
-    extern "C" fn at_exit() {
-        // In a forked child, the words belong to the parent or are not mapped.
-        if !fork::is_child() {
-            driver::note_exit();
-            for word in std::mem::take(&mut WORDS.lock().pages).into_iter().flatten() {
-                word.fetch_add(1, Ordering::Release);
-            }
-        }
-    }
-    // SAFETY: the handler does not unwind.
-    unsafe { libc::atexit(at_exit) };
 }

@@ -1,12 +1,14 @@
 //! Finds and loads NVIDIA's shared libraries. cudarc's loader is not used: it panics on a missing
 //! library or symbol, and knows only the release that it was built for.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::search;
+use parking_lot::Mutex;
+
+use super::{exit, search};
 use crate::backend::Target;
 use crate::error::{Error, Result};
 
@@ -35,9 +37,19 @@ pub(super) struct Library {
 
 impl Library {
     pub(super) fn open(title: &'static str, file: impl AsRef<OsStr>) -> Option<Self> {
+        static OPEN: Mutex<Vec<(OsString, Library)>> = Mutex::new(Vec::new());
+
+        let (_delay, file) = (exit::delay().ok()?, file.as_ref());
+        let mut open = OPEN.lock();
+        if let Some((_, library)) = open.iter().find(|(known, _)| known == file) {
+            return Some(*library);
+        }
         // SAFETY: NVIDIA's libraries run nothing on loading that has preconditions.
-        let handle = unsafe { libloading::Library::new(file.as_ref()) }.ok()?;
-        Some(Self { title, handle: Box::leak(Box::new(handle)) })
+        let handle = unsafe { libloading::Library::new(file) }.ok()?;
+        exit::run_first();
+        let library = Self { title, handle: Box::leak(Box::new(handle)) };
+        open.push((file.to_owned(), library));
+        Some(library)
     }
 
     /// # Safety
@@ -54,7 +66,8 @@ impl Library {
 }
 
 type Loaded<T> = Result<(Version, T)>;
-type Candidate<T> = (PathBuf, OnceLock<Option<Loaded<T>>>);
+/// The slot stays empty while the file cannot be opened, so that a later use tries again.
+type Candidate<T> = (PathBuf, OnceLock<Loaded<T>>);
 
 /// One of a toolkit's libraries, of which several releases may be installed. Each release is
 /// loaded only if the earlier ones were unsuitable.
@@ -88,16 +101,18 @@ impl<T> Releases<T> {
                 files.into_iter().map(|file| (file, OnceLock::new())).collect()
             })
         });
-        candidates.filter_map(|(file, slot)| slot.get_or_init(|| self.open(file)).as_ref())
+        candidates.filter_map(|(file, slot)| slot.get().or_else(|| self.open(file, slot)))
     }
 
-    fn open(&self, file: &Path) -> Option<Loaded<T>> {
+    fn open<'a>(&self, file: &Path, slot: &'a OnceLock<Loaded<T>>) -> Option<&'a Loaded<T>> {
+        let _delay = exit::delay().ok()?;
         // Off the library path, some releases find their companions only if those are loaded.
         if let Some(folder) = file.parent().filter(|_| file.is_absolute()) {
             let companions = self.companions.iter().flat_map(|it| search::entries(folder, it));
             companions.for_each(|companion| _ = Library::open(self.title, companion));
         }
-        Library::open(self.title, file).map(|library| (self.load)(&library, file))
+        let library = Library::open(self.title, file)?;
+        Some(slot.get_or_init(|| (self.load)(&library, file)))
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (Version, &T)> {
@@ -113,7 +128,7 @@ impl<T> Releases<T> {
         let reason = match self.found().next() {
             None => format!(
                 "none of {} could be loaded from the library path, CUDA_HOME, CUDA_PATH, \
-                 CONDA_PREFIX, /usr/local/cuda or Python's site-packages; {cure}",
+                 CONDA_PREFIX, /usr/local/cuda or the active Python's site-packages; {cure}",
                 files.join(", ")
             ),
             Some(Err(error)) if versions.is_empty() => return error.clone(),

@@ -58,12 +58,13 @@ impl Allocator {
         Ok(unsafe { self.own(address) })
     }
 
-    /// Memory that any stream can use at once. Dropping it stalls.
+    /// Memory that any stream can use at once.
     pub(super) fn alloc_now(&self, bytes: usize) -> Result<Memory> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(refusal(bytes))?;
-        Ok(Memory::new(address, DeviceMemory { address, context: self.context, free_stream: None }))
+        // SAFETY: `address` was just allocated.
+        Ok(unsafe { self.own(address) })
     }
 
     /// # Safety

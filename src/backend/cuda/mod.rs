@@ -10,6 +10,7 @@ mod compile;
 pub(crate) mod context;
 pub(crate) mod driver;
 pub(crate) mod event;
+mod exit;
 mod fused;
 mod gpu;
 mod graph;
@@ -22,6 +23,7 @@ mod markers;
 mod memory;
 mod module;
 mod named;
+mod nesting;
 mod nvrtc;
 mod occupancy;
 mod peer;
@@ -41,10 +43,9 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use event::OwnedEvent;
-use gpu::unload;
 pub(crate) use gpu::{Gpu, count};
 use graph::Version;
-use module::Entry;
+use module::{Entry, Unloading};
 use named::NamedModule;
 use queue::CudaQueue;
 
@@ -82,7 +83,8 @@ unsafe impl Backend for &'static Gpu {
 
     fn free_spare(&self, memory: Vec<Memory>) {
         let _leaving = self.allocator.leaving();
-        drop(memory);
+        let workspaces = std::mem::take(&mut *self.blas.spare_workspaces.lock());
+        drop((memory, workspaces));
         self.context.clean_up(|| self.allocator.flush_frees());
     }
 
@@ -110,6 +112,10 @@ unsafe impl Backend for &'static Gpu {
             _ => inspect::foreign_architecture(image, self.target).unwrap_or(error),
         };
         Ok(Arc::new(NamedModule::load(kernel, image, &self.retired).map_err(explain)?))
+    }
+
+    fn take_dropped_modules(&self) -> Option<Opaque> {
+        Some(Arc::new(Unloading::take(self.context, &self.retired)?))
     }
 
     fn function(&self, module: &Opaque, name: &str) -> Result<Function> {
@@ -156,13 +162,12 @@ unsafe impl Backend for &'static Gpu {
     }
 
     fn trim(&self) -> Box<dyn FnOnce() -> Result<()> + Send> {
-        let (gpu, modules) = (*self, std::mem::take(&mut *self.retired.lock()));
+        let gpu = *self;
         Box::new(move || {
             let _entered = gpu.context.enter()?;
             let events = std::mem::take(&mut *gpu.spare_events.lock());
             let workspaces = std::mem::take(&mut *gpu.blas.spare_workspaces.lock());
             drop((events, workspaces));
-            unload(modules)?;
             gpu.allocator.trim(gpu.device)
         })
     }

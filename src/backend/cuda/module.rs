@@ -9,6 +9,8 @@ use cudarc::driver::sys::CUjit_option::*;
 use cudarc::driver::sys::{CUfunction, CUmodule};
 use parking_lot::Mutex;
 
+use super::compile::{NEEDS_LINKING, UNRESOLVED};
+use super::context::Context;
 use super::driver::{INVALID_VALUE, NOT_FOUND, Raw, cu};
 use super::inspect::Printing;
 use super::occupancy;
@@ -16,9 +18,31 @@ use crate::backend::{Function, KernelAttributes, LaunchLimits};
 use crate::error::{Error, Result};
 use crate::offload::stalling;
 
-/// Modules that can no longer be launched. Unloading one waits for the device, so it is left to
-/// `trim`, which also spares each launch from having to keep its module alive.
+/// Modules that can no longer be launched. Unloading one waits for the device, so it is left to the
+/// next load or `trim`, which also spares each launch from having to keep its module alive.
 pub(super) type Retired = Arc<Mutex<Vec<Raw<CUmodule>>>>;
+
+/// Retired modules, which are unloaded when this is dropped. Their launches must have passed by then.
+pub(super) struct Unloading {
+    context: Context,
+    modules: Vec<Raw<CUmodule>>,
+}
+
+impl Unloading {
+    pub(super) fn take(context: Context, retired: &Retired) -> Option<Self> {
+        let modules = std::mem::take(&mut *retired.lock());
+        (!modules.is_empty()).then(|| Self { context, modules })
+    }
+}
+
+impl Drop for Unloading {
+    fn drop(&mut self) {
+        for module in &self.modules {
+            // SAFETY: a retired module has no handle left, and its launches have passed.
+            self.context.clean_up(|| unsafe { cu!(cuModuleUnload(module.0)) });
+        }
+    }
+}
 
 /// A loaded module. Its methods need the context entered.
 pub(super) struct Module {
@@ -56,10 +80,11 @@ impl Module {
         });
         match loaded {
             Ok(()) => Ok(Arc::new(Self { raw: Raw(raw), retired: Arc::clone(retired), printing })),
-            Err(error @ Error::Driver { .. }) if log[0] != 0 => {
+            Err(error @ Error::Driver { .. }) if log[0] != 0 && !error.is_out_of_memory() => {
                 let log = String::from_utf8_lossy(&log);
                 let log = format!("{error}\n{}", log.split('\0').next().unwrap_or_default());
-                Err(Error::Compile { kernel: name.to_owned(), log })
+                let advice = if log.contains(UNRESOLVED) { NEEDS_LINKING } else { "" };
+                Err(Error::Compile { kernel: name.to_owned(), log: log + advice })
             }
             Err(error) => Err(error),
         }

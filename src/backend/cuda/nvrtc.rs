@@ -3,18 +3,23 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
-use super::driver;
 use super::includes::MAIN_FILE;
 use super::library::{Library, MISSING, Releases, Version, functions};
 use super::symbols::append_instance;
 use super::toolkit::Toolkit;
+use super::{driver, exit};
 use crate::backend::{Source, Target};
 use crate::error::{Error, Result};
 
 type Handle = *mut c_void;
 type Texts = *const *const c_char;
+/// NVRTC calls this now and then during a compile, and gives up if it returns 1.
+type FlowCallback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+
+/// The architectures of Tegra chips. Their cubins run on no other GPU, and they run no other's cubins.
+const TEGRA: [u32; 7] = [53, 62, 72, 87, 88, 101, 110];
 
 functions! {
     struct Nvrtc {
@@ -34,6 +39,7 @@ functions! {
         fn nvrtcGetLoweredName(Handle, *const c_char, *mut *const c_char);
         fn nvrtcGetNumSupportedArchs(*mut c_int);
         fn nvrtcGetSupportedArchs(*mut u32);
+        fn nvrtcSetFlowCallback(Handle, FlowCallback, *mut c_void);
     }
 }
 
@@ -51,6 +57,7 @@ struct Release {
     version: Version,
     file: Option<PathBuf>,
     toolkit: OnceLock<Toolkit>,
+    first_compile: Once,
     identity: String,
     /// The architectures that this release compiles for, if it can list them.
     architectures: Option<Vec<u32>>,
@@ -77,57 +84,93 @@ impl Release {
             }
         };
         let (identity, toolkit) = (format!("NVRTC {version}, {size} bytes"), OnceLock::new());
-        Ok((version, Self { nvrtc, version, file, toolkit, identity, architectures }))
+        let first_compile = Once::new();
+        Ok((
+            version,
+            Self { nvrtc, version, file, toolkit, first_compile, identity, architectures },
+        ))
     }
 
-    /// The newest architecture that this release supports, up to `limit`.
-    fn newest(&self, limit: u32) -> Option<u32> {
-        let Some(known) = &self.architectures else { return Some(limit) };
-        known.iter().copied().filter(|&architecture| architecture <= limit).max()
+    /// The architecture to compile for: that of `gpu`, or else the newest earlier one.
+    fn nearest(&self, gpu: u32) -> Option<u32> {
+        let Some(known) = &self.architectures else { return Some(gpu) };
+        let suits = |&it: &u32| it == gpu || (it < gpu && !TEGRA.contains(&it));
+        known.iter().copied().filter(suits).max()
+    }
+
+    /// The options that keep NVRTC from changing the rest of the process.
+    fn own_options(&self) -> impl Iterator<Item = &'static str> {
+        // NVRTC's own cache is the driver's, which NVRTC would start.
+        let has_cache = self.version >= Version { major: 12, minor: 9 };
+        // The stack limit is the whole process's, and concurrent compiles would leave it raised.
+        ["--modify-stack-limit=false"].into_iter().chain(has_cache.then_some("--no-cache"))
+    }
+
+    /// The headers of this release. The first call searches the disk.
+    fn toolkit(&self) -> &Toolkit {
+        self.toolkit.get_or_init(|| Toolkit::find(self.version, self.file.as_deref()))
     }
 }
 
 /// A release of NVRTC, and what it makes for one target.
+#[derive(Clone, Copy)]
 pub(crate) struct Compiler {
     release: &'static Release,
+    goal: Goal,
     architecture: u32,
     makes_ptx: bool,
+}
+
+/// What the code must run on.
+#[derive(Clone, Copy)]
+struct Goal {
+    gpu: u32,
+    /// The driver that must accept the code, if that is known.
+    driver: Option<Version>,
+    needs_ptx: bool,
+}
+
+impl Goal {
+    /// The releases that can make such code. Those that give a cubin come first.
+    fn compilers(self) -> impl Iterator<Item = Compiler> {
+        let forms = [false, true].into_iter().filter(move |&is_ptx| is_ptx || !self.needs_ptx);
+        forms.flat_map(move |makes_ptx| {
+            NVRTC.iter().filter_map(move |(_, release)| self.compiler(release, makes_ptx))
+        })
+    }
+
+    fn compiler(self, release: &'static Release, makes_ptx: bool) -> Option<Compiler> {
+        let Self { gpu, driver, .. } = self;
+        let (architecture, version) = (release.nearest(gpu)?, release.version);
+        // A cubin runs within its major architecture, and loads within its major release.
+        let runs = architecture == gpu || (architecture / 10 == gpu / 10 && !TEGRA.contains(&gpu));
+        let fits = match makes_ptx {
+            false => runs && driver.is_none_or(|driver| version.major <= driver.major),
+            true => driver.is_none_or(|driver| version <= driver),
+        };
+        fits.then_some(Compiler { release, goal: self, architecture, makes_ptx })
+    }
 }
 
 impl Compiler {
     /// The first release that gives a cubin which the GPU and the driver take, or else PTX.
     pub(crate) fn new(target: Target) -> Result<Self> {
-        let driver = driver::version();
+        let (gpu, driver) = (driver::architecture(target), driver::version());
+        let first = |driver| Goal { gpu, driver, needs_ptx: false }.compilers().next();
         // Code for a GPU that is not in use here may be meant for another machine.
-        let elsewhere = || Self::choose(target, None).filter(|_| !driver::is_open(target));
-        Self::choose(target, driver).or_else(elsewhere).ok_or_else(|| NVRTC.refusal(driver, target))
+        let elsewhere = || first(None).filter(|_| !driver::is_open(target));
+        first(driver).or_else(elsewhere).ok_or_else(|| NVRTC.refusal(driver, target))
     }
 
     /// The first release, making PTX that no driver needs to accept.
     pub(crate) fn for_ptx(target: Target) -> Result<Self> {
-        let fitting = |(_, release): (_, &'static Release)| {
-            let architecture = release.newest(driver::architecture(target))?;
-            Some(Self { release, architecture, makes_ptx: true })
-        };
-        NVRTC.iter().find_map(fitting).ok_or_else(|| NVRTC.refusal(None, target))
+        let goal = Goal { gpu: driver::architecture(target), driver: None, needs_ptx: true };
+        goal.compilers().next().ok_or_else(|| NVRTC.refusal(None, target))
     }
 
-    fn choose(target: Target, driver: Option<Version>) -> Option<Self> {
-        let gpu = driver::architecture(target);
-        [false, true].into_iter().find_map(|makes_ptx| {
-            NVRTC.iter().find_map(|(version, release)| {
-                let architecture = release.newest(gpu)?;
-                // A cubin runs within its major architecture, and loads within its major release.
-                let fits = match makes_ptx {
-                    false => {
-                        architecture / 10 == gpu / 10
-                            && driver.is_none_or(|driver| version.major <= driver.major)
-                    }
-                    true => driver.is_none_or(|driver| version <= driver),
-                };
-                fits.then_some(Self { release, architecture, makes_ptx })
-            })
-        })
+    /// The first release for the same target that has all of the toolkit's headers.
+    pub(super) fn with_all_headers(self) -> Option<Self> {
+        self.goal.compilers().find(|compiler| compiler.toolkit().is_whole())
     }
 
     /// A name that is unique to this compiler, and is the same in every process.
@@ -137,16 +180,14 @@ impl Compiler {
 
     /// The headers of this release. The first call searches the disk.
     pub(super) fn toolkit(&self) -> &'static Toolkit {
-        let Release { version, file, toolkit, .. } = self.release;
-        toolkit.get_or_init(|| Toolkit::find(*version, file.as_deref()))
+        self.release.toolkit()
     }
 
     /// Compiles `source` to a cubin or PTX, with no folders but those of its options. Blocks.
     pub(crate) fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>> {
         let failure = |log| Error::Compile { kernel: kernel.to_owned(), log };
-        let c_string = |text: &String| {
-            CString::new(text.as_str())
-                .map_err(|_| failure("the source holds a NUL character".into()))
+        let c_string = |text: &str| {
+            CString::new(text).map_err(|_| failure("the source holds a NUL character".into()))
         };
         // Add no architecture option if the user gave one, such as sm_90a.
         let is_choice =
@@ -155,11 +196,13 @@ impl Compiler {
         let kind = if self.makes_ptx { "compute" } else { "sm" };
         let architecture = format!("--gpu-architecture={kind}_{}", self.architecture);
         let options = source.options.iter().chain((!is_chosen).then_some(&architecture));
+        let options =
+            options.map(String::as_str).chain(self.release.own_options().map(|it| it as _));
         let options = options.map(c_string).collect::<Result<Vec<_>>>()?;
         let names = source.headers.iter().map(|h| c_string(&h.0)).collect::<Result<Vec<_>>>()?;
         let headers = source.headers.iter().map(|h| c_string(&h.1)).collect::<Result<Vec<_>>>()?;
 
-        let nvrtc = &self.release.nvrtc;
+        let (_delay, nvrtc) = (exit::delay()?, &self.release.nvrtc);
         let program = Program::new(nvrtc, &c_string(&source.text)?, &headers, &names)?;
         // With `&`, one spelling serves for kernels and for variables.
         let addresses = source.instances.iter().map(|name| c_string(&format!("&{name}")));
@@ -168,6 +211,8 @@ impl Compiler {
         let (count, texts) = (options.len() as c_int, pointers(&options));
         // SAFETY: the program is live, and the count is that of the array.
         let code = unsafe { (nvrtc.nvrtcCompileProgram)(program.handle, count, texts.as_ptr()) };
+        // NVRTC registers exit handlers during its first compile.
+        self.release.first_compile.call_once(exit::run_first);
         if code != 0 {
             let log = program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
             let log = String::from_utf8_lossy(&log).replace(MAIN_FILE, "kernel.cu");
@@ -225,6 +270,10 @@ fn check(call: &'static str, code: u32) -> Result<()> {
     }
 }
 
+extern "C" fn give_up_at_exit(_: *mut c_void, _: *mut c_void) -> c_int {
+    exit::has_begun().into()
+}
+
 struct Program {
     nvrtc: &'static Nvrtc,
     handle: Handle,
@@ -252,6 +301,8 @@ impl Program {
                 names.as_ptr(),
             )
         })?;
+        // SAFETY: the program is live. A release without this function finishes its compile instead.
+        unsafe { (nvrtc.nvrtcSetFlowCallback)(handle, give_up_at_exit, null_mut()) };
         Ok(Self { nvrtc, handle })
     }
 

@@ -18,7 +18,7 @@ use super::streams::{self, for_all_threads, refuse_capturing};
 use super::{Gpu, context, hold, work};
 use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, SharedQueue, Work};
 use crate::error::Result;
-use crate::offload;
+use crate::{offload, threads};
 
 enum Origin {
     Pooled(Priority),
@@ -239,7 +239,7 @@ unsafe impl Queue for CudaQueue {
             Found::Marker(Marker { event, release }) => {
                 let is_released = release.is_none_or(hold::Release::is_done);
                 // Behind a closed gate a query can only find a fault. Leave that to the reactor.
-                let is_asked = is_released || offload::may_block();
+                let is_asked = is_released || threads::may_block();
                 // SAFETY: the event is live.
                 let answer =
                     is_asked.then(|| unsafe { event::query(self.gpu.context, event.raw()) });

@@ -29,26 +29,58 @@ pub(super) fn prefixes() -> Vec<PathBuf> {
     for conda in paths("CONDA_PREFIX") {
         all.push(if cfg!(windows) { conda.join("Library") } else { conda });
     }
-    let active = [paths("VIRTUAL_ENV"), paths("CONDA_PREFIX")].concat();
-    all.extend(wheels(paths("PYTHONPATH").into_iter().chain(site_packages(active))));
+    let activated = [paths("VIRTUAL_ENV"), paths("CONDA_PREFIX")].concat().into_iter().next();
+    let sites = activated.iter().flat_map(|prefix| site_packages(prefix, "python3"));
+    all.extend(wheels(paths("PYTHONPATH").into_iter().chain(sites)));
     if cfg!(unix) {
         all.extend(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
         all.extend(entries(Path::new("/usr/local"), "cuda-"));
     }
-    // `pip install` puts a wheel under the prefix of its Python, or under the user's.
-    let on_path = paths("PATH").into_iter().filter_map(|bin| Some(bin.parent()?.to_owned()));
-    let of_user = dirs::home_dir().into_iter().flat_map(|home| {
-        [vec![home.join(".local")], entries(&home.join(".pyenv/versions"), "")].concat()
-    });
-    all.extend(wheels(site_packages(on_path.chain(of_user).collect())));
+    // Containers often have one Python and activate nothing. Other Pythons are other projects'.
+    if activated.is_none() {
+        all.extend(wheels(python_on_path().iter().flat_map(|python| sites_of(python))));
+    }
     unique(all)
 }
 
-fn site_packages(pythons: Vec<PathBuf>) -> impl Iterator<Item = PathBuf> {
-    let libraries = pythons
-        .into_iter()
-        .flat_map(|python| [entries(&python.join("lib"), "python3"), vec![python.join("Lib")]]);
-    libraries.flatten().flat_map(|lib| ["site-packages", "dist-packages"].map(|it| lib.join(it)))
+/// The Python that a shell would run.
+fn python_on_path() -> Option<PathBuf> {
+    let name = if cfg!(windows) { "python.exe" } else { "python3" };
+    let python = paths("PATH").into_iter().map(|bin| bin.join(name)).find(|it| it.is_file())?;
+    let folder = python.parent()?;
+    if !folder.ends_with("shims") {
+        return Some(python);
+    }
+    // pyenv's shim runs the version that a variable or a file names.
+    let root = folder.parent()?;
+    let in_file = || std::fs::read_to_string(root.join("version")).ok();
+    let named = env::var("PYENV_VERSION").ok().or_else(in_file)?;
+    let version = named.trim().split([':', '\n', '\r']).next()?;
+    Some(root.join("versions").join(version).join("bin").join(name))
+}
+
+/// The folders that `pip install` uses with `python`.
+fn sites_of(python: &Path) -> Vec<PathBuf> {
+    let is_in_bin =
+        python.parent().is_some_and(|it| it.ends_with("bin") || it.ends_with("Scripts"));
+    let Some(prefix) = python.ancestors().nth(1 + usize::from(is_in_bin)) else {
+        return Vec::new();
+    };
+    if cfg!(windows) || prefix.join("pyvenv.cfg").is_file() {
+        return site_packages(prefix, "python3");
+    }
+    // Several versions may share these prefixes, and the interpreter's real name tells which it is.
+    let real = python.canonicalize().unwrap_or_default();
+    let Some(version) = real.file_name().and_then(|name| name.to_str()) else { return Vec::new() };
+    let of_user = dirs::home_dir().map(|home| home.join(".local"));
+    let prefixes = of_user.into_iter().chain([prefix.join("local"), prefix.to_owned()]);
+    prefixes.flat_map(|prefix| site_packages(&prefix, version)).collect()
+}
+
+/// `version` is the start of the name of a folder under `lib`, such as `python3.12`.
+fn site_packages(prefix: &Path, version: &str) -> Vec<PathBuf> {
+    let libraries = entries(&prefix.join("lib"), version).into_iter().chain([prefix.join("Lib")]);
+    libraries.flat_map(|lib| ["site-packages", "dist-packages"].map(|it| lib.join(it))).collect()
 }
 
 /// CUDA 13's wheels share `nvidia/cu13`. CUDA 12's have a folder each, such as `nvidia/cublas`.

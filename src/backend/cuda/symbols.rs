@@ -11,7 +11,8 @@ const STO_CUDA_ENTRY: u8 = 0x10;
 /// The type of a variable in a cubin that is relocatable, or of an older release.
 const STT_CUDA_OBJECT: u8 = 13;
 /// The starts of the names of variables that the compiler or the toolkit's headers make.
-const INTERNAL: [&str; 7] = ["$", ".", "__unnamed", "__cudart", "__nv", "cuda::", "thrust::"];
+const INTERNAL: [&str; 8] =
+    ["$", ".", "__unnamed", "__cudart", "__nv", "nv::target::", "cuda::", "thrust::"];
 /// Starts each line at the end of an image that gives a template instance's symbol.
 const INSTANCE: &str = "\n// gpu-futures instance ";
 

@@ -34,9 +34,14 @@ impl CudaToolchain {
         Self { is_for_ptx: true, ..Self::new(target) }
     }
 
-    fn compiler(&self) -> Result<&Compiler> {
+    /// PyTorch's wheels bring an NVRTC without most headers, and headers must be of NVRTC's own
+    /// release. So a source that may need them goes to a release that has them, if there is one.
+    fn compiler(&self, source: &Source) -> Result<Compiler> {
         let choose = if self.is_for_ptx { Compiler::for_ptx } else { Compiler::new };
-        self.compiler.get_or_init(|| choose(self.target)).as_ref().map_err(Clone::clone)
+        let first = self.compiler.get_or_init(|| choose(self.target)).clone()?;
+        let needs_another =
+            Includes::find(source, &|| &[]).needs_toolkit() && !first.toolkit().is_whole();
+        Ok(needs_another.then(|| first.with_all_headers()).flatten().unwrap_or(first))
     }
 }
 
@@ -55,11 +60,11 @@ impl Toolchain for CudaToolchain {
         if self.is_for_ptx && !source.options.iter().any(has_lines) {
             source.to_mut().options.push(LINE_OPTIONS[0].to_owned());
         }
-        compile::compile(self.compiler()?, kernel, &source)
+        compile::compile(&self.compiler(&source)?, kernel, &source)
     }
 
     fn cache_key(&self, source: &Source) -> Result<Option<Vec<u8>>> {
-        let compiler = self.compiler()?;
+        let compiler = self.compiler(source)?;
         let key = key(source, &self.target(), compiler.identity(), &|| &compiler.toolkit().folders);
         Ok(key.map(|key| key.as_bytes().into()))
     }

@@ -9,16 +9,22 @@ use super::search;
 /// CUDA 12's wheels with headers that kernels include, beside `cuda_runtime`.
 const WHEELS: [&str; 3] = ["cuda_cccl", "cuda_nvcc", "curand"];
 
+/// The parts that PyTorch's wheels come without, each with a folder that shows that it is installed.
+const PARTS: [(&str, &str); 2] = [("crt", "crt"), ("cccl", "cuda/std")];
+
 pub(super) struct Toolkit {
     release: Version,
     /// The folders to include from. There are none if the headers are not installed.
     pub(super) folders: Vec<PathBuf>,
+    /// The parts of the toolkit that those folders lack.
+    lacking: Vec<&'static str>,
     /// The folders that were passed over, with the release of the headers that they have.
     rejected: Vec<(PathBuf, Option<Version>)>,
 }
 
 impl Toolkit {
-    /// Looks beside `library`, and then wherever a toolkit may be. Blocks.
+    /// Looks beside `library`, and then wherever a toolkit may be. It takes the first place that has all
+    /// parts, or else the first that has any. Blocks.
     pub(super) fn find(release: Version, library: Option<&Path>) -> Self {
         let files = library.into_iter().flat_map(|file| [Ok(file.to_owned()), file.canonicalize()]);
         let mut prefixes = Vec::new();
@@ -28,7 +34,7 @@ impl Toolkit {
         }
         prefixes.extend(search::prefixes());
 
-        let mut rejected = Vec::new();
+        let (mut partial, mut rejected) = (None, Vec::new());
         for (index, prefix) in prefixes.into_iter().enumerate() {
             let is_wheel = prefix.ends_with("cuda_nvrtc");
             let prefix = if is_wheel { prefix.with_file_name("cuda_runtime") } else { prefix };
@@ -36,7 +42,12 @@ impl Toolkit {
                 let folder = folder.join("include");
                 let found = release_of(&folder);
                 if found == Some(release) {
-                    return Self { release, folders: with_companions(folder), rejected };
+                    let folders = with_companions(folder);
+                    if lacking(&folders).is_empty() {
+                        return Self { release, folders, lacking: Vec::new(), rejected };
+                    }
+                    partial.get_or_insert(folders);
+                    continue;
                 }
                 let is_worth_naming = found.is_some() || (index, inner) == (0, 0);
                 if is_worth_naming && !rejected.iter().any(|(known, _)| *known == folder) {
@@ -44,7 +55,12 @@ impl Toolkit {
                 }
             }
         }
-        Self { release, folders: Vec::new(), rejected }
+        let folders = partial.unwrap_or_default();
+        Self { release, lacking: lacking(&folders), folders, rejected }
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.lacking.is_empty()
     }
 
     /// What to install for a header of the toolkit that was not found.
@@ -60,19 +76,28 @@ impl Toolkit {
              (and nvidia-curand{suffix} for cuRAND's)",
             wheels.join(" ")
         );
-        if !self.folders.is_empty() {
+        if self.is_whole() {
             return format!("If it is one of NVIDIA's, {cure}.");
         }
         let mut text = format!(
-            "The headers of CUDA {release}, which this NVRTC needs, are not beside it, nor under \
-             CUDA_HOME, CUDA_PATH, CONDA_PREFIX, /usr/local/cuda or Python's site-packages:\n"
+            "The headers of CUDA {release}, which this NVRTC needs, are not all beside it, nor under \
+             CUDA_HOME, CUDA_PATH, CONDA_PREFIX, /usr/local/cuda or the active Python's \
+             site-packages:\n"
         );
+        if let Some(folder) = self.folders.first() {
+            text += &format!("  {} lacks {}\n", folder.display(), self.lacking.join(" and "));
+        }
         for (folder, found) in &self.rejected {
             let has = found.map_or("none".to_owned(), |other| format!("those of CUDA {other}"));
             text += &format!("  {} has {has}\n", folder.display());
         }
         format!("{text}For NVIDIA's headers, {cure}.")
     }
+}
+
+fn lacking(folders: &[PathBuf]) -> Vec<&'static str> {
+    let is_lacking = |(_, inner): &(_, &str)| !folders.iter().any(|it| it.join(inner).is_dir());
+    PARTS.into_iter().filter(is_lacking).map(|(name, _)| name).collect()
 }
 
 fn release_of(include: &Path) -> Option<Version> {

@@ -19,6 +19,7 @@ use super::Remote;
 use super::shared::Shared;
 use super::wire::{self, Batch, Reply};
 use crate::error::{Error, Result};
+use crate::threads::{self, Stack};
 
 /// Where and how to connect.
 pub(crate) struct ConnectOptions {
@@ -31,29 +32,29 @@ pub(crate) struct ConnectOptions {
 
 impl ConnectOptions {
     pub(crate) async fn connect(self) -> Result<Remote> {
-        let (device, (tx, rx)) = (self.name.clone(), oneshot::channel());
-        let thread = std::thread::Builder::new().name("gpu-remote".to_owned());
-        let connected = match thread.spawn(|| self.run(tx)) {
-            Ok(_) => rx.await.unwrap_or_else(|_| Err("the I/O thread panicked".to_owned())),
-            Err(error) => Err(format!("cannot start a thread: {error}")),
-        };
-        connected.map_err(|reason| Error::DeviceUnavailable { device, reason })
+        let (lost, (tx, rx)) = (self.unavailable("the I/O thread panicked"), oneshot::channel());
+        threads::start("gpu-remote", Stack::Ordinary, || self.run(tx)).map_err(threads::refused)?;
+        rx.await.unwrap_or(Err(lost))
     }
 
-    fn run(self, tx: oneshot::Sender<Result<Remote, String>>) {
+    fn unavailable(&self, reason: impl Into<String>) -> Error {
+        Error::DeviceUnavailable { device: self.name.clone(), reason: reason.into() }
+    }
+
+    fn run(self, tx: oneshot::Sender<Result<Remote>>) {
         // Declared first, so that the guard is dropped after the runtime, even in a panic.
         let message = format!("{}: the I/O thread panicked", self.name);
         let mut guard = DeviceLostGuard { shared: None, message };
         let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => runtime,
-            Err(error) => return drop(tx.send(Err(format!("cannot start a runtime: {error}")))),
+            Err(error) => return drop(tx.send(Err(Error::system("start a runtime", error)))),
         };
         runtime.block_on(async {
             let result = tokio::time::timeout(self.timeout, self.handshake()).await;
             let timed_out = |_| Err(format!("the server did not answer within {:?}", self.timeout));
             let (shared, replies) = match result.unwrap_or_else(timed_out) {
                 Ok(connected) => connected,
-                Err(reason) => return drop(tx.send(Err(reason))),
+                Err(reason) => return drop(tx.send(Err(self.unavailable(reason)))),
             };
             guard.shared = Some(Arc::clone(&shared));
             let (_open, closed) = oneshot::channel();

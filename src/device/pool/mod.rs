@@ -221,14 +221,15 @@ impl Pool {
         Reservation { pool: self, size, evicted }
     }
 
-    /// Like [`reserve`](Self::reserve), for pinned memory. It evicts nothing.
-    pub(crate) fn reserve_pinned(&self, bytes: usize) -> Result<Reservation<'_>> {
+    /// Like [`reserve`](Self::reserve), for pinned memory. It evicts nothing, and rounds the size up
+    /// unless `is_exact`.
+    pub(crate) fn reserve_pinned(&self, bytes: usize, is_exact: bool) -> Result<Reservation<'_>> {
         let mut state = self.0.state.lock();
         let MemoryStats { reserved, limit, .. } = state.stats;
-        let fits = |size: &usize| reserved.saturating_add(*size) <= limit;
-        let sizes = [state.new_size(bytes), bytes.max(1)];
-        let size =
-            sizes.into_iter().find(fits).ok_or_else(|| over_limit(bytes, reserved, limit))?;
+        let size = if is_exact { bytes.max(1) } else { state.new_size(bytes) };
+        if reserved.saturating_add(size) > limit {
+            return Err(over_limit(bytes, reserved, limit));
+        }
         state.stats.reserved += size;
         Ok(Reservation { pool: self, size, evicted: Vec::new() })
     }

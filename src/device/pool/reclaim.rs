@@ -11,7 +11,7 @@ use parking_lot::MutexGuard;
 use super::block::Block;
 use super::spare::first_pending;
 use super::state::{Reclaimer, Shared, State};
-use crate::offload;
+use crate::threads::{self, Stack};
 
 /// The shortest and the longest pause before busy blocks are looked at again.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(250)];
@@ -56,7 +56,7 @@ impl Shared {
                 state.reclaimer = Reclaimer::Busy;
                 drop(state);
                 let this = Arc::clone(self);
-                if offload::start_thread("gpu-reclaimer", move || this.run()).is_err() {
+                if threads::start("gpu-reclaimer", Stack::Ordinary, move || this.run()).is_err() {
                     // The next drop tries again.
                     self.state.lock().reclaimer = Reclaimer::Absent;
                 }

@@ -36,6 +36,11 @@ struct Cache {
 }
 
 impl Cache {
+    fn remember(&mut self, key: Key, image: &Arc<[u8]>) {
+        self.memory.put(key, Arc::clone(image));
+        self.evict();
+    }
+
     fn evict(&mut self) {
         let mut bytes: usize = self.memory.iter().map(|(_, image)| image.len()).sum();
         while bytes > self.memory_limit
@@ -112,7 +117,7 @@ pub fn set_memory_limit(bytes: usize) {
 ///
 /// # Errors
 ///
-/// [`Error::Invalid`] if an entry on disk cannot be removed. The others are.
+/// [`Error::System`] if an entry on disk cannot be removed. The others are.
 ///
 /// # Cancel safety
 ///
@@ -123,7 +128,8 @@ pub async fn clear() -> Result<()> {
         cache.memory.clear();
         Disk { limit: 0, ..cache.disk.clone() }
     };
-    let refused = |error| Error::invalid("kernel cache", format!("cannot clear it: {error}"));
+    let refused = |error| Error::system("clear the kernel cache", error);
+    offload::start()?;
     offload::run(move || disk.evict().map_err(refused)).await
 }
 
@@ -131,47 +137,79 @@ pub(super) fn count_load() {
     CACHE.lock().stats.loads += 1;
 }
 
-/// What `source` compiles to. Blocks. Callers that ask for the same image at once share a compile.
-pub(super) fn image(toolchain: &dyn Toolchain, kernel: &str, source: &Source) -> Result<Arc<[u8]>> {
-    let compile = || {
-        CACHE.lock().stats.compiles += 1;
-        let _span = tracing::debug_span!("compile", kernel, target = %toolchain.target()).entered();
-        tracing::debug!("compiling");
-        toolchain.compile(kernel, source).map(Arc::<[u8]>::from)
+/// What `source` compiles to. Callers that ask for the same image at once share a compile.
+pub(super) async fn image(
+    toolchain: &Arc<dyn Toolchain>,
+    kernel: &str,
+    source: Source,
+) -> Result<Arc<[u8]>> {
+    let request =
+        Arc::new(Request { toolchain: Arc::clone(toolchain), kernel: kernel.into(), source });
+    let asked = Arc::clone(&request);
+    let Some(key) = offload::LOOKUPS.run(move || asked.key()).await? else {
+        return offload::COMPILERS.run(move || request.compile()).await;
     };
-    let Some(given) = toolchain.cache_key(source)? else { return compile() };
-    // Keyed by the language, so that one toolchain's key cannot find another's image.
-    let key = blake3::keyed_hash(blake3::hash(toolchain.language().as_bytes()).as_bytes(), &given);
-
-    let find = || {
-        let mut cache = CACHE.lock();
-        if let Some(image) = cache.memory.get(&key).cloned() {
-            cache.stats.memory_hits += 1;
-            return Ok(image);
+    let find = async move {
+        match offload::LOOKUPS.run(move || Ok(stored(key))).await? {
+            Some(image) => Ok(image),
+            None => offload::COMPILERS.run(move || request.compile_and_store(key)).await,
         }
-        let disk = cache.disk.clone();
-        drop(cache);
-        let stored = disk.read(&key).inspect(|_| CACHE.lock().stats.disk_hits += 1);
-        let image = match stored {
-            Some(image) => image,
-            None => {
-                let image = compile()?;
-                // A header that was saved meanwhile may be in the image, and is not in the key.
-                if toolchain.cache_key(source)?.as_ref() != Some(&given) {
-                    return Ok(image);
-                }
-                disk.write(&key, &image);
-                image
-            }
-        };
-        let mut cache = CACHE.lock();
-        cache.memory.put(key, Arc::clone(&image));
-        cache.evict();
-        Ok(image)
     };
     let (image, is_first) =
-        PENDING.get_or_load(key, find).map_err(|error| error.for_kernel(kernel))?;
+        PENDING.get_or_spawn(key, find).await.map_err(|error| error.for_kernel(kernel))?;
     PENDING.retain(|pending, _| *pending != key);
     CACHE.lock().stats.memory_hits += u64::from(!is_first);
     Ok(image)
+}
+
+/// The entry in memory or on disk. Blocks.
+fn stored(key: Key) -> Option<Arc<[u8]>> {
+    let mut cache = CACHE.lock();
+    if let Some(image) = cache.memory.get(&key).cloned() {
+        cache.stats.memory_hits += 1;
+        return Some(image);
+    }
+    let disk = cache.disk.clone();
+    drop(cache);
+    let image = disk.read(&key)?;
+    let mut cache = CACHE.lock();
+    cache.stats.disk_hits += 1;
+    cache.remember(key, &image);
+    Some(image)
+}
+
+/// A source to be compiled. All of its methods block.
+struct Request {
+    toolchain: Arc<dyn Toolchain>,
+    kernel: String,
+    source: Source,
+}
+
+impl Request {
+    /// Returns `None` if the source cannot be cached.
+    fn key(&self) -> Result<Option<Key>> {
+        // The hash is keyed by the language, so that one toolchain's key cannot find another's image.
+        let language = blake3::hash(self.toolchain.language().as_bytes());
+        let given = self.toolchain.cache_key(&self.source)?;
+        Ok(given.map(|given| blake3::keyed_hash(language.as_bytes(), &given)))
+    }
+
+    fn compile(&self) -> Result<Arc<[u8]>> {
+        let Self { toolchain, kernel, source } = self;
+        CACHE.lock().stats.compiles += 1;
+        let _span = tracing::debug_span!("compile", kernel, target = %toolchain.target()).entered();
+        tracing::debug!("compiling");
+        toolchain.compile(kernel, source).map(Arc::from)
+    }
+
+    fn compile_and_store(&self, key: Key) -> Result<Arc<[u8]>> {
+        let image = self.compile()?;
+        // A header that was saved meanwhile may be in the image, and is not in the key.
+        if self.key()? == Some(key) {
+            let disk = CACHE.lock().disk.clone();
+            disk.write(&key, &image);
+            CACHE.lock().remember(key, &image);
+        }
+        Ok(image)
+    }
 }

@@ -82,7 +82,7 @@ fn external(function: &tree::Function<'_>) -> Body {
         "vprintf" if !function.is_entry => Body::Printf,
         "__assertfail" if !function.is_entry => Body::Assert,
         name => {
-            let what = format!("the external function {}", quote(name));
+            let what = format!("device linking, for the external function {}", quote(name));
             Body::Refused(Refusal::unsupported(function.line, what))
         }
     }

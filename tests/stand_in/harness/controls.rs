@@ -59,6 +59,11 @@ pub fn set_memory(bytes: usize) {
     set(c"memory", bytes);
 }
 
+/// From now on, each compile and each load of a module takes at least this long.
+pub fn set_compile_time(time: std::time::Duration) {
+    set(c"compile time", time.as_millis() as usize);
+}
+
 pub fn remove_memory_pools() {
     set(c"pools", 0);
 }

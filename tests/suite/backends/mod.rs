@@ -1,6 +1,7 @@
 //! Devices from outside the crate, and the suite that holds all devices to one behaviour.
 
 mod calling;
+mod compiles;
 mod languages;
 mod polled;
 mod stack;

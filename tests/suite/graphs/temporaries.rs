@@ -175,3 +175,54 @@ async fn a_fault_does_not_pass_through_a_pool() -> Result<()> {
     assert!(matches!(faulty.in_scope(|| graph.launch())?.await, Err(Error::Fault { .. })));
     sound.in_scope(|| graph.launch())?.await
 }
+
+#[tokio::test]
+async fn hundreds_of_temporaries_on_hundreds_of_forks_give_the_eager_results() -> Result<()> {
+    const COUNT: i32 = 700;
+    let rig = Rig::new().await;
+    let (kernel, [input], root) = (rig.add_kernel().await, zeros(), rig.stream());
+    let forks = Vec::from_iter((0..100).map(|_| rig.stream()));
+    let mut outs = Vec::from_iter((0..2 * COUNT).map(|_| Buffer::zeros(LEN).unwrap()));
+    let graph = root.capture(|| {
+        // All of a wave are alive at once, and the second wave takes the memory of the first.
+        for (wave, outs) in (0..).zip(outs.chunks_mut(COUNT as usize)) {
+            let mut live = Vec::new();
+            for (n, fork) in (wave * COUNT..).zip(forks.iter().cycle().take(outs.len())) {
+                // SAFETY: only the first `LEN` elements are read, after `add` has written them.
+                let mut temporary = unsafe { Buffer::uninit(LEN + 64 * (n as usize % 7)) }?;
+                fork.in_scope(|| add(&kernel, &input, &mut temporary, n))?;
+                live.push(temporary);
+            }
+            for ((temporary, out), fork) in live.iter().zip(outs).zip(forks.iter().rev().cycle()) {
+                fork.in_scope(|| add(&kernel, temporary, out, 1))?;
+            }
+        }
+        Ok(())
+    })?;
+    assert!(graph.memory().temporaries <= COUNT as usize * 4 * (LEN + 64 * 5));
+    graph.launch()?;
+    for (out, expected) in outs.iter().zip(1..) {
+        assert_eq!(value(out).await, expected);
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graph_follows_its_pool_before_a_rebound_buffer_can_take_the_old_addresses() -> Result<()>
+{
+    let rig = Rig::new().await;
+    let (kernel, [input, mut out], stream) = (rig.add_kernel().await, zeros(), rig.stream());
+    let pool = GraphPool::new(&rig.device);
+    let small = pool.capture(&stream, || chain_to(&kernel, &input, [LEN], &mut out))?;
+    let _large = pool.capture(&stream, || chain_to(&kernel, &input, [8 * LEN], &mut out))?;
+    // The pool's first memory is spare now, and fits these.
+    let others = Vec::from_iter((1..=8).map(|n| stream.in_scope(|| Buffer::full(LEN, n)).unwrap()));
+    let mut bound = &input;
+    for (other, n) in others.iter().zip(1..) {
+        small.rebind(bound, other)?;
+        small.launch()?;
+        assert_eq!((value(&out).await, value(other).await), (n + 1, n));
+        bound = other;
+    }
+    Ok(())
+}

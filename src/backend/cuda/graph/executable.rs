@@ -81,14 +81,17 @@ impl Version {
         let executable = Arc::clone(&self.executable);
         // cuBLAS picks its kernels by its operands' alignment. The driver accepts other kernels in
         // an update, but is reported to launch them in the old kernels' cluster shape.
-        let is_realigned = |(node, work): (usize, &Work<'_>)| {
-            product_alignments(work) != product_alignments(&executable.nodes[node].work)
+        let is_realigned = |node: usize| {
+            product_alignments(changes.base(&executable.nodes, node))
+                != product_alignments(&executable.nodes[node].work)
         };
-        if changes.replaced_works().any(is_realigned) {
+        let _entered = executable.gpu.context.enter()?;
+        let mut state = executable.state.lock();
+        if changes.replaced_nodes(&state.applied).any(is_realigned) {
             return Ok(None);
         }
-        let _entered = executable.gpu.context.enter()?;
-        let applied = executable.apply(&mut executable.state.lock(), changes);
+        let applied = executable.apply(&mut state, changes);
+        drop(state);
         match applied {
             Ok(()) => Ok(Some(Self { executable, changes: Arc::clone(changes) })),
             Err(error @ Error::DeviceLost { .. }) => Err(error),
@@ -108,10 +111,17 @@ impl Version {
         executable.apply(&mut state, &self.changes)?;
         // SAFETY: the caller's promise.
         let launched = unsafe { state.launch(&executable.nodes, stream) };
-        if launched.is_err() && state.parts.len() > 1 {
+        if let Err(error) = &launched
+            && state.parts.len() > 1
+        {
             // Some parts may be queued, and nothing will track their memory.
             // SAFETY: the stream is live.
             unsafe { cu!(cuStreamSynchronize(stream)) }?;
+            // A launch that ran out of memory would be repeated, and those parts would run twice.
+            if error.is_out_of_memory() {
+                let message = format!("the graph may have run in part: {error}");
+                return Err(Error::Foreign { message });
+            }
         }
         drop(state);
         if launched.is_ok() && executable.prints {

@@ -83,6 +83,11 @@ impl<'a> Includes<'a> {
         this
     }
 
+    /// Whether the compiler may look for a header among the toolkit's.
+    pub(super) fn needs_toolkit(&self) -> bool {
+        self.needs_folders || self.has_std
+    }
+
     /// A hash of all that the compiler may read besides the source, unless that cannot be known.
     pub(super) fn hash(&self) -> Option<blake3::Hash> {
         self.hasher.as_ref().map(blake3::Hasher::finalize)

@@ -1,0 +1,112 @@
+//! A graph between two updates, and moving its work to other memory.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+
+use super::Replay;
+use crate::backend::{Region, Work};
+use crate::capture::Held;
+use crate::device::Device;
+use crate::device::allocation::Allocation;
+use crate::error::Result;
+
+/// An update changes it in place, unless a launch is reading it just then.
+#[derive(Clone)]
+pub(super) struct Version {
+    pub(super) replay: Replay,
+    /// Covers all the memory of the work, except for the arena.
+    pub(super) memory: Vec<Held>,
+    /// Where the work expects its pool's arena, which may have moved since.
+    pub(super) arena: Option<Region>,
+    /// Only a graph whose memory is moved needs this, so the first move makes it.
+    index: Option<Index>,
+}
+
+/// Keeps the cost of a move in proportion to the nodes that it changes.
+#[derive(Clone)]
+struct Index {
+    /// The position in `memory`, by the allocation's own address.
+    positions: FxHashMap<usize, usize>,
+    /// The address of each region of the work, with its node.
+    regions: BTreeSet<(u64, usize)>,
+}
+
+fn key(allocation: &Arc<Allocation>) -> usize {
+    Arc::as_ptr(allocation).addr()
+}
+
+fn addresses(work: &Work<'static>, node: usize) -> Vec<(u64, usize)> {
+    let mut all = Vec::new();
+    work.clone().for_regions(|region| all.push((region.address, node)));
+    all
+}
+
+impl Version {
+    pub(super) fn new(replay: Replay, memory: Vec<Held>, arena: Option<Region>) -> Self {
+        Self { replay, memory, arena, index: None }
+    }
+
+    fn index(&mut self) -> &mut Index {
+        self.index.get_or_insert_with(|| {
+            let works = self.replay.works().enumerate();
+            Index {
+                positions: self.memory.iter().map(|held| key(&held.allocation)).zip(0..).collect(),
+                regions: works.flat_map(|(node, work)| addresses(&work, node)).collect(),
+            }
+        })
+    }
+
+    /// How the graph uses `allocation`, if it does.
+    pub(super) fn find(&mut self, allocation: &Arc<Allocation>) -> Option<&Held> {
+        let position = *self.index().positions.get(&key(allocation))?;
+        Some(&self.memory[position])
+    }
+
+    /// The nodes that may use some of `memory`, each with its work.
+    pub(super) fn works_in(&mut self, memory: &Region) -> Vec<(usize, Work<'static>)> {
+        let within = (memory.address, 0)..=(memory.address + memory.byte_len() as u64, usize::MAX);
+        let nodes = BTreeSet::from_iter(self.index().regions.range(within).map(|(_, node)| *node));
+        let Replay { nodes: all, changes, .. } = &self.replay;
+        nodes.into_iter().map(|node| (node, changes.base(all, node).clone())).collect()
+    }
+
+    /// Has the work use the start of `to` in place of `from`. After an error nothing has changed.
+    pub(super) fn relocate(&mut self, device: &Device, from: &Region, to: &Region) -> Result<()> {
+        let (mut before, mut after, mut changed) = (Vec::new(), Vec::new(), Vec::new());
+        for (node, mut work) in self.works_in(from) {
+            let (had, mut is_changed) = (addresses(&work, node), false);
+            work.for_regions(|region| {
+                if from.contains(region) {
+                    (*region, is_changed) = (region.moved(from, to), true);
+                }
+            });
+            if is_changed {
+                before.extend(had);
+                after.extend(addresses(&work, node));
+                changed.push((node, work));
+            }
+        }
+        self.replay =
+            self.replay.with(device, self.replay.changes.with_works(changed.into_iter()))?;
+        let regions = &mut self.index().regions;
+        before.iter().for_each(|entry| _ = regions.remove(entry));
+        regions.extend(after);
+        Ok(())
+    }
+
+    /// Has the graph use and keep `new` in place of `old`, which it uses. Nobody else is using `new` in a
+    /// way that the graph's use of it would race with.
+    pub(super) fn replace(&mut self, old: &Arc<Allocation>, new: &Arc<Allocation>) -> Result<()> {
+        self.relocate(&new.device, &old.whole(), &new.whole())?;
+        new.is_in_graph.store(true, Relaxed);
+        new.is_temporary.store(false, Relaxed);
+        let positions = &mut self.index().positions;
+        let position = positions.remove(&key(old)).expect("the graph uses it");
+        positions.insert(key(new), position);
+        self.memory[position].allocation = Arc::clone(new);
+        Ok(())
+    }
+}
