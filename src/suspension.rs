@@ -34,14 +34,26 @@ pub(crate) static OBSERVER: OnceLock<Observer> = OnceLock::new();
 pub(crate) struct Site {
     /// This field is compared first, since it is the cheaper one.
     stack_depth: usize,
+    /// For a guard, the address of the instruction that made it.
+    instruction: usize,
     pub(crate) line: &'static Location<'static>,
 }
 
 impl Site {
+    /// An optimiser may inline a function into itself, and one line then nests at one depth. The copies
+    /// have different instructions, provided that this is inlined all the way into the user's function.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) fn of_guard() -> Self {
+        Self { stack_depth: stack_depth(), instruction: instruction(), line: Location::caller() }
+    }
+
+    /// This leaves out the instruction, since an `await` often has one for its first poll and another
+    /// for the later ones.
     #[inline]
     #[track_caller]
-    pub(crate) fn of_caller() -> Self {
-        Self { stack_depth: stack_depth(), line: Location::caller() }
+    fn of_poll() -> Self {
+        Self { stack_depth: stack_depth(), instruction: 0, line: Location::caller() }
     }
 }
 
@@ -68,7 +80,7 @@ impl Suspension {
         let Some(observer) = OBSERVER.get().filter(|_| !IS_WATCHING.replace(true)) else {
             return poll();
         };
-        let (_outermost, site) = (Outermost, Site::of_caller());
+        let (_outermost, site) = (Outermost, Site::of_poll());
         // If the future's owner has taken it to another `await`, a newer guard may well be nested.
         if let Some((innermost, _)) = self.0.take().filter(|(_, suspended)| *suspended == site) {
             (observer.resume)(innermost);
@@ -106,4 +118,28 @@ fn stack_depth() -> usize {
     let base = 0usize;
     let local = 0u8;
     base.wrapping_sub(std::ptr::from_ref(std::hint::black_box(&local)).addr())
+}
+
+/// The address of the instruction that this is inlined as.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[inline(always)]
+fn instruction() -> usize {
+    let address;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the instruction only reads the program counter.
+    unsafe {
+        std::arch::asm!("lea {}, [rip]", out(reg) address, options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the instruction only reads the program counter.
+    unsafe {
+        std::arch::asm!("adr {}, .", out(reg) address, options(nomem, nostack, preserves_flags));
+    }
+    address
+}
+
+/// CUDA runs on no other architecture, so there a guard's site is only its line and its depth.
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn instruction() -> usize {
+    0
 }

@@ -62,7 +62,8 @@ pub(super) struct Claim(Arc<()>);
 struct Span {
     first: u64,
     fault: Fault,
-    /// The fault before a stream's first clear has none and is kept, so that most streams need no claims.
+    /// The fault before a stream's first clear has no claim and is never forgotten. So a stream that is
+    /// never cleared needs no claims.
     claim: Option<Claim>,
 }
 
@@ -84,7 +85,7 @@ pub(super) struct Faults {
     all_failed_to: u64,
     /// Unclaimed spans are removed each time that there are this many spans.
     prune_at: usize,
-    /// How many there have been. One that only moves an earlier one does not count.
+    /// How many faults there have been. One that only moves an earlier one does not count.
     pub(super) count: u64,
 }
 
@@ -148,7 +149,8 @@ impl Faults {
         }
     }
 
-    /// A span that has not passed is claimed by its entry in `clears`.
+    /// Removes the older spans that no place refers to. One that has not passed stays, since its entry
+    /// in `clears` has a claim.
     fn forget_unclaimed(&mut self) {
         let Some(&newest) = self.spans.keys().nth_back(KEPT_FAULTS) else { return };
         let is_claimed =

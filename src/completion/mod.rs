@@ -31,7 +31,7 @@ pub(crate) use place::Place;
 pub use policy::WaitMode;
 pub(crate) use source::{Reporting, Source, Subject};
 pub use stats::WorkStats;
-pub(crate) use timeline::{Timeline, reactor};
+pub(crate) use timeline::{Timeline, abort_count, reactor};
 pub(crate) use watchdog::may_log;
 pub use watchdog::set_slow_wait_age;
 

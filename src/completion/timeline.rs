@@ -33,6 +33,14 @@ pub(crate) fn reactor() -> &'static Reactor<Timeline> {
     &REACTOR
 }
 
+/// Counts the calls of [`Timeline::fail_pending`] in the process.
+static ABORTS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+
+/// What [`Timeline::aborted_since`] takes, to ask about the time from now on.
+pub(crate) fn abort_count() -> u64 {
+    ABORTS.load(Acquire)
+}
+
 pub(crate) struct Timeline {
     /// The device is finished with the memory of all places up to this one, failed or not.
     passed: AtomicU64,
@@ -45,6 +53,8 @@ pub(crate) struct Timeline {
     /// These two only count, so loom does not model them.
     pub(super) waits: std::sync::atomic::AtomicU64,
     pub(super) spun_nanos: std::sync::atomic::AtomicU64,
+    /// The latest call of `fail_pending`: the count before it, and its error.
+    last_abort: parking_lot::Mutex<Option<(u64, Error)>>,
     reporting: Reporting,
     source: OnceLock<Box<dyn Source>>,
     /// Locked after `state`, never before it. It decides only timing, so loom does not model it.
@@ -62,6 +72,7 @@ impl Timeline {
             was_cleared: false.into(),
             waits: 0.into(),
             spun_nanos: 0.into(),
+            last_abort: None.into(),
             reporting,
             source: OnceLock::new(),
             backlog: Backlog::new(costs).into(),
@@ -166,7 +177,18 @@ impl Timeline {
 
     /// Fails every place that has not passed, and later places until the next clear.
     pub(crate) fn fail_pending(self: &Arc<Self>, error: Error) {
+        *self.last_abort.lock() = Some((ABORTS.fetch_add(1, Release), error.clone()));
         self.change_faults(|faults, next| faults.record_all_from(next, &error.into()));
+    }
+
+    /// The error of a `fail_pending` that came after [`abort_count`] gave `count`. It is for waits that
+    /// have no place on this timeline.
+    pub(crate) fn aborted_since(&self, count: u64) -> Option<Error> {
+        self.last_abort
+            .lock()
+            .clone()
+            .filter(|(before, _)| *before >= count)
+            .map(|(_, error)| error)
     }
 
     /// Like [`fail`](Self::fail), but the fault cannot be cleared.

@@ -9,6 +9,7 @@ use std::task::{self, Poll};
 
 use pin_project::pin_project;
 
+use super::choice::Choice;
 use super::lookup::{self, Context};
 use super::stack::Stack;
 use crate::suspension::Suspension;
@@ -16,7 +17,8 @@ use crate::suspension::Suspension;
 /// The context of a call in which something was chosen.
 struct Call {
     context: Weak<Context>,
-    /// The owner of the innermost choice.
+    /// The innermost choice, and its owner.
+    choice: Choice,
     owner: u64,
     copy: Stack,
 }
@@ -26,7 +28,8 @@ impl Call {
         lookup::with(false, |context| {
             let mut stack = context.stack.lock();
             let owner = stack.innermost()?;
-            Some(Self { context: Arc::downgrade(context), owner, copy: stack.all().snapshot() })
+            let (choice, copy) = (stack.latest_of(owner)?.clone(), stack.all().snapshot());
+            Some(Self { context: Arc::downgrade(context), choice, owner, copy })
         })?
     }
 
@@ -35,7 +38,9 @@ impl Call {
     fn encloses_current_context(&self) -> bool {
         let Some(current) = lookup::with(false, Arc::clone) else { return false };
         let (address, owner) = (self.context.as_ptr().addr(), self.owner);
-        let is_in_force = || self.context.upgrade().is_some_and(|it| it.stack.lock().has(owner));
+        // A setter or a reset replaces a choice without ending its owner.
+        let has_choice = |it: Arc<Context>| it.stack.lock().latest_of(owner) == Some(&self.choice);
+        let is_in_force = || self.context.upgrade().is_some_and(has_choice);
         match current.scope_made_under {
             _ if Arc::as_ptr(&current).addr() == address => is_in_force(),
             Some(outer) => (outer.context, outer.guard) == (address, owner) || is_in_force(),

@@ -2,7 +2,8 @@
 //!
 //! Such guards look like nested ones, except in two cases:
 //!
-//! - One line created both at one stack depth. Nesting by one line needs recursion, which is deeper.
+//! - One instruction created both at one stack depth. Nesting by one instruction needs a call, which is
+//!   deeper.
 //! - One of the crate's futures suspended under the older guard and resumed under the newer one.
 
 use rustc_hash::FxHashMap;

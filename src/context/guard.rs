@@ -18,11 +18,11 @@ pub(super) struct Entry {
 
 impl Entry {
     /// Adds the entry of a guard that user code holds, perhaps across an `await`.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn new(choice: Choice) -> Self {
         OBSERVER.get_or_init(|| Observer { suspend, resume });
-        Self::with_origin(choice, Origin::Guard { site: Site::of_caller(), last_rival: 0 })
+        Self::with_origin(choice, Origin::Guard { site: Site::of_guard(), last_rival: 0 })
     }
 
     #[inline]
@@ -89,7 +89,7 @@ pub struct StreamGuard(Entry);
 
 impl Stream {
     /// Makes this stream and its device current until the guard is dropped.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn enter(&self) -> StreamGuard {
         StreamGuard(Entry::new(Choice::Both(self.clone())))
@@ -134,6 +134,7 @@ pub struct OptionalStreamGuard(Option<StreamGuard>);
 
 impl OptionalStreamGuard {
     /// A guard from a stream, `Some` stream, or `None`.
+    #[inline(always)]
     #[track_caller]
     pub fn new<'a>(stream: impl Into<Option<&'a Stream>>) -> Self {
         let Some(stream) = stream.into() else { return Self(None) };
@@ -141,6 +142,7 @@ impl OptionalStreamGuard {
     }
 
     /// Makes `stream` and its device current, in place of this guard's choice if it has one.
+    #[inline(always)]
     #[track_caller]
     pub fn reset_stream(&mut self, stream: &Stream) {
         match &mut self.0 {
@@ -184,6 +186,7 @@ pub struct MultiStreamGuard {
 
 impl MultiStreamGuard {
     /// Of two streams on one device, the later wins.
+    #[inline(always)]
     #[track_caller]
     pub fn new<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Self {
         let choices: Vec<_> = streams.into_iter().cloned().map(Choice::Stream).collect();
@@ -203,6 +206,7 @@ pub struct DeviceGuard(Entry);
 
 impl DeviceGuard {
     /// Makes `device` current.
+    #[inline(always)]
     #[track_caller]
     pub fn new(device: &Device) -> Self {
         Self(Entry::new(Choice::Device(device.clone())))

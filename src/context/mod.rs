@@ -74,7 +74,7 @@ fn set(choice: Choice) -> Result<Stream> {
     }
     let before = current_stream()?;
     // A setting may last as long as its thread, so it must not keep a stream out of its pool.
-    context.stack.lock().set(choice, None);
+    context.stack.lock().set_keeping_leases(choice);
     Ok(before)
 }
 

@@ -136,9 +136,9 @@ impl Stack {
         self.innermost().is_some_and(|owner| owner != BASE)
     }
 
-    /// Whether the choices of `owner` are still in force.
-    pub(super) fn has(&self, owner: u64) -> bool {
-        self.entries[self.span(owner)].iter().any(|entry| !entry.is_dropped())
+    /// The latest choice of `owner`, unless its choices have been undone.
+    pub(super) fn latest_of(&self, owner: u64) -> Option<&Choice> {
+        Some(&self.entries[self.span(owner)].iter().rfind(|entry| !entry.is_dropped())?.choice)
     }
 
     fn span(&self, guard: u64) -> Range<usize> {
@@ -219,6 +219,21 @@ impl Stack {
         let (owner, origin) = guard.map_or((BASE, Origin::Enclosing), |it| (it.owner, it.origin));
         self.may_conflict |= owner != BASE;
         self.add(Entry { owner, choice, origin, lease });
+    }
+
+    /// Like [`set`](Self::set), for a choice that holds no lease. The owner keeps its leases, since a
+    /// later call may choose a leased stream again.
+    pub(super) fn set_keeping_leases(&mut self, choice: Choice) {
+        let own = self.span(self.innermost().unwrap_or(BASE));
+        let device = choice.stream().map(Stream::device);
+        let is_hidden =
+            |it: &&mut Entry| it.choice.stream().is_none_or(|it| Some(it.device()) == device);
+        let hidden = self.entries[own.clone()].iter_mut().filter(is_hidden);
+        let leases = Vec::from_iter(hidden.filter_map(|entry| entry.lease.take()));
+        self.set(choice, None);
+        let Entry { owner, origin, .. } = *self.entries.last().expect("`set` has added one");
+        let keep = |lease| Entry { owner, choice: Choice::Nothing, origin, lease: Some(lease) };
+        self.entries.splice(own.start..own.start, leases.into_iter().map(keep));
     }
 
     /// Adds `new` to the choices of the innermost owner. What it hides for good is removed, so that

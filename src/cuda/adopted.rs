@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUcontext, CUstream};
 use parking_lot::Mutex;
 
 use crate::backend::cuda::streams::{LEGACY, PER_THREAD};
-use crate::completion::{Completion, Timeline};
+use crate::completion::{Completion, Timeline, abort_count};
 use crate::device::stream_state::StreamState;
 use crate::error::Result;
 
@@ -84,4 +84,15 @@ pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
     drop(all);
     let last = state.last();
     (!last.succeeded()).then(|| Completion::through(last, state.settings.mode))
+}
+
+/// Returns a check that fails once `fail_pending` has been called for `stream`, even if the stream is
+/// adopted only later. The driver's events know nothing of that call.
+pub(super) fn abort_check(stream: &CudaStream) -> impl Fn() -> Result<()> + use<> {
+    let (key, count) =
+        (key(stream.context().cu_ctx(), stream.cu_stream(), Some(stream)), abort_count());
+    move || {
+        let find = || KNOWN.lock().get(&key)?.timeline.aborted_since(count);
+        (abort_count() != count).then(find).flatten().map_or(Ok(()), Err)
+    }
 }

@@ -74,7 +74,7 @@ impl CompletedExt for CudaStream {
             let (raw, kind) = (event.raw(), self.cu_stream().addr());
             let owner = (event, LastAside(Some(Arc::clone(self.context()))));
             // SAFETY: the owner keeps both alive.
-            Ok(unsafe { watch(context, raw, kind, owner) })
+            Ok(unsafe { watch(context, raw, kind, owner, adopted::abort_check(self)) })
         };
         let end = mark().unwrap_or_else(|error| Completion::ready(Err(error)));
         match adopted::own_work(self) {
@@ -156,7 +156,9 @@ pub fn event_completed(event: impl Into<Arc<CudaEvent>>) -> Completion {
     // SAFETY: the event keeps its context alive, and `watch` keeps the event alive.
     match unsafe { context_of(event.context()) } {
         // SAFETY: as above.
-        Ok(context) => unsafe { watch(context, event.cu_event(), 0, LastAside(Some(event))) },
+        Ok(context) => unsafe {
+            watch(context, event.cu_event(), 0, LastAside(Some(event)), || Ok(()))
+        },
         Err(error) => Completion::ready(Err(error)),
     }
 }
@@ -179,16 +181,22 @@ impl<T: Send + Sync> Drop for LastAside<T> {
     }
 }
 
-struct Watched<O> {
+struct Watched<O, C> {
     context: Context,
     event: Raw<CUevent>,
+    check: C,
     _owner: O,
 }
 
-impl<O: Send + Sync + 'static> Source for Watched<O> {
+impl<O, C> Source for Watched<O, C>
+where
+    O: Send + Sync + 'static,
+    C: Fn() -> Result<()> + Send + Sync + 'static,
+{
     fn has_passed(&self, _: u64) -> Result<bool> {
         // SAFETY: the owner keeps the event.
-        unsafe { event::query(self.context, self.event.0) }
+        let has_passed = unsafe { event::query(self.context, self.event.0) }?;
+        (self.check)().map(|()| has_passed)
     }
 
     fn subject(&self) -> Option<Subject> {
@@ -196,7 +204,8 @@ impl<O: Send + Sync + 'static> Source for Watched<O> {
     }
 }
 
-/// Waits for `event` through a timeline of one place. Waits of one `kind` should take as long.
+/// Waits for `event` through a timeline of one place. Waits of one `kind` should take as long. The wait
+/// fails if `check` does after a query.
 ///
 /// # Safety
 ///
@@ -206,11 +215,12 @@ pub(super) unsafe fn watch(
     event: CUevent,
     kind: usize,
     owner: impl Send + Sync + 'static,
+    check: impl Fn() -> Result<()> + Send + Sync + 'static,
 ) -> Completion {
     static COSTS: LazyLock<Arc<Mutex<Costs>>> = LazyLock::new(Arc::default);
 
     let timeline = Timeline::new(Reporting::Polled, Arc::clone(&COSTS));
-    timeline.set_source(Watched { context, event: Raw(event), _owner: owner });
+    timeline.set_source(Watched { context, event: Raw(event), check, _owner: owner });
     timeline.backlog.lock().push(1, Label::new("", Kind::of(kind)), Instant::now(), 0);
     Completion::through(Place::new(timeline, 1), WaitMode::Adaptive)
 }

@@ -92,7 +92,9 @@ impl SharedEvent {
         let raw = self.event.raw();
         match gpu(&self.device) {
             // SAFETY: the clone keeps the event alive, and a device's context is never destroyed.
-            Ok(gpu) => unsafe { watch(gpu.context, raw, raw.addr(), Arc::clone(&self.event)) },
+            Ok(gpu) => unsafe {
+                watch(gpu.context, raw, raw.addr(), Arc::clone(&self.event), || Ok(()))
+            },
             Err(error) => Completion::ready(Err(error)),
         }
     }

@@ -76,7 +76,7 @@ impl Deref for Handle {
 
 impl Inner {
     fn new(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
-        // With these two threads, all of the device's work and waits end even if no other can start.
+        // With these threads, the device's work and waits go on even if no other can start.
         offload::start()?;
         completion::reactor().start()?;
         let state = DeviceState::new(name, Arc::clone(&backend));
@@ -103,10 +103,8 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.default_stream.drain(());
-        // Streams that were dropped may still be running kernels of these modules.
-        let modules = Arc::clone(&self.dropped_modules);
-        if !fork::is_child() && modules.collect(&self.state) {
-            Place::after_all(room::ends(&self.state), || offload::spawn(|| drop(modules)));
+        if !fork::is_child() {
+            self.dropped_modules.close(&self.state);
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Giving back what a device only keeps for reuse, when a call of its back end runs out of memory.
 
-use std::any::{Any, TypeId};
+use std::any::Any;
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -11,6 +12,7 @@ use super::state::DeviceState;
 use super::stream_state::StreamState;
 use crate::backend::Opaque;
 use crate::completion::Place;
+use crate::offload;
 
 /// A device's modules that have been dropped, each batch with the work that was queued before that.
 #[derive(Default)]
@@ -30,6 +32,14 @@ impl DroppedModules {
     pub(crate) fn query(&self) {
         let places = Vec::from_iter(self.0.lock().iter().flat_map(|(places, _)| places.clone()));
         places.iter().for_each(|place| _ = place.query());
+    }
+
+    /// Unloads all of the modules on a helper thread, once the device's work so far has passed.
+    pub(super) fn close(&self, device: &DeviceState) {
+        if self.collect(device) {
+            let batches = std::mem::take(&mut *self.0.lock());
+            Place::after_all(ends(device), || offload::spawn(|| drop(batches)));
+        }
     }
 
     /// Unloads the modules whose work has passed. On CUDA this waits for the device.
@@ -52,42 +62,57 @@ pub(super) fn free_device_memory(
     modules: &DroppedModules,
     patience: Duration,
 ) {
-    // An unload waits for every stream, and a held one might be waiting for this thread.
-    if modules.collect(device) && passes_within(ends(device), patience) {
+    let (now, stalls_to_free) = (Instant::now(), device.backend.stalls_to_free());
+    let has_modules = modules.collect(device);
+    let patience_for_idle = match has_modules || pool.has_spare() {
+        true => patience,
+        false => Duration::ZERO,
+    };
+    let may_stall = (has_modules || stalls_to_free) && is_idle_by(device, now + patience_for_idle);
+    if may_stall {
         modules.unload_idle();
-    } else {
-        passes_within(pool.pending_uses(), patience);
     }
-    device.backend.free_spare(pool.drain_idle().into_iter().map(|block| block.memory).collect());
+    if may_stall || !stalls_to_free {
+        passes_by(pool.pending_uses(), now + patience);
+        device.backend.free_spare(pool.drain_idle().into_iter().map(|it| it.memory).collect());
+    }
 }
 
-/// The pinned pool of each device, with the type of its back end. A system's cap on pinned memory is
-/// for all GPUs together.
-static PINNED_POOLS: Mutex<Vec<(TypeId, Weak<Pool>)>> = Mutex::new(Vec::new());
+/// Each device and its pinned pool. A system's cap on pinned memory is for all GPUs together.
+static PINNED_POOLS: Mutex<Vec<(Weak<DeviceState>, Weak<Pool>)>> = Mutex::new(Vec::new());
 
-fn backend_type(device: &DeviceState) -> TypeId {
-    (&*device.backend as &dyn Any).type_id()
-}
-
-pub(super) fn add_pinned_pool(device: &DeviceState, pool: &Arc<Pool>) {
+pub(super) fn add_pinned_pool(device: &Arc<DeviceState>, pool: &Arc<Pool>) {
     let mut pools = PINNED_POOLS.lock();
     pools.retain(|(_, pool)| pool.strong_count() > 0);
-    pools.push((backend_type(device), Arc::downgrade(pool)));
+    pools.push((Arc::downgrade(device), Arc::downgrade(pool)));
 }
 
-/// Frees the spare pinned memory of all devices like `device`. It blocks for up to `patience` while
-/// work uses that memory, and on CUDA it then stalls the device.
+/// Frees the spare pinned memory of all devices with the same type of back end as `device`. It blocks
+/// for up to `patience` until they are idle.
 pub(crate) fn free_pinned_memory(device: &DeviceState, patience: Duration) {
-    let known = PINNED_POOLS.lock().clone();
-    let alike = known.iter().filter(|(kind, _)| *kind == backend_type(device));
-    let pools = Vec::from_iter(alike.filter_map(|(_, pool)| pool.upgrade()));
-    passes_within(pools.iter().flat_map(|pool| pool.pending_uses()).collect(), patience);
-    pools.iter().for_each(|pool| drop(pool.drain_idle()));
+    let backend_type = |device: &DeviceState| (&*device.backend as &dyn Any).type_id();
+    let (known, deadline) = (PINNED_POOLS.lock().clone(), Instant::now() + patience);
+    let live = known.iter().filter_map(|(owner, pool)| owner.upgrade().zip(pool.upgrade()));
+    let alike =
+        Vec::from_iter(live.filter(|(owner, _)| backend_type(owner) == backend_type(device)));
+    if alike.iter().any(|(_, pool)| pool.has_spare())
+        && alike.iter().all(|(owner, _)| is_idle_by(owner, deadline))
+    {
+        alike.iter().for_each(|(_, pool)| drop(pool.drain_idle()));
+    }
+}
+
+/// Whether all of the device's work ends in time. Only then may the caller make a call that waits for the
+/// device, since a held stream might be waiting for the caller.
+fn is_idle_by(device: &DeviceState, deadline: Instant) -> bool {
+    // The caller's own submission may have queued a hold that has no place yet.
+    let is_held = |it: &Arc<StreamState>| it.timeline.passed() < it.last_host_wait.load(Acquire);
+    passes_by(ends(device), deadline) && !StreamState::all(device).iter().any(is_held)
 }
 
 /// Leaves the queries to the reactor, since they wake tasks and the caller may hold a submit lock.
-fn passes_within(places: Vec<Place>, patience: Duration) -> bool {
+fn passes_by(places: Vec<Place>, deadline: Instant) -> bool {
     let (sender, receiver) = mpsc::channel();
     Place::after_all(places, move || _ = sender.send(()));
-    receiver.recv_timeout(patience).is_ok()
+    receiver.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_ok()
 }

@@ -177,6 +177,9 @@ impl StreamState {
 
     /// Keeps the stream, and `owner`, until its work has passed.
     pub(crate) fn drain(self: &Arc<Self>, owner: impl Send + 'static) {
+        if fork::is_child() {
+            return std::mem::forget((Arc::clone(self), owner));
+        }
         let (last, stream) = (self.last(), Arc::clone(self));
         last.try_query();
         last.after(move || drop((stream, owner)));

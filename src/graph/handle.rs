@@ -46,7 +46,7 @@ struct Shared {
     device: Device,
     draws: Vec<Draw>,
     arena: Option<Arena>,
-    /// Locked for a whole update, but by a launch only to clone it.
+    /// Locked for a whole update. A launch locks it to follow the arena, and to clone it.
     version: Mutex<Arc<Version>>,
 }
 
@@ -81,7 +81,8 @@ impl Graph {
     /// Moves `version` to the pool's present arena, and returns that arena.
     ///
     /// Each graph moves when it is next used, so that a growing pool does not update all of its graphs
-    /// each time. Any other use must come after this, since a buffer may have the old addresses by now.
+    /// each time. A launch or an update must call this first, since a buffer may have the old
+    /// addresses by now.
     fn follow_arena(&self, version: &mut Arc<Version>) -> Result<Option<Held>> {
         let Some((arena, from)) = self.0.arena.as_ref().zip(version.arena) else { return Ok(None) };
         let arena = Arc::clone(&arena.lock());

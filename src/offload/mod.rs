@@ -12,8 +12,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures::channel::oneshot;
+use pool::Pool;
 use pool::Width::{OneForEachCore, Threads};
-use pool::{Pool, STANDBY};
 use task::Task;
 use tracing::Instrument;
 
@@ -42,7 +42,7 @@ pub(crate) static LOADERS: Pool = Pool::new("gpu-loader", Threads(usize::MAX), D
 /// Makes sure that every job will run, even if the system refuses all further threads.
 pub(crate) fn start() -> Result<()> {
     fork::check()?;
-    STANDBY.start()
+    pool::start_standby_threads()
 }
 
 /// How many [`stalling`] calls are in progress.

@@ -1,7 +1,7 @@
 //! Threads that are started on demand, and what happens when the system refuses one.
 //!
-//! A job cannot fail, since it may be what releases a stream or frees memory. So one thread stands by
-//! from the start. It tries a refused thread again, and runs the jobs itself if the refusal lasts.
+//! A job cannot fail, since it may be what releases a stream or frees memory. So two threads stand by
+//! from the start. One asks for a refused thread again, and the other runs the jobs if the refusal lasts.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -15,8 +15,8 @@ use crate::threads::{self, Stack};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause between two attempts to start a thread that was refused.
 const RETRY: Duration = Duration::from_millis(5);
-/// How long a pool's jobs wait before the standby thread runs them. It does not do so at once,
-/// because it can start no thread while a job blocks.
+/// How long a pool's jobs wait before a standby thread runs them. It does not do so at once, because it
+/// runs one job at a time, and a job may block.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -88,7 +88,7 @@ impl Pool {
         let is_first_refusal = state.refused_at.is_none();
         state.refused_at.get_or_insert_with(Instant::now);
         drop(state);
-        STANDBY.look_after(self);
+        RETRIER.look_after(self);
         if is_first_refusal {
             // A subscriber's panic must not end the standby thread.
             let _ = catch_panic(|| tracing::warn!(%error, "cannot start a thread; trying again"));
@@ -113,64 +113,75 @@ impl Pool {
         }
     }
 
-    /// The next job, if the jobs have waited too long for a thread.
-    fn overdue_job(&self) -> Option<Job> {
-        let mut state = self.state.lock();
-        state.refused_at.filter(|since| since.elapsed() >= PATIENCE)?;
-        state.jobs.pop_front()
+    fn is_overdue(&self) -> bool {
+        self.state.lock().refused_at.is_some_and(|since| since.elapsed() >= PATIENCE)
+    }
+
+    /// Asks for a thread again. Another refusal puts the pool back on the retrier's list.
+    fn retry(&'static self) {
+        if self.is_overdue() {
+            RUNNER.look_after(self);
+        }
+        std::thread::sleep(RETRY);
+        self.notify(self.state.lock());
+    }
+
+    /// Runs one job, and then lets the other pools have a turn.
+    fn run_overdue_job(&'static self) {
+        let job = self.is_overdue().then(|| self.state.lock().jobs.pop_front()).flatten();
+        if let Some(job) = job {
+            let _ = catch_panic(job);
+            RUNNER.look_after(self);
+        }
     }
 }
 
-pub(super) static STANDBY: Standby = Standby {
-    is_started: Mutex::new(false),
-    refused: Mutex::new(Vec::new()),
-    wake: Condvar::new(),
-};
+static RETRIER: Standby = Standby::new(Stack::Ordinary, Pool::retry);
+/// Its stack is deep because it may have to run any pool's jobs.
+static RUNNER: Standby = Standby::new(Stack::Deep, Pool::run_overdue_job);
 
-pub(super) struct Standby {
+pub(super) fn start_standby_threads() -> Result<()> {
+    RETRIER.start().and_then(|()| RUNNER.start())
+}
+
+/// A thread that sleeps until a pool needs it.
+struct Standby {
+    stack: Stack,
+    help: fn(&'static Pool),
     is_started: Mutex<bool>,
-    /// The pools that were refused a thread.
-    refused: Mutex<Vec<&'static Pool>>,
+    pools: Mutex<VecDeque<&'static Pool>>,
     wake: Condvar,
 }
 
 impl Standby {
-    pub(super) fn start(&'static self) -> Result<()> {
+    const fn new(stack: Stack, help: fn(&'static Pool)) -> Self {
+        let pools = Mutex::new(VecDeque::new());
+        Self { stack, help, is_started: Mutex::new(false), pools, wake: Condvar::new() }
+    }
+
+    fn start(&'static self) -> Result<()> {
         let mut is_started = self.is_started.lock();
         if !*is_started {
-            // The stack is deep because the thread may have to run any pool's jobs.
-            threads::start("gpu-standby", Stack::Deep, || self.work()).map_err(threads::refused)?;
+            threads::start("gpu-standby", self.stack, || self.work()).map_err(threads::refused)?;
             *is_started = true;
         }
         Ok(())
     }
 
     fn look_after(&self, pool: &'static Pool) {
-        let mut refused = self.refused.lock();
-        if !refused.iter().any(|known| std::ptr::eq(*known, pool)) {
-            refused.push(pool);
+        let mut pools = self.pools.lock();
+        if !pools.iter().any(|known| std::ptr::eq(*known, pool)) {
+            pools.push_back(pool);
             self.wake.notify_one();
         }
     }
 
     fn work(&self) {
+        let mut pools = self.pools.lock();
         loop {
-            let mut refused = self.refused.lock();
-            self.wake.wait_while(&mut refused, |refused| refused.is_empty());
-            let pools = std::mem::take(&mut *refused);
-            drop(refused);
-
-            let mut has_run_a_job = false;
-            for pool in pools {
-                if let Some(job) = pool.overdue_job() {
-                    let _ = catch_panic(job);
-                    has_run_a_job = true;
-                }
-                // Another refusal puts the pool back on the list.
-                pool.notify(pool.state.lock());
-            }
-            if !has_run_a_job {
-                std::thread::sleep(RETRY);
+            match pools.pop_front() {
+                Some(pool) => MutexGuard::unlocked(&mut pools, || (self.help)(pool)),
+                None => self.wake.wait(&mut pools),
             }
         }
     }

@@ -30,10 +30,10 @@ pub(crate) enum Stack {
     Deep,
 }
 
-/// The bytes of a deep stack: 64 MiB, or more if the main thread has more. Pages that are never touched
-/// take no memory.
+/// The bytes of a deep stack: 64 MiB, or up to 1 GiB if the main thread has more. Pages that are never
+/// touched take no memory.
 pub(crate) fn deep_stack() -> usize {
-    system::main_stack().unwrap_or(0).max(64 << 20)
+    system::main_stack().unwrap_or(0).clamp(64 << 20, 1 << 30)
 }
 
 thread_local!(static MAY_BLOCK: Cell<bool> = const { Cell::new(false) });

@@ -2,7 +2,7 @@
 
 use cudarc::nccl::result::NcclError;
 use cudarc::nccl::{self, Comm, ReduceOp};
-use gpu_futures::cuda::{self, ForeignCall};
+use gpu_futures::cuda::{self, CompletedExt, ForeignCall};
 use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Completion, Device, Error, Result, Stream};
 
@@ -111,8 +111,9 @@ fn groups_that_name_their_streams_in_any_order_do_not_deadlock() {
 fn polls_leave_the_driver_alone_while_a_group_may_be_connecting() {
     stand_in::run(async {
         let [waited, grouped] = streams();
+        let mut buffer = waited.in_scope(|| Buffer::<u8>::zeros(1)).unwrap();
         let _gate = Gate::hold(&waited).unwrap();
-        let mut pending = waited.completed();
+        let mut pending = waited.in_scope(|| buffer.fill(1)).unwrap();
         let connect = |_: &[&_]| {
             let poll = move || poll_once(&mut pending).is_pending();
             let poller = std::thread::Builder::new().name("poller".to_owned()).spawn(poll);
@@ -122,5 +123,26 @@ fn polls_leave_the_driver_alone_while_a_group_may_be_connecting() {
         unsafe { ForeignCall::queue_group([ForeignCall::new(&grouped).unwrap()], connect) }
             .unwrap();
         assert_eq!(stand_in::calls_on("poller"), [""; 0]);
+    });
+}
+
+#[test]
+fn a_wait_for_cudarc_s_own_stream_fails_with_its_collective() {
+    stand_in::run(async {
+        let contexts = [0, 1].map(|ordinal| cudarc::driver::CudaContext::new(ordinal).unwrap());
+        let streams = Vec::from_iter(contexts.iter().map(|context| context.new_stream().unwrap()));
+        stand_in::remove_peer_access();
+        // Opening a GPU waits for its work.
+        gpu();
+        let communicators = Comm::from_devices(streams.clone()).unwrap();
+        let mut values = streams[0].alloc_zeros::<f32>(4).unwrap();
+        communicators[0].all_reduce_in_place(&mut values, &ReduceOp::Sum).unwrap();
+        let adopted = cuda::adopt_stream(&streams[0]);
+        let mut stuck = streams[0].completed();
+        assert!(poll_once(&mut stuck).is_pending());
+
+        adopted.unwrap().fail_pending("the peer has died");
+        drop(communicators);
+        assert!(stuck.await.unwrap_err().to_string().contains("the peer has died"));
     });
 }

@@ -2,7 +2,9 @@
 
 use gpu_futures::ops::{self, MatMulShape};
 use gpu_futures::testing::Gate;
-use gpu_futures::{Buffer, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Result};
+use gpu_futures::{
+    Buffer, Device, Error, Kernel, LaunchConfig, Module, PinnedBuffer, Result, Stream,
+};
 
 use crate::stand_in;
 use crate::support::*;
@@ -93,5 +95,28 @@ fn dropped_kernels_are_unloaded_by_later_loads_once_their_launches_have_ended() 
         }
         device.trim().await.unwrap();
         assert_eq!(stand_in::live()["module"], before);
+    });
+}
+
+#[test]
+fn nothing_that_waits_for_the_device_is_freed_behind_the_caller_s_own_gate() {
+    stand_in::run(async {
+        let (add, dropped) =
+            (kernel("add").await, Module::builder().cuda(KERNELS).load(&gpu()).await);
+        drop(dropped.unwrap());
+        let (mut input, mut out) =
+            (PinnedBuffer::<i32>::zeros(1).await.unwrap(), Buffer::zeros(1).unwrap());
+        let cpu = Stream::new(&Device::open("cpu").unwrap()).unwrap();
+        let ones = cpu.in_scope(|| Buffer::full(1, 1)).unwrap();
+        gpu().completed().await.unwrap();
+        let gate = Gate::hold(&cpu).unwrap();
+        cpu.in_scope(|| input.copy_from(&ones)).unwrap();
+
+        // The launch holds its stream for the copy, and an unload would wait for that stream.
+        stand_in::fail("cuLaunchKernel", 1, OUT_OF_MEMORY);
+        // SAFETY: both buffers have one element.
+        unsafe { add.launch(LaunchConfig::for_len(1), (&input, &mut out, 2, 1u32)) }.unwrap();
+        gate.open();
+        assert_eq!(out.to_vec().await, Ok(vec![3]));
     });
 }

@@ -186,3 +186,37 @@ async fn a_download_goes_to_the_stream_of_its_call_or_of_its_scope() -> Result<(
     assert_eq!(healthy.scope(buffer.to_vec()).await?, [2, 3]);
     Ok(())
 }
+
+#[tokio::test]
+async fn guards_nest_through_a_helper_that_is_inlined_into_itself() {
+    #[inline(always)]
+    fn on<R>(stream: &Stream, f: impl FnOnce() -> R) -> R {
+        let _guard = stream.enter();
+        f()
+    }
+
+    let (a, b) = (cpu_stream(1), cpu_stream(2));
+    let inner = on(
+        &a,
+        #[inline(always)]
+        || on(&b, current_stream),
+    );
+    assert_eq!(inner, Ok(b));
+}
+
+#[tokio::test]
+async fn an_async_method_keeps_its_device_when_a_reset_or_a_setter_follows() -> Result<()> {
+    let devices = [1, 2, 3].map(|index| cpu_stream(index).device().clone());
+    let (mut guard, mut uploads) = (DeviceGuard::new(&devices[0]), Vec::new());
+    for device in &devices {
+        guard.reset_device(device);
+        uploads.push(Buffer::from_slice(&[1u8]));
+    }
+    for device in &devices {
+        gpu_futures::set_device(device)?;
+        uploads.push(Buffer::from_slice(&[1u8]));
+    }
+    let buffers = futures::future::try_join_all(uploads).await?;
+    assert!(buffers.iter().map(Buffer::device).eq(devices.iter().chain(&devices)));
+    Ok(())
+}

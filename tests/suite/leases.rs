@@ -93,3 +93,22 @@ async fn a_scope_a_task_or_a_guard_prolongs_its_lease() {
     (&mut finished).await;
     assert_eq!(pool.available(), 1, "a scope that has finished keeps no lease");
 }
+
+#[tokio::test]
+async fn a_scope_keeps_its_lease_while_a_setter_chooses_another_stream() {
+    let device = Device::open("cpu:1").unwrap();
+    let pool = StreamPool::new(Stream::builder(&device), 1).unwrap();
+    let job = async {
+        for _ in 0..2 {
+            let leased = gpu_futures::set_stream(&device.default_stream()).unwrap();
+            gpu_futures::set_stream(&leased).unwrap();
+            assert_eq!(gpu_futures::current_stream(), Ok(leased));
+        }
+        // A stream goes back to its pool on another thread.
+        let second = tokio::time::timeout(std::time::Duration::from_millis(20), pool.lease());
+        assert!(second.await.is_err());
+    };
+    let scoped = pool.lease().await.unwrap().scope(job);
+    scoped.await;
+    drop(pool.lease().await.unwrap());
+}

@@ -201,7 +201,7 @@ impl Blas {
         }
         // cuBLAS loads kernels lazily, and may register an exit handler that unloads them.
         let status = stalling(product);
-        types.push(to.element);
+        types.extend((status == 0).then_some(to.element));
         exit::run_first();
         check(name, status)
     }

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use tempfile::TempDir;
-
 use super::includes::{Includes, supplied};
 use super::nesting;
 use super::nvrtc::Compiler;
@@ -84,7 +82,7 @@ struct Attempts<'a> {
     needs_folders: bool,
     has_std: bool,
     /// The folder of the supplied headers, once an attempt has needed it.
-    supplied: Option<TempDir>,
+    supplied: Option<supplied::Written>,
 }
 
 impl Attempts<'_> {
@@ -121,7 +119,7 @@ impl Attempts<'_> {
         let mut options = unit.options.clone();
         let own = unit.include_dirs.iter().map(PathBuf::as_path);
         let toolkit = self.toolkit.iter().map(PathBuf::as_path);
-        for folder in own.chain(self.supplied.iter().map(TempDir::path)).chain(toolkit) {
+        for folder in own.chain(self.supplied.iter().map(|it| it.path.as_path())).chain(toolkit) {
             let unreadable =
                 || Error::invalid("include folder", format!("{folder:?} is not UTF-8"));
             options.push(format!("--include-path={}", folder.to_str().ok_or_else(unreadable)?));

@@ -97,7 +97,7 @@ pub(crate) fn end_scope() {
     SCOPED.set(None);
 }
 
-/// A program can wait for its own threads before it exits, but not for the crate's.
+/// Delays exit only on the crate's threads, since a program can wait for its own before it exits.
 #[inline]
 fn delay_exit() -> Result<Option<Delay>> {
     threads::may_block().then(exit::delay).transpose()

@@ -148,7 +148,8 @@ impl Drop for DeviceMemory {
     }
 }
 
-/// Owns pinned memory. Dropping it stalls every thread's launches, so only `trim` does.
+/// Owns pinned memory. Dropping it stalls every thread's launches, so it is dropped only in `trim`
+/// or when memory runs out.
 struct PinnedMemory {
     pointer: Raw<*mut u8>,
     context: Context,

@@ -19,7 +19,8 @@ use crate::error::{Error, Result};
 use crate::offload::stalling;
 
 /// Modules that can no longer be launched. Unloading one waits for the device, so it is left to the
-/// next load or `trim`, which also spares each launch from having to keep its module alive.
+/// next load, to `trim`, or to a call that runs out of memory. That also spares each launch from having
+/// to keep its module alive.
 pub(super) type Retired = Arc<Mutex<Vec<Raw<CUmodule>>>>;
 
 /// Retired modules, which are unloaded when this is dropped. Their launches must have passed by then.

@@ -115,6 +115,10 @@ impl Pool {
         self.0.state.lock().stats
     }
 
+    pub(crate) fn has_spare(&self) -> bool {
+        self.0.state.lock().spare.bytes > 0
+    }
+
     pub(crate) fn set_limit(&self, limit: usize) {
         self.configure(|state| state.stats.limit = limit);
     }

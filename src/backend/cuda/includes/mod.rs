@@ -153,9 +153,10 @@ impl<'a> Includes<'a> {
             let (name, beside) = match (header, includer) {
                 (Header::Quoted(name), Origin::Disk(path)) => (name, path.parent()),
                 (Header::Quoted(name) | Header::Bracketed(name), _) => (name, None),
-                // The toolkit's macros choose only among Thrust's own back ends.
                 (Header::Computed, _) => {
-                    self.hasher.take_if(|_| is_users);
+                    if !self.is_in_cccl(includer) {
+                        self.hasher = None;
+                    }
                     continue;
                 }
             };
@@ -164,6 +165,15 @@ impl<'a> Includes<'a> {
             let numbers = Vec::from_iter(matches.into_iter().map(|origin| self.add(origin) as u64));
             self.update(bytemuck::cast_slice(&numbers));
         }
+    }
+
+    /// The macros of NVIDIA's C++ libraries name only the toolkit's own headers. That is not so for other
+    /// libraries in the toolkit's folder, which on Debian is `/usr/include`.
+    fn is_in_cccl(&self, file: &Origin) -> bool {
+        let Origin::Disk(path) = file else { return false };
+        let mut within =
+            (self.toolkit)().iter().filter_map(|folder| path.strip_prefix(folder).ok());
+        within.any(|path| ["cub", "cuda", "nv", "thrust"].iter().any(|it| path.starts_with(it)))
     }
 
     /// All files that have `name`, in the order in which NVRTC searches for them.

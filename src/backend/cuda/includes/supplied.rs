@@ -1,5 +1,6 @@
 //! The C and C++ headers that NVRTC lacks.
 
+use std::path::PathBuf;
 use std::{fs, io};
 
 use tempfile::TempDir;
@@ -71,13 +72,22 @@ pub(super) fn text(name: &str) -> Option<String> {
     WRITTEN.iter().find(|(_, names)| names[0] == name).map(|(text, _)| (*text).to_owned())
 }
 
-/// Writes all headers to a new folder for NVRTC's include path. Blocks.
-pub(in crate::backend::cuda) fn write_all() -> io::Result<TempDir> {
+/// A temporary folder that has all of the headers.
+pub(in crate::backend::cuda) struct Written {
+    /// The folder for NVRTC's include path.
+    pub(in crate::backend::cuda) path: PathBuf,
+    _root: TempDir,
+}
+
+/// Blocks.
+pub(in crate::backend::cuda) fn write_all() -> io::Result<Written> {
     // A container with a read-only root still has `/dev/shm`.
-    let folder = TempDir::new().or_else(|error| TempDir::new_in("/dev/shm").or(Err(error)))?;
+    let root = TempDir::new().or_else(|error| TempDir::new_in("/dev/shm").or(Err(error)))?;
+    // The headers lie deep, so that `#include "../config.h"` cannot find another program's file.
+    let folder = root.path().join("in/".repeat(16));
     let write = |name: &str, text: String| {
-        let path = folder.path().join(name);
-        fs::create_dir_all(path.parent().unwrap_or(folder.path()))?;
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&folder))?;
         fs::write(path, text)
     };
     for name in names().chain([IMPLICIT, IMPLICIT_STD]) {
@@ -89,5 +99,5 @@ pub(in crate::backend::cuda) fn write_all() -> io::Result<TempDir> {
             write(name, format!("#include <{FOLDER}{first_name}>\n"))?;
         }
     }
-    Ok(folder)
+    Ok(Written { path: folder, _root: root })
 }
