@@ -6,8 +6,6 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use crate::listings;
-
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -147,11 +145,16 @@ pub enum Error {
         log: String,
     },
 
-    /// The code has no kernel of that name. The message lists those that it has.
-    #[error("no entry point {kernel:?}{}", entry_points(kernel))]
+    /// The code has no kernel of that name. A back end makes this with [`Error::entry_not_found`].
+    #[error("no entry point {kernel:?}. {}{advice}", list_entry_points(known))]
+    #[non_exhaustive]
     EntryNotFound {
         /// The kernel's name.
         kernel: String,
+        /// The kernels that the code has, as far as they can be listed.
+        known: Vec<String>,
+        /// Whole sentences that say how to name a kernel of this code.
+        advice: String,
     },
 
     /// Several kernels or variables have that name.
@@ -358,25 +361,19 @@ impl Error {
         Self::Unsupported { what: what.into() }
     }
 
+    /// An [`Error::EntryNotFound`] for `kernel`, in code that has the `known` kernels.
+    pub fn entry_not_found(kernel: impl Into<String>, known: Vec<String>) -> Self {
+        Self::EntryNotFound {
+            kernel: kernel.into(),
+            known,
+            advice: "Check the spelling.".to_owned(),
+        }
+    }
+
     /// Names `kernel` in the error of a compile that was shared with another kernel of its source.
     pub(crate) fn for_kernel(self, kernel: &str) -> Self {
         match self {
             Self::Compile { log, .. } => Self::Compile { kernel: kernel.to_owned(), log },
-            other => other,
-        }
-    }
-
-    /// `listing` says, in whole sentences, which kernels exist.
-    pub(crate) fn no_entry(kernel: &str, listing: &str) -> Self {
-        Self::EntryNotFound { kernel: listings::attach(kernel, Some(listing.into())) }
-    }
-
-    /// Keeps a back end's error that has no listing from showing that of another device.
-    pub(crate) fn with_own_listing(self) -> Self {
-        match self {
-            Self::EntryNotFound { kernel } if listings::own(&kernel).is_none() => {
-                Self::EntryNotFound { kernel: listings::attach(&kernel, None) }
-            }
             other => other,
         }
     }
@@ -407,10 +404,11 @@ impl Error {
     }
 }
 
-fn entry_points(kernel: &String) -> String {
-    match listings::find(kernel) {
-        Some(listing) => format!(". {listing}"),
-        None => "; check the spelling, and declare it `extern \"C\" __global__`".to_owned(),
+fn list_entry_points(known: &[String]) -> String {
+    if known.is_empty() {
+        String::new()
+    } else {
+        format!("The entry points are: {}. ", known.join("; "))
     }
 }
 

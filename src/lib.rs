@@ -46,7 +46,6 @@ mod event;
 mod fork;
 mod graph;
 mod kernel;
-mod listings;
 mod load_once;
 mod memory;
 mod number;

@@ -23,19 +23,7 @@ pub(crate) struct LoadOnce<K, V>(Arc<Mutex<FxHashMap<K, Arc<Slot<V>>>>>);
 
 struct Slot<V> {
     result: OnceLock<Result<V>>,
-    /// The caller that began the load gets this error, since a clone may not keep its
-    /// [listing](crate::listings).
-    original_error: Mutex<Option<Error>>,
     is_set: Arc<Notify>,
-}
-
-impl<V: Clone> Slot<V> {
-    /// Blocks until the load has ended. `is_new` says that the caller began it.
-    fn outcome(&self, is_new: bool) -> Result<(V, bool)> {
-        let shared = self.result.wait();
-        let original = self.original_error.lock().take_if(|_| is_new);
-        original.map_or_else(|| Ok((shared.clone()?, is_new)), Err)
-    }
 }
 
 impl<K, V> Default for LoadOnce<K, V> {
@@ -61,7 +49,7 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
             let loaded = catch_unwind(AssertUnwindSafe(load));
             Self(Arc::clone(&self.0)).publish(key, Arc::clone(&slot), loaded);
         }
-        slot.outcome(is_new)
+        Ok((slot.result.wait().clone()?, is_new))
     }
 
     /// Like [`get_or_load`](Self::get_or_load), but no caller holds a thread. The load goes on if the
@@ -92,7 +80,7 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
             watched(poll_fn(poll)).await;
             fork::check()?;
         }
-        slot.outcome(is_new)
+        Ok((slot.result.wait().clone()?, is_new))
     }
 
     /// Removes the loaded values for which `keep` is false. Loads that are under way stay.
@@ -103,8 +91,7 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
     }
 
     fn slot(&self, key: &K) -> (Arc<Slot<V>>, bool) {
-        let (result, original_error, is_set) = Default::default();
-        let new = Arc::new(Slot { result, original_error, is_set });
+        let new = Arc::new(Slot { result: OnceLock::new(), is_set: Arc::default() });
         let slot = Arc::clone(self.0.lock().entry(key.clone()).or_insert_with(|| Arc::clone(&new)));
         let is_new = Arc::ptr_eq(&slot, &new);
         (slot, is_new)
@@ -118,11 +105,10 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
                 (Err(Error::HostPanic { message: "during a load".to_owned() }), Some(panic))
             }
         };
-        let shared = result.map_err(|error| {
+        if result.is_err() {
             self.0.lock().remove(&key);
-            slot.original_error.lock().insert(error).clone()
-        });
-        slot.result.get_or_init(|| shared);
+        }
+        slot.result.get_or_init(|| result);
         // Dropped first, so that a woken task that drops the value really frees it.
         let is_set = Arc::clone(&slot.is_set);
         drop((self, key, slot));

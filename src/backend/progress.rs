@@ -9,7 +9,6 @@ use crate::error::Error;
 pub(crate) trait Report: Send + Sync + 'static {
     fn reach(&self, place: u64);
     fn fault(&self, from: u64, error: Error);
-    fn fail_for_good(&self, from: u64, error: Error);
     fn lose(&self, error: Error);
     fn has_failed(&self, place: u64) -> bool;
 }
@@ -34,15 +33,10 @@ impl Progress {
         self.report.reach(place);
     }
 
-    /// Reports that `from` and all later places have failed. Their waiters get `error` now, but
-    /// the queue must still report each place as it passes.
-    pub fn fail(&self, from: u64, error: Error) {
-        self.report.fail_for_good(from, error);
-    }
-
-    /// Like [`fail`](Self::fail), up to the next [`clear_fault`](crate::Stream::clear_fault). The
-    /// queue must go on to run the work of every place for which [`has_failed`](Self::has_failed)
-    /// does not hold.
+    /// Reports that `from` has failed, and with it the later places up to the next
+    /// [`clear_fault`](crate::Stream::clear_fault). Their waiters get `error` now. The queue must still
+    /// report each place as it passes, and must run the work of every place for which
+    /// [`has_failed`](Self::has_failed) does not hold.
     pub fn fail_until_cleared(&self, from: u64, error: Error) {
         self.report.fault(from, error);
     }
@@ -58,7 +52,7 @@ impl Progress {
         self.report.has_failed(place)
     }
 
-    /// A function that has polled queues asked again now. It only signals a thread.
+    /// Returns a function that makes the reactor poll immediately. That function only signals a thread.
     pub fn doorbell(&self) -> fn() {
         self.doorbell
     }

@@ -52,10 +52,6 @@ impl Report for Arc<Timeline> {
         self.fail(from, with_stream_name(self, error));
     }
 
-    fn fail_for_good(&self, from: u64, error: Error) {
-        Timeline::fail_for_good(self, from, with_stream_name(self, error));
-    }
-
     fn lose(&self, error: Error) {
         self.on_device_lost(&error);
         Timeline::lose(self, with_stream_name(self, error));

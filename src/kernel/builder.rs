@@ -126,7 +126,7 @@ impl KernelBuilder {
                         let code = || body.as_ref().map_or(Code::Named, Code::Host);
                         device.call(|backend| backend.load(&name, code()))
                     };
-                    (device.load(load).await.map_err(Error::with_own_listing)?, None)
+                    (device.load(load).await?, None)
                 }
             };
             let (device, kinds, variables) = (device.clone(), cpu.map(|cpu| cpu.kinds), None);

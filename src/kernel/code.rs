@@ -9,7 +9,7 @@ use crate::backend::text::{clean, normal_name};
 use crate::backend::{Source, Target, Toolchain};
 use crate::device::registry;
 use crate::error::{Error, Result};
-use crate::{listings, offload};
+use crate::offload;
 
 #[derive(Clone, Debug, Hash)]
 enum Form {
@@ -72,10 +72,13 @@ impl DeviceCode {
     }
 
     /// Has the error of an instance that does not exist spell it as the user did.
-    fn as_given(&self, error: Error) -> Error {
-        let Error::EntryNotFound { kernel } = &error else { return error };
-        let Some(given) = self.instances.get(kernel) else { return error };
-        Error::EntryNotFound { kernel: listings::attach(given, listings::find(kernel)) }
+    fn as_given(&self, mut error: Error) -> Error {
+        if let Error::EntryNotFound { kernel, .. } = &mut error
+            && let Some(given) = self.instances.get(kernel)
+        {
+            given.clone_into(kernel);
+        }
+        error
     }
 
     pub(super) async fn compile(&self, target: Target, kernel: &str) -> Result<Arc<[u8]>> {

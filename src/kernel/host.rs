@@ -128,13 +128,12 @@ impl HostModule {
 
     pub(super) fn body(&self, kernel: &str) -> Result<&BoundBody> {
         self.bodies.get(&normal_name(kernel)).ok_or_else(|| {
-            let names: Vec<_> = self.bodies.keys().map(String::as_str).collect();
-            match names.is_empty() {
-                true => Error::NoBody { kernel: kernel.to_owned(), needs: "a `cpu` body" },
-                false => {
-                    Error::no_entry(kernel, &format!("The `cpu` bodies are: {}.", names.join("; ")))
-                }
+            if self.bodies.is_empty() {
+                return Error::NoBody { kernel: kernel.to_owned(), needs: "a `cpu` body" };
             }
+            let known = self.bodies.keys().cloned().collect();
+            let advice = "On this device a kernel needs a `cpu` body.".to_owned();
+            Error::EntryNotFound { kernel: kernel.to_owned(), known, advice }
         })
     }
 

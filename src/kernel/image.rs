@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use super::cache;
 use crate::backend::{Function, Opaque};
 use crate::device::{Device, Inner};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::load_once::LoadOnce;
 
 /// It stays loaded for as long as one of its kernels lives.
@@ -56,7 +56,6 @@ impl Image {
 
     pub(super) fn function(&self, device: &Device, name: &str) -> Result<Function> {
         let find = || device.call(|backend| backend.function(&self.raw, name));
-        let find = || find().map_err(Error::with_own_listing);
         Ok(self.functions.get_or_load(name.to_owned(), find)?.0)
     }
 }

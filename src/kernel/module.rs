@@ -179,9 +179,7 @@ impl Module {
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let (Inner { device, host, form }, name) = (&*self.0, name.trim());
         device.inner().state.check()?;
-        let load = |code: Code<'_>| {
-            device.call(|backend| backend.load(name, code).map_err(Error::with_own_listing))
-        };
+        let load = |code: Code<'_>| device.call(|backend| backend.load(name, code));
         let (function, _module, variables) = match form {
             Form::Image { image, guards } => {
                 let variables = guards.clone().map(Variables::InImage);

@@ -91,13 +91,18 @@ fn an_unknown_name_is_kept_as_it_was_given_and_lists_the_entry_points() {
             ["scael", "twice", "fill(char)", "twice< no_type >", "thrice<int>(int)", "a\nb", ""]
         {
             let error = Kernel::builder(name).cuda(SOURCE).load(&gpu()).await.unwrap_err();
-            assert_eq!(error, Error::EntryNotFound { kernel: name.to_owned() });
+            assert!(
+                matches!(&error, Error::EntryNotFound { kernel, .. } if kernel == name),
+                "{error}"
+            );
             let text = error.to_string();
             assert!(text.contains(listing) && text.contains("extern \"C\""), "{text}");
         }
         let builder = Module::builder().cuda(SOURCE).instantiate("twice<char>");
         let error = builder.instantiate("twice<int, int>").load(&gpu()).await.unwrap_err();
-        assert_eq!(error, Error::EntryNotFound { kernel: "twice<int, int>".to_owned() });
+        assert!(
+            matches!(error, Error::EntryNotFound { kernel, .. } if kernel == "twice<int, int>")
+        );
         let two_lines = Kernel::builder("twice<int>;\n#error").cuda(SOURCE).load(&gpu()).await;
         assert!(matches!(two_lines, Err(Error::Invalid { .. })));
     });
@@ -116,12 +121,6 @@ fn ptx_has_cpp_names_and_each_error_keeps_its_own_listing() {
         let errors = [load("k", twice).await.unwrap_err(), load("k", scale).await.unwrap_err()];
         assert!(errors[0].to_string().contains("are: twice<float>."), "{}", errors[0]);
         assert!(errors[1].to_string().contains("are: ns::scale."), "{}", errors[1]);
-
-        let _live = load("ns::scale", scale).await.unwrap();
-        for _ in 0..100 {
-            load("other", scale).await.unwrap_err();
-        }
-        assert!(errors[0].to_string().contains("check the spelling"), "few listings are kept");
     });
 }
 

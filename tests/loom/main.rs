@@ -11,8 +11,6 @@ mod cost;
 mod error;
 #[path = "../../src/completion/faults.rs"]
 mod faults;
-#[path = "../../src/listings.rs"]
-mod listings;
 #[path = "../../src/completion/place.rs"]
 mod place;
 #[path = "../../src/completion/policy.rs"]

@@ -140,7 +140,9 @@ async fn queued_work_and_a_variable_outlive_the_module() -> Result<()> {
 async fn wrong_names_sizes_and_devices_are_refused() -> Result<()> {
     let rig = Rig::new().await;
     let module = builder().load(&rig.device).await?;
-    assert_eq!(module.kernel("ad").unwrap_err(), Error::EntryNotFound { kernel: "ad".into() });
+    assert!(
+        matches!(module.kernel("ad"), Err(Error::EntryNotFound { kernel, .. }) if kernel == "ad")
+    );
     for name in ["totl", "add", "", "a\0b"] {
         assert!(
             matches!(module.variable::<u8>(name), Err(Error::VariableNotFound { .. })),
@@ -259,12 +261,10 @@ async fn each_unknown_name_lists_the_kernels_of_its_own_module() -> Result<()> {
     let load = async |name| Module::builder().cpu(name, || ()).load(&cpu).await;
     let (left, right) = (load("left").await?, load("right").await?);
     let errors = [&left, &right].map(|module| module.kernel("middle").unwrap_err());
-    assert_eq!(errors[0], Error::EntryNotFound { kernel: "middle".to_owned() });
-    for (error, name) in
-        [(&errors[0], "left"), (&errors[1], "right"), (&errors[1].clone(), "right")]
-    {
-        let expected = format!("no entry point \"middle\". The `cpu` bodies are: {name}.");
-        assert_eq!(error.to_string(), expected);
+    for (error, name) in errors.iter().zip(["left", "right"]) {
+        assert!(matches!(error, Error::EntryNotFound { known, .. } if *known == [name]));
+        let start = format!("no entry point \"middle\". The entry points are: {name}. ");
+        assert!(error.to_string().starts_with(&start), "{error}");
     }
     Ok(())
 }

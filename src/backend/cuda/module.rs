@@ -92,7 +92,7 @@ impl Module {
     }
 
     pub(super) fn entry(self: &Arc<Self>, name: &str) -> Result<Entry> {
-        let missing = || Error::EntryNotFound { kernel: name.to_owned() };
+        let missing = || Error::entry_not_found(name, Vec::new());
         let (symbol, mut raw) = (CString::new(name).map_err(|_| missing())?, null_mut());
         // SAFETY: the module is live, and both pointers are to locals.
         match unsafe { cu!(cuModuleGetFunction(&mut raw, self.raw.0, symbol.as_ptr())) } {

@@ -115,14 +115,18 @@ impl Symbols {
     pub(crate) fn no_entry(&self, name: &str, cause: &str) -> Error {
         const RULES: &str = "Give a kernel's whole C++ name, or its plain one if it is \
             `extern \"C\"`. A template has only the instances that the source or the builder names.";
-        let listing = match self.names(Kind::Kernel).join("; ") {
-            _ if self.listed.is_none() => "A fat binary's entry points cannot be listed. There a \
-                kernel must be `extern \"C\"`, or be given its mangled name."
-                .to_owned(),
-            names if names.is_empty() => format!("The code has no entry points. {RULES}"),
-            names => format!("The entry points are: {names}. {RULES}"),
+        let known = self.names(Kind::Kernel);
+        let advice = if self.listed.is_none() {
+            format!(
+                "{cause}A fat binary's entry points cannot be listed. There a kernel must be \
+                 `extern \"C\"`, or be given its mangled name."
+            )
+        } else if known.is_empty() {
+            format!("{cause}The code has no entry points. {RULES}")
+        } else {
+            format!("{cause}{RULES}")
         };
-        Error::no_entry(name, &format!("{cause}{listing}"))
+        Error::EntryNotFound { kernel: name.to_owned(), known, advice }
     }
 }
 

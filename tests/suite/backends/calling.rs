@@ -98,7 +98,10 @@ fn drive(steps: mpsc::Receiver<Step>, progress: &Progress) {
             Step::Work(_) if progress.has_failed(place) => {}
             Step::Work(work) => {
                 if catch_unwind(AssertUnwindSafe(|| run(&work))).is_err() {
-                    progress.fail(place, Error::Fault { message: "a kernel panicked".into() });
+                    progress.fail_until_cleared(
+                        place,
+                        Error::Fault { message: "a kernel panicked".into() },
+                    );
                 }
             }
             Step::Hold(released) => _ = released.recv(),

@@ -105,7 +105,7 @@ unsafe impl Backend for Stack {
     fn function(&self, module: &Opaque, name: &str) -> Result<Function> {
         let mut kernels =
             module.downcast_ref::<String>().unwrap().lines().flat_map(|line| line.split_once(':'));
-        let missing = Error::EntryNotFound { kernel: name.to_owned() };
+        let missing = Error::entry_not_found(name, Vec::new());
         let (_, words) = kernels.find(|(known, _)| *known == name).ok_or(missing)?;
         Ok(Function::new(name, None, LaunchLimits::default(), Words(words.to_owned())))
     }
