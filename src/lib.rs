@@ -52,8 +52,6 @@ mod number;
 mod offload;
 pub mod ops;
 pub mod program;
-#[cfg(feature = "emulator")]
-mod ptx;
 mod random;
 #[cfg(feature = "remote")]
 pub mod remote;

@@ -17,8 +17,16 @@ pub fn test_name() -> String {
     std::thread::current().name().unwrap_or_default().to_owned()
 }
 
-/// Writes past the test harness's capture, so that a skip is seen.
+/// Says that the test was skipped for want of a library or a tool. CI installs all of those, and sets
+/// `GPU_FUTURES_NO_SKIPS` to make this a failure.
 pub fn skipped(why: &str) {
+    assert!(std::env::var_os("GPU_FUTURES_NO_SKIPS").is_none(), "the test would be skipped: {why}");
+    does_not_apply(why);
+}
+
+/// Says that the test was skipped because it is for another device or machine. This writes past the
+/// test harness's capture, so that the skip is seen.
+pub fn does_not_apply(why: &str) {
     // One write, so that the lines of two tests do not mix.
     std::io::stderr().write_all(format!("skipped {}: {why}\n", test_name()).as_bytes()).unwrap();
 }

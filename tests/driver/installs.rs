@@ -194,7 +194,7 @@ fn only_the_active_python_is_searched() {
     }
     let Some((real, release)) = real_nvrtc() else { return };
     if ["/usr/local/cuda", "/opt/cuda"].iter().any(|folder| Path::new(folder).exists()) {
-        return stand_in::skipped("it needs a machine without a toolkit");
+        return stand_in::does_not_apply("it needs a machine without a toolkit");
     }
     let home = tempfile::tempdir().unwrap();
     let (pyenv, found) = (home.path().join(".pyenv"), ("IS_FOUND", Path::new("yes")));

@@ -9,7 +9,7 @@ done
 
 base=${CARGO_TARGET_DIR:-$here/../../target}/stand-in
 mkdir -p "$base"
-emulator=$here/../../src/ptx
+emulator=$here/../../crates/ptx/src
 key=$({ echo "$here"; cat "$here"/*.rs "$emulator"/*.rs "$emulator"/*/*.rs "$0"; } | sha256sum | cut -c1-16)
 out=$(cd "$base" && pwd)/$key
 
@@ -21,9 +21,12 @@ if [ ! -e "$out/libstand_in.so" ]; then
         driver/libcuda.so driver/libcuda.so.1; do
         ln -sf ../libstand_in.so "$out/$name"
     done
+    rustc "$emulator/lib.rs" -o "$out/libgpu_futures_ptx.rlib" \
+        --edition 2024 --crate-name gpu_futures_ptx --crate-type rlib -C opt-level=1 -C panic=abort
     # The library keeps threads and an exit handler, so it must never be unloaded.
     STAND_IN_CACHE=$out/cache rustc "$here/lib.rs" -o "$out/partial.so" \
         --edition 2024 --crate-name stand_in --crate-type cdylib \
+        --extern gpu_futures_ptx="$out/libgpu_futures_ptx.rlib" \
         -C opt-level=1 -C panic=abort -C strip=debuginfo -C link-arg=-Wl,-z,nodelete
     mv "$out/partial.so" "$out/libstand_in.so"
 fi

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use gpu_futures_ptx::{Argument, Launch, Name, Region};
+
 use crate::code::{LAUNCH_FAILED, Result};
 use crate::control::violation;
 use crate::image::{Kernel, Shape};
 use crate::printf;
-use crate::ptx::{Argument, Launch, Name, Region};
 use crate::world::Locked;
 
 /// A kernel of a module that has this variable finds its launch's attributes there, as two digits:
@@ -29,7 +30,7 @@ pub fn run(kernel: &Arc<Kernel>, shape: Shape, shared_bytes: u32, values: &[Vec<
     });
     let arguments = values.iter().map(|bytes| Argument::Value(bytes)).chain(memory);
     let cluster = Some(cluster).filter(|&size| size != [0; 3]);
-    let shape = crate::ptx::Shape { grid, block, shared_bytes, cluster, cooperative };
+    let shape = gpu_futures_ptx::Shape { grid, block, shared_bytes, cluster, cooperative };
     let launch = Launch::new(code, shape, arguments, u64::MAX, &printf::keep);
     unsafe { launch.run(2) }.map_err(|fault| {
         eprintln!("stand-in: kernel {:?}: {fault}", kernel.name);

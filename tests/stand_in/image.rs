@@ -3,10 +3,11 @@
 use std::slice::from_raw_parts;
 use std::sync::Arc;
 
+use gpu_futures_ptx as ptx;
+
 use crate::code::{Code, INVALID_IMAGE, INVALID_PTX, NO_BINARY_FOR_GPU, UNSUPPORTED_PTX_VERSION};
 use crate::control::text;
 use crate::machine::{Machine, ptx_version};
-use crate::ptx;
 
 /// Starts one of our cubins. Its architecture and its release end the line, and PTX follows.
 const CUBIN: &str = "// Stand-in cubin: ";

@@ -39,9 +39,6 @@ mod nccl;
 mod nvrtc;
 mod peer;
 mod printf;
-#[path = "../../src/ptx/mod.rs"]
-#[allow(dead_code, unused_imports, reason = "the crate's own back end uses the rest")]
-mod ptx;
 mod resources;
 mod stall;
 mod stream;

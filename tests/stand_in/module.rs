@@ -3,6 +3,8 @@
 use std::ffi::c_char;
 use std::sync::Arc;
 
+use gpu_futures_ptx as ptx;
+
 use crate::code::*;
 use crate::context::{DEFAULT_SHARED, MOST_BLOCK, MOST_GRID, MOST_SHARED, MOST_THREADS};
 use crate::control::text;
@@ -10,7 +12,7 @@ use crate::image::{self, Image, Kernel, Shape};
 use crate::resources::Resources;
 use crate::worker::Op;
 use crate::world::{Handle, Locked};
-use crate::{execute, ptx, variables};
+use crate::{execute, variables};
 
 const JIT_ERROR_LOG: u32 = 5;
 const JIT_ERROR_LOG_SIZE: u32 = 6;

@@ -4,7 +4,7 @@ use gpu_futures::program::{Bindings, Compiler, KernelArg, Program};
 use gpu_futures::{Buffer, Completion, Error, Kernel, KernelBuilder, LaunchConfig, Result};
 
 use crate::program_results::SCHEDULERS;
-use crate::support::{Rig, runs_cuda, skipped};
+use crate::support::{Rig, does_not_apply, runs_cuda};
 
 const SOURCE: &str = r#"
     extern "C" __global__ void meet(unsigned* counts) {
@@ -38,7 +38,7 @@ fn cluster_size() -> KernelBuilder {
 
 fn skips(is_supported: bool) -> bool {
     if !is_supported {
-        skipped("the device lacks this kind of launch");
+        does_not_apply("the device lacks this kind of launch");
     }
     !is_supported
 }

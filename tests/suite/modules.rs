@@ -7,7 +7,7 @@ use gpu_futures::{
 };
 
 use crate::support::{
-    Rig, assert_fault, cpu_stream, fault_behind_a_gate, poll_once, runs_cuda, skipped,
+    Rig, assert_fault, cpu_stream, does_not_apply, fault_behind_a_gate, poll_once, runs_cuda,
 };
 
 const ONE: LaunchConfig = LaunchConfig::new([1; 3], [1; 3]);
@@ -238,7 +238,7 @@ async fn a_graph_sees_the_fault_of_a_variable_that_was_looked_up_after_its_captu
 async fn each_load_of_a_lone_kernel_starts_its_variables_afresh() -> Result<()> {
     let rig = Rig::new().await;
     if !runs_cuda(&rig.device) {
-        skipped("it needs a GPU or the emulator");
+        does_not_apply("it needs a GPU or the emulator");
         return Ok(());
     }
     let source = r#"__device__ int n; extern "C" __global__ void next(int* out) { *out = ++n; }"#;

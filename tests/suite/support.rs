@@ -55,7 +55,7 @@ impl Rig {
     /// Says that the test was skipped, unless the device is a GPU.
     pub fn skips_without_gpu(&self) -> bool {
         if !is_gpu(&self.device) {
-            skipped("it needs a GPU");
+            does_not_apply("it needs a GPU");
         }
         !is_gpu(&self.device)
     }
@@ -99,7 +99,7 @@ pub async fn skips_without_nvrtc() -> bool {
 /// Says that the test was skipped, unless NVRTC can be loaded and is NVIDIA's own.
 pub async fn skips_without_real_nvrtc() -> bool {
     if std::env::var_os("GPU_FUTURES_STAND_IN").is_some() {
-        skipped("it needs NVIDIA's NVRTC, not the stand-in");
+        does_not_apply("it needs NVIDIA's NVRTC, not the stand-in");
         return true;
     }
     skips_without_nvrtc().await

@@ -1,7 +1,8 @@
 //! The launches that the emulator takes: those of a small GPU of compute capability 9.0.
 
+use gpu_futures_ptx::Kernel;
+
 use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy, cpu};
-use crate::ptx::Kernel;
 
 /// Few, since all blocks of a cooperative launch are in memory at once.
 pub(super) const MULTIPROCESSORS: u32 = 4;

@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use gpu_futures_ptx::{self as ptx, Reason, Refusal};
+
 use super::limits;
 use crate::backend::Function;
 use crate::backend::cuda::symbols::{Kind, Symbols};
 use crate::error::{Error, Result};
-use crate::ptx::{self, Reason, Refusal};
 
 /// How a cubin and a fat binary start.
 const MACHINE_CODE: [[u8; 4]; 2] = [elf::abi::ELFMAGIC, 0xBA55_ED50u32.to_le_bytes()];

@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use gpu_futures_ptx::{self as ptx, Argument, Kernel, Launch, Name, Shape};
+
 use super::limits::MULTIPROCESSORS;
 use super::module::{LoadedModule, kernel_of};
 use crate::backend::cpu::Executor;
@@ -12,7 +14,6 @@ use crate::backend::cpu::workers::Workers;
 use crate::backend::cuda::builtins::Builtins;
 use crate::backend::{Arg, ElementType, LaunchConfig, Region, Work};
 use crate::error::{Error, Result};
-use crate::ptx::{self, Argument, Kernel, Launch, Name, Shape};
 
 /// The instructions that a block may execute, until the user says otherwise.
 const BUDGET: u64 = 1 << 28;

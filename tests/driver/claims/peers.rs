@@ -1,7 +1,7 @@
 //! Copies between two GPUs.
 
 use super::raw::*;
-use crate::stand_in::skipped;
+use crate::stand_in::does_not_apply;
 
 /// A GPU that fails this has an IOMMU in the way, and the crate copies through the host on it.
 #[test]
@@ -15,7 +15,7 @@ fn a_peer_copies_from_a_pool_that_it_was_given_access_to() {
             cu!(cuDeviceCanAccessPeer(&raw mut can_access, peer, gpu.device));
         }
         if can_access == 0 {
-            return skipped("it needs two GPUs that are peers");
+            return does_not_apply("it needs two GPUs that are peers");
         }
         let [stream] = streams();
         let source = made!(cuMemAllocAsync(BYTES, stream));

@@ -92,7 +92,8 @@ fn passes(libraries: Libraries, case: usize) -> bool {
     );
     let notice = format!("skipped {}: ", test_name());
     if let Some((_, why)) = output.lines().find_map(|line| line.split_once(&notice)) {
-        skipped(why);
+        // The child has failed already if its skip is not allowed.
+        does_not_apply(why);
     }
     true
 }

@@ -1,0 +1,89 @@
+//! What the decoders of arithmetic are given, and what they make.
+
+use crate::code::{Compute, Flow};
+use crate::float::Rounding;
+use crate::lanes::for_lanes;
+use crate::types::Type;
+
+/// The modifiers of an instruction that no decoder has taken yet. One that is left over refuses the
+/// instruction, so none is ever ignored by accident.
+pub(super) struct Modifiers<'a>(pub(super) Vec<&'a str>);
+
+impl<'a> Modifiers<'a> {
+    /// Takes the first modifier that `parse` accepts.
+    pub(super) fn parse<T>(&mut self, parse: impl Fn(&'a str) -> Option<T>) -> Option<T> {
+        let (at, value) = self.0.iter().enumerate().find_map(|(at, it)| Some((at, parse(it)?)))?;
+        self.0.remove(at);
+        Some(value)
+    }
+
+    pub(super) fn one_of(&mut self, names: &[&str]) -> Option<&'a str> {
+        self.parse(|name| names.contains(&name).then_some(name))
+    }
+
+    pub(super) fn has(&mut self, name: &str) -> bool {
+        self.one_of(&[name]).is_some()
+    }
+
+    pub(super) fn ty(&mut self) -> Option<Type> {
+        self.parse(|name| Type::parse(name).filter(|ty| ty.bits <= 64))
+    }
+
+    /// `.rn` and its kin, followed by `suffix`.
+    pub(super) fn rounding(&mut self, suffix: &str) -> Option<Rounding> {
+        self.parse(|name| match name.strip_suffix(suffix)? {
+            "rn" => Some(Rounding::NearestEven),
+            "rna" => Some(Rounding::NearestAway),
+            "rz" => Some(Rounding::Zero),
+            "rm" => Some(Rounding::Down),
+            "rp" => Some(Rounding::Up),
+            _ => None,
+        })
+    }
+}
+
+/// An instruction whose results are functions of its operands.
+pub(super) struct Formula {
+    /// The type of each operand that is written out.
+    pub(super) operands: Vec<Type>,
+    /// One for each result. Any but the first may be left out of the instruction.
+    pub(super) results: Vec<Compute>,
+    pub(super) flow: Flow,
+    /// Whether the carry flag is the last operand.
+    pub(super) reads_carry: bool,
+    /// Whether it is the last result.
+    pub(super) writes_carry: bool,
+}
+
+impl Formula {
+    /// `f` gives the result for one lane. It must not panic, whatever bits it is given.
+    pub(super) fn new<const N: usize>(
+        operands: [Type; N],
+        f: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        Self::of(&operands, compute(f))
+    }
+
+    pub(super) fn of(operands: &[Type], result: Compute) -> Self {
+        let (operands, results) = (operands.to_vec(), vec![result]);
+        Self { operands, results, flow: Flow::Opaque, reads_carry: false, writes_carry: false }
+    }
+
+    pub(super) fn flow(self, flow: Flow) -> Self {
+        Self { flow, ..self }
+    }
+}
+
+pub(super) fn compute<const N: usize>(
+    f: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+) -> Compute {
+    Box::new(move |mask, operands, result| {
+        for_lanes(mask, |lane| {
+            let mut values = [0; N];
+            for index in 0..N {
+                values[index] = operands[index][lane];
+            }
+            result[lane] = f(values);
+        });
+    })
+}

@@ -1,0 +1,189 @@
+//! Loads, stores, atomics and fences.
+
+use super::arithmetic::{Mode, pick};
+use super::formula::Modifiers;
+use super::scope::Scopes;
+use crate::code::{Access, Op, Operand, Operands, Parts, Strength, Update};
+use crate::float::{Format, Rounding};
+use crate::refusal::Result;
+use crate::syntax::tree;
+use crate::types::{Kind, Space, Type};
+
+const SCOPES: [&str; 5] = ["cta", "cluster", "gpu", "gl", "sys"];
+const ORDERINGS: [&str; 5] = ["relaxed", "acquire", "release", "acq_rel", "sc"];
+
+/// `None` for an instruction that the interpreter lacks.
+pub(super) fn decode<'a>(
+    opcode: &str,
+    modifiers: &mut Modifiers<'_>,
+    operands: &[tree::Operand<'a>],
+    scopes: &mut Scopes<'a, '_, '_>,
+) -> Result<Option<Parts>> {
+    // Every strong access is sequentially consistent here, whatever it asks for.
+    modifiers.one_of(&SCOPES);
+    let ordering = modifiers.one_of(&ORDERINGS);
+    scopes.needs.signals |= ordering.is_some_and(|it| it != "relaxed");
+    // The policy of `.L2::cache_hint` is the last operand.
+    let hinted = usize::from(modifiers.has("L2::cache_hint"));
+    let operands = &operands[..operands.len().saturating_sub(hinted)];
+    modifiers.0.retain(|name| !is_cache_hint(name));
+    let space = modifiers.parse(Space::parse).unwrap_or(Space::Generic);
+    let strength = match opcode {
+        "fence" | "membar" => {
+            scopes.needs.signals = true;
+            return Ok(Some(Parts::bare(Op::Fence)));
+        }
+        "prefetch" | "prefetchu" => return Ok(Some(Parts::bare(Op::Nothing))),
+        "cp" => return copy(modifiers, operands, scopes),
+        "atom" | "red" => Strength::Atomic,
+        _ if ordering.is_some() => Strength::Atomic,
+        _ if modifiers.has("volatile") => Strength::Volatile,
+        _ => Strength::Plain,
+    };
+    let count = modifiers.one_of(&["v2", "v4"]).map_or(1, |it| if it == "v2" { 2 } else { 4 });
+    let Some(element) = modifiers.ty().filter(|ty| ty.kind != Kind::Predicate) else {
+        return Ok(None);
+    };
+    let update = match opcode {
+        "atom" | "red" => update(modifiers, element),
+        _ => None,
+    };
+    let (to, address, values) = match (opcode, operands) {
+        ("atom" | "red", _) if update.is_none() => return Ok(None),
+        ("ld" | "ldu", [to, address]) => (Some(to), address, &[][..]),
+        ("atom", [to, address, values @ ..]) => (Some(to), address, values),
+        ("st" | "red", [address, values @ ..]) => (None, address, values),
+        _ => return Err(scopes.malformed("the instruction has the wrong number of operands")),
+    };
+    let mut access = Access { space, offset: 0, element, count, strength };
+    let mut inputs = vec![locate(address, &mut access, scopes)?];
+    for value in values {
+        inputs.extend(scopes.inputs(value, element)?);
+    }
+    let outputs = to.map(|to| scopes.outputs(to)).transpose()?.unwrap_or_default();
+    let (op, stored) = match update {
+        Some((name, update)) => {
+            // These are what locks are made of.
+            scopes.needs.signals |= matches!(name, "cas" | "exch");
+            (Op::Atomic(access, update), count + usize::from(name == "cas"))
+        }
+        None if opcode == "st" => (Op::Store(access), count),
+        None => (Op::Load(access), 0),
+    };
+    if inputs.len() != 1 + stored || (to.is_some() && outputs.len() != count) {
+        return Err(scopes.malformed("the instruction has the wrong number of values"));
+    }
+    Ok(Some(Parts { op, outputs, inputs }))
+}
+
+fn is_cache_hint(name: &str) -> bool {
+    const OPERATORS: [&str; 11] =
+        ["weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1", "L2"];
+    OPERATORS.contains(&name) || name.starts_with("L1::") || name.starts_with("L2::")
+}
+
+/// Returns the base of `[base+offset]`, and puts the rest into `access`.
+fn locate<'a>(
+    address: &tree::Operand<'a>,
+    access: &mut Access,
+    scopes: &mut Scopes<'a, '_, '_>,
+) -> Result<Operand> {
+    let inner = if let tree::Operand::Address(inner) = address { &inner[..] } else { &[] };
+    let (base, own) = match *inner {
+        [tree::Operand::Name(name, offset)] => {
+            access.offset = offset;
+            (scopes.value(name, 0)?, scopes.space_of(name))
+        }
+        [tree::Operand::Number(number)] => (Operand::number(number.bits(Type::U64)), None),
+        _ => return Err(scopes.malformed("expected an address, such as `[%rd1+4]`")),
+    };
+    access.space = match (access.space, own) {
+        (Space::Register, _) => return Err(scopes.malformed("a register has no address")),
+        (Space::Generic | Space::Parameter, Some(own)) => own,
+        // The parameters of a function are in its frame.
+        (Space::Parameter, None) if !scopes.is_entry => Space::Local,
+        (space, _) => space,
+    };
+    Ok(base)
+}
+
+/// `cp.async`, which may finish at any time before its wait. Here it finishes at once.
+fn copy<'a>(
+    modifiers: &mut Modifiers<'_>,
+    operands: &[tree::Operand<'a>],
+    scopes: &mut Scopes<'a, '_, '_>,
+) -> Result<Option<Parts>> {
+    if !modifiers.has("async") {
+        return Ok(None);
+    }
+    if modifiers.one_of(&["commit_group", "wait_group", "wait_all"]).is_some() {
+        return Ok(Some(Parts::bare(Op::Nothing)));
+    }
+    let ([target, source, size, rest @ ..], true) = (operands, modifiers.has("global")) else {
+        return Ok(None);
+    };
+    let size = scopes.input(size, Type::U32)?;
+    let Operand::Constant(bytes @ (4 | 8 | 16), _) = size else { return Ok(None) };
+    let read = match rest {
+        [] => size,
+        [tree::Operand::Name(name, _)] if scopes.is_predicate(name) => return Ok(None),
+        [read @ (tree::Operand::Name(..) | tree::Operand::Number(_))] => {
+            scopes.input(read, Type::U32)?
+        }
+        _ => return Ok(None),
+    };
+    let (element, count, strength) = (Type::U32, bytes as usize / 4, Strength::Plain);
+    let [mut to, mut from] = [Space::Shared, Space::Global].map(|space| Access {
+        space,
+        offset: 0,
+        element,
+        count,
+        strength,
+    });
+    let inputs = vec![locate(target, &mut to, scopes)?, locate(source, &mut from, scopes)?, read];
+    Ok(Some(Parts { op: Op::Copy { to, from }, outputs: Vec::new(), inputs }))
+}
+
+/// The operation of an atomic, with its name.
+fn update<'a>(modifiers: &mut Modifiers<'a>, ty: Type) -> Option<(&'a str, Update)> {
+    const NAMES: [&str; 10] =
+        ["add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"];
+    let name = modifiers.one_of(&NAMES)?;
+    modifiers.has("noftz");
+    let apply: fn(Type, Operands) -> u64 = match (name, ty.format()) {
+        ("exch", _) => |_, it| it.value,
+        ("cas", _) => |ty, it| if ty.truncate(it.old ^ it.value) == 0 { it.swap } else { it.old },
+        ("add", Some(_)) => add_floats,
+        ("min", Some(_)) => |ty, it| pick_floats(false, ty, it),
+        ("max", Some(_)) => |ty, it| pick_floats(true, ty, it),
+        (_, Some(_)) => return None,
+        _ if ty.is_pair => return None,
+        ("add", _) => |_, it| it.old.wrapping_add(it.value),
+        ("min", _) => |ty, it| ty.integer(it.old).min(ty.integer(it.value)) as u64,
+        ("max", _) => |ty, it| ty.integer(it.old).max(ty.integer(it.value)) as u64,
+        ("and", _) => |_, it| it.old & it.value,
+        ("or", _) => |_, it| it.old | it.value,
+        ("xor", _) => |_, it| it.old ^ it.value,
+        ("inc", _) => |ty, it| if it.old >= ty.truncate(it.value) { 0 } else { it.old + 1 },
+        _ => |ty, it| {
+            if it.old == 0 || it.old > ty.truncate(it.value) { it.value } else { it.old - 1 }
+        },
+    };
+    Some((name, Update { apply, reads: name != "exch" }))
+}
+
+fn add_floats(ty: Type, operands: Operands) -> u64 {
+    let format = ty.format().unwrap_or(Format::F32);
+    // As on a GPU, where the two memories have different adders.
+    let mode = Mode { flushes: format == Format::F32 && operands.is_global, ..Mode::plain(format) };
+    ty.map([operands.old, operands.value], |[a, b]| {
+        mode.finish(format.multiply_add(mode.read(a), 1.0, mode.read(b), Rounding::NearestEven))
+    })
+}
+
+fn pick_floats(is_max: bool, ty: Type, operands: Operands) -> u64 {
+    let format = ty.format().unwrap_or(Format::F32);
+    ty.map([operands.old, operands.value], |[a, b]| {
+        pick(is_max, false, format, a, b).unwrap_or(format.nan())
+    })
+}

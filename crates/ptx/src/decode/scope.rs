@@ -1,0 +1,300 @@
+//! The names within a function.
+
+use std::collections::{HashMap, HashSet};
+
+use super::globals::{Globals, Symbol, defined_twice};
+use super::special;
+use crate::code::{MOST_LOCAL, Needs, Operand, Register, SharedVariable, Slot, function_address};
+use crate::refusal::{Refusal, Result, quote};
+use crate::regions::Origin;
+use crate::syntax::tree::{self, Variable};
+use crate::types::{Space, Type};
+
+#[derive(Clone, Copy)]
+pub(super) enum Binding {
+    Register(Register),
+    /// A local variable, or a parameter of a function or a call.
+    Frame {
+        offset: u64,
+        bytes: u64,
+    },
+    /// The offset of a kernel's parameter.
+    Parameter(u64),
+    Symbol(Symbol),
+}
+
+/// What a pair of braces declares.
+#[derive(Default)]
+struct Scope<'a> {
+    names: HashMap<&'a str, Binding>,
+    /// `%r<8>` by its prefix. A register gets an index at its first use, so the count costs nothing.
+    ranges: HashMap<&'a str, u64>,
+    /// The names and the prefixes of its predicates.
+    predicates: HashSet<&'a str>,
+    labels: Labels<'a>,
+    /// The end of the frame when the scope opened.
+    frame_start: u64,
+}
+
+/// The labels of one scope, which are known from its start.
+#[derive(Default)]
+pub(super) struct Labels<'a> {
+    /// The index of the instruction at each label.
+    pub(super) single: HashMap<&'a str, usize>,
+    pub(super) lists: HashMap<&'a str, &'a [&'a str]>,
+}
+
+pub(super) struct Scopes<'a, 'g, 'u> {
+    globals: &'g mut Globals<'u>,
+    open: Vec<Scope<'a>>,
+    /// The line that errors are reported on.
+    pub(super) line: u32,
+    pub(super) is_entry: bool,
+    pub(super) registers: Register,
+    /// The carry flag of `add.cc` and its kin.
+    pub(super) carry: Register,
+    frame_end: u64,
+    pub(super) frame_bytes: u64,
+    pub(super) frame_align: u64,
+    pub(super) needs: Needs,
+}
+
+impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
+    pub(super) fn new(globals: &'g mut Globals<'u>, is_entry: bool) -> Self {
+        Self {
+            globals,
+            open: Vec::new(),
+            line: 0,
+            is_entry,
+            registers: 1,
+            carry: 0,
+            frame_end: 0,
+            frame_bytes: 0,
+            frame_align: 16,
+            needs: Needs::default(),
+        }
+    }
+
+    pub(super) fn malformed(&self, message: impl Into<String>) -> Refusal {
+        Refusal::malformed(self.line, message)
+    }
+
+    pub(super) fn open(&mut self, labels: Labels<'a>) {
+        self.open.push(Scope { labels, frame_start: self.frame_end, ..Scope::default() });
+    }
+
+    pub(super) fn close(&mut self) {
+        self.frame_end = self.open.pop().map_or(0, |scope| scope.frame_start);
+    }
+
+    fn innermost(&mut self) -> &mut Scope<'a> {
+        self.open.last_mut().expect("a function's own scope stays open")
+    }
+
+    pub(super) fn fresh_register(&mut self) -> Register {
+        self.registers += 1;
+        self.registers - 1
+    }
+
+    pub(super) fn bind(&mut self, name: &'a str, binding: Binding) -> Result<()> {
+        match self.innermost().names.insert(name, binding) {
+            Some(_) => Err(defined_twice(self.line, name)),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn declare(&mut self, variable: &Variable<'a>) -> Result<()> {
+        let &Variable { line, name, space, bytes, .. } = variable;
+        self.line = line;
+        if variable.ty == Type::PREDICATE {
+            self.innermost().predicates.insert(name);
+        }
+        let binding = match (space, variable.count) {
+            (Space::Register, _) if bytes != variable.ty.bytes() as u64 => {
+                return Err(Refusal::unsupported(line, "vector registers"));
+            }
+            (Space::Register, Some(count)) => {
+                self.innermost().ranges.insert(name, count);
+                return Ok(());
+            }
+            (_, Some(_)) => return Err(Refusal::unsupported(line, "ranges of variables")),
+            (Space::Register, _) => Binding::Register(self.fresh_register()),
+            (Space::Local | Space::Parameter, _) => self.extend_frame(bytes, variable.align)?,
+            _ => {
+                let symbol = self.globals.allocate(variable)?;
+                self.globals.initialize(variable, symbol)?;
+                Binding::Symbol(symbol)
+            }
+        };
+        self.bind(name, binding)
+    }
+
+    fn extend_frame(&mut self, bytes: u64, align: u64) -> Result<Binding> {
+        let offset = self.frame_end.next_multiple_of(align.max(8));
+        self.frame_end = offset + bytes;
+        self.frame_bytes = self.frame_bytes.max(self.frame_end);
+        self.frame_align = self.frame_align.max(align);
+        if self.frame_end > MOST_LOCAL {
+            return Err(self.malformed(format!("over {MOST_LOCAL} bytes of local memory")));
+        }
+        Ok(Binding::Frame { offset, bytes })
+    }
+
+    pub(super) fn find(&mut self, name: &'a str) -> Option<Binding> {
+        for depth in (0..self.open.len()).rev() {
+            let scope = &self.open[depth];
+            if let Some(&binding) = scope.names.get(name) {
+                return Some(binding);
+            }
+            if scope.has_in_range(name) {
+                let binding = Binding::Register(self.fresh_register());
+                self.open[depth].names.insert(name, binding);
+                return Some(binding);
+            }
+        }
+        self.globals.symbols.get(name).copied().map(Binding::Symbol)
+    }
+
+    pub(super) fn is_predicate(&self, name: &str) -> bool {
+        let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
+        self.open.iter().any(|it| it.predicates.contains(name) || it.predicates.contains(prefix))
+    }
+
+    fn undeclared(&self, name: &str) -> Refusal {
+        self.malformed(format!("{} is not declared", quote(name)))
+    }
+
+    pub(super) fn label(&self, name: &str) -> Result<usize> {
+        let found = self.open.iter().rev().find_map(|scope| scope.labels.single.get(name));
+        found.copied().ok_or_else(|| self.undeclared(name))
+    }
+
+    /// A list serves one instruction, so that the code is no larger than its text.
+    pub(super) fn take_targets(&mut self, name: &str) -> Result<Box<[usize]>> {
+        let found = self.open.iter_mut().rev().find_map(|scope| scope.labels.lists.remove(name));
+        let missing =
+            || Refusal::unsupported(self.line, "a list of targets that is missing or shared");
+        found.ok_or_else(missing)?.iter().map(|label| self.label(label)).collect()
+    }
+
+    /// A register to write. `_` is one that nothing reads.
+    pub(super) fn register(&mut self, name: &'a str) -> Result<Register> {
+        match self.find(name) {
+            _ if name == "_" => Ok(self.fresh_register()),
+            Some(Binding::Register(register)) => Ok(register),
+            Some(_) => Err(self.malformed(format!("{} is not a register", quote(name)))),
+            None => Err(self.undeclared(name)),
+        }
+    }
+
+    /// The registers of `a`, `a|b` or `{a, b}`.
+    pub(super) fn outputs(&mut self, operand: &tree::Operand<'a>) -> Result<Vec<Register>> {
+        let mut one = |operand: &tree::Operand<'a>| match *operand {
+            tree::Operand::Name(name, 0) => self.register(name),
+            _ => Err(self.malformed("a result must go to a register")),
+        };
+        match operand {
+            tree::Operand::Vector(elements) => elements.iter().map(one).collect(),
+            tree::Operand::Both(a, b) => Ok(vec![self.register(a)?, self.register(b)?]),
+            single => Ok(vec![one(single)?]),
+        }
+    }
+
+    /// The values of `a` or `{a, b}`.
+    pub(super) fn inputs(&mut self, operand: &tree::Operand<'a>, ty: Type) -> Result<Vec<Operand>> {
+        match operand {
+            tree::Operand::Vector(elements) => {
+                elements.iter().map(|it| self.input(it, ty)).collect()
+            }
+            single => Ok(vec![self.input(single, ty)?]),
+        }
+    }
+
+    pub(super) fn input(&mut self, operand: &tree::Operand<'a>, ty: Type) -> Result<Operand> {
+        match *operand {
+            tree::Operand::Number(number) => Ok(Operand::number(number.bits(ty))),
+            tree::Operand::Name(name, offset) => self.value(name, offset),
+            tree::Operand::Not(name) => self.register(name).map(Operand::Not),
+            tree::Operand::Component(name, axis) => special::along(name, axis).ok_or_else(|| {
+                let what = format!("the operand {}", quote(&format!("{name}.{axis}")));
+                Refusal::unsupported(self.line, what)
+            }),
+            _ => Err(self.malformed("an operand must be a register, a number or a name")),
+        }
+    }
+
+    /// What is in a register, or the address of anything else.
+    pub(super) fn value(&mut self, name: &'a str, offset: u64) -> Result<Operand> {
+        let address = |start: u64| Operand::number(start.wrapping_add(offset));
+        Ok(match self.find(name) {
+            Some(Binding::Register(register)) if offset == 0 => Operand::Register(register),
+            Some(Binding::Register(_)) => return Err(self.malformed("a register has an offset")),
+            Some(Binding::Frame { offset: start, .. }) => {
+                Operand::Frame(start.wrapping_add(offset))
+            }
+            Some(Binding::Parameter(start)) => address(start),
+            Some(Binding::Symbol(Symbol::Global(index))) => {
+                let start = self.globals.regions[index].start;
+                Operand::Constant(start.wrapping_add(offset), Origin::new(index))
+            }
+            Some(Binding::Symbol(Symbol::Shared(index))) => {
+                self.needs.shared.push(index);
+                address(SharedVariable::address(index))
+            }
+            Some(Binding::Symbol(Symbol::Function(index))) => {
+                self.globals.pointed_to.insert(index);
+                address(function_address(index))
+            }
+            Some(Binding::Symbol(Symbol::External)) => {
+                let what = format!("the external variable {}", quote(name));
+                return Err(Refusal::unsupported(self.line, what));
+            }
+            None => self.special(name)?,
+        })
+    }
+
+    fn special(&mut self, name: &str) -> Result<Operand> {
+        const LACKING: [&str; 6] =
+            ["%pm", "%envreg", "%gridid", "%reserved_", "%aggr_", "%current_"];
+        if name.starts_with("%reserved_smem") {
+            self.needs.shared.push(SharedVariable::RESERVED);
+        }
+        special::named(name).ok_or_else(|| match LACKING.iter().any(|it| name.starts_with(it)) {
+            true => Refusal::unsupported(self.line, format!("the register {}", quote(name))),
+            false => self.undeclared(name),
+        })
+    }
+
+    /// The space that a variable is in. A register may point into any.
+    pub(super) fn space_of(&mut self, name: &'a str) -> Option<Space> {
+        match self.find(name)? {
+            Binding::Frame { .. } => Some(Space::Local),
+            Binding::Parameter(_) => Some(Space::Parameter),
+            Binding::Symbol(Symbol::Shared(_)) => Some(Space::Shared),
+            Binding::Symbol(Symbol::Global(_)) => Some(Space::Global),
+            _ => None,
+        }
+    }
+
+    /// A parameter or a result, of a function or of a call.
+    pub(super) fn slot(&mut self, name: &'a str) -> Result<Slot> {
+        match self.find(name) {
+            Some(Binding::Frame { offset, bytes }) => {
+                Ok(Slot::Frame { first: offset as usize / 8, words: bytes.div_ceil(8) as usize })
+            }
+            _ => self.register(name).map(Slot::Register),
+        }
+    }
+}
+
+impl Scope<'_> {
+    fn has_in_range(&self, name: &str) -> bool {
+        // The prefix may end in digits too.
+        let digits = name.bytes().rev().take(20).take_while(u8::is_ascii_digit).count();
+        (1..=digits).map(|digits| name.split_at(name.len() - digits)).any(|(prefix, number)| {
+            let count =
+                self.ranges.get(prefix).filter(|_| number == "0" || !number.starts_with('0'));
+            count.is_some_and(|&count| number.parse().is_ok_and(|number: u64| number < count))
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! An entry point, with all that it can reach.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::code::{Body, Entry, Routine, SharedVariable};
+use super::module::Module;
+use super::refusal::{Refusal, Result};
+
+/// The most static shared memory that a kernel may have, as on a GPU.
+const MOST_SHARED: u64 = 48 << 10;
+/// The same for a target such as `sm_90a`.
+const MOST_SPECIFIC_SHARED: u64 = 227 << 10;
+
+/// An entry point that is ready to launch. It keeps its module alive.
+pub struct Kernel {
+    /// The kernel's parameters and directives.
+    pub entry: Entry,
+    /// The registers of the kernel's own code. They are not those that a GPU's compiler would allocate.
+    pub registers: u32,
+    /// The local memory of each thread, without that of the functions that it calls.
+    pub local_bytes: u32,
+    /// The kernel's static shared memory.
+    pub shared_bytes: u32,
+    pub(crate) module: Arc<Module>,
+    pub(crate) function: usize,
+    /// Where a block keeps each of the module's shared variables. Dynamic memory follows them all.
+    pub(crate) shared: Vec<Range<usize>>,
+    /// No access to shared memory is to a part of so many bytes.
+    pub(crate) granule: usize,
+    /// Whether its warps may order their accesses by other means than barriers.
+    pub(crate) signals: bool,
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel").field("entry", &self.entry).finish_non_exhaustive()
+    }
+}
+
+impl Kernel {
+    /// Returns `None` if the module has no entry point with this symbol.
+    pub fn find(module: &Arc<Module>, symbol: &str) -> Option<Result<Self>> {
+        let &(function, line) = module.decoded.entries.get(symbol)?;
+        Some(Self::link(module, function, line))
+    }
+
+    fn link(module: &Arc<Module>, function: usize, line: u32) -> Result<Self> {
+        let routines = reachable(module, function)?;
+        let needs = || routines.iter().map(|routine| &routine.needs);
+
+        let used = BTreeSet::from_iter(needs().flat_map(|needs| &needs.shared).copied());
+        let mut shared = vec![0..0; used.last().map_or(0, |last| last + 1)];
+        let (mut kept, mut declared) = (0, 0u64);
+        let most = if module.is_specific { MOST_SPECIFIC_SHARED } else { MOST_SHARED };
+        for index in used {
+            let SharedVariable { bytes, align, .. } = module.decoded.shared[index];
+            if index != SharedVariable::RESERVED {
+                declared = declared.next_multiple_of(align).saturating_add(bytes);
+            }
+            if declared > most {
+                let message = format!("the kernel has over {most} bytes of static shared memory");
+                return Err(Refusal::malformed(line, message));
+            }
+            shared[index] = kept..kept + bytes as usize;
+            kept = shared[index].end.next_multiple_of(16);
+        }
+        Ok(Self {
+            entry: routines[0].entry.clone().unwrap_or_default(),
+            registers: routines[0].registers as u32,
+            local_bytes: routines[0].frame_bytes as u32,
+            shared_bytes: declared as u32,
+            module: Arc::clone(module),
+            function,
+            shared,
+            granule: needs().filter_map(|needs| needs.smallest_access).min().unwrap_or(8),
+            signals: needs().any(|needs| needs.signals),
+        })
+    }
+
+    pub(crate) fn routine(&self) -> &Routine {
+        match &self.module.decoded.functions[self.function].body {
+            Body::Code(routine) => routine,
+            _ => unreachable!("the kernel was linked"),
+        }
+    }
+}
+
+/// The code that a call of `function` may run, with its own first.
+fn reachable(module: &Module, function: usize) -> Result<Vec<&Routine>> {
+    let (mut pending, mut seen, mut routines) = (vec![function], BTreeSet::new(), Vec::new());
+    let mut pointed_to = &module.decoded.pointed_to[..];
+    while let Some(function) = pending.pop() {
+        match &module.decoded.functions[function].body {
+            Body::Refused(refusal) => return Err(refusal.clone()),
+            Body::Code(routine) if seen.insert(function) => {
+                pending.extend(&routine.needs.functions);
+                if routine.needs.calls_pointers {
+                    pending.extend(std::mem::take(&mut pointed_to));
+                }
+                routines.push(routine);
+            }
+            _ => {}
+        }
+    }
+    Ok(routines)
+}

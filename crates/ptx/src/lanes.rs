@@ -1,0 +1,46 @@
+//! The 32 threads of a warp, side by side.
+
+pub(crate) const WARP: usize = 32;
+
+/// A set of lanes, with lane 0 in the lowest bit.
+pub(crate) type Mask = u32;
+
+/// A value for each lane. Bits above the width of its type mean nothing: readers drop them.
+pub(crate) type Lanes = [u64; WARP];
+
+/// The lanes of `mask`, in rising order.
+#[inline]
+pub(crate) fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| first(mask));
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
+
+#[inline]
+pub(crate) fn first(mask: Mask) -> usize {
+    mask.trailing_zeros() as usize % WARP
+}
+
+/// Calls `f` with each lane of `mask`. A whole warp gets a loop that the compiler can vectorize.
+#[inline(always)]
+pub(crate) fn for_lanes(mask: Mask, mut f: impl FnMut(usize)) {
+    if mask == Mask::MAX {
+        for lane in 0..WARP {
+            f(lane);
+        }
+    } else {
+        for lane in lanes(mask) {
+            f(lane);
+        }
+    }
+}
+
+/// The lanes of `mask` for which `holds` is true.
+#[inline(always)]
+pub(crate) fn select(mask: Mask, mut holds: impl FnMut(usize) -> bool) -> Mask {
+    let mut selected = 0;
+    for_lanes(mask, |lane| selected |= Mask::from(holds(lane)) << lane);
+    selected
+}

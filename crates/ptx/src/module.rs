@@ -1,0 +1,55 @@
+//! Loaded PTX.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+
+use super::code::Location;
+use super::decode::{self, Decoded};
+use super::refusal::Result;
+use super::syntax;
+
+/// Decoded code, and the memory of its variables.
+pub struct Module {
+    pub(crate) decoded: Decoded,
+    /// Whether its target is one architecture alone, such as `sm_90a`.
+    pub(crate) is_specific: bool,
+    /// The names of the source files, by number.
+    files: HashMap<u32, String>,
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Module").finish_non_exhaustive()
+    }
+}
+
+impl Module {
+    /// Parses and decodes PTX. An instruction that the interpreter lacks refuses only the
+    /// [kernels](super::Kernel) that can reach it.
+    pub fn load(image: &[u8]) -> Result<Self> {
+        let unit = syntax::parse(image)?;
+        // NVRTC puts source that is in no file into the working directory.
+        let name = |path: &str| path.rsplit(['/', '\\']).next().unwrap_or(path).to_owned();
+        let files = unit.files.iter().map(|&(number, path)| (number, name(path))).collect();
+        Ok(Self { decoded: decode::decode(&unit)?, is_specific: unit.target.ends_with('a'), files })
+    }
+
+    /// The addresses of a `.global` or `.const` variable, which are valid while the module lives.
+    pub fn variable(&self, symbol: &str) -> Option<Range<u64>> {
+        self.decoded.variables.get(symbol).cloned()
+    }
+
+    /// Where an instruction came from, for a report.
+    pub(crate) fn describe(&self, at: usize) -> String {
+        let Location { ptx_line, source, inlined_at } = self.decoded.code[at].location;
+        let place = |it: Option<[u32; 2]>| {
+            it.and_then(|[file, line]| Some(format!("{}:{line}", self.files.get(&file)?)))
+        };
+        match (place(source), place(inlined_at)) {
+            (Some(line), Some(call)) => format!("{line}, inlined at {call} (PTX line {ptx_line})"),
+            (Some(line), None) | (None, Some(line)) => format!("{line} (PTX line {ptx_line})"),
+            (None, None) => format!("PTX line {ptx_line}"),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Shuffles, votes and the other operations among a warp's lanes.
+//!
+//! The lanes of a mask may come to one from different instructions. It completes once all of them
+//! that have not exited are waiting for the same kind.
+
+use super::paths::{Path, State};
+use super::registers::Value;
+use super::turn::Turn;
+use crate::code::{Collective, Reduction, Shuffle};
+use crate::lanes::{Lanes, Mask, WARP, first, lanes, select};
+use crate::types::Type;
+
+/// The lanes that wait for one kind of operation, and their operands.
+#[derive(Default)]
+struct Meeting {
+    present: Mask,
+    members: [Mask; WARP],
+    values: [Value; WARP],
+    /// A shuffle's lane, and its bounds.
+    selectors: [Lanes; 2],
+}
+
+impl Turn<'_> {
+    /// Completes all operations that have their lanes.
+    pub(super) fn complete_collectives(&mut self) {
+        let mut seen = 0;
+        while let Some((kind, lanes)) = self.warp.paths.0.iter().find_map(|path| match path.state {
+            State::Collective(kind) if path.lanes & !seen != 0 => Some((kind, path.lanes)),
+            _ => None,
+        }) {
+            seen |= lanes | self.complete(kind);
+        }
+    }
+
+    /// Returns the lanes that were waiting for this kind.
+    fn complete(&mut self, kind: Collective) -> Mask {
+        let is_waiting = |path: &mut Path| path.state == State::Collective(kind);
+        let waiting = Vec::from_iter(self.warp.paths.0.extract_if(.., is_waiting));
+        let mut meeting = Meeting::default();
+        waiting.iter().for_each(|path| self.join(path, &mut meeting));
+        let ready = select(meeting.present, |lane| meeting.members[lane] & !meeting.present == 0);
+        for path in waiting {
+            self.enter(&path);
+            let outputs = &self.launch.code()[path.at].outputs;
+            for lane in lanes(if outputs.is_empty() { 0 } else { path.lanes & ready }) {
+                let (result, flag) = meeting.result(kind, lane);
+                let flag = Value { bits: flag.into(), ..Value::default() };
+                for (&output, value) in outputs.iter().zip([result, flag]) {
+                    let register = self.register(output);
+                    self.warp.registers.set(register, lane, value);
+                }
+            }
+            self.warp.paths.push(path.part(path.lanes & ready, path.at + 1));
+            self.warp.paths.push(Path { lanes: path.lanes & !ready, ..path });
+        }
+        meeting.present
+    }
+
+    fn join(&mut self, path: &Path, meeting: &mut Meeting) {
+        self.enter(path);
+        let inputs = &self.launch.code()[path.at].inputs;
+        meeting.present |= path.lanes;
+        for lane in lanes(path.lanes) {
+            let members = self.value(inputs[0], lane).bits as Mask;
+            meeting.members[lane] = members & self.warp.live | 1 << lane;
+            if let Some(&input) = inputs.get(1) {
+                meeting.values[lane] = self.value(input, lane);
+            }
+            for (selectors, &input) in meeting.selectors.iter_mut().zip(inputs.iter().skip(2)) {
+                selectors[lane] = self.value(input, lane).bits;
+            }
+        }
+    }
+}
+
+impl Meeting {
+    /// The result for one lane, and the predicate that some operations have as their second.
+    fn result(&self, kind: Collective, lane: usize) -> (Value, bool) {
+        let (members, of) = (self.members[lane], |lane: usize| self.values[lane].bits);
+        let votes = || select(members, |it| of(it) & 1 != 0);
+        let equal = |ty: Type| select(members, |it| ty.truncate(of(it) ^ of(lane)) == 0);
+        let (bits, flag) = match kind {
+            Collective::Shuffle(shuffle) => {
+                let source = self.source(shuffle, lane);
+                // A lane that takes no part has no defined value. It gives 0 here.
+                return (self.values[source.unwrap_or(lane)], source.is_some());
+            }
+            Collective::Sync => (0, false),
+            Collective::All => ((votes() == members).into(), false),
+            Collective::Any => ((votes() != 0).into(), false),
+            Collective::Uniform => ([0, members].contains(&votes()).into(), false),
+            Collective::Ballot => (votes().into(), false),
+            Collective::MatchAny(ty) => (equal(ty).into(), false),
+            Collective::MatchAll(ty) if equal(ty) == members => (members.into(), true),
+            Collective::MatchAll(_) => (0, false),
+            Collective::Reduce(reduction, ty) => {
+                let all = lanes(members).map(|it| ty.integer(of(it)));
+                (all.reduce(|a, b| reduce(reduction, a, b)).unwrap_or(0) as u64, false)
+            }
+            Collective::Elect => (first(members) as u64, first(members) == lane),
+        };
+        let unwritten = lanes(members).find_map(|it| self.values[it].unwritten);
+        (Value { bits, unwritten, ..Value::default() }, flag)
+    }
+
+    /// The lane that a shuffle reads, unless that is out of range.
+    fn source(&self, shuffle: Shuffle, lane: usize) -> Option<usize> {
+        let [selector, bounds] = [0, 1].map(|index| self.selectors[index][lane] as i32);
+        let (lane, selector, segment) = (lane as i32, selector & 31, bounds >> 8 & 31);
+        let limit = lane & segment | bounds & 31 & !segment;
+        let source = match shuffle {
+            Shuffle::Up => lane - selector,
+            Shuffle::Down => lane + selector,
+            Shuffle::Butterfly => lane ^ selector,
+            Shuffle::Index => lane & segment | selector & !segment,
+        };
+        let is_valid = if shuffle == Shuffle::Up { source >= limit } else { source <= limit };
+        is_valid.then_some(source as usize)
+    }
+}
+
+fn reduce(reduction: Reduction, a: i128, b: i128) -> i128 {
+    match reduction {
+        Reduction::Add => a + b,
+        Reduction::Min => a.min(b),
+        Reduction::Max => a.max(b),
+        Reduction::And => a & b,
+        Reduction::Or => a | b,
+        Reduction::Xor => a ^ b,
+    }
+}

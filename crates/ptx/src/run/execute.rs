@@ -1,0 +1,268 @@
+//! A warp's turn: choosing a path, and following it.
+
+use std::sync::atomic::{Ordering, fence};
+
+use super::barrier::{Arrival, BARRIERS};
+use super::fault::{Cause, Fault, Result};
+use super::paths::{Path, State};
+use super::turn::{Scratch, Turn};
+use crate::code::{Barrier, Control, Instruction, Op, Operand};
+use crate::lanes::{Mask, WARP, first, lanes, select};
+
+/// A turn ends after this many rounds of loops, so that the other warps and blocks get on too.
+const ROUNDS: u32 = 4096;
+/// A loop that has polled memory this often lets the warp's other paths run.
+const POLLS: u32 = 4;
+/// In a block. A barrier for more would collect arrivals without end.
+const MOST_THREADS: usize = 1024;
+
+/// Why a turn has ended.
+pub(super) enum Stop {
+    /// The warp can go on.
+    Paused,
+    /// All of its lanes are at a barrier.
+    Arrived(Arrival),
+    Exited,
+}
+
+impl Turn<'_> {
+    /// `allowance` counts down the instructions that the block may still execute.
+    pub(super) fn run(&mut self, allowance: &mut u64, scratch: &mut Scratch) -> Result<Stop> {
+        let mut rounds = 0;
+        while let Some(path) = self.warp.paths.take_next(self.launch.code()) {
+            self.follow(path, allowance, &mut rounds, scratch)?;
+            if rounds >= ROUNDS {
+                return Ok(Stop::Paused);
+            }
+        }
+        match self.warp.paths.resume_polling() {
+            true => Ok(Stop::Paused),
+            false if self.warp.live == 0 => Ok(Stop::Exited),
+            false => self.arrival().map(Stop::Arrived),
+        }
+    }
+
+    /// Runs `path` until it parts, waits, ends, or may meet another.
+    fn follow(
+        &mut self,
+        path: Path,
+        allowance: &mut u64,
+        rounds: &mut u32,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let (code, is_alone) = (self.launch.code(), !self.warp.paths.has_ready());
+        self.enter(&path);
+        loop {
+            let instruction = &code[self.at];
+            *allowance = allowance.checked_sub(1).ok_or_else(|| self.over_budget(path.lanes))?;
+            let mask = instruction.guard.map_or(path.lanes, |guard| self.holds(guard, path.lanes));
+            if self.warp.registers.has_unwritten() {
+                self.track_unwritten(instruction, path.lanes, mask)?;
+            }
+            match &instruction.op {
+                _ if mask == 0 => self.at += 1,
+                &Op::Control(Control::Branch(target)) if mask == path.lanes => {
+                    let state = self.jump(target, rounds);
+                    if state != State::Ready || *rounds >= ROUNDS {
+                        self.warp.paths.push(Path { at: target, state, ..path });
+                        return Ok(());
+                    }
+                    self.at = target;
+                }
+                Op::Control(control) => {
+                    self.warp.paths.push(path.part(path.lanes & !mask, self.at + 1));
+                    let path = Path { lanes: mask, at: self.at, ..path };
+                    return self.control(control, &instruction.inputs, path, rounds);
+                }
+                _ => {
+                    self.execute(instruction, mask, scratch)?;
+                    self.at += 1;
+                }
+            }
+            if !is_alone && code[self.at].starts_block {
+                self.warp.paths.push(Path { at: self.at, ..path });
+                return Ok(());
+            }
+        }
+    }
+
+    #[cold]
+    fn over_budget(&self, lanes: Mask) -> Box<Fault> {
+        let message = format!(
+            "the block has not ended within the budget of {} instructions",
+            self.launch.budget
+        );
+        Fault::new(Cause::Budget, self.thread(first(lanes)), self.at, message)
+    }
+
+    /// Counts a round if `target` starts one, and returns the state that the path arrives in.
+    #[inline]
+    fn jump(&mut self, target: usize, rounds: &mut u32) -> State {
+        let code = self.launch.code();
+        if code[target].rank > code[self.at].rank {
+            return State::Ready;
+        }
+        *rounds += 1;
+        if self.polls < POLLS {
+            return State::Ready;
+        }
+        self.polls = 0;
+        State::Polling
+    }
+
+    #[inline]
+    fn execute(
+        &mut self,
+        instruction: &Instruction,
+        mask: Mask,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let Instruction { op, inputs, outputs, .. } = instruction;
+        match op {
+            Op::Move => self.copy(inputs[0], outputs[0], mask, &mut scratch[0]),
+            Op::Compute(compute, flow) => {
+                self.compute(compute, inputs, outputs[0], mask, scratch);
+                self.derive_origin(*flow, inputs, outputs[0], mask);
+            }
+            Op::ComputeEach(computes, flow) => {
+                self.compute_each(computes, inputs, outputs, mask, scratch);
+                self.derive_origin(*flow, inputs, outputs[0], mask);
+            }
+            Op::Load(access) => self.load(access, inputs[0], outputs, mask, scratch)?,
+            Op::Store(access) => self.store(access, inputs, mask, scratch)?,
+            Op::Atomic(access, update) => {
+                self.atomic(access, update, instruction, mask, scratch)?
+            }
+            Op::Copy { to, from } => self.copy_to_shared(to, from, inputs, mask)?,
+            Op::Fence => fence(Ordering::SeqCst),
+            Op::Sleep => self.polls = self.polls.saturating_add(1),
+            Op::ActiveMask => {
+                self.copy(Operand::number(mask.into()), outputs[0], mask, &mut scratch[0])
+            }
+            Op::Nothing | Op::Control(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Sends the lanes of `path` on from the current instruction.
+    fn control(
+        &mut self,
+        control: &Control,
+        inputs: &[Operand],
+        path: Path,
+        rounds: &mut u32,
+    ) -> Result<()> {
+        match control {
+            &Control::Branch(target) => {
+                let state = self.jump(target, rounds);
+                self.warp.paths.push(Path { at: target, state, ..path });
+            }
+            Control::Table(targets) => {
+                for lane in lanes(path.lanes) {
+                    let index = self.value(inputs[0], lane).bits as u32;
+                    let &target = targets.get(index as usize).ok_or_else(|| {
+                        self.fault(lane, format!("branch to target {index} of {}", targets.len()))
+                    })?;
+                    let state = self.jump(target, rounds);
+                    self.warp.paths.push(Path { state, ..path.part(1 << lane, target) });
+                }
+            }
+            Control::Call { arguments, results } => {
+                let mut rest = path.lanes;
+                while rest != 0 {
+                    let address = self.value(inputs[0], first(rest)).bits;
+                    let same = select(rest, |lane| self.value(inputs[0], lane).bits == address);
+                    self.call(address, arguments, results, path.part(same, path.at))?;
+                    rest &= !same;
+                }
+            }
+            Control::Return if path.frame.caller.is_some() => self.return_from(&path),
+            Control::Return | Control::Exit => {
+                self.warp.live &= !path.lanes;
+                self.complete_collectives();
+            }
+            Control::Trap => return Err(self.fault(first(path.lanes), "trap")),
+            &Control::Barrier(barrier) => {
+                let state = State::Barrier(self.arrive(barrier, inputs, path.lanes)?);
+                self.warp.paths.push(Path { state, ..path });
+            }
+            &Control::Collective(collective) => {
+                self.warp.paths.push(Path { state: State::Collective(collective), ..path });
+                self.complete_collectives();
+            }
+        }
+        Ok(())
+    }
+
+    fn arrive(&self, barrier: Barrier, inputs: &[Operand], lanes: Mask) -> Result<Arrival> {
+        let lane = first(lanes);
+        let [number, threads] = [0, 1].map(|it| self.value(inputs[it], lane).bits as u32 as usize);
+        if number >= BARRIERS {
+            return Err(self.fault(lane, format!("barrier {number} is not below {BARRIERS}")));
+        }
+        if !threads.is_multiple_of(WARP) {
+            let message = format!("barrier {number} is for {threads} threads, not for whole warps");
+            return Err(self.fault(lane, message));
+        }
+        if threads > MOST_THREADS {
+            let message = format!("barrier {number} is for {threads} threads, which no block has");
+            return Err(self.fault(lane, message));
+        }
+        let expected = (threads > 0).then_some((threads / WARP) as u32);
+        let votes = self.holds(inputs[2], lanes);
+        Ok(Arrival { number, kind: barrier.kind, expected, lanes, votes, at: self.at })
+    }
+
+    /// With no path ready, all must be at one barrier. Otherwise they wait for each other.
+    fn arrival(&mut self) -> Result<Arrival> {
+        let (code, paths) = (self.launch.code(), &self.warp.paths.0);
+        let is_aligned = |at: usize| {
+            matches!(code[at].op, Op::Control(Control::Barrier(Barrier { is_aligned: true, .. })))
+        };
+        let own = paths.iter().min_by_key(|it| (matches!(it.state, State::Barrier(_)), it.at));
+        let own = own.expect("a live lane is on a path");
+        let State::Barrier(mut whole) = own.state else {
+            return Err(self.stuck(own.clone()));
+        };
+        for path in paths {
+            match path.state {
+                State::Barrier(part)
+                    if part.number == whole.number
+                        && (part.at == whole.at
+                            || !is_aligned(part.at)
+                            || !is_aligned(whole.at)) =>
+                {
+                    whole.lanes |= part.lanes;
+                    whole.votes |= part.votes;
+                }
+                _ => {
+                    let message = format!(
+                        "barrier {} can never be passed: lane {} of the same warp waits at another \
+                         barrier, at {}",
+                        whole.number,
+                        first(path.lanes),
+                        self.launch.describe(path.at),
+                    );
+                    let thread = self.thread(first(own.lanes));
+                    return Err(Fault::new(Cause::Other, thread, own.at, message));
+                }
+            }
+        }
+        Ok(whole)
+    }
+
+    /// The fault for a path that waits for lanes which wait elsewhere.
+    fn stuck(&mut self, own: Path) -> Box<Fault> {
+        self.enter(&own);
+        let lane = first(own.lanes);
+        let members = self.value(self.launch.code()[own.at].inputs[0], lane).bits as Mask;
+        let is_missing = |it: &&Path| it.state != own.state && it.lanes & members != 0;
+        let missing = self.warp.paths.0.iter().find(is_missing).unwrap_or(&own);
+        let message = format!(
+            "the warp's barrier for the mask {members:#010x} can never be passed: lane {} waits at {}",
+            first(missing.lanes & members),
+            self.launch.describe(missing.at),
+        );
+        self.fault(lane, message)
+    }
+}

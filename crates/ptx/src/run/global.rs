@@ -1,0 +1,62 @@
+//! Global memory, which is the host's own.
+//!
+//! Blocks on different threads may touch the same element, so every access is atomic.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use crate::lanes::{Lanes, Mask, for_lanes};
+
+/// Evaluates `$body` with `$cell` as a function from an address to the atomic of `$size` bytes there.
+macro_rules! with_size {
+    ($size:expr, |$cell:ident| $body:expr) => {
+        match $size {
+            1 => with_size!(@AtomicU8, $cell, $body),
+            2 => with_size!(@AtomicU16, $cell, $body),
+            4 => with_size!(@AtomicU32, $cell, $body),
+            _ => with_size!(@AtomicU64, $cell, $body),
+        }
+    };
+    (@$atomic:ident, $cell:ident, $body:expr) => {{
+        // SAFETY: the promise of the function's caller.
+        let $cell = |at: u64| unsafe { $atomic::from_ptr(with_exposed_provenance_mut(at as usize)) };
+        $body
+    }};
+}
+
+/// Loads the element that is `offset` bytes after each lane's address.
+///
+/// # Safety
+///
+/// Each of them is aligned, and within a region of a running launch.
+#[inline]
+pub(super) unsafe fn load(mask: Mask, addresses: &Lanes, offset: u64, size: usize, to: &mut Lanes) {
+    with_size!(size, |cell| for_lanes(mask, |lane| {
+        to[lane] = cell(addresses[lane] + offset).load(Relaxed) as _;
+    }));
+}
+
+/// # Safety
+///
+/// That of [`load`], and the regions are writable.
+#[inline]
+pub(super) unsafe fn store(mask: Mask, addresses: &Lanes, offset: u64, size: usize, from: &Lanes) {
+    with_size!(size, |cell| for_lanes(mask, |lane| {
+        cell(addresses[lane] + offset).store(from[lane] as _, Relaxed);
+    }));
+}
+
+/// Replaces an element with `f` of it, and returns the old one.
+///
+/// # Safety
+///
+/// That of [`store`], for one element.
+#[inline]
+pub(super) unsafe fn update(address: u64, size: usize, f: impl Fn(u64) -> u64) -> u64 {
+    with_size!(size, |cell| {
+        let (Ok(old) | Err(old)) =
+            cell(address).fetch_update(SeqCst, SeqCst, |it| Some(f(it as _) as _));
+        old as _
+    })
+}

@@ -1,0 +1,126 @@
+//! Sharing a launch's blocks among threads of the host.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+
+use super::block::Block;
+use super::fault::{Cause, Fault};
+use super::launch::{Launch, coordinates};
+
+/// After this many instructions, a launch is long enough to pay for starting more threads.
+const WORTH_SHARING: u64 = 10_000;
+/// How many more instructions a block may execute once a later one has faulted. The earliest
+/// block's fault is reported, so that the message does not depend on the timing of threads.
+const GRACE: u64 = 1 << 22;
+
+struct Grid<'a> {
+    launch: &'a Launch<'a>,
+    next: AtomicU64,
+    /// The least index of a block that has faulted, or `u64::MAX`.
+    first_faulted: AtomicU64,
+    faults: Mutex<Vec<(u64, Box<Fault>)>>,
+}
+
+impl Launch<'_> {
+    /// Runs the launch on this thread and up to `threads - 1` others. An error tells of a fault, and
+    /// is worded to follow the kernel's name and a colon.
+    ///
+    /// # Safety
+    ///
+    /// Each region is memory of the host that stays allocated and initialized during the call.
+    /// Nothing but kernels writes it meanwhile, or reads it if it is writable. The same holds for
+    /// the variables of the kernel's module.
+    pub unsafe fn run(&self, threads: usize) -> Result<(), String> {
+        let (entry, block) = (&self.kernel.entry, self.shape.block);
+        if let Some(required) = entry.required_block.filter(|&required| required != block) {
+            return Err(format!("the block is {block:?}, but must be {required:?}"));
+        }
+        let (next, first_faulted) = (AtomicU64::new(0), AtomicU64::new(u64::MAX));
+        let grid = Grid { launch: self, next, first_faulted, faults: Mutex::default() };
+        match self.shape.cooperative {
+            true => grid.run_together(),
+            false => grid.run_on(threads),
+        }
+        let faults = grid.faults.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let first = faults.iter().min_by_key(|(block, it)| (it.cause == Cause::Budget, *block));
+        first.map_or(Ok(()), |(block, fault)| Err(self.report(*block, fault)))
+    }
+
+    fn report(&self, block: u64, fault: &Fault) -> String {
+        let block = coordinates(block, self.shape.grid);
+        let thread = coordinates(fault.thread as u64, self.shape.block);
+        let (message, place) = (&fault.message, self.describe(fault.at));
+        format!("{message}\n  in block {block:?}, thread {thread:?}, at {place}")
+    }
+}
+
+impl Grid<'_> {
+    fn run_on(&self, threads: usize) {
+        thread::scope(|scope| {
+            let mut helpers = threads.saturating_sub(1) as u64;
+            self.work(|| {
+                let left = self.launch.blocks().saturating_sub(self.next.load(Relaxed));
+                for _ in 0..std::mem::take(&mut helpers).min(left) {
+                    let builder = thread::Builder::new().name("gpu-emulator".to_owned());
+                    // If the system has no thread to give, the others do the work.
+                    let _ = builder.spawn_scoped(scope, || self.work(|| ()));
+                }
+            });
+        });
+    }
+
+    /// Runs blocks until none is left. Calls `on_busy` now and then, once the launch has been long.
+    fn work(&self, mut on_busy: impl FnMut()) {
+        let (mut block, mut executed) = (Block::new(self.launch), 0u64);
+        loop {
+            let index = self.next.fetch_add(1, Relaxed);
+            if index >= self.launch.blocks() || self.first_faulted.load(Relaxed) != u64::MAX {
+                return;
+            }
+            block.start(index);
+            let mut deadline = u64::MAX;
+            loop {
+                match block.advance() {
+                    Ok(true) => break,
+                    Ok(false) => {}
+                    Err(fault) => return self.fail(index, fault),
+                }
+                match self.first_faulted.load(Relaxed) {
+                    u64::MAX if executed + block.executed() > WORTH_SHARING => on_busy(),
+                    u64::MAX => {}
+                    faulted if faulted < index || block.executed() > deadline => return,
+                    _ => deadline = deadline.min(block.executed() + GRACE),
+                }
+            }
+            executed += block.executed();
+            if executed > WORTH_SHARING {
+                on_busy();
+            }
+        }
+    }
+
+    /// The blocks of a cooperative launch wait for each other, so they take turns on one thread.
+    fn run_together(&self) {
+        let start = |index| {
+            let mut block = Block::new(self.launch);
+            block.start(index);
+            (index, block)
+        };
+        let mut blocks: std::collections::VecDeque<_> =
+            (0..self.launch.blocks()).map(start).collect();
+        while let Some((index, mut block)) = blocks.pop_front() {
+            match block.advance() {
+                Ok(true) => {}
+                Ok(false) => blocks.push_back((index, block)),
+                Err(fault) => return self.fail(index, fault),
+            }
+        }
+    }
+
+    fn fail(&self, block: u64, fault: Box<Fault>) {
+        self.first_faulted.fetch_min(block, Relaxed);
+        self.faults.lock().unwrap_or_else(PoisonError::into_inner).push((block, fault));
+    }
+}

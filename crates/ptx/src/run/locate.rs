@@ -1,0 +1,237 @@
+//! Finding the memory that an access is to, or why it may not be made.
+
+use super::fault::{Fault, Result, bytes};
+use super::turn::Turn;
+use crate::code::{Access, LOCAL_START, Operand};
+use crate::lanes::{Lanes, Mask, first, for_lanes, lanes, select};
+use crate::regions::{Name, Region};
+use crate::types::Space;
+
+/// Addresses below this come from a null pointer, if their origin is not known.
+const NULL_PAGE: u64 = 1 << 16;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Touch {
+    Read,
+    Write,
+    Update,
+}
+
+impl Touch {
+    pub(super) fn describe(self, size: u64) -> String {
+        let noun = match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Update => "atomic update",
+        };
+        format!("{noun} of {}", bytes(size))
+    }
+}
+
+/// The lanes whose access is to each space. Only a generic access has several.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Spaces {
+    pub(super) global: Mask,
+    pub(super) shared: Mask,
+    pub(super) local: Mask,
+    pub(super) parameter: Mask,
+}
+
+/// One instruction's access.
+#[derive(Clone, Copy)]
+struct Request {
+    base: Operand,
+    size: u64,
+    touch: Touch,
+}
+
+impl Turn<'_> {
+    /// Checks that each lane's access is aligned and within what its pointer may touch. Leaves the
+    /// host's address in `addresses` for global memory, and otherwise an index into the space.
+    #[inline]
+    pub(super) fn locate(
+        &self,
+        access: &Access,
+        base: Operand,
+        touch: Touch,
+        mask: Mask,
+        addresses: &mut Lanes,
+    ) -> Result<Spaces> {
+        self.read(base, addresses);
+        let spaces = split(access, mask, addresses);
+        let request = Request { base, size: access.bytes(), touch };
+        if spaces.global != 0 {
+            self.locate_global(request, spaces.global, addresses)?;
+        }
+        if spaces.shared != 0 {
+            self.locate_shared(request, spaces.shared, addresses)?;
+        }
+        if spaces.local | spaces.parameter != 0 {
+            self.locate_private(request, spaces, addresses)?;
+        }
+        Ok(spaces)
+    }
+
+    #[inline]
+    fn locate_global(&self, request: Request, mask: Mask, addresses: &Lanes) -> Result<()> {
+        let Request { base, size, touch } = request;
+        let mut rest = mask;
+        while rest != 0 {
+            let lane = first(rest);
+            let (origin, address) = (self.origin(base, lane), addresses[lane]);
+            let region =
+                match self.launch.global().find(origin, address, size, touch != Touch::Read) {
+                    Ok(region) if address & (size - 1) == 0 => region,
+                    Ok(region) => {
+                        return Err(self.refuse_global(request, lane, address, Some(region)));
+                    }
+                    Err(meant) => return Err(self.refuse_global(request, lane, address, meant)),
+                };
+            let alike = match self.common_origin(base) {
+                Some(_) => rest,
+                None => select(rest, |lane| self.origin(base, lane) == origin),
+            };
+            rest &= !within(alike, addresses, region.start, region.len, size);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn refuse_global(
+        &self,
+        request: Request,
+        lane: usize,
+        address: u64,
+        meant: Option<&Region>,
+    ) -> Box<Fault> {
+        let Request { size, touch, .. } = request;
+        let place = match meant {
+            None if address < NULL_PAGE => format!("offset {address} of a null pointer"),
+            None => format!("address {address:#x}, which is in no argument or variable"),
+            Some(region) => {
+                let why = match region {
+                    Region { start: 0, .. } => "which is a null pointer".to_owned(),
+                    _ if !region.holds(address, size) => format!("which has {}", bytes(region.len)),
+                    _ if region.is_writable || touch == Touch::Read => misaligned(size),
+                    Region { name: Name::Variable(_), .. } => "which is constant".to_owned(),
+                    _ => "which was passed as `&` and is read-only".to_owned(),
+                };
+                format!(
+                    "offset {} of {}, {why}",
+                    address.wrapping_sub(region.start) as i64,
+                    region.name
+                )
+            }
+        };
+        self.refuse(request, lane, &place)
+    }
+
+    #[cold]
+    fn refuse(&self, request: Request, lane: usize, place: &str) -> Box<Fault> {
+        self.fault(lane, format!("{} at {place}", request.touch.describe(request.size)))
+    }
+
+    #[inline]
+    fn locate_shared(&self, request: Request, mask: Mask, addresses: &mut Lanes) -> Result<()> {
+        let mut rest = mask;
+        while rest != 0 {
+            let (lane, address) = (first(rest), addresses[first(rest)]);
+            let (start, indices) = self.shared.variable(address).unwrap_or_default();
+            let found = within(rest, addresses, start, indices.len() as u64, request.size);
+            let shift = (indices.start as u64).wrapping_sub(start);
+            if found & 1 << lane == 0 {
+                let place = match address.wrapping_sub(start).checked_add(request.size) {
+                    Some(end) if end <= indices.len() as u64 => {
+                        let place =
+                            self.shared.describe_index(self.launch, address.wrapping_add(shift));
+                        format!("{place}, {}", misaligned(request.size))
+                    }
+                    _ => self.shared.describe_address(self.launch, address),
+                };
+                return Err(self.refuse(request, lane, &place));
+            }
+            for_lanes(found, |lane| addresses[lane] = addresses[lane].wrapping_add(shift));
+            rest &= !found;
+        }
+        Ok(())
+    }
+
+    fn locate_private(
+        &self,
+        request: Request,
+        spaces: Spaces,
+        addresses: &mut Lanes,
+    ) -> Result<()> {
+        for_lanes(spaces.local, |lane| addresses[lane] = addresses[lane].wrapping_sub(LOCAL_START));
+        for (mask, len, name) in [
+            (spaces.local, self.frame.local_end, "the thread's local memory"),
+            (spaces.parameter, self.launch.parameter_bytes, "the parameter list"),
+        ] {
+            if let Some(lane) = lanes(mask & !within(mask, addresses, 0, len, request.size)).next()
+            {
+                let why = match addresses[lane].checked_add(request.size) {
+                    Some(end) if end <= len => misaligned(request.size),
+                    _ => format!("which has {}", bytes(len)),
+                };
+                let place = format!("offset {} of {name}, {why}", addresses[lane] as i64);
+                return Err(self.refuse(request, lane, &place));
+            }
+        }
+        let (refused, why) = match request.touch {
+            Touch::Update if spaces.local != 0 => {
+                (spaces.local, "local memory, which has no atomics")
+            }
+            Touch::Update | Touch::Write => {
+                (spaces.parameter, "the parameter list, which is constant")
+            }
+            Touch::Read => return Ok(()),
+        };
+        lanes(refused).next().map_or(Ok(()), |lane| {
+            Err(self.refuse(request, lane, &format!("offset {} of {why}", addresses[lane])))
+        })
+    }
+}
+
+fn misaligned(size: u64) -> String {
+    format!("which is misaligned: the address must be a multiple of {size}")
+}
+
+/// Adds the access's offset, and turns generic addresses into those of their spaces.
+#[inline]
+fn split(access: &Access, mask: Mask, addresses: &mut Lanes) -> Spaces {
+    // An address in one of the small spaces may be in a 32-bit register.
+    let is_wide = matches!(access.space, Space::Global | Space::Constant | Space::Generic);
+    let kept = if is_wide { u64::MAX } else { u32::MAX.into() };
+    addresses.iter_mut().for_each(|address| *address = address.wrapping_add(access.offset) & kept);
+    let none = Spaces::default();
+    match access.space {
+        Space::Shared => Spaces { shared: mask, ..none },
+        Space::Local => Spaces { local: mask, ..none },
+        Space::Parameter => Spaces { parameter: mask, ..none },
+        Space::Generic => {
+            let [shared, local, parameter] = [Space::Shared, Space::Local, Space::Parameter]
+                .map(|space| select(mask, |lane| addresses[lane] >> 48 == space.window() >> 48));
+            let windowed = shared | local | parameter;
+            for_lanes(windowed, |lane| addresses[lane] &= u64::MAX >> 16);
+            Spaces { global: mask & !windowed, shared, local, parameter }
+        }
+        _ => Spaces { global: mask, ..none },
+    }
+}
+
+/// The lanes of `mask` whose `size` bytes are aligned, and among the `len` from `start`.
+#[inline]
+fn within(mask: Mask, addresses: &Lanes, start: u64, len: u64, size: u64) -> Mask {
+    let Some(last) = len.checked_sub(size) else { return 0 };
+    // The usual answer is all of them, which a loop without comparisons finds faster.
+    let (mut signs, mut low_bits) = (0, 0);
+    for_lanes(mask, |lane| {
+        let offset = addresses[lane].wrapping_sub(start);
+        signs |= offset | last.wrapping_sub(offset);
+        low_bits |= addresses[lane];
+    });
+    if signs >> 63 == 0 && low_bits & (size - 1) == 0 {
+        return mask;
+    }
+    select(mask, |it| addresses[it].wrapping_sub(start) <= last && addresses[it] & (size - 1) == 0)
+}

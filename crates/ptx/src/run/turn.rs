@@ -1,0 +1,183 @@
+//! A warp, and all that it can reach while it runs.
+
+use std::rc::Rc;
+
+use super::fault::{Cause, Fault};
+use super::launch::{Launch, coordinates};
+use super::local::Local;
+use super::paths::{Frame, Path, Paths, State};
+use super::registers::{Registers, Value};
+use super::shared::Shared;
+use super::special::Position;
+use crate::code::{LOCAL_START, Operand, Register};
+use crate::lanes::{Lanes, Mask, WARP, lanes, select};
+use crate::regions::Origin;
+
+/// Room for the operands of one instruction.
+pub(super) type Scratch = [Lanes; 4];
+
+pub(super) struct Warp {
+    /// Within its block.
+    pub(super) index: usize,
+    /// `%tid`, for each axis.
+    threads: [Lanes; 3],
+    /// The lanes that have not exited.
+    pub(super) live: Mask,
+    pub(super) paths: Paths,
+    pub(super) registers: Registers,
+    pub(super) local: Local,
+    kernel: Rc<Frame>,
+}
+
+impl Warp {
+    pub(super) fn new(launch: &Launch<'_>, index: usize) -> Self {
+        let thread = |lane| coordinates((index * WARP + lane) as u64, launch.shape.block);
+        let threads: [_; WARP] = std::array::from_fn(thread);
+        let threads = std::array::from_fn(|axis| threads.map(|it| it[axis].into()));
+        let kernel = Rc::new(Frame::new(launch.kernel.function, launch.kernel.routine(), None));
+        let (mut registers, mut local) = (Registers::default(), Local::default());
+        registers.reserve(kernel.registers_end);
+        local.reserve(kernel.local_end);
+        Self { index, threads, live: 0, paths: Paths::default(), registers, local, kernel }
+    }
+
+    pub(super) fn start(&mut self, launch: &Launch<'_>) {
+        self.live = Mask::MAX >> (WARP - (launch.threads() - self.index * WARP).min(WARP));
+        let (at, frame) = (launch.kernel.routine().start, Rc::clone(&self.kernel));
+        self.paths.push(Path { lanes: self.live, at, frame, state: State::Ready });
+        self.registers.start();
+        self.local.start();
+    }
+
+    /// Moves all lanes past their barrier, which gives them `result` if it is a reduction.
+    pub(super) fn pass_barrier(&mut self, launch: &Launch<'_>, result: u64) {
+        for path in &mut self.paths.0 {
+            for &output in &launch.code()[path.at].outputs {
+                let register = path.frame.registers + output as usize;
+                let value = Value { bits: result, ..Value::default() };
+                lanes(path.lanes).for_each(|lane| self.registers.set(register, lane, value));
+            }
+            (path.at, path.state) = (path.at + 1, State::Ready);
+        }
+    }
+}
+
+pub(super) struct Turn<'a> {
+    pub(super) launch: &'a Launch<'a>,
+    block: [u32; 3],
+    pub(super) shared: &'a mut Shared,
+    pub(super) warp: &'a mut Warp,
+    /// The call that operands are read in.
+    pub(super) frame: Rc<Frame>,
+    /// The index of the instruction that is executing.
+    pub(super) at: usize,
+    /// How often the running path has looked at memory as a thread that waits for another does.
+    pub(super) polls: u32,
+}
+
+impl<'a> Turn<'a> {
+    pub(super) fn new(
+        launch: &'a Launch<'a>,
+        block: [u32; 3],
+        shared: &'a mut Shared,
+        warp: &'a mut Warp,
+    ) -> Self {
+        Self { launch, block, shared, frame: Rc::clone(&warp.kernel), warp, at: 0, polls: 0 }
+    }
+
+    /// Makes `path`'s instruction and call the current ones.
+    #[inline]
+    pub(super) fn enter(&mut self, path: &Path) {
+        (self.at, self.frame) = (path.at, Rc::clone(&path.frame));
+    }
+
+    #[inline]
+    pub(super) fn register(&self, register: Register) -> usize {
+        self.frame.registers + register as usize
+    }
+
+    /// The bits of an operand in every lane.
+    #[inline]
+    pub(super) fn read(&self, operand: Operand, to: &mut Lanes) {
+        let values = |register| &self.warp.registers.values[self.register(register)];
+        match operand {
+            Operand::Register(register) => *to = *values(register),
+            Operand::Not(register) => *to = values(register).map(|it| !it & 1),
+            Operand::Constant(value, _) => *to = [value; WARP],
+            Operand::Frame(offset) => *to = [self.frame_address(offset); WARP],
+            Operand::Special(special) => self.position().read(special, to),
+        }
+    }
+
+    fn frame_address(&self, offset: u64) -> u64 {
+        (LOCAL_START + self.frame.local).wrapping_add(offset)
+    }
+
+    fn position(&self) -> Position<'_> {
+        let Warp { index, threads, .. } = &*self.warp;
+        Position { launch: self.launch, block: self.block, warp: *index, threads }
+    }
+
+    /// An operand in one lane.
+    #[inline]
+    pub(super) fn value(&self, operand: Operand, lane: usize) -> Value {
+        let number = |bits| Value { bits, ..Value::default() };
+        match operand {
+            Operand::Register(register) => self.warp.registers.get(self.register(register), lane),
+            Operand::Not(register) => {
+                let value = self.warp.registers.get(self.register(register), lane);
+                Value { bits: !value.bits & 1, ..value }
+            }
+            Operand::Constant(bits, origin) => Value { origin, ..number(bits) },
+            Operand::Frame(offset) => number(self.frame_address(offset)),
+            Operand::Special(special) => {
+                let mut all = [0; WARP];
+                self.position().read(special, &mut all);
+                number(all[lane])
+            }
+        }
+    }
+
+    /// The origin of an operand, if all lanes are known to have the same.
+    #[inline]
+    pub(super) fn common_origin(&self, operand: Operand) -> Option<Origin> {
+        match operand {
+            Operand::Register(it) => self.warp.registers.origins[self.register(it)].common(),
+            Operand::Constant(_, origin) => Some(origin),
+            _ => Some(Origin::NONE),
+        }
+    }
+
+    #[inline]
+    pub(super) fn origin(&self, operand: Operand, lane: usize) -> Origin {
+        match operand {
+            Operand::Register(it) => self.warp.registers.origins[self.register(it)].get(lane),
+            Operand::Constant(_, origin) => origin,
+            _ => Origin::NONE,
+        }
+    }
+
+    /// The lanes of `mask` in which a predicate is true.
+    #[inline]
+    pub(super) fn holds(&self, predicate: Operand, mask: Mask) -> Mask {
+        let is_set = |register| {
+            let values = &self.warp.registers.values[self.register(register)];
+            select(mask, |lane| values[lane] & 1 != 0)
+        };
+        match predicate {
+            Operand::Register(register) => is_set(register),
+            Operand::Not(register) => mask & !is_set(register),
+            other => select(mask, |lane| self.value(other, lane).bits & 1 != 0),
+        }
+    }
+
+    pub(super) fn thread(&self, lane: usize) -> usize {
+        self.warp.index * WARP + lane
+    }
+
+    /// A fault of `lane` at the current instruction.
+    #[cold]
+    pub(super) fn fault(&self, lane: usize, message: impl Into<String>) -> Box<Fault> {
+        Fault::new(Cause::Other, self.thread(lane), self.at, message.into())
+    }
+}

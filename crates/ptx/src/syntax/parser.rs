@@ -1,0 +1,184 @@
+//! Modules, functions and statements.
+
+use super::expression::{offset, operand};
+use super::lexer::{Lexer, Token};
+use super::tree::{Function, Instruction, Operand, Position, Statement, Unit, Variable};
+use super::variable::{declarations, parameter};
+use crate::refusal::{Refusal, Result, quote};
+use crate::types::Space;
+
+const MOST_BYTES: usize = 32 << 20;
+
+pub(crate) fn parse(image: &[u8]) -> Result<Unit<'_>> {
+    let lexer = &mut Lexer::new(text(image)?)?;
+    let (mut unit, mut is_extern) = (Unit { target: header(lexer)?, ..Unit::default() }, false);
+    while lexer.token != Token::End {
+        let line = lexer.line;
+        let directive = lexer.dotted()?.ok_or_else(|| lexer.expected("a directive"))?;
+        match (directive, Space::parse(directive)) {
+            ("visible" | "weak" | "common" | "extern", _) => {}
+            ("entry" | "func", _) => unit.functions.push(function(lexer, directive == "entry")?),
+            ("file", _) => unit.files.push(file(lexer)?),
+            // Data for debuggers.
+            ("section", _) => lexer.skip_past("}")?,
+            ("pragma", _) => lexer.skip_past(";")?,
+            ("address_size", _) => match lexer.integer()? {
+                64u32 => {}
+                bits => return Err(Refusal::unsupported(line, format!("{bits}-bit addresses"))),
+            },
+            (_, Some(space @ (Space::Global | Space::Constant | Space::Shared))) => {
+                let variables = declarations(lexer, space)?.into_iter();
+                unit.variables.extend(variables.map(|it| Variable { is_extern, ..it }));
+            }
+            _ => return Err(unknown(line, directive)),
+        }
+        is_extern = directive == "extern";
+    }
+    Ok(unit)
+}
+
+fn text(image: &[u8]) -> Result<&str> {
+    let line_at = |at: usize| 1 + image[..at].iter().filter(|&&it| it == b'\n').count() as u32;
+    if image.len() > MOST_BYTES {
+        let message = format!("the text passes the limit of {} MiB", MOST_BYTES >> 20);
+        return Err(Refusal::malformed(line_at(MOST_BYTES), message));
+    }
+    let text = str::from_utf8(image)
+        .map_err(|error| Refusal::malformed(line_at(error.valid_up_to()), "this is not text"))?;
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches('\0'))
+}
+
+fn unknown(line: u32, directive: &str) -> Refusal {
+    Refusal::unsupported(line, format!("the directive {}", quote(&format!(".{directive}"))))
+}
+
+/// Returns the target. Any will do, since each instruction is accepted or refused by itself.
+fn header<'a>(lexer: &mut Lexer<'a>) -> Result<&'a str> {
+    let directive = |lexer: &mut Lexer<'_>, name| match lexer.token == Token::Dotted(name) {
+        true => lexer.advance().map(drop),
+        false => Err(lexer.expected(&format!("`.{name}`"))),
+    };
+    directive(lexer, "version")?;
+    lexer.number()?;
+    directive(lexer, "target")?;
+    Ok(lexer.commas(Lexer::identifier)?[0])
+}
+
+fn file<'a>(lexer: &mut Lexer<'a>) -> Result<(u32, &'a str)> {
+    let number = lexer.integer()?;
+    let Token::Text(path) = lexer.token else { return Err(lexer.expected("a file's name")) };
+    lexer.advance()?;
+    // Its time and size.
+    while lexer.eat(",")? {
+        lexer.number()?;
+    }
+    Ok((number, path))
+}
+
+fn function<'a>(lexer: &mut Lexer<'a>, is_entry: bool) -> Result<Function<'a>> {
+    let parameters = |lexer: &mut Lexer<'a>| match lexer.eat("(")? {
+        true => lexer.list(")", parameter),
+        false => Ok(Vec::new()),
+    };
+    let line = lexer.line;
+    let (results, name, parameters) = (parameters(lexer)?, lexer.identifier()?, parameters(lexer)?);
+    let mut directives = Vec::new();
+    while let Some(directive) = lexer.dotted()? {
+        match lexer.token {
+            _ if directive == "pragma" => lexer.skip_past(";")?,
+            Token::Number(_) => directives.push((directive, lexer.commas(Lexer::integer)?)),
+            _ => directives.push((directive, Vec::new())),
+        }
+    }
+    let body = if lexer.eat(";")? { None } else { Some(body(lexer)?) };
+    Ok(Function { line, name, is_entry, results, parameters, directives, body })
+}
+
+fn body<'a>(lexer: &mut Lexer<'a>) -> Result<Vec<Statement<'a>>> {
+    lexer.expect("{")?;
+    let (mut body, mut depth) = (Vec::new(), 0);
+    loop {
+        if lexer.eat("{")? {
+            depth += 1;
+            lexer.check_depth(depth)?;
+            body.push(Statement::Open);
+        } else if lexer.eat("}")? {
+            let Some(outer) = depth.checked_sub(1) else { return Ok(body) };
+            depth = outer;
+            body.push(Statement::Close);
+        } else if !lexer.eat(";")? {
+            statement(lexer, &mut body)?;
+        }
+    }
+}
+
+fn statement<'a>(lexer: &mut Lexer<'a>, body: &mut Vec<Statement<'a>>) -> Result<()> {
+    let line = lexer.line;
+    if let Some(directive) = lexer.dotted()? {
+        match (directive, Space::parse(directive)) {
+            ("loc", _) => body.push(location(lexer)?),
+            ("pragma", _) => lexer.skip_past(";")?,
+            (_, Some(space)) => {
+                let variables = declarations(lexer, space)?.into_iter();
+                body.extend(variables.map(|it| Statement::Variable(Box::new(it))));
+            }
+            _ => return Err(unknown(line, directive)),
+        }
+        return Ok(());
+    }
+    let guard = match lexer.eat("@")? {
+        true if lexer.eat("!")? => Some(Operand::Not(lexer.identifier()?)),
+        true => Some(Operand::Name(lexer.identifier()?, 0)),
+        false => None,
+    };
+    let Token::Name(name) = lexer.token else { return Err(lexer.expected("an instruction")) };
+    lexer.advance()?;
+    if guard.is_some() || !lexer.eat(":")? {
+        body.push(Statement::Instruction(instruction(lexer, line, guard, name)?));
+        return Ok(());
+    }
+    match lexer.token {
+        // A call is checked against the function that it reaches.
+        Token::Dotted("callprototype" | "calltargets") => lexer.skip_past(";")?,
+        Token::Dotted("branchtargets") => {
+            lexer.advance()?;
+            body.push(Statement::Targets { name, labels: lexer.list(";", Lexer::identifier)? });
+        }
+        _ => body.push(Statement::Label { line, name }),
+    }
+    Ok(())
+}
+
+fn instruction<'a>(
+    lexer: &mut Lexer<'a>,
+    line: u32,
+    guard: Option<Operand<'a>>,
+    opcode: &'a str,
+) -> Result<Instruction<'a>> {
+    let mut modifiers = Vec::new();
+    while let Some(modifier) = lexer.dotted()? {
+        modifiers.push(modifier);
+    }
+    let operands = lexer.list(";", |lexer| match opcode == "call" && lexer.eat("(")? {
+        true => lexer.list(")", |lexer| operand(lexer, 1)).map(Operand::List),
+        false => operand(lexer, 0),
+    })?;
+    Ok(Instruction { line, guard, opcode, modifiers, operands })
+}
+
+/// `.loc 2 261 5, function_name $L__info_string0, inlined_at 1 12 2`
+fn location<'a>(lexer: &mut Lexer<'a>) -> Result<Statement<'a>> {
+    let position = |lexer: &mut Lexer<'_>| -> Result<Position> {
+        Ok([lexer.integer()?, lexer.integer()?, lexer.integer()?])
+    };
+    let (at, mut inlined_at) = (position(lexer)?, None);
+    while lexer.eat(",")? {
+        if lexer.identifier()? == "inlined_at" {
+            inlined_at = Some(position(lexer)?);
+        } else {
+            lexer.advance()?;
+            offset(lexer)?;
+        }
+    }
+    Ok(Statement::Location { at, inlined_at })
+}
