@@ -109,9 +109,10 @@ impl Bench {
         let sum = 1.0 / self.time("sum", || ops::sum(&a)).await?;
         for (what, bandwidth) in [("add", add), ("sum", sum)] {
             let what = format!("{what}: bandwidth over a copy's");
-            match self.is_gpu {
-                true => report(&what, bandwidth / copy, AtLeast(0.9)),
-                false => println!("{what:<72} {:>9.3}", bandwidth / copy),
+            if self.is_gpu {
+                report(&what, bandwidth / copy, AtLeast(0.9))
+            } else {
+                println!("{what:<72} {:>9.3}", bandwidth / copy)
             }
         }
         Ok(())

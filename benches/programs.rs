@@ -146,11 +146,14 @@ async fn update(device: &Device) -> Result<()> {
     let config = LaunchConfig::new([1; 3], [SMALL as u32, 1, 1]);
     // The first `users` kernels take the parameters.
     let mut hundred = |users: usize| {
-        let launch = |_, index| match index < users {
-            // SAFETY: both buffers have an element for each thread.
-            true => unsafe { kernel.launch(config, (&x, &mut y, &a, &b)) }.map(Some),
-            // SAFETY: as above.
-            false => unsafe { kernel.launch(config, (&x, &mut y, 1.0f32, 0.0f32)) }.map(Some),
+        let launch = |_, index| {
+            if index < users {
+                // SAFETY: both buffers have an element for each thread.
+                unsafe { kernel.launch(config, (&x, &mut y, &a, &b)) }.map(Some)
+            } else {
+                // SAFETY: as above.
+                unsafe { kernel.launch(config, (&x, &mut y, 1.0f32, 0.0f32)) }.map(Some)
+            }
         };
         (0..100).try_fold(None, launch).map(Option::unwrap)
     };

@@ -209,8 +209,9 @@ pub(crate) fn byte_len<T: Element>(len: usize) -> Result<usize> {
 
 pub(crate) fn check_aligned<T: Element>(address: u64) -> Result<()> {
     let align = align_of::<T>().max(T::TYPE.size());
-    match address.is_multiple_of(align as u64) {
-        true => Ok(()),
-        false => Err(Error::Misaligned { address, align }),
+    if address.is_multiple_of(align as u64) {
+        Ok(())
+    } else {
+        Err(Error::Misaligned { address, align })
     }
 }

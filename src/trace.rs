@@ -41,9 +41,10 @@ impl Recorder {
     ///
     /// [`Error::Invalid`] if another recorder is running.
     pub fn start(capacity: usize) -> Result<Self> {
-        match trace_log::start(capacity) {
-            true => Ok(Self(())),
-            false => Err(Error::invalid("recorder", "another one is running; finish it first")),
+        if trace_log::start(capacity) {
+            Ok(Self(()))
+        } else {
+            Err(Error::invalid("recorder", "another one is running; finish it first"))
         }
     }
 

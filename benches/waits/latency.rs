@@ -83,9 +83,10 @@ async fn uploads(bench: &Bench) -> Vec<Job> {
 
 pub async fn run(bench: &Bench) {
     let ways = bench.ways(&[Way::Blocking]);
-    let device = match bench.is_simulated() {
-        true => "the clock driver (simulated)".to_owned(),
-        false => bench.gpu.context.name().unwrap(),
+    let device = if bench.is_simulated() {
+        "the clock driver (simulated)".to_owned()
+    } else {
+        bench.gpu.context.name().unwrap()
     };
     println!("device,way,work,median_us,p99_us,cores");
     for (work, row) in work::rows(&uploads(bench).await) {

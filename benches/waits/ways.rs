@@ -132,9 +132,12 @@ impl Lane {
     pub async fn round_trip(&self, round: &Round) {
         match self {
             Self::Ours(loaded, stream) => {
-                let queue = |&job: &Job| match round.is_estimated {
-                    true => loaded.queue(job).with_estimate(job.length()),
-                    false => loaded.queue(job),
+                let queue = |&job: &Job| {
+                    if round.is_estimated {
+                        loaded.queue(job).with_estimate(job.length())
+                    } else {
+                        loaded.queue(job)
+                    }
                 };
                 let last = stream.in_scope(|| round.jobs.iter().map(queue).reduce(|_, last| last));
                 compute(round.meanwhile);

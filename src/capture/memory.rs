@@ -86,9 +86,10 @@ impl MemoryUse {
 
     /// The nodes that a read, or a write, would race with.
     pub(super) fn hazards(&self, writes: bool) -> Frontier {
-        match writes && !self.reads.is_empty() {
-            true => self.reads.values().copied().collect(),
-            false => Frontier::from_iter(self.write),
+        if writes && !self.reads.is_empty() {
+            self.reads.values().copied().collect()
+        } else {
+            Frontier::from_iter(self.write)
         }
     }
 

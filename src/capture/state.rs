@@ -71,9 +71,10 @@ impl<'a> Exposed<'a> {
     pub(super) fn check(&self, current: Option<&Capture>) -> Result<()> {
         let is_current =
             |it: &Identity| current.is_some_and(|now| Arc::ptr_eq(&now.timeline, &it.0));
-        match self.moved.as_ref().is_none_or(|(_, capture)| is_current(capture)) {
-            true => Ok(()),
-            false => Err(Error::Capture { what: "take a `ForeignCall` out of a capture" }),
+        if self.moved.as_ref().is_none_or(|(_, capture)| is_current(capture)) {
+            Ok(())
+        } else {
+            Err(Error::Capture { what: "take a `ForeignCall` out of a capture" })
         }
     }
 }
@@ -137,9 +138,10 @@ impl Capture {
             // What the node itself follows need not be listed. Otherwise a stream that forks and joins
             // again and again would hand each fork an edge to every earlier one.
             let implied = &self.recording.nodes[node].after;
-            match implied.len() <= frontier.len() {
-                true => implied.iter().for_each(|earlier| _ = frontier.remove(earlier)),
-                false => frontier.retain(|earlier| implied.binary_search(earlier).is_err()),
+            if implied.len() <= frontier.len() {
+                implied.iter().for_each(|earlier| _ = frontier.remove(earlier))
+            } else {
+                frontier.retain(|earlier| implied.binary_search(earlier).is_err())
             }
             frontier.insert(node);
         }

@@ -22,6 +22,7 @@ use crate::device::allocation::Allocation;
 /// Each allocation looks for dropped buffers among this many of the newest ones.
 const NEWEST: usize = 32;
 
+#[derive(Default)]
 pub(super) struct Temporaries {
     /// Memory whose addresses are in other libraries' nodes.
     pub(super) blocks: Vec<Arc<Allocation>>,
@@ -57,7 +58,7 @@ pub(super) struct ForeignUse {
 }
 
 pub(super) struct Temporary {
-    /// Its own memory, by which the nodes of its life know it.
+    /// The buffer's address during capture.
     pub(super) recorded: Region,
     pub(super) life: Range<usize>,
     /// The nodes that the next owner of its slot must follow.
@@ -70,19 +71,7 @@ pub(super) struct Temporary {
 
 impl Temporaries {
     pub(super) fn new(blocks: Vec<Arc<Allocation>>) -> Self {
-        let (live, serials, moved, ended, ended_in_slots) = Default::default();
-        let (next_serial, live_bytes, peak_bytes) = (0, 0, 0);
-        Self {
-            blocks,
-            live,
-            serials,
-            next_serial,
-            live_bytes,
-            peak_bytes,
-            moved,
-            ended,
-            ended_in_slots,
-        }
+        Self { blocks, ..Self::default() }
     }
 
     pub(super) fn add(&mut self, allocation: &Arc<Allocation>) {

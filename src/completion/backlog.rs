@@ -39,7 +39,7 @@ impl Label {
 
 /// What a caller has said of the work at a place.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Told {
+pub(crate) enum Hint {
     /// That submission alone takes this long.
     Takes(Duration),
     /// It ends this long after this moment, whatever is queued before it.
@@ -51,8 +51,8 @@ struct Entry {
     label: Label,
     /// When it could start, if its own stream were idle.
     ready: Instant,
-    told: Option<f32>,
-    /// Whether its end does not depend on earlier entries: they had passed, or `told` includes them.
+    hint: Option<f32>,
+    /// Whether its end does not depend on earlier entries: they had passed, or `hint` includes them.
     is_independent: bool,
 }
 
@@ -92,14 +92,14 @@ fn duration(time: Micros) -> Duration {
 
 impl Entry {
     fn estimate(&self, costs: &Costs) -> Estimate {
-        match self.told.map(f64::from) {
+        match self.hint.map(f64::from) {
             Some(length) => Estimate { length, error: length / 128.0 + 5.0 },
             None => costs.estimate(self.label.kind),
         }
     }
 
     fn lengths(&self, costs: &Costs) -> Lengths {
-        if self.told.is_none() {
+        if self.hint.is_none() {
             return costs.lengths(self.label.kind);
         }
         let Estimate { length, error } = self.estimate(costs);
@@ -125,8 +125,15 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     pub(crate) fn new(costs: Arc<Mutex<Costs>>) -> Self {
-        let (entries, free_since, pending, unlearned, forecast, submitted) = Default::default();
-        Self { costs, entries, free_since, pending, unlearned, forecast, submitted }
+        Self {
+            costs,
+            entries: VecDeque::new(),
+            free_since: None,
+            pending: None,
+            unlearned: None,
+            forecast: None,
+            submitted: Submitted::default(),
+        }
     }
 
     /// Adds the latest submission. `passed` is the last place that has passed.
@@ -143,16 +150,16 @@ impl Backlog {
             self.learn();
             self.entries.drain(..self.count_through(passed));
         }
-        self.entries.push_back(Entry { place, label, ready, told: None, is_independent });
+        self.entries.push_back(Entry { place, label, ready, hint: None, is_independent });
     }
 
-    pub(crate) fn tell(&mut self, place: u64, told: Told) {
+    pub(crate) fn set_hint(&mut self, place: u64, hint: Hint) {
         let Some(index) = self.index(place) else { return };
         let entry = &mut self.entries[index];
-        let (Told::Takes(length) | Told::EndsIn(length, _)) = told;
-        // Longer is no different to wait for, and could overflow an instant.
-        entry.told = Some(length.as_secs_f32().min(86_400.0) * 1e6);
-        if let Told::EndsIn(_, from) = told {
+        let (Hint::Takes(length) | Hint::EndsIn(length, _)) = hint;
+        // The length is capped at one day, so that `Instant` cannot overflow.
+        entry.hint = Some(length.as_secs_f32().min(86_400.0) * 1e6);
+        if let Hint::EndsIn(_, from) = hint {
             (entry.ready, entry.is_independent) = (from, true);
         }
         self.forecast = None;
@@ -221,9 +228,10 @@ impl Backlog {
             Window { alarm, start, end: run.instant(others + likely.end + margin) }
         });
         let windows: SmallVec<_> = windows.collect();
-        let start = match windows.is_empty() && is_known {
-            true => (others + lengths.least - margin).max(run.start),
-            false => run.start,
+        let start = if windows.is_empty() && is_known {
+            (others + lengths.least - margin).max(run.start)
+        } else {
+            run.start
         };
         let (start, length) = (run.instant(start), duration(others + lengths.mean - start));
         Forecast { start, length, windows, is_steady: lengths.is_steady }
@@ -243,8 +251,9 @@ impl Backlog {
             self.entries.drain(..run.first);
             return;
         }
-        let untold = self.entries.range(run.first..=run.last).filter(|entry| entry.told.is_none());
-        costs.learn(untold.map(|entry| entry.label.kind), (end - run.end) / run.error);
+        let unhinted =
+            self.entries.range(run.first..=run.last).filter(|entry| entry.hint.is_none());
+        costs.learn(unhinted.map(|entry| entry.label.kind), (end - run.end) / run.error);
         self.entries.drain(..=index);
         (self.free_since, self.forecast) = (Some(run.instant(end)), None);
     }
@@ -252,8 +261,8 @@ impl Backlog {
     /// Adds up the entries up to the index `last`, since the device was last certain to be idle.
     fn run(&self, last: usize, costs: &Costs) -> Run {
         let origin = self.entries[0].ready.min(self.entries[last].ready);
-        let (first, least_known, start, error) = Default::default();
-        let mut run = Run { origin, first, last, least_known, start, end: 0.0, error };
+        let mut run =
+            Run { origin, first: 0, last, least_known: 0, start: 0.0, end: 0.0, error: 0.0 };
         run.end = self.free_since.map_or(0.0, |since| run.offset(since));
         let mut largest = 0.0;
         for (index, entry) in self.entries.range(..=last).enumerate() {

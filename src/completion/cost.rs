@@ -73,21 +73,21 @@ struct Cost {
     estimate: Estimate,
     /// Oldest first.
     recent: SmallVec<[f32; HISTORY]>,
-    /// The `lesson` that last changed this cost.
-    lesson: u64,
+    /// The number of the update that last changed this cost.
+    update: u64,
 }
 
 pub(crate) struct Costs {
     kinds: LruCache<u64, Cost, FxBuildHasher>,
     /// Counts the calls of `learn`.
-    lesson: u64,
+    update: u64,
     pub(crate) wake: WakeCosts,
 }
 
 impl Default for Costs {
     fn default() -> Self {
         let kinds = LruCache::unbounded_with_hasher(FxBuildHasher);
-        Self { kinds, lesson: 0, wake: WakeCosts::default() }
+        Self { kinds, update: 0, wake: WakeCosts::default() }
     }
 }
 
@@ -102,11 +102,11 @@ impl Costs {
     /// Notes that each of `kinds` took longer than its estimate, by `errors` times its error. So
     /// work that is timed only as a whole is charged to the kinds that are least well known.
     pub(crate) fn learn(&mut self, kinds: impl Iterator<Item = Kind>, errors: f64) {
-        self.lesson += 1;
+        self.update += 1;
         for kind in kinds {
-            let new = || Cost { estimate: Estimate::UNKNOWN, recent: SmallVec::new(), lesson: 0 };
+            let new = || Cost { estimate: Estimate::UNKNOWN, recent: SmallVec::new(), update: 0 };
             let cost = self.kinds.get_or_insert_mut(kind.key, new);
-            if std::mem::replace(&mut cost.lesson, self.lesson) != self.lesson {
+            if std::mem::replace(&mut cost.update, self.update) != self.update {
                 // An unknown estimate is not scaled.
                 cost.correct(if cost.recent.is_empty() { errors / kind.scale() } else { errors });
             }
@@ -136,9 +136,10 @@ impl Cost {
         let Estimate { length, error } = &mut self.estimate;
         let miss = (*error * errors).max(-*length);
         *length += miss;
-        *error = match self.recent.is_empty() {
-            true => miss.abs() / 8.0,
-            false => (*error * 2.0 + miss.abs()) / 3.0,
+        *error = if self.recent.is_empty() {
+            miss.abs() / 8.0
+        } else {
+            (*error * 2.0 + miss.abs()) / 3.0
         }
         .max(*length / 4096.0 + 0.05);
         if self.recent.len() == HISTORY {

@@ -11,7 +11,7 @@ use futures::channel::oneshot;
 use tokio::task::coop;
 
 use super::all::All;
-use super::backlog::Told;
+use super::backlog::Hint;
 use super::place::Place;
 use super::policy::WaitMode;
 use super::spin;
@@ -92,19 +92,19 @@ impl Completion {
     /// ```
     pub fn with_estimate(self, time: Duration) -> Self {
         if !fork::is_child() {
-            self.tell(time);
+            self.set_hint(time);
         }
         self
     }
 
-    fn tell(&self, time: Duration) {
-        let (Place { timeline, number, .. }, told) = match &self.0 {
+    fn set_hint(&self, time: Duration) {
+        let (Place { timeline, number, .. }, hint) = match &self.0 {
             Parts::Ready(_) => return,
-            Parts::One(wait, _) => (&wait.place, Told::Takes(time)),
-            Parts::Through(wait) => (&wait.place, Told::EndsIn(time, Instant::now())),
-            Parts::All(all) => return all.parts().for_each(|part| part.tell(time)),
+            Parts::One(wait, _) => (&wait.place, Hint::Takes(time)),
+            Parts::Through(wait) => (&wait.place, Hint::EndsIn(time, Instant::now())),
+            Parts::All(all) => return all.parts().for_each(|part| part.set_hint(time)),
         };
-        timeline.backlog.lock().tell(*number, told);
+        timeline.backlog.lock().set_hint(*number, hint);
     }
 
     /// Whether the work has finished. Never blocks.

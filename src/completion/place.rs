@@ -87,9 +87,10 @@ impl Place {
 
     /// See [`Timeline::after`].
     pub(crate) fn after(&self, action: impl FnOnce() + Send + 'static) {
-        match fork::is_child() {
-            true => std::mem::forget(action),
-            false => self.timeline.after(self.number, action),
+        if fork::is_child() {
+            std::mem::forget(action)
+        } else {
+            self.timeline.after(self.number, action)
         }
     }
 

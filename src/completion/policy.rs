@@ -33,9 +33,9 @@ pub(crate) const fn micros(n: u64) -> Duration {
 
 /// Work of this many microseconds ends before a thread could go to sleep and wake again.
 pub(crate) const BRIEF: f64 = 50.0;
-pub(crate) const SHORTEST_NAP: Duration = micros(25);
-/// Except in long waits, where a nap is still under a hundredth of the time so far.
-pub(crate) const LONGEST_NAP: Duration = micros(1000);
+pub(crate) const MIN_POLL_INTERVAL: Duration = micros(25);
+/// A long wait may exceed this, and its interval is then still under a hundredth of the time so far.
+pub(crate) const MAX_POLL_INTERVAL: Duration = micros(1000);
 /// How often a `Callback` wait queries the device, in case a fault prevents the callback.
 const FAULT_CHECK: Duration = micros(10_000);
 
@@ -45,7 +45,7 @@ pub(crate) enum Step {
     Spin,
     Sleep {
         /// The time until the reactor's next query.
-        nap: Duration,
+        interval: Duration,
         /// How much later that query may come, if the reactor serves other streams then too.
         slack: Duration,
         /// When the task should be woken to spin.
@@ -74,14 +74,14 @@ pub(crate) struct Forecast {
     pub(crate) is_steady: bool,
 }
 
-fn sleep(nap: Duration) -> Step {
-    Step::Sleep { nap, slack: nap, alarm: None }
+fn sleep(interval: Duration) -> Step {
+    Step::Sleep { interval, slack: interval, alarm: None }
 }
 
-/// The nap for work of unknown length, which has taken `elapsed` so far.
+/// The interval for work of unknown length, which has taken `elapsed` so far.
 fn backoff(elapsed: Duration) -> Duration {
-    let longest = (elapsed / 128).clamp(LONGEST_NAP, LONGEST_NAP * 4);
-    (elapsed / 28).clamp(SHORTEST_NAP, longest)
+    let longest = (elapsed / 128).clamp(MAX_POLL_INTERVAL, MAX_POLL_INTERVAL * 4);
+    (elapsed / 28).clamp(MIN_POLL_INTERVAL, longest)
 }
 
 impl WaitMode {
@@ -100,25 +100,29 @@ impl Forecast {
     /// The next step of an adaptive wait. Without `may_spin`, it sleeps during the windows too.
     pub(crate) fn step(&self, now: Instant, may_spin: bool) -> Step {
         let elapsed = now.saturating_duration_since(self.start);
-        // Lateness grows with the nap, and CPU time with length over nap. A root balances the two.
-        let short = match elapsed < self.length * 3 && self.length < Duration::from_millis(500) {
-            true => micros((self.length.as_micros() as u64).isqrt()).max(SHORTEST_NAP),
-            false => backoff(elapsed),
+        // Lateness grows with the interval, and CPU time with the length divided by the interval. The
+        // square root of the length balances the two.
+        let short = if elapsed < self.length * 3 && self.length < Duration::from_millis(500) {
+            micros((self.length.as_micros() as u64).isqrt()).max(MIN_POLL_INTERVAL)
+        } else {
+            backoff(elapsed)
         };
         let Some(&Window { alarm, start, .. }) = self.window(now) else {
-            let nap = self.start.saturating_duration_since(now).min(LONGEST_NAP).max(short);
-            return Step::Sleep { nap, slack: short, alarm: None };
+            let interval =
+                self.start.saturating_duration_since(now).min(MAX_POLL_INTERVAL).max(short);
+            return Step::Sleep { interval, slack: short, alarm: None };
         };
         let until = if may_spin { alarm } else { start };
-        if until <= now + SHORTEST_NAP {
+        if until <= now + MIN_POLL_INTERVAL {
             return if may_spin { Step::Spin } else { sleep(short) };
         }
-        let (nap, slack) = match self.is_steady {
+        let (interval, slack) = if self.is_steady {
             // One query is likely to be enough, so it can wait longer for other streams' queries.
-            true => (backoff(elapsed).max(LONGEST_NAP), short * 2),
-            false => (short, short),
+            (backoff(elapsed).max(MAX_POLL_INTERVAL), short * 2)
+        } else {
+            (short, short)
         };
-        Step::Sleep { nap: nap.min(until - now), slack, alarm: may_spin.then_some(alarm) }
+        Step::Sleep { interval: interval.min(until - now), slack, alarm: may_spin.then_some(alarm) }
     }
 
     /// Whether the work was about to end when the wait began at `since`, and still may be.
@@ -161,6 +165,6 @@ impl WakeCosts {
     pub(crate) fn note(&mut self, sleep: Duration, late: Duration) {
         let cost = &mut self.0[Self::class(sleep)];
         *cost = if late > *cost { *cost + *cost / 8 } else { *cost - *cost / 50 };
-        *cost = (*cost).clamp(micros(5), LONGEST_NAP);
+        *cost = (*cost).clamp(micros(5), MAX_POLL_INTERVAL);
     }
 }

@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::backlog::{Backlog, ENTRIES, Label, Told};
+use super::backlog::{Backlog, ENTRIES, Hint, Label};
 use super::cost::{Costs, KINDS, Kind};
-use super::policy::{LONGEST_NAP, Step, WaitMode, micros};
+use super::policy::{MAX_POLL_INTERVAL, Step, WaitMode, micros};
 
 /// What one query costs the reactor, including going back to sleep.
 const QUERY: Duration = micros(7);
@@ -45,14 +45,13 @@ impl Stream {
 
     fn of(costs: &Arc<Mutex<Costs>>) -> Self {
         let (backlog, now) = (Backlog::new(Arc::clone(costs)), Instant::now());
-        let (mode, passed, cpu_time) = Default::default();
         Self {
             backlog,
-            mode,
+            mode: WaitMode::default(),
             now,
             ends: vec![now],
-            passed,
-            cpu_time,
+            passed: 0,
+            cpu_time: Duration::ZERO,
             rng: StdRng::seed_from_u64(1),
         }
     }
@@ -99,10 +98,10 @@ impl Stream {
                     (cost, QUERY)
                 }
                 Step::Spin => (PROMPT, PROMPT),
-                Step::Sleep { nap, alarm: next, .. } => {
-                    assert!(!nap.is_zero());
+                Step::Sleep { interval, alarm: next, .. } => {
+                    assert!(!interval.is_zero());
                     (is_asleep, alarm) = (true, next);
-                    (nap, QUERY)
+                    (interval, QUERY)
                 }
             };
             (self.now, self.cpu_time) = (self.now + time, self.cpu_time + cpu_time);
@@ -196,11 +195,11 @@ fn a_new_stream_knows_what_a_dropped_one_learned() {
 
 #[test]
 fn unpredictable_work_is_polled_unless_the_caller_knows_its_length() {
-    let random = |is_told: bool| {
+    let random = |has_hint: bool| {
         Stream::new().measure(|stream| {
             let length = stream.rng.random_range(200..5000);
             let place = stream.submit(Kind::of(1), length);
-            is_told.then(|| stream.backlog.tell(place, Told::Takes(micros(length))));
+            has_hint.then(|| stream.backlog.set_hint(place, Hint::Takes(micros(length))));
             place
         })
     };
@@ -223,26 +222,26 @@ fn an_estimate_for_a_whole_stream_counts_from_the_call() {
         let length = stream.rng.random_range(200..5000);
         stream.submit(Kind::of(1), length);
         let marker = stream.submit(Kind::default(), 0);
-        stream.backlog.tell(marker, Told::EndsIn(micros(length), stream.now));
+        stream.backlog.set_hint(marker, Hint::EndsIn(micros(length), stream.now));
         marker
     };
     assert_within(Stream::new().measure(foreign), PROMPT, 0.1);
 }
 
 #[test]
-fn a_wrong_guess_costs_at_most_one_nap_and_is_unlearned() {
-    let latest = LONGEST_NAP + wake_cost(Duration::MAX);
+fn a_wrong_guess_costs_at_most_one_interval_and_is_unlearned() {
+    let latest = MAX_POLL_INTERVAL + wake_cost(Duration::MAX);
     for (before, after) in [(20_000, 10), (20_000, 3000), (10, 20_000), (2000, 2500)] {
         let mut stream = Stream::new();
         (0..30).for_each(|_| _ = stream.run(Kind::of(1), before));
         let late = [(); 30].map(|()| stream.run(Kind::of(1), after));
         assert!(late[0] <= latest && late[29] <= PROMPT, "{before} then {after}: {late:?}");
 
-        for told in [Duration::ZERO, micros(before), Duration::MAX] {
+        for hint in [Duration::ZERO, micros(before), Duration::MAX] {
             let (place, used) = (stream.submit(Kind::of(1), after), stream.cpu_time);
-            stream.backlog.tell(place, Told::Takes(told));
-            assert!(stream.wait(place) <= latest, "{told:?} for {after}");
-            assert!(stream.cpu_time - used <= micros(300 + after / 10), "{told:?} for {after}");
+            stream.backlog.set_hint(place, Hint::Takes(hint));
+            assert!(stream.wait(place) <= latest, "{hint:?} for {after}");
+            assert!(stream.cpu_time - used <= micros(300 + after / 10), "{hint:?} for {after}");
         }
     }
 }
@@ -291,5 +290,5 @@ fn memory_is_bounded_and_work_past_the_bound_is_still_awaited() {
 
     let last = (0..2 * ENTRIES).map(|_| stream.submit(Kind::of(1), 100)).max().unwrap();
     assert_eq!(stream.backlog.name_after(last - ENTRIES as u64), None);
-    assert!(stream.wait(last) <= LONGEST_NAP * 2 + wake_cost(Duration::MAX));
+    assert!(stream.wait(last) <= MAX_POLL_INTERVAL * 2 + wake_cost(Duration::MAX));
 }

@@ -5,14 +5,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::policy::SHORTEST_NAP;
+use super::policy::MIN_POLL_INTERVAL;
 use super::sync::{Condvar, Mutex, drop_aside, now, start_reactor};
 use crate::error::Result;
 
-/// With more streams than this awaited at once, the reactor is crowded: adaptive waits do not spin,
+/// With more streams than this awaited at once, the reactor is busy: adaptive waits do not spin,
 /// since spinning for one stream would delay the others.
-const CROWD: usize = 4;
-/// Waits older than this end too rarely to count towards `CROWD`.
+const MAX_STREAMS_FOR_SPINNING: usize = 4;
+/// Waits older than this end too rarely to count towards `MAX_STREAMS_FOR_SPINNING`.
 const YOUNG: Duration = Duration::from_millis(50);
 
 /// A timeline, as the reactor sees it.
@@ -32,7 +32,7 @@ pub(crate) struct Polled {
 pub(crate) struct Reactor<T> {
     inbox: Mutex<Inbox<T>>,
     condvar: Condvar,
-    crowded: AtomicBool,
+    is_busy: AtomicBool,
     epoch: Instant,
 }
 
@@ -50,19 +50,19 @@ impl<T: Watch> Reactor<T> {
         Self {
             inbox: Mutex::new(Inbox { added: Vec::new(), due: None, rung: false, started: false }),
             condvar: Condvar::new(),
-            crowded: AtomicBool::new(false),
+            is_busy: AtomicBool::new(false),
             epoch: now(),
         }
     }
 
-    pub(crate) fn is_crowded(&self) -> bool {
-        self.crowded.load(Relaxed)
+    pub(crate) fn is_busy(&self) -> bool {
+        self.is_busy.load(Relaxed)
     }
 
-    /// Rounds `due` up by about `slack` when crowded, so that one wake-up serves many streams.
+    /// Rounds `due` up by about `slack` when busy, so that one wake-up serves many streams.
     pub(crate) fn align(&self, due: Instant, slack: Duration) -> Instant {
-        // After the shortest nap, a crowded reactor has other streams to query anyway.
-        if !self.is_crowded() || slack <= SHORTEST_NAP {
+        // After the shortest interval, a busy reactor has other streams to query anyway.
+        if !self.is_busy() || slack <= MIN_POLL_INTERVAL {
             return due;
         }
         let cell = (slack.as_micros() as u64).next_power_of_two();
@@ -132,7 +132,7 @@ impl<T: Watch> Reactor<T> {
         };
         // A timeline may own a driver's handle, whose destruction can block.
         watched.extract_if(.., is_over).for_each(drop_aside);
-        self.crowded.store(young > CROWD, Relaxed);
+        self.is_busy.store(young > MAX_STREAMS_FOR_SPINNING, Relaxed);
         if let Some(due) = next {
             self.schedule_by(&mut self.inbox.lock(), due);
         }

@@ -32,7 +32,7 @@ pub(crate) fn drop_aside<T: Send + 'static>(handle: Arc<T>) {
 /// Starts the thread that calls `turn` for ever.
 pub(crate) fn start_reactor(mut turn: impl FnMut() + Send + 'static) -> Result<()> {
     let run = move || {
-        // By default Linux may prolong each nap by 50 µs.
+        // By default Linux may prolong each sleep by 50 µs.
         #[cfg(target_os = "linux")]
         // SAFETY: this option takes a number, and changes only the calling thread's timers.
         unsafe {

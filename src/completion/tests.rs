@@ -155,9 +155,9 @@ fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
         }
     }
     /// Finished for the thread that has said so, and so never for the reactor.
-    struct Told;
+    struct ThreadLocalSource;
     thread_local!(static HAS_PASSED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
-    impl Source for Told {
+    impl Source for ThreadLocalSource {
         fn has_passed(&self, _: u64) -> Result<bool> {
             Ok(HAS_PASSED.get())
         }
@@ -165,7 +165,7 @@ fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
 
     let (timeline, wakes) =
         (Timeline::new(Reporting::Polled, Arc::default()), Arc::new(Count(0.into())));
-    timeline.set_source(Told);
+    timeline.set_source(ThreadLocalSource);
     let (mut wait, waker) =
         (Wait::new(Place::new(timeline, 1), WaitMode::Poll), Arc::clone(&wakes).into());
     assert!(matches!(wait.poll(&waker), Status::Asleep));

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::backlog::Backlog;
 use super::cost::Costs;
 use super::faults::{Claim, Fault, Faults};
-use super::policy::{LONGEST_NAP, Step, WaitMode};
+use super::policy::{MAX_POLL_INTERVAL, Step, WaitMode};
 use super::reactor::{Polled, Reactor, Watch};
 use super::source::{Reporting, Source, Subject};
 use super::stats::WorkStats;
@@ -395,7 +395,7 @@ impl Timeline {
     /// The next step of the earliest wait, which began at `since`.
     pub(crate) fn step(&self, place: u64, mode: WaitMode, since: Instant, now: Instant) -> Step {
         mode.step(now.saturating_duration_since(since)).unwrap_or_else(|| {
-            self.backlog.lock().forecast(place, since).step(now, !reactor().is_crowded())
+            self.backlog.lock().forecast(place, since).step(now, !reactor().is_busy())
         })
     }
 
@@ -410,8 +410,8 @@ impl Timeline {
         let due = |place, mode, since, spinning| {
             let now = now();
             match self.step(place, mode, state.since_progress(since), now) {
-                Step::Sleep { nap, slack, .. } => reactor().align(now + nap, slack),
-                Step::Spin if spinning => now + LONGEST_NAP,
+                Step::Sleep { interval, slack, .. } => reactor().align(now + interval, slack),
+                Step::Spin if spinning => now + MAX_POLL_INTERVAL,
                 Step::Spin => now,
             }
         };

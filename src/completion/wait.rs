@@ -37,8 +37,7 @@ pub(crate) struct Wait {
 impl Wait {
     #[inline]
     pub(crate) fn new(place: Place, mode: WaitMode) -> Self {
-        let (key, since, alarm, watchdog) = Default::default();
-        Self { place, mode, key, since, alarm, watchdog }
+        Self { place, mode, key: None, since: None, alarm: None, watchdog: Watchdog::default() }
     }
 
     pub(crate) fn poll(&mut self, waker: &Waker) -> Status {
@@ -80,9 +79,10 @@ impl Wait {
             return Status::Ready(outcome);
         }
 
-        let overdue = match is_first {
-            true => self.watchdog.check(&self.place, since, now),
-            false => self.watchdog.overdue,
+        let overdue = if is_first {
+            self.watchdog.check(&self.place, since, now)
+        } else {
+            self.watchdog.overdue
         };
         // Register even while spinning, in case the executor ignores the yield.
         let task = Task { waker: waker.clone(), since, mode: self.mode, spinning, overdue };

@@ -103,7 +103,7 @@ pub struct BorrowedEvent<'a> {
     /// Live whenever this is polled.
     event: Raw<CUevent>,
     /// Wakes the task, and is never ready unless the reactor cannot run.
-    naps: Completion,
+    ticks: Completion,
     suspension: Suspension,
     borrow: PhantomData<&'a CudaEvent>,
 }
@@ -111,11 +111,11 @@ pub struct BorrowedEvent<'a> {
 impl BorrowedEvent<'_> {
     fn new(context: Result<Context>, event: CUevent) -> Self {
         let timeline = Timeline::new(Reporting::ByWaiter, Arc::default());
-        let naps = Completion::new(Place::new(timeline, 1), WaitMode::Poll);
+        let ticks = Completion::new(Place::new(timeline, 1), WaitMode::Poll);
         Self {
             context,
             event: Raw(event),
-            naps,
+            ticks,
             suspension: Suspension::default(),
             borrow: PhantomData,
         }
@@ -133,10 +133,10 @@ impl Future for BorrowedEvent<'_> {
     #[track_caller]
     fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
         let has_completed = if offload::is_stalling() { Ok(false) } else { self.query() };
-        let Self { naps, suspension, .. } = &mut *self;
+        let Self { ticks, suspension, .. } = &mut *self;
         suspension.watch(|| {
             if !has_completed? {
-                return Pin::new(naps).poll(cx);
+                return Pin::new(ticks).poll(cx);
             }
             task::ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
             Poll::Ready(Ok(()))

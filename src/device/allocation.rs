@@ -67,18 +67,17 @@ impl Allocation {
     }
 
     fn wrap(device: &Device, address: u64, bytes: usize, uses: Uses, owner: Owner) -> Self {
-        let (is_pinned, is_in_graph, is_temporary, submit_lock) = Default::default();
         let (device, uses) = (device.clone(), uses.into());
         Self {
             device,
-            is_pinned,
+            is_pinned: false,
             address,
             bytes,
             owner,
             uses,
-            is_in_graph,
-            is_temporary,
-            submit_lock,
+            is_in_graph: AtomicBool::new(false),
+            is_temporary: AtomicBool::new(false),
+            submit_lock: Mutex::new(()),
         }
     }
 

@@ -46,12 +46,15 @@ impl DeviceType {
         open: fn() -> Result<B>,
     ) -> Arc<Self> {
         let name = canonical(title);
-        Self::new(move |index| match index < count {
-            true => open(),
-            false => Err(Error::DeviceUnavailable {
-                device: format!("{name}:{index}"),
-                reason: format!("the {title} devices are {name}:0 to {name}:{}", count - 1),
-            }),
+        Self::new(move |index| {
+            if index < count {
+                open()
+            } else {
+                Err(Error::DeviceUnavailable {
+                    device: format!("{name}:{index}"),
+                    reason: format!("the {title} devices are {name}:0 to {name}:{}", count - 1),
+                })
+            }
         })
     }
 
@@ -133,9 +136,10 @@ impl Device {
         }
         let find = || {
             let count = cuda::count().unwrap_or_else(|error| {
-                match cuda::driver::hides_a_gpu(&error) {
-                    true => tracing::warn!(%error, "passing over CUDA"),
-                    false => tracing::info!(%error, "passing over CUDA"),
+                if cuda::driver::hides_a_gpu(&error) {
+                    tracing::warn!(%error, "passing over CUDA")
+                } else {
+                    tracing::info!(%error, "passing over CUDA")
                 }
                 0
             });

@@ -64,10 +64,7 @@ pub(super) fn free_device_memory(
 ) {
     let (now, stalls_to_free) = (Instant::now(), device.backend.stalls_to_free());
     let has_modules = modules.collect(device);
-    let patience_for_idle = match has_modules || pool.has_spare() {
-        true => patience,
-        false => Duration::ZERO,
-    };
+    let patience_for_idle = if has_modules || pool.has_spare() { patience } else { Duration::ZERO };
     let may_stall = (has_modules || stalls_to_free) && is_idle_by(device, now + patience_for_idle);
     if may_stall {
         modules.unload_idle();

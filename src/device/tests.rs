@@ -17,6 +17,6 @@ fn failed_work_does_not_pile_up() {
             uses.note(&Place::new(Arc::clone(&timeline), 1), access);
             timeline.lose(Error::NotReady);
         }
-        assert_eq!(uses.reads.places().len() + uses.remains.len(), 1);
+        assert_eq!(uses.reads.places().len() + uses.earlier_writes.len(), 1);
     }
 }

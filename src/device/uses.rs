@@ -54,7 +54,7 @@ pub(crate) struct Uses {
     write: Option<Place>,
     /// Earlier writes that may fail even if `write` succeeds, oldest first. Each is paired with the
     /// byte offset up to which its data has been overwritten.
-    pub(super) remains: Vec<(Place, usize)>,
+    pub(super) earlier_writes: Vec<(Place, usize)>,
     /// Each stream's last read since `write`. All of these reads have waited for `write`.
     pub(super) reads: LastReads,
     /// Counts the writes, so that a copy in several chunks can tell whether one came in between.
@@ -87,7 +87,7 @@ impl Uses {
             bytes,
             inherited,
             write: None,
-            remains: Vec::new(),
+            earlier_writes: Vec::new(),
             reads: LastReads::default(),
             writes: 0,
             host: HostUses::default(),
@@ -101,7 +101,12 @@ impl Uses {
         let shift = |(write, end): &(Place, usize)| (write.clone(), end.saturating_sub(start));
         Self {
             write: self.write.clone(),
-            remains: self.remains.iter().map(shift).filter(|(_, end)| *end < bytes).collect(),
+            earlier_writes: self
+                .earlier_writes
+                .iter()
+                .map(shift)
+                .filter(|(_, end)| *end < bytes)
+                .collect(),
             reads: self.reads.clone(),
             ..Self::new(bytes, self.inherited.clone())
         }
@@ -110,7 +115,9 @@ impl Uses {
     /// How many places a copy of this record keeps on the heap, at most.
     pub(crate) fn heap_entries(&self) -> usize {
         let spilled = |len: usize| if len > 2 { len } else { 0 };
-        self.remains.len() + spilled(self.inherited.len()) + spilled(self.reads.places().len())
+        self.earlier_writes.len()
+            + spilled(self.inherited.len())
+            + spilled(self.reads.places().len())
     }
 
     /// Lists what a use on `stream` (under its submit lock), or on the host, must wait for.
@@ -144,7 +151,7 @@ impl Uses {
 
     /// The writes whose data the allocation may hold.
     pub(crate) fn sources(&self) -> impl Iterator<Item = &Place> {
-        self.write.iter().chain(self.remains.iter().map(|(place, _)| place))
+        self.write.iter().chain(self.earlier_writes.iter().map(|(place, _)| place))
     }
 
     /// Records a use that has waited for its hazards. The stream's submit lock must still be held.
@@ -156,7 +163,7 @@ impl Uses {
                 self.overwrite_part(place, start, end);
             }
             // This write has inherited the earlier writes' faults, or overwrites all their data.
-            _ => self.remains.clear(),
+            _ => self.earlier_writes.clear(),
         }
         match self.write.as_mut().filter(|write| write.is_on(&place.timeline)) {
             Some(last) => last.move_to(place),
@@ -174,14 +181,14 @@ impl Uses {
         };
         if let Some(last) = self.write.as_ref().filter(|last| !last.succeeded()) {
             // Forget earlier writes whose fault `last` would share: more of `last`'s data remains.
-            self.remains.retain(|(early, _)| !fails_with(early, last));
+            self.earlier_writes.retain(|(early, _)| !fails_with(early, last));
             if !last.is_on(&place.timeline) || last.is_cleared() {
-                self.remains.push((last.clone(), 0));
+                self.earlier_writes.push((last.clone(), 0));
             }
         }
-        let latest_failure = self.remains.iter().rposition(|(write, _)| write.has_failed());
-        self.remains.drain(..latest_failure.unwrap_or(0));
-        self.remains.retain_mut(|(write, overwritten)| {
+        let latest_failure = self.earlier_writes.iter().rposition(|(write, _)| write.has_failed());
+        self.earlier_writes.drain(..latest_failure.unwrap_or(0));
+        self.earlier_writes.retain_mut(|(write, overwritten)| {
             if (start..end).contains(overwritten) {
                 *overwritten = end;
             }

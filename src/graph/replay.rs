@@ -34,10 +34,8 @@ impl Replay {
         parameters: Vec<ParameterUse>,
     ) -> Result<Self> {
         let nodes = Arc::<[_]>::from(nodes);
-        let made = match nodes.is_empty() {
-            true => None,
-            false => device.call(|backend| backend.graph(&nodes))?,
-        };
+        let made =
+            if nodes.is_empty() { None } else { device.call(|backend| backend.graph(&nodes))? };
         let native = made.map(|current| Native { original: Arc::clone(&current), current });
         Ok(Self { nodes, changes: Arc::new(Changes::new(parameters)), native })
     }

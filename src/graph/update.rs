@@ -106,9 +106,10 @@ fn check_alike(old: Region, new: Region) -> Result<()> {
     let len = |region: Region| region.len / region.structure.max(1) as usize;
     Error::check_len("the new buffer", len(old), len(new))?;
     let align = 1 << (old.address | ALIGN).trailing_zeros();
-    match new.address.is_multiple_of(align) {
-        true => Ok(()),
-        false => Err(Error::Misaligned { address: new.address, align: align as usize }),
+    if new.address.is_multiple_of(align) {
+        Ok(())
+    } else {
+        Err(Error::Misaligned { address: new.address, align: align as usize })
     }
 }
 

@@ -12,10 +12,8 @@ impl Kernel {
             self.check_attributes(config)?;
         }
         let is_optional = |arg: &Arg| matches!(arg, Arg::Null | Arg::Reads(_) | Arg::Writes(_));
-        let parameters = match args.iter().any(is_optional) {
-            true => self.count_parameters(args)?,
-            false => args.len(),
-        };
+        let parameters =
+            if args.iter().any(is_optional) { self.count_parameters(args)? } else { args.len() };
         self.check_args(args, parameters)
             .map_err(|reason| Error::Arguments { kernel: self.name().to_owned(), reason })
     }
@@ -139,9 +137,12 @@ impl Kernel {
 
     #[inline]
     fn check_args(&self, args: &[Arg], parameters: usize) -> Result<(), String> {
-        let check_count = |count: usize, given: usize| match count == given {
-            true => Ok(()),
-            false => Err(format!("it takes {count} arguments, but was given {given}")),
+        let check_count = |count: usize, given: usize| {
+            if count == given {
+                Ok(())
+            } else {
+                Err(format!("it takes {count} arguments, but was given {given}"))
+            }
         };
         if let Some(kinds) = &self.0.kinds {
             check_count(kinds.len(), args.len())?;

@@ -107,9 +107,10 @@ impl HostCode {
             let (element, allocation) = (self.variables[name].0, Arc::clone(&allocations[name]));
             let region =
                 allocation.region(element.element, 0, allocation.bytes / element.element.size());
-            match *kind == Kind::Read(element) {
-                true => (Arg::Read(region), (allocation, Access::Read)),
-                false => (Arg::Write(region), (allocation, Access::Update)),
+            if *kind == Kind::Read(element) {
+                (Arg::Read(region), (allocation, Access::Read))
+            } else {
+                (Arg::Write(region), (allocation, Access::Update))
             }
         };
         let (last, variables): (Vec<_>, _) = body.variables.iter().zip(kinds).map(bind).unzip();

@@ -146,9 +146,10 @@ impl Kernel {
         args.push(&mut list);
         // SAFETY: the caller's promise.
         let launch = || unsafe { self.launch_list(&self.device().current_stream(), config, &list) };
-        match list.parameters.is_empty() {
-            true => launch(),
-            false => capture::with_parameters(&list.parameters, launch),
+        if list.parameters.is_empty() {
+            launch()
+        } else {
+            capture::with_parameters(&list.parameters, launch)
         }
     }
 

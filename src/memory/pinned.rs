@@ -159,9 +159,10 @@ impl<'a> HostAccess<'a> {
             tokio::task::yield_now().await;
         }
         for (Hazard { place, is_source }, mode) in access.hazards() {
-            match is_source {
-                true => Completion::new(place, mode).await?,
-                false => _ = place.settled(mode).await,
+            if is_source {
+                Completion::new(place, mode).await?
+            } else {
+                _ = place.settled(mode).await;
             }
         }
         // In a forked child, `settled` returns before the place has passed.
@@ -172,9 +173,10 @@ impl<'a> HostAccess<'a> {
         let access = Self::count(used)?;
         drop(used.allocation.submit_lock.lock());
         for (Hazard { place, is_source }, mode) in access.hazards() {
-            match is_source {
-                true => Completion::new(place, mode).synchronize()?,
-                false => _ = place.settle(mode),
+            if is_source {
+                Completion::new(place, mode).synchronize()?
+            } else {
+                _ = place.settle(mode);
             }
         }
         Ok(access)

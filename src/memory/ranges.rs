@@ -29,12 +29,11 @@ pub(super) fn copy_within<T: Element>(
     let distance = to.address.abs_diff(from.address) as usize / to.element.size();
     let len = if distance == 0 { 0 } else { to.len };
     // A piece that is no longer than the distance does not overlap its own target.
-    let (step, temporary) = match distance >= len.div_ceil(MOST_PIECES) {
-        true => (distance.max(1), None),
-        false => {
-            let step = len.div_ceil(MOST_PIECES).max(PIECE_BYTES / to.element.size()).min(len);
-            (step, Some(Allocation::on_device(&stream, step * to.element.size())?))
-        }
+    let (step, temporary) = if distance >= len.div_ceil(MOST_PIECES) {
+        (distance.max(1), None)
+    } else {
+        let step = len.div_ceil(MOST_PIECES).max(PIECE_BYTES / to.element.size()).min(len);
+        (step, Some(Allocation::on_device(&stream, step * to.element.size())?))
     };
     let mut starts = Vec::from_iter((0..len.max(1)).step_by(step));
     if to.address > from.address {
@@ -81,9 +80,10 @@ pub(super) fn copy_ranges<T: Element>(
     }
     let (target, source) = (to.region(), from.region());
     let batched = |ranges| Work::CopyRanges { to: target, from: source, ranges };
-    let works = match stream.device().inner().state.backend.has_strided_copies() {
-        true => checked.chunks(CopyRange::MOST).map(Into::into).map(batched).collect(),
-        false => one_by_one(target, source, checked.iter().copied()),
+    let works = if stream.device().inner().state.backend.has_strided_copies() {
+        checked.chunks(CopyRange::MOST).map(Into::into).map(batched).collect()
+    } else {
+        one_by_one(target, source, checked.iter().copied())
     };
     let bytes = checked.iter().map(|range| range.len * target.element.size()).sum();
     // SAFETY: the ranges are within both views, and their targets lie apart.
@@ -116,13 +116,14 @@ pub(super) fn copy_2d<T: Element>(
     let (target, source) = (to.region(), from.region());
     let row = |row| CopyRange { to: row * to_pitch, from: row * from_pitch, len: columns };
     let shape = Copy2d { rows, columns, to_pitch, from_pitch };
-    let works = match stream.device().inner().state.backend.has_strided_copies() {
-        _ if [to_pitch, from_pitch] == [columns; 2] => {
-            one_by_one(target, source, [CopyRange { len: rows * columns, ..row(0) }].into_iter())
-        }
-        true => vec![Work::Copy2d { to: target, from: source, shape }],
-        false if rows <= MOST_RANGES => one_by_one(target, source, (0..rows).map(row)),
-        false => return Err(Error::unsupported(format!("copies of over {MOST_RANGES} rows"))),
+    let works = if [to_pitch, from_pitch] == [columns; 2] {
+        one_by_one(target, source, [CopyRange { len: rows * columns, ..row(0) }].into_iter())
+    } else if stream.device().inner().state.backend.has_strided_copies() {
+        vec![Work::Copy2d { to: target, from: source, shape }]
+    } else if rows <= MOST_RANGES {
+        one_by_one(target, source, (0..rows).map(row))
+    } else {
+        return Err(Error::unsupported(format!("copies of over {MOST_RANGES} rows")));
     };
     // SAFETY: the rows are within both views, and their targets lie apart.
     unsafe { submit(&stream, to, from, overwritten, rows * columns * target.element.size(), works) }

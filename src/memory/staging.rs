@@ -176,9 +176,10 @@ async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Resu
                 drop((block, download));
                 let _ = sender.send(copied);
             };
-            match len * size_of::<T>() <= TINY {
-                true => place.then(copy_out),
-                false => place.then(|outcome| offload::spawn(|| copy_out(outcome))),
+            if len * size_of::<T>() <= TINY {
+                place.then(copy_out)
+            } else {
+                place.then(|outcome| offload::spawn(|| copy_out(outcome)))
             }
             stream.state().completion(place).await?;
             offload::received(receiver).await

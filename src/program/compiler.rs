@@ -65,8 +65,12 @@ impl Compiler {
     /// Keeps `program`, unless an equal one is kept, and returns its key. Nothing is compiled yet.
     pub fn register(&self, program: &Program) -> Key {
         self.0.programs.write().entry(program.key()).or_insert_with(|| {
-            let (plan, compiled, loads) = Default::default();
-            Arc::new(Registered { program: program.clone(), plan, compiled, loads })
+            Arc::new(Registered {
+                program: program.clone(),
+                plan: OnceLock::new(),
+                compiled: LoadOnce::default(),
+                loads: LoadOnce::default(),
+            })
         });
         program.key()
     }

@@ -22,9 +22,10 @@ impl Draft {
 
     /// Returns `node`. It is a mistake if the node belongs to another program.
     pub(super) fn own(&self, owner: &Self, node: usize) -> usize {
-        match std::ptr::eq(self, owner) {
-            true => node,
-            false => self.edit(|_| Err(Error::invalid("program", "it uses another's expression"))),
+        if std::ptr::eq(self, owner) {
+            node
+        } else {
+            self.edit(|_| Err(Error::invalid("program", "it uses another's expression")))
         }
     }
 }

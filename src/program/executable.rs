@@ -275,10 +275,12 @@ impl Loaded {
                 Bound::Memory(region, used) => {
                     let writes = matches!(arg, Argument::Write(_));
                     args.push(if writes { Arg::Write(region) } else { Arg::Read(region) });
-                    uses.push(match writes {
-                        false => Use::read(used.allocation),
-                        true if stage.updates => Use::update(used.allocation),
-                        true => used,
+                    uses.push(if !writes {
+                        Use::read(used.allocation)
+                    } else if stage.updates {
+                        Use::update(used.allocation)
+                    } else {
+                        used
                     });
                 }
             }

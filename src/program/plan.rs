@@ -92,8 +92,14 @@ impl Plan {
             let needs = group.iter().flat_map(|&node| ir.needs(node));
             needs.filter(|n| group.binary_search(n).is_err()).for_each(|n| escapes[n] = true);
         }
-        let (plan, slots, writers, codes) = Default::default();
-        let mut planner = Planner { ir, plan, escapes, slots, writers, codes };
+        let mut planner = Planner {
+            ir,
+            plan: Plan::default(),
+            escapes,
+            slots: FxHashMap::default(),
+            writers: FxHashMap::default(),
+            codes: FxHashMap::default(),
+        };
         for group in &groups {
             match ir.nodes[group[0]].kind {
                 Kind::Call(call) => planner.add_call(call),
@@ -169,10 +175,17 @@ impl Planner<'_> {
                 self.plan.temporaries[temporary].users.push(index);
             }
         }
-        let (makes, drops) = Default::default();
         let is_call = |code: usize| matches!(self.plan.codes[code], Code::Call(_));
         let updates = matches!(action, Action::Launch(code, _) if is_call(code));
-        self.plan.stages.push(Stage { action, args, updates, after, branch: 0, makes, drops });
+        self.plan.stages.push(Stage {
+            action,
+            args,
+            updates,
+            after,
+            branch: 0,
+            makes: Vec::new(),
+            drops: Vec::new(),
+        });
     }
 
     fn add_launch(&mut self, code: Code, config: LaunchConfig, args: Vec<Argument<Slot>>) {
@@ -230,10 +243,11 @@ impl Planner<'_> {
         }
         pass(Argument::Constant(Scalar::new(len as u64)));
 
-        let config = match steps.iter().any(Step::is_sum) {
-            true => LaunchConfig::new([fused::blocks(len) as u32, 1, 1], [FusedLoop::BLOCK, 1, 1]),
+        let config = if steps.iter().any(Step::is_sum) {
+            LaunchConfig::new([fused::blocks(len) as u32, 1, 1], [FusedLoop::BLOCK, 1, 1])
+        } else {
             // The grid is capped, and the kernel strides over the remaining elements.
-            false => LaunchConfig::for_len(len.div_ceil(FusedLoop::PACK).min(1 << 28)),
+            LaunchConfig::for_len(len.div_ceil(FusedLoop::PACK).min(1 << 28))
         };
         self.add_launch(Code::Fused(FusedLoop { steps }), config, args);
     }

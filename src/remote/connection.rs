@@ -64,8 +64,14 @@ pub(super) async fn run(
         Ok(zeroing_stream) => MemoryTable::new(zeroing_stream, config.memory),
         Err(error) => return drop(replies.send(Err(CommandError::from(error).into())).await),
     };
-    let (streams, clock) = Default::default();
-    let mut conn = Connection { config, streams, memory, clock, replies: replies.clone(), permit };
+    let mut conn = Connection {
+        config,
+        streams: HashMap::new(),
+        memory,
+        clock: Arc::default(),
+        replies: replies.clone(),
+        permit,
+    };
     let ended = tokio::select! {
         ended = conn.serve(batches) => ended,
         () = replies.closed() => Ok(()),

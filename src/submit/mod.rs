@@ -158,8 +158,18 @@ impl<'a> Submission<'a> {
         let waits = Some(stream.submit_lock.lock());
         let number = stream.submitted.load(Relaxed) + 1;
         let ring = stream.settings.mode == WaitMode::Callback;
-        let (queued, is_marked, is_held, label, behind, observed) = Default::default();
-        Self { stream, waits, number, ring, queued, is_marked, is_held, label, behind, observed }
+        Self {
+            stream,
+            waits,
+            number,
+            ring,
+            queued: false,
+            is_marked: false,
+            is_held: false,
+            label: Label::default(),
+            behind: (None, None),
+            observed: None,
+        }
     }
 
     /// Step 1.

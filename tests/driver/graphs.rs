@@ -38,11 +38,12 @@ fn making_a_graph_and_synchronizing_the_context_disturb_each_other_only_with_cub
             (CudaContext::new(0).unwrap(), streams(), AtomicBool::new(false));
         let _guard = stream.enter();
         let (from, mut to) = (Buffer::full(1, 3.0f32).unwrap(), Buffer::zeros(1).unwrap());
-        let mut work = || match multiplies {
-            true => {
+        let mut work = || {
+            if multiplies {
                 ops::matmul(&mut to, &from, &from, MatMulShape { rows: 1, inner: 1, columns: 1 })
+            } else {
+                ops::multiply(&mut to, &from, &from)
             }
-            false => ops::multiply(&mut to, &from, &from),
         };
         let (graphs, refused) = std::thread::scope(|scope| {
             let synchronize = || (!stop.load(Relaxed)).then(|| context.synchronize().is_err());

@@ -28,9 +28,10 @@ const LAYOUTS: [Layout; 7] = [
     ["VIRTUAL_ENV", "nvidia/cu13/lib", "nvidia/cu13/lib", "nvidia/cu13/include", "nvidia/cu13/include/cccl"],
 ];
 
-const TARGET_INCLUDE: &str = match cfg!(target_arch = "aarch64") {
-    true => "targets/sbsa-linux/include",
-    false => "targets/x86_64-linux/include",
+const TARGET_INCLUDE: &str = if cfg!(target_arch = "aarch64") {
+    "targets/sbsa-linux/include"
+} else {
+    "targets/x86_64-linux/include"
 };
 
 /// The folder of each of NVIDIA's NVRTCs on this process's library path, and its `CUDART_VERSION`.

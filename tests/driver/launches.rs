@@ -126,9 +126,10 @@ fn what_the_gpu_or_the_driver_lacks_is_unsupported() {
         ];
         for ((config, what), is_supported) in kinds.into_iter().zip(supported) {
             let result = launch(&kernel, config);
-            match is_supported {
-                true => result.unwrap(),
-                false => assert!(matches!(assert_says(result, what), Error::Unsupported { .. })),
+            if is_supported {
+                result.unwrap()
+            } else {
+                assert!(matches!(assert_says(result, what), Error::Unsupported { .. }))
             }
         }
         let launches = supported.into_iter().filter(|&is_supported| is_supported).count();

@@ -45,9 +45,10 @@ fn a_dropped_buffer_makes_way_for_a_workspace() {
         drop(Buffer::<u8>::zeros(60 * MIB).unwrap());
         let shape = MatMulShape { rows: 2, inner: 2, columns: 2 };
         let mut product = || ops::matmul(&mut to, &from, &from, shape).map(drop);
-        match is_captured {
-            true => drop(gpu().default_stream().capture(product).unwrap().launch().unwrap()),
-            false => product().unwrap(),
+        if is_captured {
+            drop(gpu().default_stream().capture(product).unwrap().launch().unwrap())
+        } else {
+            product().unwrap()
         }
         assert_eq!(to.to_vec().await.unwrap(), [18.0; 4]);
     });

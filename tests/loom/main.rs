@@ -92,9 +92,12 @@ fn register(timeline: &Arc<Timeline>, place: u64, key: &mut Option<Key>, waker: 
 /// Sleeps until woken, and never asks the device itself.
 fn wait(timeline: &Arc<Timeline>, place: u64) -> Result<()> {
     let mut key = None;
-    loom::future::block_on(poll_fn(|cx| match register(timeline, place, &mut key, cx.waker()) {
-        true => Poll::Pending,
-        false => Poll::Ready(timeline.outcome(place).expect("a refusal means an outcome")),
+    loom::future::block_on(poll_fn(|cx| {
+        if register(timeline, place, &mut key, cx.waker()) {
+            Poll::Pending
+        } else {
+            Poll::Ready(timeline.outcome(place).expect("a refusal means an outcome"))
+        }
     }))
 }
 

@@ -10,7 +10,7 @@ pub use loom::sync::atomic::AtomicU64;
 use crate::error::Result;
 
 loom::lazy_static! {
-    /// Milliseconds. It moves only when a thread naps or spins, so that a model is repeatable.
+    /// Milliseconds. It moves only when a thread sleeps or spins, so that a model is repeatable.
     static ref CLOCK: std::cell::Cell<u64> = Default::default();
 }
 
@@ -113,7 +113,7 @@ impl Condvar {
         guard.0 = Some(self.0.wait(guard.0.take().unwrap()).unwrap());
     }
 
-    /// A nap always ends, so it only moves the clock.
+    /// A timed wait always ends, so it only moves the clock.
     pub fn wait_until<T>(&self, _: &mut MutexGuard<'_, T>, _: Instant) -> bool {
         CLOCK.set(CLOCK.get() + 20);
         true

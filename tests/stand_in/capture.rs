@@ -50,9 +50,10 @@ impl World {
     /// For the calls that `cuda.h` calls "potentially unsafe" during a capture.
     pub fn check_capture_mode(&mut self) -> Result {
         self.ruin(STREAM_CAPTURE_UNSUPPORTED, |capture| {
-            match capture.thread == thread::current().id() {
-                true => MODE.get() != RELAXED && capture.mode != RELAXED,
-                false => MODE.get() == GLOBAL && capture.mode == GLOBAL,
+            if capture.thread == thread::current().id() {
+                MODE.get() != RELAXED && capture.mode != RELAXED
+            } else {
+                MODE.get() == GLOBAL && capture.mode == GLOBAL
             }
         })
     }

@@ -84,10 +84,12 @@ pub unsafe fn read(image: *const u8, machine: Machine) -> Result<Image> {
 
 /// A driver takes the cubins of every release of its own major version, and of older ones.
 fn check_cubin(architecture: usize, release: usize, machine: Machine) -> Result<()> {
-    match machine.runs(architecture) {
-        _ if release / 1000 > machine.driver / 1000 => Err((INVALID_IMAGE, String::new())),
-        true => Ok(()),
-        false => Err((NO_BINARY_FOR_GPU, String::new())),
+    if release / 1000 > machine.driver / 1000 {
+        Err((INVALID_IMAGE, String::new()))
+    } else if machine.runs(architecture) {
+        Ok(())
+    } else {
+        Err((NO_BINARY_FOR_GPU, String::new()))
     }
 }
 

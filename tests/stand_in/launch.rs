@@ -42,8 +42,7 @@ pub struct SavedLaunch {
 
 impl Shape {
     pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
-        let (cluster, cooperative, programmatic) = Default::default();
-        Self { grid, block, cluster, cooperative, programmatic }
+        Self { grid, block, cluster: [0; 3], cooperative: false, programmatic: false }
     }
 
     fn set(&mut self, id: u32, value: &[u32; 16]) -> Result {

@@ -115,10 +115,10 @@ impl Locked {
 
     /// Like [`wait`](Self::wait), for memory that changes without notice.
     pub fn poll(&mut self, context: Handle, ready: impl Fn() -> bool) -> Result {
-        let mut nap = Duration::from_micros(20);
+        let mut interval = Duration::from_micros(20);
         while self.healthy(context).map(|()| !ready())? {
-            self.unlocked(|| std::thread::sleep(nap));
-            nap = (nap * 2).min(Duration::from_millis(1));
+            self.unlocked(|| std::thread::sleep(interval));
+            interval = (interval * 2).min(Duration::from_millis(1));
         }
         Ok(())
     }

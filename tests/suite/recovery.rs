@@ -40,9 +40,10 @@ async fn a_panic_that_only_read_the_weights_spares_later_requests() {
     for through_graphs in [false, true] {
         let run = |work: &mut dyn FnMut() -> Result<Completion>| {
             let stream = cpu_stream(6);
-            match through_graphs {
-                true => stream.in_scope(|| stream.capture(|| work().map(drop))?.launch()),
-                false => stream.in_scope(work),
+            if through_graphs {
+                stream.in_scope(|| stream.capture(|| work().map(drop))?.launch())
+            } else {
+                stream.in_scope(work)
             }
         };
         let _guard = cpu_stream(6).enter();

@@ -146,9 +146,10 @@ async fn streams_wait_for_events_and_streams_on_any_device() {
             let gate = Gate::hold(&first).unwrap();
             let early = sender.clone();
             first.launch_host(move || early.send(1).unwrap()).unwrap();
-            match by_event {
-                true => second.wait_event(&first.record_event().unwrap()).unwrap(),
-                false => second.wait_stream(&first).unwrap(),
+            if by_event {
+                second.wait_event(&first.record_event().unwrap()).unwrap()
+            } else {
+                second.wait_stream(&first).unwrap()
             }
             let late = second.launch_host(move || sender.send(2).unwrap()).unwrap();
             assert_eq!(late.query(), Ok(false));

@@ -113,16 +113,18 @@ impl Format {
     }
 
     pub(crate) fn multiply(self, a: f64, b: f64, rounding: Rounding) -> u64 {
-        match a.is_finite() && b.is_finite() {
-            true => self.round(Exact::product(a, b), rounding),
-            false => self.narrow(a * b, rounding),
+        if a.is_finite() && b.is_finite() {
+            self.round(Exact::product(a, b), rounding)
+        } else {
+            self.narrow(a * b, rounding)
         }
     }
 
     pub(crate) fn multiply_add(self, a: f64, b: f64, c: f64, rounding: Rounding) -> u64 {
-        match a.is_finite() && b.is_finite() && c.is_finite() {
-            true => self.round(Exact::product(a, b).add(Exact::of(c), rounding), rounding),
-            false => self.narrow(a.mul_add(b, c), rounding),
+        if a.is_finite() && b.is_finite() && c.is_finite() {
+            self.round(Exact::product(a, b).add(Exact::of(c), rounding), rounding)
+        } else {
+            self.narrow(a.mul_add(b, c), rounding)
         }
     }
 

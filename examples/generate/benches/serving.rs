@@ -78,12 +78,11 @@ async fn measure(name: &str, answers: impl Future<Output = Vec<Answer>>) -> (Vec
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let (is_short, device) = (std::env::args().any(|it| it == "--short"), Device::best()?);
-    let (checkpoint, _folder) = match is_short {
-        true => {
-            let (checkpoint, folder) = random::checkpoint(DISTILGPT2).await;
-            (checkpoint, Some(folder))
-        }
-        false => (Checkpoint::open("distilbert/distilgpt2").await?, None),
+    let (checkpoint, _folder) = if is_short {
+        let (checkpoint, folder) = random::checkpoint(DISTILGPT2).await;
+        (checkpoint, Some(folder))
+    } else {
+        (Checkpoint::open("distilbert/distilgpt2").await?, None)
     };
     let (tokens, requests) = if is_short { (16, 100) } else { (32, 1000) };
     println!("on {device}");

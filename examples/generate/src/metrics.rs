@@ -17,11 +17,12 @@ pub async fn serve(State(engine): State<Arc<Engine>>) -> impl IntoResponse {
 
 fn snapshot(engine: &Engine) -> prometheus::Result<String> {
     let (registry, device) = (Registry::new(), engine.stream.device());
-    let add = |opts: Opts, value: f64| match opts.name.ends_with("_total") {
-        true => {
+    let add = |opts: Opts, value: f64| {
+        if opts.name.ends_with("_total") {
             registry.register(Box::new(Counter::with_opts(opts).inspect(|it| it.inc_by(value))?))
+        } else {
+            registry.register(Box::new(Gauge::with_opts(opts).inspect(|it| it.set(value))?))
         }
-        false => registry.register(Box::new(Gauge::with_opts(opts).inspect(|it| it.set(value))?)),
     };
     let streams = device.stream_stats().into_iter().map(|(name, stats)| ("stream", name, stats));
     for (kind, owner, stats) in streams.chain([("device", device.to_string(), device.stats())]) {

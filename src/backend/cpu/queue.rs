@@ -73,8 +73,13 @@ struct Cursor {
 impl CpuQueue {
     pub(crate) fn new(progress: Progress, executor: Arc<dyn Executor>) -> Self {
         let state = Mutex::new(State { cursor: Some(Cursor::default()), ..State::default() });
-        let (marked, frees) = Default::default();
-        Self(Arc::new(Shared { progress, executor, state, marked, frees }))
+        Self(Arc::new(Shared {
+            progress,
+            executor,
+            state,
+            marked: AtomicBool::new(false),
+            frees: AtomicUsize::new(0),
+        }))
     }
 
     /// What [`Queue::replay`] takes.
@@ -199,9 +204,10 @@ unsafe impl Queue for CpuQueue {
     fn alloc(&self, bytes: usize) -> Result<Memory> {
         // The pool counts queued frees as done. So a block behind one must take no room until the
         // stream gets to it, and the heap would write to it at once.
-        match bytes >= PAGE && self.0.frees.load(Relaxed) > 0 {
-            true => Memory::mapped(bytes),
-            false => Memory::host(bytes),
+        if bytes >= PAGE && self.0.frees.load(Relaxed) > 0 {
+            Memory::mapped(bytes)
+        } else {
+            Memory::host(bytes)
         }
     }
 

@@ -149,10 +149,10 @@ fn errors(log: &str) -> impl Iterator<Item = &str> {
 /// NVRTC writes the name into a `#pragma`, which these would end or continue.
 fn check_instance(name: &str) -> Result<()> {
     let is_foreign = |c: char| c.is_control() || matches!(c, '\\' | '"' | '#' | ';');
-    match name.is_empty() || name.contains(is_foreign) || name.contains("//") || name.contains("/*")
-    {
-        true => Err(Error::invalid("template instance", format!("{name:?} is not a C++ name"))),
-        false => Ok(()),
+    if name.is_empty() || name.contains(is_foreign) || name.contains("//") || name.contains("/*") {
+        Err(Error::invalid("template instance", format!("{name:?} is not a C++ name")))
+    } else {
+        Ok(())
     }
 }
 

@@ -65,9 +65,10 @@ fn load_library() -> Result<(Library, Version)> {
         (code != STUB_LIBRARY).then_some((library, version))
     });
     driver.ok_or_else(|| {
-        let cause = match found.iter().any(Option::is_some) {
-            true => "only a toolkit's stub was found".to_owned(),
-            false => format!("none of {} could be loaded", files.join(", ")),
+        let cause = if found.iter().any(Option::is_some) {
+            "only a toolkit's stub was found".to_owned()
+        } else {
+            format!("none of {} could be loaded", files.join(", "))
         };
         Error::LibraryMissing {
             library: TITLE,
@@ -155,10 +156,11 @@ fn error(call: &'static str, code: u32) -> Error {
         // SAFETY: the pointer is to a local, which an unknown code leaves null.
         unsafe { (api.cuGetErrorString)(code, &mut text) };
     }
-    let message = match text.is_null() {
-        true => "unknown error".to_owned(),
+    let message = if text.is_null() {
+        "unknown error".to_owned()
+    } else {
         // SAFETY: the driver's messages are static C strings.
-        false => unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned(),
+        unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
     };
     // `cuda.h` says of these codes that the process must be restarted to use CUDA again.
     if matches!(code, DEINITIALIZED | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911) {

@@ -133,9 +133,12 @@ fn expression(fused: &FusedLoop, operation: Operation, to: ElementType) -> Strin
     let from = fused.steps[operation.operands()[0]].element;
     let (ty, is_float, f) =
         (type_name(to), fused::is_float(from), if from == F32 { "f" } else { "" });
-    let infix = |sign, a, b| match is_float {
-        true => format!("v{a} {sign} v{b}"),
-        false => format!("({ty})((u64)v{a} {sign} (u64)v{b})"),
+    let infix = |sign, a, b| {
+        if is_float {
+            format!("v{a} {sign} v{b}")
+        } else {
+            format!("({ty})((u64)v{a} {sign} (u64)v{b})")
+        }
     };
     match operation {
         Operation::Unary(op, a) => match op {

@@ -57,9 +57,10 @@ fn silent_in_cubin(cubin: &Cubin<'_>) -> Option<HashSet<String>> {
         let Some(kernel) = name.strip_prefix(".nv.info.") else { continue };
         let (data, _) = cubin.section_data(&section).ok()?;
         let externs = records(data).filter(|&(id, _)| id == EXTERNS);
-        match externs.flat_map(|(_, indices)| indices.chunks_exact(4)).any(is_vprintf) {
-            true => has_caller = true,
-            false => _ = silent.insert(kernel.to_owned()),
+        if externs.flat_map(|(_, indices)| indices.chunks_exact(4)).any(is_vprintf) {
+            has_caller = true;
+        } else {
+            _ = silent.insert(kernel.to_owned());
         }
     }
     // If nothing calls it, the records may have changed their form.

@@ -62,10 +62,11 @@ fn named(module: &Opaque) -> &NamedModule {
 // SAFETY: pinned memory is zeroed, and page-aligned. A sticky error has stopped the context.
 unsafe impl Backend for &'static Gpu {
     fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(match options.is_default {
+        Ok(Box::new(if options.is_default {
             // SAFETY: the null stream lives as long as its context.
-            true => unsafe { CudaQueue::adopt(self, null_mut(), None, &progress) },
-            false => CudaQueue::pooled(self, options.priority, &progress)?,
+            unsafe { CudaQueue::adopt(self, null_mut(), None, &progress) }
+        } else {
+            CudaQueue::pooled(self, options.priority, &progress)?
         }))
     }
 

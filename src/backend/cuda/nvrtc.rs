@@ -144,9 +144,10 @@ impl Goal {
         let (architecture, version) = (release.nearest(gpu)?, release.version);
         // A cubin runs within its major architecture, and loads within its major release.
         let runs = architecture == gpu || (architecture / 10 == gpu / 10 && !TEGRA.contains(&gpu));
-        let fits = match makes_ptx {
-            false => runs && driver.is_none_or(|driver| version.major <= driver.major),
-            true => driver.is_none_or(|driver| version <= driver),
+        let fits = if makes_ptx {
+            driver.is_none_or(|driver| version <= driver)
+        } else {
+            runs && driver.is_none_or(|driver| version.major <= driver.major)
         };
         fits.then_some(Compiler { release, goal: self, architecture, makes_ptx })
     }
@@ -221,9 +222,10 @@ impl Compiler {
                 log.trim_end_matches(['\0', '\n'])
             )));
         }
-        let mut image = match self.makes_ptx {
-            true => program.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)?,
-            false => program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?,
+        let mut image = if self.makes_ptx {
+            program.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)?
+        } else {
+            program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?
         };
         if image.is_empty() {
             return Err(failure("the options give no cubin; name a real architecture".to_owned()));

@@ -50,13 +50,21 @@ impl Drop for Ring {
 
 impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
-        let (wrapper, is_unmarked) = Default::default();
         let (markers, workspace) = (Markers::new(gpu, progress.clone()), gpu.workspace());
         // The null stream is everybody's, but is lent only once other code is known to use it.
         let is_lent = matches!(origin, Origin::Foreign) && !raw.0.is_null();
         let shared = SharedStream::new(gpu.context, raw, is_lent);
         let raw = Raw(for_all_threads(raw.0));
-        Self { gpu, raw, shared, origin, wrapper, markers, is_unmarked, workspace }
+        Self {
+            gpu,
+            raw,
+            shared,
+            origin,
+            wrapper: OnceLock::new(),
+            markers,
+            is_unmarked: AtomicBool::new(false),
+            workspace,
+        }
     }
 
     pub(super) fn pooled(

@@ -40,8 +40,14 @@ pub(super) struct Heap {
 
 impl Heap {
     pub(super) fn new(limit: u64) -> Self {
-        let (entries, waiting) = Default::default();
-        Self { limit, entries, reserved: 0, allocated: 0, waiting, granted: 0 }
+        Self {
+            limit,
+            entries: Slab::new(),
+            reserved: 0,
+            allocated: 0,
+            waiting: VecDeque::new(),
+            granted: 0,
+        }
     }
 
     /// Returns the allocation's id, and a ticket for [`has_granted`](Self::has_granted).

@@ -35,10 +35,16 @@ pub(super) struct State {
 
 impl Shared {
     pub(super) fn new(welcome: Welcome) -> Self {
-        let (streams, run_queue, outbox) = Default::default();
         let heap = Heap::new(welcome.memory);
-        let state =
-            State { streams, run_queue, outbox, heap, waker: None, broken: false, lost: None };
+        let state = State {
+            streams: Slab::new(),
+            run_queue: VecDeque::new(),
+            outbox: VecDeque::new(),
+            heap,
+            waker: None,
+            broken: false,
+            lost: None,
+        };
         Self { welcome, state: Mutex::new(state) }
     }
 

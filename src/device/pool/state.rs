@@ -65,10 +65,12 @@ impl State {
     /// allowed, since the very next request may ask for all that is left.
     fn allowance(&self) -> usize {
         let MemoryStats { in_use, reserved, limit, .. } = self.stats;
-        let total = match self.is_pinned {
-            true => self.capacity / 8,
-            false if limit < self.capacity => 0,
-            false => self.capacity / 128,
+        let total = if self.is_pinned {
+            self.capacity / 8
+        } else if limit < self.capacity {
+            0
+        } else {
+            self.capacity / 128
         };
         total.saturating_sub((reserved - self.spare.bytes).saturating_sub(in_use))
     }

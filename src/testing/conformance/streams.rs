@@ -128,9 +128,10 @@ async fn streams_wait_for_streams_of_any_device(device: &Device) -> Result<()> {
     for (first, second) in [(&a, &b), (&a, &cpu), (&cpu, &a)] {
         for by_event in [true, false] {
             let gate = Gate::hold(first)?;
-            match by_event {
-                true => second.wait_event(&first.record_event()?)?,
-                false => second.wait_stream(first)?,
+            if by_event {
+                second.wait_event(&first.record_event()?)?
+            } else {
+                second.wait_stream(first)?
             }
             assert_held(&second.completed());
             gate.open();

@@ -31,9 +31,12 @@ pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> O
         "shr" => Formula::new([ty, U32], move |[a, by]| ty.truncate(a).unbounded_shr(by as u32)),
         "shf" => {
             let (is_left, amount) = (modifiers.one_of(&["l", "r"])? == "l", amount(modifiers)?);
-            Formula::new([ty, ty, U32], move |[low, high, by]| match is_left {
-                true => join(low, high) << amount(by) >> 32,
-                false => join(low, high) >> amount(by),
+            Formula::new([ty, ty, U32], move |[low, high, by]| {
+                if is_left {
+                    join(low, high) << amount(by) >> 32
+                } else {
+                    join(low, high) >> amount(by)
+                }
             })
         }
         "popc" => Formula::new([ty], move |[a]| ty.truncate(a).count_ones().into()),

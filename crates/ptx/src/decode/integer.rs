@@ -127,9 +127,10 @@ fn field(ty: Type, bits: u32, value: u64, index: u32) -> i128 {
 
 fn dot_product(has_four: bool, modifiers: &mut Modifiers<'_>, left: Type) -> Option<Formula> {
     let right = modifiers.ty().filter(|right| right.is_integer())?;
-    let (count, bits, first) = match has_four {
-        true => (4, 8, 0),
-        false => (2, 16, if modifiers.one_of(&["lo", "hi"])? == "hi" { 2 } else { 0 }),
+    let (count, bits, first) = if has_four {
+        (4, 8, 0)
+    } else {
+        (2, 16, if modifiers.one_of(&["lo", "hi"])? == "hi" { 2 } else { 0 })
     };
     Some(Formula::new([left, right, left], move |[a, b, c]| {
         let products = (0..count).map(|i| field(left, bits, a, i) * field(right, 8, b, first + i));
@@ -141,9 +142,10 @@ fn differences(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
     let (left, right, adds) = (modifiers.ty()?, modifiers.ty()?, modifiers.has("add"));
     Some(Formula::new([Type::U32; 3], move |[a, b, c]| {
         let each = (0..4).map(|i| field(left, 8, a, i).abs_diff(field(right, 8, b, i)) as u64);
-        match adds {
-            true => c.wrapping_add(each.sum()),
-            false => each.rfold(0, |packed, byte| packed << 8 | byte & 0xff),
+        if adds {
+            c.wrapping_add(each.sum())
+        } else {
+            each.rfold(0, |packed, byte| packed << 8 | byte & 0xff)
         }
     }))
 }

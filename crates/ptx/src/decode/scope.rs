@@ -259,9 +259,12 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         if name.starts_with("%reserved_smem") {
             self.needs.shared.push(SharedVariable::RESERVED);
         }
-        special::named(name).ok_or_else(|| match LACKING.iter().any(|it| name.starts_with(it)) {
-            true => Refusal::unsupported(self.line, format!("the register {}", quote(name))),
-            false => self.undeclared(name),
+        special::named(name).ok_or_else(|| {
+            if LACKING.iter().any(|it| name.starts_with(it)) {
+                Refusal::unsupported(self.line, format!("the register {}", quote(name)))
+            } else {
+                self.undeclared(name)
+            }
         })
     }
 

@@ -70,9 +70,10 @@ impl Barriers {
     pub(super) fn pass(&mut self, live: Mask, races: &mut Races) -> Option<(Mask, u64)> {
         let number = lanes(self.in_use).find(|&number| self.all[number].missing(live) == 0)?;
         let barrier = &self.all[number];
-        match barrier.waiting == live {
-            true => races.order_all(),
-            false => lanes(barrier.waiting).for_each(|warp| races.acquire(warp, &barrier.clock)),
+        if barrier.waiting == live {
+            races.order_all()
+        } else {
+            lanes(barrier.waiting).for_each(|warp| races.acquire(warp, &barrier.clock))
         }
         let passed = (barrier.waiting, barrier.result());
         self.reset(number);

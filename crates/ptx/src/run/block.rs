@@ -71,9 +71,10 @@ impl<'a> Block<'a> {
                 lanes(warps).for_each(|warp| self.warps[warp].pass_barrier(self.launch, result));
             }
         }
-        match self.live != 0 && self.runnable() == 0 {
-            true => Err(self.barriers.deadlock(self.launch, self.live)),
-            false => Ok(self.live == 0),
+        if self.live != 0 && self.runnable() == 0 {
+            Err(self.barriers.deadlock(self.launch, self.live))
+        } else {
+            Ok(self.live == 0)
         }
     }
 

@@ -35,10 +35,12 @@ impl Turn<'_> {
                 return Ok(Stop::Paused);
             }
         }
-        match self.warp.paths.resume_polling() {
-            true => Ok(Stop::Paused),
-            false if self.warp.live == 0 => Ok(Stop::Exited),
-            false => self.arrival().map(Stop::Arrived),
+        if self.warp.paths.resume_polling() {
+            Ok(Stop::Paused)
+        } else if self.warp.live == 0 {
+            Ok(Stop::Exited)
+        } else {
+            self.arrival().map(Stop::Arrived)
         }
     }
 

@@ -39,9 +39,10 @@ impl Launch<'_> {
         }
         let (next, first_faulted) = (AtomicU64::new(0), AtomicU64::new(u64::MAX));
         let grid = Grid { launch: self, next, first_faulted, faults: Mutex::default() };
-        match self.shape.cooperative {
-            true => grid.run_together(),
-            false => grid.run_on(threads),
+        if self.shape.cooperative {
+            grid.run_together()
+        } else {
+            grid.run_on(threads)
         }
         let faults = grid.faults.into_inner().unwrap_or_else(PoisonError::into_inner);
         let first = faults.iter().min_by_key(|(block, it)| (it.cause == Cause::Budget, *block));

@@ -33,9 +33,10 @@ impl Local {
     pub(super) fn load(&self, lane: usize, offset: u64, size: usize) -> Value {
         let word = offset as usize / 8 * WARP + lane;
         let origin = if size == 8 { self.origins[word] } else { Origin::NONE };
-        let unwritten = match self.unwritten.is_empty() {
-            true => None,
-            false => (offset..offset + size as u64).find_map(|it| self.unwritten.get(&(lane, it))),
+        let unwritten = if self.unwritten.is_empty() {
+            None
+        } else {
+            (offset..offset + size as u64).find_map(|it| self.unwritten.get(&(lane, it)))
         };
         let bits = words::extract(self.words[word], offset, size);
         Value { bits, origin, unwritten: unwritten.copied() }

@@ -119,9 +119,10 @@ impl<'a> Lexer<'a> {
     }
 
     pub(super) fn check_depth(&self, depth: usize) -> Result<()> {
-        match depth > MOST_DEPTH {
-            true => Err(self.error(format!("this nests more than {MOST_DEPTH} deep"))),
-            false => Ok(()),
+        if depth > MOST_DEPTH {
+            Err(self.error(format!("this nests more than {MOST_DEPTH} deep")))
+        } else {
+            Ok(())
         }
     }
 

@@ -54,9 +54,12 @@ fn unknown(line: u32, directive: &str) -> Refusal {
 
 /// Returns the target. Any will do, since each instruction is accepted or refused by itself.
 fn header<'a>(lexer: &mut Lexer<'a>) -> Result<&'a str> {
-    let directive = |lexer: &mut Lexer<'_>, name| match lexer.token == Token::Dotted(name) {
-        true => lexer.advance().map(drop),
-        false => Err(lexer.expected(&format!("`.{name}`"))),
+    let directive = |lexer: &mut Lexer<'_>, name| {
+        if lexer.token == Token::Dotted(name) {
+            lexer.advance().map(drop)
+        } else {
+            Err(lexer.expected(&format!("`.{name}`")))
+        }
     };
     directive(lexer, "version")?;
     lexer.number()?;
@@ -76,9 +79,8 @@ fn file<'a>(lexer: &mut Lexer<'a>) -> Result<(u32, &'a str)> {
 }
 
 fn function<'a>(lexer: &mut Lexer<'a>, is_entry: bool) -> Result<Function<'a>> {
-    let parameters = |lexer: &mut Lexer<'a>| match lexer.eat("(")? {
-        true => lexer.list(")", parameter),
-        false => Ok(Vec::new()),
+    let parameters = |lexer: &mut Lexer<'a>| {
+        if lexer.eat("(")? { lexer.list(")", parameter) } else { Ok(Vec::new()) }
     };
     let line = lexer.line;
     let (results, name, parameters) = (parameters(lexer)?, lexer.identifier()?, parameters(lexer)?);
@@ -126,10 +128,12 @@ fn statement<'a>(lexer: &mut Lexer<'a>, body: &mut Vec<Statement<'a>>) -> Result
         }
         return Ok(());
     }
-    let guard = match lexer.eat("@")? {
-        true if lexer.eat("!")? => Some(Operand::Not(lexer.identifier()?)),
-        true => Some(Operand::Name(lexer.identifier()?, 0)),
-        false => None,
+    let guard = if !lexer.eat("@")? {
+        None
+    } else if lexer.eat("!")? {
+        Some(Operand::Not(lexer.identifier()?))
+    } else {
+        Some(Operand::Name(lexer.identifier()?, 0))
     };
     let Token::Name(name) = lexer.token else { return Err(lexer.expected("an instruction")) };
     lexer.advance()?;
@@ -159,9 +163,12 @@ fn instruction<'a>(
     while let Some(modifier) = lexer.dotted()? {
         modifiers.push(modifier);
     }
-    let operands = lexer.list(";", |lexer| match opcode == "call" && lexer.eat("(")? {
-        true => lexer.list(")", |lexer| operand(lexer, 1)).map(Operand::List),
-        false => operand(lexer, 0),
+    let operands = lexer.list(";", |lexer| {
+        if opcode == "call" && lexer.eat("(")? {
+            lexer.list(")", |lexer| operand(lexer, 1)).map(Operand::List)
+        } else {
+            operand(lexer, 0)
+        }
     })?;
     Ok(Instruction { line, guard, opcode, modifiers, operands })
 }

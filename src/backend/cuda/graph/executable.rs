@@ -145,8 +145,12 @@ impl Executable {
             parts.push(Part { nodes: start..start + run.len(), built });
         }
         let end = (parts.len() > 1).then(|| OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED));
-        let (applied, stale) = Default::default();
-        let state = Mutex::new(State { parts, end: end.transpose()?, applied, stale });
+        let state = Mutex::new(State {
+            parts,
+            end: end.transpose()?,
+            applied: Arc::default(),
+            stale: BTreeSet::new(),
+        });
         let prints = nodes.iter().any(|node| printf::needs_flush(&node.work));
         Ok(Self { gpu, nodes: Arc::clone(nodes), branches, workspaces, prints, state })
     }
