@@ -34,13 +34,13 @@ impl CudaToolchain {
         Self { is_for_ptx: true, ..Self::new(target) }
     }
 
-    /// PyTorch's wheels bring an NVRTC without most headers, and headers must be of NVRTC's own
+    /// PyTorch's wheels bring an NVRTC with only some of the headers, and headers must be of NVRTC's own
     /// release. So a source that may need them goes to a release that has them, if there is one.
     fn compiler(&self, source: &Source) -> Result<Compiler> {
         let choose = if self.is_for_ptx { Compiler::for_ptx } else { Compiler::new };
         let first = self.compiler.get_or_init(|| choose(self.target)).clone()?;
         let needs_another =
-            Includes::find(source, &|| &[]).needs_toolkit() && !first.toolkit().is_whole();
+            Includes::find(source, &|| &[]).needs_toolkit() && first.toolkit().is_partial();
         Ok(needs_another.then(|| first.with_all_headers()).flatten().unwrap_or(first))
     }
 }

@@ -59,6 +59,10 @@ impl Toolkit {
         Self { release, lacking: lacking(&folders), folders, rejected }
     }
 
+    pub(super) fn is_partial(&self) -> bool {
+        !self.folders.is_empty() && !self.is_whole()
+    }
+
     pub(super) fn is_whole(&self) -> bool {
         self.lacking.is_empty()
     }
