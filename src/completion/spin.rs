@@ -2,8 +2,7 @@
 
 use std::cell::Cell;
 use std::pin::pin;
-use std::sync::{Arc, LazyLock};
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, RawWaker, RawWakerVTable, Waker};
 use std::time::{Duration, Instant};
 
 /// The longest that one poll spins, and how long a thread's waits spin before one of them yields.
@@ -41,18 +40,13 @@ pub(super) fn renew() {
 /// Returning `Pending` is not enough: another branch of a `select!` may keep the task running.
 /// Spending tokio's budget would end that too, but would hang an executor nested in the task.
 pub(super) fn renew_after_yield() {
-    struct Renew;
-
-    impl Wake for Renew {
-        fn wake(self: Arc<Self>) {
-            renew();
-        }
-    }
-
-    static RENEW: LazyLock<Waker> = LazyLock::new(|| Arc::new(Renew).into());
+    static RENEW: RawWakerVTable =
+        RawWakerVTable::new(|data| RawWaker::new(data, &RENEW), |_| renew(), |_| renew(), |_| ());
     if !SPUN.get().is_zero() {
+        // SAFETY: the waker's functions ignore its data, and any thread may call them.
+        let waker = unsafe { Waker::new(std::ptr::null(), &RENEW) };
         // tokio calls the waker on this thread.
-        _ = pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(&RENEW));
+        _ = pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(&waker));
     }
 }
 

@@ -47,6 +47,10 @@ impl Drop for Context {
                 contexts.remove(&task);
                 shard.len.store(contexts.len(), Relaxed);
             }
+        } else if self.scope_made_under.is_none() {
+            // An exiting thread has no destructor left that would free its weak handle. If `LOCAL` is
+            // borrowed, `with` frees it.
+            LOCAL.with(|local| local.try_borrow_mut().map(|mut it| it.forget_dead_context()).ok());
         }
     }
 }
@@ -99,6 +103,14 @@ struct Local {
     exiting: Weak<Context>,
 }
 
+impl Local {
+    fn forget_dead_context(&mut self) {
+        if self.exiting.strong_count() == 0 {
+            self.exiting = Weak::new();
+        }
+    }
+}
+
 /// Empties `LOCAL` when its thread ends.
 struct Exit;
 
@@ -130,7 +142,10 @@ pub(super) fn with<R>(create: bool, f: impl FnOnce(&Arc<Context>) -> R) -> Optio
             (_, None) if is_exiting() => {
                 let context = local.exiting.upgrade().or_else(|| create.then(Arc::default))?;
                 local.exiting = Arc::downgrade(&context);
-                return Some(f(&context));
+                let result = f(&context);
+                drop(context);
+                local.forget_dead_context();
+                return Some(result);
             }
             (_, None) => local.thread.get_or_insert_default(),
             (_, Some(id)) => {

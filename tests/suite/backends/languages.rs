@@ -100,7 +100,7 @@ async fn a_back_end_that_knows_no_variables_has_modules_without_them() -> Result
 
     let on_cpu = Module::builder().cpu("unrelated", || ()).load(&Device::open("cpu")?).await?;
     assert!(on_cpu.kernel("c").unwrap_err().to_string().contains("unrelated"));
-    assert!(module.kernel("c").unwrap_err().to_string().contains("check the spelling"));
+    assert!(module.kernel("c").unwrap_err().to_string().contains("Check the spelling"));
     Ok(())
 }
 
