@@ -117,7 +117,9 @@ pub async fn has_headers() -> bool {
 /// Says that the test was skipped, unless [`has_headers`].
 pub async fn skips_without_headers() -> bool {
     let is_missing = !has_headers().await;
-    if is_missing {
+    if is_missing && std::env::var_os("GPU_FUTURES_STAND_IN").is_some() {
+        does_not_apply("it needs headers, which the stand-in's NVRTC lacks");
+    } else if is_missing {
         skipped("it needs NVIDIA's NVRTC and headers");
     }
     is_missing
