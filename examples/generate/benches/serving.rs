@@ -17,6 +17,9 @@ use server::Server;
 
 const DISTILGPT2: random::Shape =
     random::Shape { vocabulary: 50257, positions: 1024, width: 768, heads: 12, layers: 6 };
+/// The stand-in driver interprets each kernel, and only shows that the benchmark runs.
+const FOR_THE_STAND_IN: random::Shape =
+    random::Shape { vocabulary: 300, width: 16, heads: 2, layers: 1, ..DISTILGPT2 };
 
 struct Answer {
     text: String,
@@ -79,7 +82,9 @@ async fn measure(name: &str, answers: impl Future<Output = Vec<Answer>>) -> (Vec
 async fn main() -> anyhow::Result<()> {
     let (is_short, device) = (std::env::args().any(|it| it == "--short"), Device::best()?);
     let (checkpoint, _folder) = if is_short {
-        let (checkpoint, folder) = random::checkpoint(DISTILGPT2).await;
+        let is_on_stand_in = std::env::var_os("GPU_FUTURES_STAND_IN").is_some();
+        let shape = if is_on_stand_in { FOR_THE_STAND_IN } else { DISTILGPT2 };
+        let (checkpoint, folder) = random::checkpoint(shape).await;
         (checkpoint, Some(folder))
     } else {
         (Checkpoint::open("distilbert/distilgpt2").await?, None)
