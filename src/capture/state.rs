@@ -169,8 +169,10 @@ impl Capture {
         let (recording, end) = (&mut self.recording, self.streams.entry(stream.id).or_default());
         let first = recording.nodes.len();
         works.into_iter().for_each(|work| push(recording, stream.id, end, work));
-        let last = recording.nodes.len().checked_sub(1).filter(|&last| last >= first);
-        let Some(last) = last else { return self.end(stream) };
+        if recording.nodes.len() == first {
+            return self.end(stream);
+        }
+        let last = recording.nodes.len() - 1;
         for (index, Use { allocation, access }) in uses.iter().enumerate() {
             // Relaxed is enough: a conflicting use can begin only after the caller's borrow ends.
             allocation.is_in_graph.store(true, Relaxed);

@@ -43,6 +43,10 @@ fn key(context: CUcontext, raw: CUstream, wrapper: Option<&CudaStream>) -> Key {
     [context.addr(), raw, wrapper.map_or(0, |wrapper| std::ptr::from_ref(wrapper).addr())]
 }
 
+fn key_of(stream: &CudaStream) -> Key {
+    key(stream.context().cu_ctx(), stream.cu_stream(), Some(stream))
+}
+
 /// Returns the state that `handle` has, or registers the one that `create` makes.
 pub(super) fn get_or_create(
     handle: Handle<'_>,
@@ -76,7 +80,7 @@ pub(super) fn get_or_create(
 /// The driver knows nothing of the crate's faults, so its events do not report them.
 pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
     let all = KNOWN.lock();
-    let known = all.get(&key(stream.context().cu_ctx(), stream.cu_stream(), Some(stream)))?;
+    let known = all.get(&key_of(stream))?;
     if let Some(fault) = known.timeline.current_fault() {
         return Some(Completion::ready(Err(fault.into_error())));
     }
@@ -89,8 +93,7 @@ pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
 /// Returns a check that fails once `fail_pending` has been called for `stream`, even if the stream is
 /// adopted only later. The driver's events know nothing of that call.
 pub(super) fn abort_check(stream: &CudaStream) -> impl Fn() -> Result<()> + use<> {
-    let (key, count) =
-        (key(stream.context().cu_ctx(), stream.cu_stream(), Some(stream)), abort_count());
+    let (key, count) = (key_of(stream), abort_count());
     move || {
         let find = || KNOWN.lock().get(&key)?.timeline.aborted_since(count);
         (abort_count() != count).then(find).flatten().map_or(Ok(()), Err)

@@ -1,7 +1,6 @@
 //! Giving back what a device only keeps for reuse, when a call of its back end runs out of memory.
 
 use std::any::Any;
-use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 
@@ -102,9 +101,9 @@ pub(crate) fn free_pinned_memory(device: &DeviceState, patience: Duration) {
 /// Whether all of the device's work ends in time. Only then may the caller make a call that waits for the
 /// device, since a held stream might be waiting for the caller.
 fn is_idle_by(device: &DeviceState, deadline: Instant) -> bool {
-    // The caller's own submission may have queued a hold that has no place yet.
-    let is_held = |it: &Arc<StreamState>| it.timeline.passed() < it.last_host_wait.load(Acquire);
-    passes_by(ends(device), deadline) && !StreamState::all(device).iter().any(is_held)
+    // The caller may be in the middle of a submission that has put its stream on hold. `ends` covers
+    // only finished submissions, so holds need a check of their own.
+    passes_by(ends(device), deadline) && !StreamState::all(device).iter().any(|it| it.is_held())
 }
 
 /// Leaves the queries to the reactor, since they wake tasks and the caller may hold a submit lock.

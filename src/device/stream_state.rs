@@ -166,6 +166,11 @@ impl StreamState {
         Place::new(Arc::clone(&self.timeline), number)
     }
 
+    /// Whether a place that waits on the host has yet to pass.
+    pub(crate) fn is_held(&self) -> bool {
+        self.timeline.passed() < self.last_host_wait.load(Acquire)
+    }
+
     /// The latest of the crate's own submissions.
     pub(crate) fn last(&self) -> Place {
         self.place(self.submitted.load(Acquire))

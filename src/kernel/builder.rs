@@ -123,8 +123,8 @@ impl KernelBuilder {
                 None => {
                     let body = device.runs_on_host().then(|| self.body().cloned()).transpose()?;
                     let load = move |device: &Device| {
-                        let code = || body.as_ref().map_or(Code::Named, Code::Host);
-                        device.call(|backend| backend.load(&name, code()))
+                        let code = body.as_ref().map_or(Code::Named, Code::Host);
+                        device.call(|backend| backend.load(&name, code))
                     };
                     (device.load(load).await?, None)
                 }

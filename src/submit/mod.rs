@@ -12,7 +12,7 @@ mod group;
 use std::cmp::Reverse;
 use std::mem::take;
 use std::ops::Deref;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -286,8 +286,7 @@ impl<'a> Submission<'a> {
         }
 
         // Read in this order, because a wait on the host fails its place before the place passes.
-        let may_fail =
-            other.timeline.passed() < other.last_host_wait.load(Acquire) || place.has_failed();
+        let may_fail = other.is_held() || place.has_failed();
         let on_device = Arc::ptr_eq(&other.device, &self.stream.device)
             && other.id != self.stream.id
             && !may_fail
