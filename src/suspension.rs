@@ -81,7 +81,8 @@ impl Suspension {
             return poll();
         };
         let (_outermost, site) = (Outermost, Site::of_poll());
-        // If the future's owner has taken it to another `await`, a newer guard may well be nested.
+        // Guards are checked only if the future resumes at the `await` where it suspended. Its owner
+        // may instead have moved on, made another guard, and awaited the future again inside that.
         if let Some((innermost, _)) = self.0.take().filter(|(_, suspended)| *suspended == site) {
             (observer.resume)(innermost);
         }

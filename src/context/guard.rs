@@ -42,7 +42,8 @@ impl Entry {
     }
 
     fn reset(&self, choice: Choice) {
-        // The old choices are dropped outside the lock, since dropping a stream queries its device.
+        // `_old` keeps the replaced streams alive until the lock is released, because dropping a stream
+        // queries its device.
         let _old = self.context.stack.lock().reset(self.number, choice);
     }
 }

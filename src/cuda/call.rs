@@ -167,7 +167,8 @@ impl<'a> ForeignCall<'a> {
                 peer.inner().state.backend.enable_peer(&*device.inner().state.backend);
             }
         }
-        // Connecting allocates and loads kernels, which blocks other threads' queries.
+        // NCCL may connect its ranks during the call. It then allocates memory and loads kernels, and
+        // the driver blocks other threads' event queries meanwhile, so the call is marked as a stall.
         let call = |streams: &[&Arc<CudaStream>]| offload::stalling(|| call(streams));
         // SAFETY: the caller's promise.
         unsafe { Self::run(calls, kind, call) }.map(|done| Completion::all(done.into_iter()))

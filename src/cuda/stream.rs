@@ -42,8 +42,9 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
 /// may still use `stream`. Adopting the same stream again gives an equal handle.
 ///
 /// The default, per-thread and created streams all work. The result for the per-thread stream
-/// is ordered with the per-thread streams of all threads, since a task changes threads. A context other than the primary one
-/// becomes a device of its own, and stays alive for the rest of the process.
+/// is ordered with the per-thread streams of all threads, since a task changes threads. A context
+/// other than the primary one becomes a device of its own, and stays alive for the rest of the
+/// process.
 ///
 /// The first adoption opens the device, which blocks. See [`Device::open`].
 pub fn adopt_stream(stream: &Arc<CudaStream>) -> Result<Stream> {

@@ -76,8 +76,8 @@ impl VariableWrites {
             Role::Launches => !is_overwritten(address),
             Role::Variable(own) => address == own,
         };
-        // A variable without a handle cannot be overwritten, and is often a table that no kernel
-        // writes. Counting it would let one fault disable all kernels of the module for good.
+        // Only variables that the host has looked up pass a fault on. The host cannot overwrite the
+        // others to clear one, so a single fault would disable every kernel of the module for good.
         let looked_up = || self.variables.iter().filter(|(_, variable)| variable.is_looked_up);
         let read = || looked_up().filter(|(at, _)| is_read(**at)).map(|(_, it)| it);
         // A launch must not wait for launches that it may overlap. If the user has ordered it behind

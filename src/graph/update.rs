@@ -55,9 +55,10 @@ impl Graph {
     /// # Errors
     ///
     /// [`Error::LengthMismatch`], [`Error::DeviceMismatch`], [`Error::Misaligned`] for a part that
-    /// is less aligned than `old`, up to 16 bytes, or [`Error::Invalid`]: for another type, if the graph does not use
-    /// `old` or uses `new` already, or if a foreign call or [`Reads`](crate::Reads) or
-    /// [`Writes`](crate::Writes) has the address of `old`. After any error the graph is as it was.
+    /// is less aligned than `old`, up to 16 bytes, or [`Error::Invalid`]: for another type, if the
+    /// graph does not use `old` or uses `new` already, or if a foreign call or
+    /// [`Reads`](crate::Reads) or [`Writes`](crate::Writes) has the address of `old`. After any error
+    /// the graph is as it was.
     pub fn rebind<'a>(&self, old: &impl Readable, new: impl Argument<'a>) -> Result<()> {
         let refuse = |reason: &str| Err(Error::invalid("buffer to rebind", reason));
         let (old, mut list) = (old.as_view(), List::default());

@@ -127,7 +127,8 @@ macro_rules! code_methods {
         ///
         /// [`Error::Unsupported`] for [`Target::Host`], [`Error::NoBody`], [`Error::Compile`],
         /// [`Error::EntryNotFound`] for a template instance that does not exist,
-        /// [`Error::Invalid`] for source that nests too deeply, or [`Error::LibraryMissing`] without an NVRTC that fits.
+        /// [`Error::Invalid`] for source that nests too deeply, or [`Error::LibraryMissing`]
+        /// without an NVRTC that fits.
         ///
         /// # Cancel safety
         ///

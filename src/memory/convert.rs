@@ -149,7 +149,7 @@ fn check_host_has(bytes: usize) -> Result<()> {
     let with_arenas = bytes.saturating_add(2 * bytes.min(ARENA_BYTES));
     let mut probe = Vec::<u8>::new();
     let reserved = probe.try_reserve_exact(with_arenas);
-    // The compiler may leave out an allocation that nothing reads.
+    // Without `black_box`, the optimiser may remove the unused allocation, and the check could not fail.
     std::hint::black_box(&probe);
     let reason = "the host has no room to keep track of so many parts";
     reserved.map_err(|_| Error::OutOfMemory { requested: bytes, reason: reason.to_owned() })

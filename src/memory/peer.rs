@@ -27,7 +27,7 @@ pub(super) fn can_read(target: &Device, source: &Device) -> bool {
     }
     let is_intact = match copy_pattern(target, source) {
         Ok(is_intact) => is_intact,
-        // There may be room for the pattern at the next copy.
+        // A lack of memory says nothing about peer access, so the next copy runs the test again.
         Err(Error::OutOfMemory { .. }) => return false,
         Err(_) => false,
     };
@@ -47,7 +47,7 @@ fn copy_pattern(target: &Device, source: &Device) -> Result<bool> {
     let original = Allocation::on_device(&owner, PATTERN_BYTES)?;
     let duplicate = Allocation::on_device(&reader, PATTERN_BYTES)?;
 
-    // All words differ, so that a page which lands in the wrong place shows too.
+    // Each word of the pattern is unique, so the test also catches bytes copied to the wrong offset.
     let word = |index: u32| (index + 1).wrapping_mul(0x9E37_79B1);
     let pattern = Vec::from_iter((0..(PATTERN_BYTES / size_of::<u32>()) as u32).map(word));
     // SAFETY: the block is idle, and has no other handle.

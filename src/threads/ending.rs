@@ -17,6 +17,7 @@ impl Drop for Watched {
 /// Has this thread call [`ON_END`].
 pub(crate) fn watch_this_thread() {
     thread_local!(static WATCHED: Watched = const { Watched });
-    // The access fails only if the thread is ending already.
+    // The first use of `WATCHED` registers its destructor. The error is ignored because it means that
+    // the destructor has run already.
     let _ = WATCHED.try_with(|_| ());
 }

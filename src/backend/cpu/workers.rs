@@ -53,7 +53,8 @@ impl Workers {
         }
         let mut pool = self.0.lock();
         if pool.is_none() {
-            // If the system refuses the threads, the job runs on this one, and the next job asks again.
+            // The pool only adds speed, so a failure to start its threads is not an error. The job
+            // then runs on the calling thread, and the next job tries to start the pool again.
             *pool = Self::build(threads::cores()).ok();
         }
         pool.clone()

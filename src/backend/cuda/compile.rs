@@ -131,7 +131,8 @@ impl Attempts<'_> {
 
 /// Whether a kernel calls a function of another file, or the device runtime in order to launch a kernel.
 fn needs_linking(log: &str) -> bool {
-    // The supplied headers declare the host's functions as variadic templates, which mangle to this.
+    // The supplied headers declare host functions as variadic templates. In a mangled name, which
+    // starts with `_Z`, `IJ` opens the arguments of such a template.
     let is_host_function = |symbol: &str| symbol.starts_with(" '_Z") && symbol.contains("IJ");
     errors(log).filter_map(|line| line.split_once(UNRESOLVED)).any(|(_, it)| !is_host_function(it))
 }

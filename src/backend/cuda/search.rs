@@ -36,7 +36,8 @@ pub(super) fn prefixes() -> Vec<PathBuf> {
         all.extend(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
         all.extend(entries(Path::new("/usr/local"), "cuda-"));
     }
-    // Containers often have one Python and activate nothing. Other Pythons are other projects'.
+    // A container often installs wheels into the Python on `PATH` and activates no environment. If one
+    // is activated, the wheels of any other Python belong to another project and are not searched.
     if activated.is_none() {
         all.extend(wheels(python_on_path().iter().flat_map(|python| sites_of(python))));
     }

@@ -130,7 +130,7 @@ impl<'a> Includes<'a> {
         self.update(&bytes);
         let saved = String::from_utf8_lossy(&bytes);
         let text = clean(&saved);
-        // NVRTC copes with Windows' line ends by itself.
+        // NVRTC reads CRLF correctly, so a file with nothing else to clean needs no clean copy.
         if text != saved && text != saved.replace("\r\n", "\n") {
             self.cleaned.insert(path.to_owned(), text.clone());
         }

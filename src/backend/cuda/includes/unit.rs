@@ -38,8 +38,8 @@ impl Includes<'_> {
             let path = MAIN_FILE.replace("kernel.cu", &format!("gpu-futures-header-{index}"));
             headers.extend([(name.clone(), forward(&path)), (path, named(name, text))]);
         }
-        // NVRTC matches a header in memory by its spelling alone, ahead of all folders. So a clean
-        // copy can replace a file only where the spelling means no other file.
+        // NVRTC uses an in-memory header for every `#include` that spells its name, before it searches
+        // any folder. So a cleaned copy may replace a file only if all such lines refer to that file.
         for (spelling, meanings) in &self.meanings {
             if let (Some(Origin::Disk(path)), 1) = (meanings.first(), meanings.len())
                 && let Some((text, path)) = self.cleaned.get(path).zip(path.to_str())
