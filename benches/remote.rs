@@ -5,7 +5,7 @@
 
 mod support;
 #[allow(dead_code, reason = "only its settings are used")]
-#[path = "../src/backend/remote/wire.rs"]
+#[path = "../src/remote/wire.rs"]
 mod wire;
 
 use std::convert::Infallible;

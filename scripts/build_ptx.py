@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNELS = ROOT / "src/backend/cuda/kernels"
+KERNELS = ROOT / "src/backend/nvidia/builtins"
 NVRTC_VERSION = "12.0.140"
 OPTIONS = ["--gpu-architecture=compute_60", "--std=c++17", f"--include-path={KERNELS}"]
 

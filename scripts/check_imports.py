@@ -1,15 +1,20 @@
 #!/usr/bin/env python3
-"""Fails if files under src/ import each other in a circle, or if one above the seam names a back end."""
+"""Checks the layers of src/.
+
+It fails if files import each other in a circle, if one above the seam names a back end, or if one back
+end imports another.
+"""
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 SRC = Path(__file__).resolve().parent.parent / "src"
-BACK_ENDS = {("backend", name) for name in ("cpu", "cuda", "emulator", "remote")}
-MAY_NAME_BACK_ENDS = [("backend",), ("cuda",), ("device", "registry"), ("remote",), ("testing",)]
+BACK_ENDS = [("backend", "cpu"), ("backend", "emulator"), ("backend", "gpu"), ("remote", "client")]
+BELOW_SEAM = BACK_ENDS + [("backend", "host"), ("backend", "nvidia")]
+MAY_NAME_BACK_ENDS = [("cuda",), ("device", "open"), ("device", "workers"), ("testing", "fault")]
 USE = re.compile(r"^ *(pub(?:\([^)]*\))? )?use ([^;]+);", re.MULTILINE)
 INLINE = re.compile(r"(?<!pub\(in )\b(?:crate|super)(?:::\w+)+")
 
@@ -69,6 +74,18 @@ def imports(module: Module) -> set[Module]:
     return {resolve(module, path) for path in used} - {module, ()}
 
 
+def is_in(module: Module, folders: Sequence[Module]) -> bool:
+    return any(module[: len(folder)] == folder for folder in folders)
+
+
+def may_import(module: Module, used: Module) -> bool:
+    if not is_in(used, BELOW_SEAM) or is_in(module, MAY_NAME_BACK_ENDS):
+        return True
+    if is_in(used, BACK_ENDS):
+        return module[:2] == used[:2]
+    return is_in(module, BELOW_SEAM)
+
+
 def main() -> None:
     graph = {module: imports(module) for module in CODE}
     name = "::".join
@@ -76,7 +93,7 @@ def main() -> None:
         f"{name(module)} names the back end in {name(used)}"
         for module, all_used in graph.items()
         for used in all_used
-        if used[:2] in BACK_ENDS and not any(module[: len(allowed)] == allowed for allowed in MAY_NAME_BACK_ENDS)
+        if not may_import(module, used)
     ]
     while True:
         try:

@@ -10,14 +10,13 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 
 use crate::backend::Opaque;
-use crate::capture;
 use crate::completion::{Completion, Place, WaitMode};
-use crate::context::current_stream;
+use crate::current::current_stream;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
-use crate::submit;
 use crate::submit::Submission;
+use crate::{capture, submit};
 
 /// A point in a stream's work, which is itself a future.
 ///

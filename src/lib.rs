@@ -37,19 +37,17 @@
 pub mod backend;
 mod capture;
 mod completion;
-mod context;
 pub mod cuda;
+mod current;
 mod device;
 mod element;
 mod error;
 mod event;
-mod fork;
 mod graph;
 mod kernel;
-mod load_once;
+pub mod kernel_cache;
 mod memory;
 mod number;
-mod offload;
 pub mod ops;
 pub mod program;
 mod random;
@@ -57,16 +55,14 @@ mod random;
 pub mod remote;
 mod stats;
 mod stream;
-mod stream_pool;
 mod submit;
-mod suspension;
 pub mod testing;
-mod threads;
 pub mod trace;
+mod util;
 
 pub use backend::{Copy2d, KernelAttributes, LaunchConfig, Occupancy, Priority, Target};
 pub use completion::{Completion, WaitMode, WorkStats};
-pub use context::{
+pub use current::{
     DeviceGuard, MultiStreamGuard, OptionalStreamGuard, Scoped, StreamGuard, current_device,
     current_stream, set_device, set_stream, spawn, spawn_blocking,
 };
@@ -76,14 +72,12 @@ pub use error::{Error, Result, SystemError};
 pub use event::{Event, EventBuilder};
 pub use graph::{Graph, GraphMemory, GraphPool, Parameter};
 pub use half::{bf16, f16};
-pub use kernel::cache as kernel_cache;
 pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};
 pub use kernel::{ArgumentList, Module, ModuleBuilder, Reads, Variable, Writes};
 pub use memory::{Buffer, PinnedBuffer, PinnedMut, PinnedRef, Readable, View, ViewMut, Writable};
 pub use number::{Float, Integer, Number};
 pub use random::{DeviceGenerator, Generator};
-pub use stream::{Stream, StreamBuilder};
-pub use stream_pool::{StreamLease, StreamPool};
+pub use stream::{Stream, StreamBuilder, StreamLease, StreamPool};
 
 /// Runs the code of the README and of the manual as doctests.
 #[cfg(doctest)]

@@ -3,8 +3,8 @@
 use crate::completion::WorkStats;
 use crate::device::Device;
 use crate::device::stream_state::StreamState;
-use crate::fork;
 use crate::stream::Stream;
+use crate::util::fork;
 
 impl Stream {
     /// The counters of this stream. This queries the device, but waits for no work and queues none.

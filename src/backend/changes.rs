@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::cmp;
 use std::sync::Arc;
 
-use super::trie::Trie;
 use super::{Arg, Node, Work};
+use crate::util::trie::Trie;
 
 /// Where a [`Parameter`](crate::Parameter)'s value is.
 #[derive(Clone, Copy, Debug)]

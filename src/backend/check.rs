@@ -1,7 +1,7 @@
 //! Whether the operands of a piece of work agree.
 
 use super::builtin::sum_target;
-use super::random::Sampler;
+use super::sampler::Sampler;
 use super::{ElementType, Gemm, MatMulShape, MatrixLayout, Region, Work};
 use crate::error::{Error, Result};
 

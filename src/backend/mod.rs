@@ -7,23 +7,22 @@ pub(crate) mod builtin;
 mod changes;
 mod check;
 pub(crate) mod cpu;
-pub(crate) mod cuda;
 #[cfg(feature = "emulator")]
 pub(crate) mod emulator;
 mod function;
 pub mod fused;
+pub(crate) mod gpu;
 mod graph;
+pub(crate) mod host;
 mod memory;
+pub(crate) mod nvidia;
 mod occupancy;
 mod opaque;
+pub(crate) mod philox;
 mod progress;
-pub(crate) mod random;
-#[cfg(feature = "remote")]
-pub(crate) mod remote;
+pub(crate) mod sampler;
 mod shared;
-pub(crate) mod text;
 mod toolchain;
-mod trie;
 mod work;
 
 use std::any::Any;

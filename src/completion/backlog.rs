@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
 
-use super::cost::{Costs, Estimate, Kind, Lengths, Micros};
+use super::cost::{CostKey, Costs, Estimate, Lengths, Micros};
 use super::policy::{BRIEF, Forecast, Window, longest_spin, micros};
 use super::stats::Submitted;
 
@@ -27,12 +27,12 @@ const LATENCY: Micros = 5.0;
 pub(crate) struct Label {
     /// For logs. Empty if the submission only waits or marks.
     pub(crate) name: SmolStr,
-    pub(crate) kind: Kind,
+    pub(crate) kind: CostKey,
 }
 
 impl Label {
     #[inline]
-    pub(crate) fn new(name: &'static str, kind: Kind) -> Self {
+    pub(crate) fn new(name: &'static str, kind: CostKey) -> Self {
         Self { name: SmolStr::new_static(name), kind }
     }
 }
@@ -192,8 +192,8 @@ impl Backlog {
     }
 
     /// When `place` should end if that is well known, and otherwise what kind of work it is.
-    pub(crate) fn expected_end(&self, place: u64) -> Result<Instant, Kind> {
-        let index = self.index(place).ok_or(Kind::default())?;
+    pub(crate) fn expected_end(&self, place: u64) -> Result<Instant, CostKey> {
+        let index = self.index(place).ok_or(CostKey::default())?;
         let run = (index < FEW_ENTRIES).then(|| self.run(index, &self.costs.lock()));
         let known = run.filter(|run| run.error < BRIEF / 2.0 + (run.end - run.start) / 32.0);
         known.map(|run| run.instant(run.end)).ok_or(self.entries[index].label.kind)
@@ -296,7 +296,7 @@ impl Backlog {
 impl Drop for Backlog {
     fn drop(&mut self) {
         // A stream that served one request still teaches the next.
-        if !crate::fork::is_child() {
+        if !crate::util::fork::is_child() {
             self.learn();
         }
     }

@@ -18,13 +18,13 @@ pub(crate) type Micros = f64;
 
 /// Work that should always take about as long, such as one kernel at one shape.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Kind {
+pub(crate) struct CostKey {
     key: u64,
     /// How much more than the key's cost this work should take.
     excess: f32,
 }
 
-impl Kind {
+impl CostKey {
     #[inline]
     pub(crate) fn of(what: impl Hash) -> Self {
         Self { key: FxBuildHasher.hash_one(what), excess: 0.0 }
@@ -92,7 +92,7 @@ impl Default for Costs {
 }
 
 impl Costs {
-    pub(crate) fn estimate(&self, kind: Kind) -> Estimate {
+    pub(crate) fn estimate(&self, kind: CostKey) -> Estimate {
         self.kinds.peek(&kind.key).map_or(Estimate::UNKNOWN, |Cost { estimate, .. }| Estimate {
             length: estimate.length * kind.scale(),
             error: estimate.error * kind.scale(),
@@ -101,7 +101,7 @@ impl Costs {
 
     /// Notes that each of `kinds` took longer than its estimate, by `errors` times its error. So
     /// work that is timed only as a whole is charged to the kinds that are least well known.
-    pub(crate) fn learn(&mut self, kinds: impl Iterator<Item = Kind>, errors: f64) {
+    pub(crate) fn learn(&mut self, kinds: impl Iterator<Item = CostKey>, errors: f64) {
         self.update += 1;
         for kind in kinds {
             let new = || Cost { estimate: Estimate::UNKNOWN, recent: SmallVec::new(), update: 0 };
@@ -116,7 +116,7 @@ impl Costs {
         }
     }
 
-    pub(crate) fn lengths(&self, kind: Kind) -> Lengths {
+    pub(crate) fn lengths(&self, kind: CostKey) -> Lengths {
         let Some(cost) = self.kinds.peek(&kind.key) else {
             let likely = [0.0..BRIEF].into_iter().collect();
             return Lengths { likely, least: 0.0, mean: 0.0, is_steady: false };

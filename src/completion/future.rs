@@ -13,12 +13,12 @@ use tokio::task::coop;
 use super::all::All;
 use super::backlog::Hint;
 use super::place::Place;
-use super::policy::WaitMode;
 use super::spin;
 use super::wait::{Status, Wait};
+use super::wait_mode::WaitMode;
 use crate::error::{Error, Result};
-use crate::suspension::Suspension;
-use crate::{fork, offload};
+use crate::util::suspension::Suspension;
+use crate::util::{fork, offload};
 
 /// The end of some queued work, as a future.
 ///

@@ -19,19 +19,20 @@ mod sync;
 mod tests;
 mod timeline;
 mod wait;
+mod wait_mode;
 mod waiters;
 mod watchdog;
 
 use std::sync::Arc;
 
 pub(crate) use backlog::Label;
-pub(crate) use cost::{Costs, Kind};
+pub(crate) use cost::{CostKey, Costs};
 pub use future::Completion;
 pub(crate) use place::Place;
-pub use policy::WaitMode;
 pub(crate) use source::{Reporting, Source, Subject};
 pub use stats::WorkStats;
 pub(crate) use timeline::{Timeline, abort_count, reactor};
+pub use wait_mode::WaitMode;
 pub(crate) use watchdog::may_log;
 pub use watchdog::set_slow_wait_age;
 

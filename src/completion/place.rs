@@ -6,7 +6,7 @@ use super::actions;
 use super::faults::{Claim, Fault};
 use super::timeline::Timeline;
 use crate::error::Result;
-use crate::{fork, offload};
+use crate::util::{fork, offload};
 
 /// The index of one submission on a stream. Places pass in order.
 #[derive(Clone)]

@@ -8,24 +8,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-/// How a task waits for a stream or an event.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum WaitMode {
-    /// Sleeps until just before the work is expected to end, then spins briefly. The crate learns
-    /// how long each kernel, copy and graph takes, or can be
-    /// [told](crate::Completion::with_estimate). Work of unknown length is waited for as by
-    /// [`Poll`](Self::Poll).
-    #[default]
-    Adaptive,
-    /// Spins for the whole wait, yielding to other tasks in between. Costs a core.
-    Spin,
-    /// Sleeps while the reactor thread queries the device, less often as the wait gets longer.
-    Poll,
-    /// Sleeps until the driver calls back. Uses the least CPU and has the highest latency. On CUDA,
-    /// each callback idles the stream for about 50 µs.
-    Callback,
-}
+use super::wait_mode::WaitMode;
 
 pub(crate) const fn micros(n: u64) -> Duration {
     Duration::from_micros(n)

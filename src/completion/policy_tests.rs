@@ -8,8 +8,9 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::backlog::{Backlog, ENTRIES, Hint, Label};
-use super::cost::{Costs, KINDS, Kind};
-use super::policy::{MAX_POLL_INTERVAL, Step, WaitMode, micros};
+use super::cost::{CostKey, Costs, KINDS};
+use super::policy::{MAX_POLL_INTERVAL, Step, micros};
+use super::wait_mode::WaitMode;
 
 /// What one query costs the reactor, including going back to sleep.
 const QUERY: Duration = micros(7);
@@ -57,7 +58,7 @@ impl Stream {
     }
 
     /// Queues work of about `length` microseconds.
-    fn submit(&mut self, kind: Kind, length: u64) -> u64 {
+    fn submit(&mut self, kind: CostKey, length: u64) -> u64 {
         let (place, noise) = (self.ends.len(), self.rng.random_range(0..=length / 500));
         self.ends.push(self.ends[place - 1].max(self.now + micros(6)) + micros(length + noise));
         self.backlog.push(place as u64, Label::new("work", kind), self.now, self.passed);
@@ -67,7 +68,7 @@ impl Stream {
 
     fn submit_mixed(&mut self) -> u64 {
         let length = MIXED[self.rng.random_range(0..MIXED.len())];
-        self.submit(Kind::of(length), length)
+        self.submit(CostKey::of(length), length)
     }
 
     /// As the timeline's search between two places.
@@ -108,7 +109,7 @@ impl Stream {
         }
     }
 
-    fn run(&mut self, kind: Kind, length: u64) -> Duration {
+    fn run(&mut self, kind: CostKey, length: u64) -> Duration {
         let place = self.submit(kind, length);
         self.wait(place)
     }
@@ -139,7 +140,7 @@ fn assert_within((late, cores): (Duration, f64), latest: Duration, most: f64) {
 #[test]
 fn repeated_work_is_caught_spinning_and_cheaply() {
     for (length, cores) in [(0, 1.0), (20, 1.0), (200, 0.5), (2000, 0.1), (20_000, 0.03)] {
-        let measured = Stream::new().measure(|stream| stream.submit(Kind::of(1), length));
+        let measured = Stream::new().measure(|stream| stream.submit(CostKey::of(1), length));
         assert_within(measured, PROMPT, cores);
     }
 }
@@ -172,7 +173,7 @@ fn a_forecast_counts_from_the_start_of_the_work() {
 fn a_kind_may_have_a_few_lengths() {
     for lengths in [&[20, 2000][..], &[200, 20_000]] {
         let mut lengths = lengths.iter().cycle();
-        let next = |stream: &mut Stream| stream.submit(Kind::of(1), *lengths.next().unwrap());
+        let next = |stream: &mut Stream| stream.submit(CostKey::of(1), *lengths.next().unwrap());
         assert_within(Stream::new().measure(next), PROMPT, 0.15);
     }
 }
@@ -181,7 +182,7 @@ fn a_kind_may_have_a_few_lengths() {
 fn a_copy_of_a_new_size_is_forecast_from_its_bytes() {
     let copy = |stream: &mut Stream| {
         let bytes = stream.rng.random_range(16 << 20..128 << 20);
-        stream.submit(Kind::sized("copy", bytes), bytes as u64 / 53_000)
+        stream.submit(CostKey::sized("copy", bytes), bytes as u64 / 53_000)
     };
     assert_within(Stream::new().measure(copy), PROMPT, 0.15);
 }
@@ -189,7 +190,7 @@ fn a_copy_of_a_new_size_is_forecast_from_its_bytes() {
 #[test]
 fn a_new_stream_knows_what_a_dropped_one_learned() {
     let costs = Arc::default();
-    let late = [(); 30].map(|()| Stream::of(&costs).run(Kind::of(1), 2000));
+    let late = [(); 30].map(|()| Stream::of(&costs).run(CostKey::of(1), 2000));
     assert!(late[0] > micros(50) && late[29] <= PROMPT, "{late:?}");
 }
 
@@ -198,7 +199,7 @@ fn unpredictable_work_is_polled_unless_the_caller_knows_its_length() {
     let random = |has_hint: bool| {
         Stream::new().measure(|stream| {
             let length = stream.rng.random_range(200..5000);
-            let place = stream.submit(Kind::of(1), length);
+            let place = stream.submit(CostKey::of(1), length);
             has_hint.then(|| stream.backlog.set_hint(place, Hint::Takes(micros(length))));
             place
         })
@@ -211,7 +212,7 @@ fn unpredictable_work_is_polled_unless_the_caller_knows_its_length() {
 fn work_that_varies_is_polled_only_once_it_could_end() {
     let varying = |stream: &mut Stream| {
         let length = stream.rng.random_range(3000..6000);
-        stream.submit(Kind::of(1), length)
+        stream.submit(CostKey::of(1), length)
     };
     assert_within(Stream::new().measure(varying), micros(130), 0.09);
 }
@@ -220,8 +221,8 @@ fn work_that_varies_is_polled_only_once_it_could_end() {
 fn an_estimate_for_a_whole_stream_counts_from_the_call() {
     let foreign = |stream: &mut Stream| {
         let length = stream.rng.random_range(200..5000);
-        stream.submit(Kind::of(1), length);
-        let marker = stream.submit(Kind::default(), 0);
+        stream.submit(CostKey::of(1), length);
+        let marker = stream.submit(CostKey::default(), 0);
         stream.backlog.set_hint(marker, Hint::EndsIn(micros(length), stream.now));
         marker
     };
@@ -233,12 +234,12 @@ fn a_wrong_guess_costs_at_most_one_interval_and_is_unlearned() {
     let latest = MAX_POLL_INTERVAL + wake_cost(Duration::MAX);
     for (before, after) in [(20_000, 10), (20_000, 3000), (10, 20_000), (2000, 2500)] {
         let mut stream = Stream::new();
-        (0..30).for_each(|_| _ = stream.run(Kind::of(1), before));
-        let late = [(); 30].map(|()| stream.run(Kind::of(1), after));
+        (0..30).for_each(|_| _ = stream.run(CostKey::of(1), before));
+        let late = [(); 30].map(|()| stream.run(CostKey::of(1), after));
         assert!(late[0] <= latest && late[29] <= PROMPT, "{before} then {after}: {late:?}");
 
         for hint in [Duration::ZERO, micros(before), Duration::MAX] {
-            let (place, used) = (stream.submit(Kind::of(1), after), stream.cpu_time);
+            let (place, used) = (stream.submit(CostKey::of(1), after), stream.cpu_time);
             stream.backlog.set_hint(place, Hint::Takes(hint));
             assert!(stream.wait(place) <= latest, "{hint:?} for {after}");
             assert!(stream.cpu_time - used <= micros(300 + after / 10), "{hint:?} for {after}");
@@ -250,7 +251,7 @@ fn a_wrong_guess_costs_at_most_one_interval_and_is_unlearned() {
 fn a_wait_of_seconds_costs_little_in_the_sleeping_modes() {
     for mode in [WaitMode::Adaptive, WaitMode::Poll, WaitMode::Callback] {
         let mut stream = Stream { mode, ..Stream::new() };
-        stream.run(Kind::of(1), 3_000_000);
+        stream.run(CostKey::of(1), 3_000_000);
         assert!(stream.cpu_time < Duration::from_millis(30), "{mode:?}: {:?}", stream.cpu_time);
     }
 }
@@ -258,8 +259,8 @@ fn a_wait_of_seconds_costs_little_in_the_sleeping_modes() {
 #[test]
 fn a_wait_that_may_not_spin_sleeps_through_the_expected_end() {
     let mut stream = Stream::new();
-    (0..20).for_each(|_| _ = stream.run(Kind::of(1), 500));
-    let (place, since) = (stream.submit(Kind::of(1), 500), stream.now);
+    (0..20).for_each(|_| _ = stream.run(CostKey::of(1), 500));
+    let (place, since) = (stream.submit(CostKey::of(1), 500), stream.now);
     let forecast = stream.backlog.forecast(place, since);
     assert_eq!(forecast.step(since + micros(495), true), Step::Spin);
     for now in (0..1000).map(|elapsed| since + micros(elapsed)) {
@@ -270,9 +271,9 @@ fn a_wait_that_may_not_spin_sleeps_through_the_expected_end() {
 #[test]
 fn work_whose_end_is_seen_late_is_not_kept() {
     let mut stream = Stream::new();
-    (0..20).for_each(|_| _ = stream.run(Kind::of(1), 200));
+    (0..20).for_each(|_| _ = stream.run(CostKey::of(1), 200));
     for _ in 0..100 {
-        let place = stream.submit(Kind::of(1), 200);
+        let place = stream.submit(CostKey::of(1), 200);
         stream.query(place, place);
         stream.backlog.forecast(place, stream.now);
         stream.now += micros(900);
@@ -285,10 +286,10 @@ fn work_whose_end_is_seen_late_is_not_kept() {
 fn memory_is_bounded_and_work_past_the_bound_is_still_awaited() {
     let costs = Arc::default();
     let mut stream = Stream::of(&costs);
-    (0..2 * KINDS).for_each(|kind| _ = stream.run(Kind::of(kind), 10));
+    (0..2 * KINDS).for_each(|kind| _ = stream.run(CostKey::of(kind), 10));
     assert_eq!(costs.lock().len(), KINDS);
 
-    let last = (0..2 * ENTRIES).map(|_| stream.submit(Kind::of(1), 100)).max().unwrap();
+    let last = (0..2 * ENTRIES).map(|_| stream.submit(CostKey::of(1), 100)).max().unwrap();
     assert_eq!(stream.backlog.name_after(last - ENTRIES as u64), None);
     assert!(stream.wait(last) <= MAX_POLL_INTERVAL * 2 + wake_cost(Duration::MAX));
 }

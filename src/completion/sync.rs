@@ -10,8 +10,8 @@ pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use super::actions::{run, wake};
 use crate::error::Result;
-use crate::offload;
-use crate::threads::{self, Stack};
+use crate::util::threads::Stack;
+use crate::util::{offload, threads};
 
 /// A `LazyLock`, in the syntax of loom's macro.
 macro_rules! lazy_static {

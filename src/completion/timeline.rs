@@ -13,11 +13,12 @@ use smallvec::SmallVec;
 use super::backlog::Backlog;
 use super::cost::Costs;
 use super::faults::{Claim, Fault, Faults};
-use super::policy::{MAX_POLL_INTERVAL, Step, WaitMode};
+use super::policy::{MAX_POLL_INTERVAL, Step};
 use super::reactor::{Polled, Reactor, Watch};
 use super::source::{Reporting, Source, Subject};
 use super::stats::WorkStats;
 use super::sync::{AtomicU64, Mutex, MutexGuard, lazy_static, now, run, wake};
+use super::wait_mode::WaitMode;
 use super::waiters::{Action, Key, State, Task};
 use crate::error::{Error, Result, catch_panic};
 

@@ -6,14 +6,15 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::place::Place;
-use super::policy::{Step, WaitMode};
+use super::policy::Step;
 use super::source::Reporting;
 use super::spin::{self, SLICE, Spinner};
 use super::sync::{now, spin_loop};
+use super::wait_mode::WaitMode;
 use super::waiters::{Key, Task};
 use super::watchdog::Watchdog;
 use crate::error::Result;
-use crate::{fork, threads};
+use crate::util::{fork, threads};
 
 pub(crate) enum Status {
     Ready(Result<()>),

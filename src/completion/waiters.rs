@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::faults::Faults;
-use super::policy::WaitMode;
+use super::wait_mode::WaitMode;
 
 /// A place, and a serial number that distinguishes the waiters for that place.
 pub(crate) type Key = (u64, u64);

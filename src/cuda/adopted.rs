@@ -7,7 +7,7 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUcontext, CUstream};
 use parking_lot::Mutex;
 
-use crate::backend::cuda::streams::{LEGACY, PER_THREAD};
+use crate::backend::gpu::streams::{LEGACY, PER_THREAD};
 use crate::completion::{Completion, Timeline, abort_count};
 use crate::device::stream_state::StreamState;
 use crate::error::Result;

@@ -1,8 +1,8 @@
 //! Giving a kernel or a module its CUDA code.
 
-use crate::backend::cuda::toolchain::LANGUAGE;
-use crate::backend::text::clean;
+use crate::backend::nvidia::toolchain::LANGUAGE;
 use crate::kernel::{KernelBuilder, ModuleBuilder};
+use crate::util::text::clean;
 
 macro_rules! cuda_methods {
     ($($builder:ident),*) => {$(

@@ -27,24 +27,24 @@
 //! another caller, or disturbs another thread's graph capture.
 
 mod adopted;
-mod borrow;
-mod call;
-mod event;
+mod borrowed_slice;
+mod completed;
+mod foreign_call;
 mod kernel;
-mod shared;
+mod shared_event;
 mod slice;
 mod stream;
 
-pub use borrow::{copy_from_slice, copy_to_slice};
-pub use call::{ForeignCall, ForeignSlice, ForeignSliceMut};
+pub use borrowed_slice::{copy_from_slice, copy_to_slice};
+pub use completed::{BorrowedEvent, CompletedExt, event_completed, raw_event_completed};
 pub use cudarc;
-pub use event::{BorrowedEvent, CompletedExt, event_completed, raw_event_completed};
-pub use shared::SharedEvent;
+pub use foreign_call::{ForeignCall, ForeignSlice, ForeignSliceMut};
+pub use shared_event::SharedEvent;
 pub use slice::{from_slice, into_slice};
 pub use stream::{adopt_raw_stream, adopt_stream, cudarc_stream, raw_stream};
 
-use crate::backend::cuda::Gpu;
-use crate::backend::cuda::driver::check;
+use crate::backend::gpu::Gpu;
+use crate::backend::nvidia::driver::check;
 use crate::device::Device;
 use crate::error::{Error, Result};
 

@@ -6,7 +6,7 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut};
 
 use super::{adopt_stream, gpu};
 use crate::capture;
-use crate::completion::{Kind, Label, Place};
+use crate::completion::{CostKey, Label, Place};
 use crate::device::allocation::Allocation;
 use crate::device::pool::Block;
 use crate::device::uses::Access;
@@ -104,7 +104,7 @@ pub fn into_slice<T: Element>(
         if let Some(fault) = used.allocation.uses.lock().sources().find_map(Place::fault) {
             return Err(fault.into_error());
         }
-        let label = Label::new("hand-over", Kind::default());
+        let label = Label::new("hand-over", CostKey::default());
         Submission::run(adopted.state(), label, &[used], |_| Ok(()))?;
         let gpu = gpu(adopted.device())?;
         Ok((gpu, gpu.context.enter()?))

@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use super::adopted::{self, Handle};
 use super::gpu;
 use crate::backend::Queue;
-use crate::backend::cuda::Gpu;
-use crate::backend::cuda::queue::CudaQueue;
-use crate::backend::cuda::streams::{LEGACY, PER_THREAD};
+use crate::backend::gpu::Gpu;
+use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::gpu::streams::{LEGACY, PER_THREAD};
 use crate::capture;
 use crate::device::stream_state::{Settings, StreamState};
-use crate::device::{Device, registry};
+use crate::device::{Device, open};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
@@ -33,7 +33,7 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
     }
     let name = format!("{name} (context {})", others.len() + 1);
     let device = Device::lasting(name, Arc::new(Gpu::adopt(context)?))?;
-    registry::note_opened(&device, false);
+    open::note_opened(&device, false);
     others.insert(key, device.clone());
     Ok(device)
 }

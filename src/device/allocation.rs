@@ -13,7 +13,7 @@ use super::variables::{Role, VariableWrites};
 use crate::backend::{ElementType, Memory, Region};
 use crate::completion::{Place, Timeline};
 use crate::error::Result;
-use crate::fork;
+use crate::util::fork;
 
 pub(crate) struct Allocation {
     pub(crate) device: Device,

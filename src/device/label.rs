@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use crate::backend::Work;
-use crate::completion::{Kind, Label};
+use crate::completion::{CostKey, Label};
 
 /// A kernel's arguments are left out: nothing tells which of them, if any, decide its length.
 #[inline]
@@ -11,23 +11,23 @@ pub(crate) fn label(work: &Work<'_>) -> Label {
     let word = work.word();
     let kind = match work {
         Work::Launch { function, config, .. } => {
-            let kind = Kind::of((function.address(), config.grid, config.block));
+            let kind = CostKey::of((function.address(), config.grid, config.block));
             return Label { name: function.shared_name(), kind };
         }
-        Work::Fill { to, .. } => Kind::sized(word, to.byte_len()),
-        Work::Copy { to, .. } => Kind::sized((word, to.on_host), to.byte_len()),
+        Work::Fill { to, .. } => CostKey::sized(word, to.byte_len()),
+        Work::Copy { to, .. } => CostKey::sized((word, to.on_host), to.byte_len()),
         Work::Random { to, distribution, .. } | Work::RandomFrom { to, distribution, .. } => {
-            Kind::sized((word, to.element, discriminant(distribution)), to.len)
+            CostKey::sized((word, to.element, discriminant(distribution)), to.len)
         }
         Work::Binary { left: from, .. } | Work::Scale { from, .. } | Work::Sum { from, .. } => {
-            Kind::sized((word, from.element), from.len)
+            CostKey::sized((word, from.element), from.len)
         }
-        Work::MatMul { to, shape, .. } => Kind::of((word, to.element, shape)),
+        Work::MatMul { to, shape, .. } => CostKey::of((word, to.element, shape)),
         Work::Gemm { to, gemm, .. } => {
-            Kind::of((word, to.element, gemm.shape, gemm.batch, gemm.left, gemm.right))
+            CostKey::of((word, to.element, gemm.shape, gemm.batch, gemm.left, gemm.right))
         }
         // These come through `submit_all`, which is given their size.
-        Work::Copy2d { .. } | Work::CopyRanges { .. } | Work::Foreign { .. } => Kind::of(word),
+        Work::Copy2d { .. } | Work::CopyRanges { .. } | Work::Foreign { .. } => CostKey::of(word),
     };
     Label::new(word, kind)
 }

@@ -1,13 +1,15 @@
 //! Devices, and what each keeps: its streams and its memory.
 
 pub(crate) mod allocation;
+mod default;
 pub(crate) mod dependents;
 pub(crate) mod label;
+mod memory_stats;
 pub(crate) mod observe;
+pub(crate) mod open;
 pub(crate) mod pool;
 mod reads;
 mod refusing;
-pub(crate) mod registry;
 pub(crate) mod room;
 pub(crate) mod state;
 pub(crate) mod stream_state;
@@ -16,6 +18,7 @@ mod tests;
 pub(crate) mod trace_log;
 pub(crate) mod uses;
 pub(crate) mod variables;
+mod workers;
 
 use std::any::Any;
 use std::fmt;
@@ -24,11 +27,11 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use default::default_device;
+pub use default::set_default_device;
 use futures::channel::oneshot;
-pub use pool::MemoryStats;
+pub use memory_stats::MemoryStats;
 use pool::Pool;
-pub(crate) use registry::default_device;
-pub use registry::set_default_device;
 use room::DroppedModules;
 use state::DeviceState;
 use stream_state::{Settings, StreamState};
@@ -37,7 +40,7 @@ use tokio::sync::Semaphore;
 use crate::backend::{Backend, Priority, QueueOptions, Target};
 use crate::completion::{self, Place};
 use crate::error::{Error, Result};
-use crate::{fork, offload, threads};
+use crate::util::{fork, offload, threads};
 
 /// A GPU, a CPU device, or a device of another back end.
 ///

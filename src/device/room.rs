@@ -11,7 +11,7 @@ use super::state::DeviceState;
 use super::stream_state::StreamState;
 use crate::backend::Opaque;
 use crate::completion::Place;
-use crate::offload;
+use crate::util::offload;
 
 /// A device's modules that have been dropped, each batch with the work that was queued before that.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use slab::Slab;
 use crate::backend::Backend;
 use crate::completion::{Costs, Timeline, WorkStats};
 use crate::error::{Error, Result, catch_panic};
-use crate::fork;
+use crate::util::fork;
 
 /// How long a call that has run out of memory waits for the work that still uses spare memory.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -18,7 +18,7 @@ use crate::completion::{
     self, Completion, Place, Reporting, Source, Subject, Timeline, WaitMode, WorkStats,
 };
 use crate::error::{Error, Result};
-use crate::fork;
+use crate::util::fork;
 
 /// The places whose faults a stream most recently inherited, as stream ids and place numbers,
 /// newest first. The stream does not wait for these places again.

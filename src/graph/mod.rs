@@ -1,14 +1,209 @@
 //! Recording work once, and launching all of it with one call.
 
 mod dot;
-mod handle;
 mod parameter;
 mod pool;
 mod replay;
 mod update;
 mod version;
 
-pub use handle::{Graph, GraphMemory};
+use std::fmt;
+use std::sync::Arc;
+
 pub use parameter::Parameter;
+use parking_lot::Mutex;
 pub use pool::GraphPool;
 pub(crate) use replay::Replay;
+use smallvec::SmallVec;
+use version::Version;
+
+use crate::backend::{Region, Work};
+use crate::capture::{self, Draw, Held, Recorded};
+use crate::completion::Completion;
+use crate::device::Device;
+use crate::device::allocation::{Allocation, Use};
+use crate::error::Result;
+use crate::stream::Stream;
+
+/// Recorded work that can be launched any number of times. See
+/// [`Stream::capture`](crate::Stream::capture).
+///
+/// This is a cheap handle, whose clones see each other's updates. It keeps its buffers and kernels
+/// alive, and may be dropped while launches of it are queued. `Display` prints it for Graphviz.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Device, Result, Stream};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let (mut from, mut to) = (Buffer::full(4, 1)?, Buffer::zeros(4)?);
+/// let graph = Stream::new(&Device::best()?)?.capture(|| {
+///     to.copy_from(&from)?;
+///     to.view_mut(..1)?.fill(9)?;
+///     Ok(())
+/// })?;
+/// from.fill(2)?;
+/// graph.launch()?.await?;
+/// assert_eq!(to.to_vec().await?, [9, 2, 2, 2]);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Graph(Arc<Shared>);
+
+/// The memory that a pool's graphs have their movable temporaries in. A larger one may take its place.
+type Arena = Arc<Mutex<Arc<Allocation>>>;
+
+struct Shared {
+    device: Device,
+    draws: Vec<Draw>,
+    arena: Option<Arena>,
+    /// Locked for a whole update. A launch locks it to follow the arena, and to clone it.
+    version: Mutex<Arc<Version>>,
+}
+
+/// The memory that a [`Graph`] keeps alive, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GraphMemory {
+    /// The device's buffers that it uses, whether or not others still own them.
+    pub buffers: usize,
+    /// The device's memory for its temporaries, which it shares with the rest of its
+    /// [`GraphPool`](crate::GraphPool).
+    pub temporaries: usize,
+    /// The pinned buffers that it uses.
+    pub pinned: usize,
+}
+
+impl Graph {
+    /// `recorded` has its temporaries in what `arena` holds now.
+    fn new(device: &Device, recorded: Recorded, arena: Option<Arena>) -> Result<Self> {
+        let Recorded { nodes, memory, parameters, draws } = recorded;
+        let replay = Replay::new(device, nodes, parameters)?;
+        let region = arena.as_ref().map(|arena| arena.lock().whole());
+        let version = Mutex::new(Arc::new(Version::new(replay, memory, region)));
+        Ok(Self(Arc::new(Shared { device: device.clone(), draws, arena, version })))
+    }
+
+    /// The work, whose temporaries may still be at the addresses of an earlier arena.
+    fn version(&self) -> Arc<Version> {
+        Arc::clone(&self.0.version.lock())
+    }
+
+    /// Moves `version` to the pool's present arena, and returns that arena.
+    ///
+    /// Each graph moves when it is next used, so that a growing pool does not update all of its graphs
+    /// each time. A launch or an update must call this first, since a buffer may have the old
+    /// addresses by now.
+    fn follow_arena(&self, version: &mut Arc<Version>) -> Result<Option<Held>> {
+        let Some((arena, from)) = self.0.arena.as_ref().zip(version.arena) else { return Ok(None) };
+        let arena = Arc::clone(&arena.lock());
+        let to = arena.whole();
+        if from.address != to.address {
+            let version = Arc::make_mut(version);
+            version.relocate(self.device(), &from, &to)?;
+            version.arena = Some(Region { len: from.len, ..to });
+        }
+        Ok(Some(Held::temporaries(arena)))
+    }
+
+    /// `change` must leave the version as it was if it fails.
+    fn update(&self, change: impl FnOnce(&mut Version) -> Result<()>) -> Result<()> {
+        let mut version = self.0.version.lock();
+        let _arena = self.follow_arena(&mut version)?;
+        change(Arc::make_mut(&mut version))
+    }
+
+    /// The device that the work was captured on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The number of recorded fills, copies, launches and foreign calls.
+    pub fn len(&self) -> usize {
+        self.version().replay.nodes.len()
+    }
+
+    /// Whether nothing was recorded.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The memory that it keeps alive. What the driver and other libraries keep for it is not counted.
+    pub fn memory(&self) -> GraphMemory {
+        let mut memory = GraphMemory::default();
+        let arena = self.0.arena.as_ref().map(|arena| Held::temporaries(Arc::clone(&arena.lock())));
+        for Held { allocation, has_temporaries, .. } in self.version().memory.iter().chain(&arena) {
+            *match (allocation.is_pinned, has_temporaries) {
+                (true, _) => &mut memory.pinned,
+                (_, true) => &mut memory.temporaries,
+                (_, false) => &mut memory.buffers,
+            } += allocation.bytes;
+        }
+        memory
+    }
+
+    /// Queues all of the work on the current stream of the graph's device. It is ordered against
+    /// other uses of its buffers as one launch is. Inside a capture it is recorded, as it is now.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`](crate::Error::Invalid), with nothing queued, if it would race with the
+    /// host's `read` or `write` of a [`PinnedBuffer`](crate::PinnedBuffer).
+    pub fn launch(&self) -> Result<Completion> {
+        let (version, arena) = {
+            let mut version = self.0.version.lock();
+            let arena = self.follow_arena(&mut version)?;
+            (Arc::clone(&version), arena)
+        };
+        let stream = self.device().current_stream();
+        let (replay, state) = (&version.replay, stream.state());
+        let memory = version.memory.iter().chain(&arena);
+        if capture::is_active() {
+            let parameters = replay.changes.parameters();
+            let draws = &self.0.draws;
+            let place = capture::record_graph(state, replay.works(), memory, parameters, draws)?;
+            return Ok(state.completion(place));
+        }
+        let uses: SmallVec<[_; 16]> = memory.map(Held::as_use).collect();
+        if !self.0.draws.is_empty() {
+            // SAFETY: as below.
+            return unsafe { self.launch_with_fresh_numbers(replay, &stream, &uses) };
+        }
+        // SAFETY: the work was sound when it was recorded, and `uses` cover all of its memory.
+        // Since then, every submission that uses that memory has locked it.
+        unsafe { replay.launch(&stream, &uses) }
+    }
+
+    /// Moves each random fill to its generator's position, and launches the result.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Replay::launch`].
+    unsafe fn launch_with_fresh_numbers(
+        &self,
+        replay: &Replay,
+        stream: &Stream,
+        uses: &[Use<'_>],
+    ) -> Result<Completion> {
+        let take = |draw: &Draw| draw.position.take(draw.blocks);
+        let starts = Vec::from_iter(self.0.draws.iter().map(take));
+        let fills = self.0.draws.iter().zip(&starts).map(|(draw, &start)| {
+            let mut work = replay.changes.work(&replay.nodes, draw.node).into_owned();
+            if let Work::Random { position, .. } = &mut work {
+                *position = start;
+            }
+            (draw.node, work)
+        });
+        let moved = replay.with(self.device(), replay.changes.with_works(fills));
+        // SAFETY: the caller's promise, and a fill is sound at any position.
+        moved.and_then(|replay| unsafe { replay.launch(stream, uses) }).inspect_err(|_| {
+            for (draw, &start) in self.0.draws.iter().zip(&starts).rev() {
+                draw.position.give_back(start, draw.blocks);
+            }
+        })
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({} nodes on {})", self.len(), self.device())
+    }
+}

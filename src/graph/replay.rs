@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::backend::{Changes, Node, Opaque, ParameterUse, Work};
-use crate::completion::{Completion, Kind, Label};
+use crate::completion::{Completion, CostKey, Label};
 use crate::device::Device;
 use crate::device::allocation::Use;
 use crate::error::Result;
@@ -67,7 +67,8 @@ impl Replay {
     /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for,
     /// and this thread is not capturing.
     pub(crate) unsafe fn launch(&self, stream: &Stream, uses: &[Use<'_>]) -> Result<Completion> {
-        let (state, label) = (stream.state(), Label::new("graph", Kind::of(self.nodes.as_ptr())));
+        let (state, label) =
+            (stream.state(), Label::new("graph", CostKey::of(self.nodes.as_ptr())));
         let place = match self.native.as_ref() {
             Some(native) => Submission::run(state, label, uses, |submission| {
                 // SAFETY: the caller's promise; `run` keeps other streams off the memory.

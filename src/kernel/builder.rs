@@ -8,16 +8,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tracing::Instrument;
 
-use super::body::CpuBody;
-use super::body::sealed::Kind;
 use super::code::{DeviceCode, code_methods};
+use super::cpu_body::CpuBody;
+use super::cpu_body::sealed::ArgumentType;
 use super::image::Image;
-use super::{Kernel, Loaded, cache};
+use super::{Kernel, Loaded};
 use crate::backend::fused::FusedLoop;
 use crate::backend::{Code, HostBody, Target, Toolchain};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::offload;
+use crate::kernel_cache;
+use crate::util::offload;
 
 /// The definition of a kernel, which can be loaded on any number of devices. See [`Kernel`].
 ///
@@ -33,7 +34,7 @@ pub struct KernelBuilder {
 #[derive(Clone, Debug)]
 struct CpuCode {
     body: HostBody,
-    kinds: Vec<Kind>,
+    signature: Vec<ArgumentType>,
     /// The closure's type, and a serial number if it captures something.
     identity: (TypeId, Option<u64>),
 }
@@ -60,7 +61,7 @@ impl KernelBuilder {
     pub(crate) async fn of_loop(fused: &FusedLoop, toolchain: &Arc<dyn Toolchain>) -> Result<Self> {
         let (fused, generator) = (fused.clone(), Arc::clone(toolchain));
         let source = offload::LOOKUPS.run(move || generator.generate(&fused)).await?;
-        let image = cache::image(toolchain, FusedLoop::NAME, source).await?;
+        let image = kernel_cache::image(toolchain, FusedLoop::NAME, source).await?;
         Ok(Self::new(FusedLoop::NAME).with_image(toolchain.language(), image))
     }
 
@@ -79,8 +80,8 @@ impl KernelBuilder {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let serial = (size_of_val(&body) > 0).then(|| SERIALS.fetch_add(1, Relaxed));
         let identity = (body.type_id(), serial);
-        let (body, kinds) = body.erase();
-        self.cpu = Some(CpuCode { body, kinds, identity });
+        let (body, signature) = body.erase();
+        self.cpu = Some(CpuCode { body, signature, identity });
         self
     }
 
@@ -129,8 +130,9 @@ impl KernelBuilder {
                     (device.load(load).await?, None)
                 }
             };
-            let (device, kinds, variables) = (device.clone(), cpu.map(|cpu| cpu.kinds), None);
-            Ok(Kernel(Arc::new(Loaded { device, function, kinds, variables, _module })))
+            let (device, signature, variables) =
+                (device.clone(), cpu.map(|cpu| cpu.signature), None);
+            Ok(Kernel(Arc::new(Loaded { device, function, signature, variables, _module })))
         };
         steps.instrument(tracing::debug_span!("load", kernel = self.name, %device)).await
     }

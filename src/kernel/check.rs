@@ -1,7 +1,7 @@
 //! Refusing a launch that its kernel or its device is known not to take.
 
 use super::Kernel;
-use super::body::sealed::Kind;
+use super::cpu_body::sealed::ArgumentType;
 use crate::backend::{Arg, LaunchConfig};
 use crate::error::{Error, Result};
 
@@ -144,11 +144,11 @@ impl Kernel {
                 Err(format!("it takes {count} arguments, but was given {given}"))
             }
         };
-        if let Some(kinds) = &self.0.kinds {
-            check_count(kinds.len(), args.len())?;
-            for (number, (kind, arg)) in (1..).zip(kinds.iter().zip(args)) {
+        if let Some(signature) = &self.0.signature {
+            check_count(signature.len(), args.len())?;
+            for (number, (kind, arg)) in (1..).zip(signature.iter().zip(args)) {
                 if !kind.accepts(arg) {
-                    let given = Kind::of(arg);
+                    let given = ArgumentType::of(arg);
                     return Err(format!("argument {number} is {given}, but must be {kind}"));
                 }
             }
@@ -158,7 +158,7 @@ impl Kernel {
             let passed = (1..).zip(args).filter(|(_, arg)| arg.is_parameter());
             for ((number, arg), &size) in passed.zip(sizes) {
                 if arg.bytes().len() != size {
-                    let (given, bytes) = (Kind::of(arg), arg.bytes().len());
+                    let (given, bytes) = (ArgumentType::of(arg), arg.bytes().len());
                     return Err(format!(
                         "argument {number} ({given}) takes {bytes} bytes, but must take {size}"
                     ));

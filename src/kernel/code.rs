@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::cache;
-use crate::backend::text::{clean, normal_name};
 use crate::backend::{Source, Target, Toolchain};
-use crate::device::registry;
+use crate::device::open;
 use crate::error::{Error, Result};
-use crate::offload;
+use crate::kernel_cache;
+use crate::util::offload;
+use crate::util::text::{clean, normal_name};
 
 #[derive(Clone, Debug, Hash)]
 enum Form {
@@ -42,7 +42,7 @@ impl DeviceCode {
 
     pub(super) fn add_folder(&mut self, folder: &Path) {
         // The parent of a bare file name is empty, which `absolute` refuses.
-        self.settings.include_dirs.push(cache::absolute(Path::new(".").join(folder)));
+        self.settings.include_dirs.push(kernel_cache::absolute(Path::new(".").join(folder)));
     }
 
     pub(super) fn add_instance(&mut self, name: &str) {
@@ -66,7 +66,9 @@ impl DeviceCode {
             Some(Form::Source(text)) => {
                 let instances = self.instances.keys().cloned().collect();
                 let source = Source { text: text.clone(), instances, ..self.settings.clone() };
-                cache::image(toolchain, kernel, source).await.map_err(|error| self.as_given(error))
+                kernel_cache::image(toolchain, kernel, source)
+                    .await
+                    .map_err(|error| self.as_given(error))
             }
         }
     }
@@ -83,7 +85,7 @@ impl DeviceCode {
 
     pub(super) async fn compile(&self, target: Target, kernel: &str) -> Result<Arc<[u8]>> {
         let host = || Error::unsupported("GPU code; name a CUDA target");
-        let toolchain = registry::toolchain(target).ok_or_else(host)?;
+        let toolchain = open::toolchain(target).ok_or_else(host)?;
         let (this, kernel) = (self.clone(), kernel.to_owned());
         offload::run_task(async move { this.image(&toolchain, &kernel).await }).await
     }
@@ -101,7 +103,7 @@ macro_rules! code_methods {
 
         /// A file that the source can `#include` by `name`.
         pub fn header(mut self, name: impl Into<String>, source: impl AsRef<str>) -> Self {
-            let text = $crate::backend::text::clean(source.as_ref());
+            let text = $crate::util::text::clean(source.as_ref());
             self.code.settings.headers.push((name.into(), text));
             self
         }

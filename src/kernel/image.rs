@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, LazyLock, Weak};
 
-use super::cache;
 use crate::backend::{Function, Opaque};
 use crate::device::{Device, Inner};
 use crate::error::Result;
-use crate::load_once::LoadOnce;
+use crate::kernel_cache;
+use crate::util::load_once::LoadOnce;
 
 /// It stays loaded for as long as one of its kernels lives.
 pub(super) struct Image {
@@ -28,7 +28,7 @@ impl Image {
         dropped_modules.query();
         dropped_modules.unload_idle();
         let raw = device.call(|backend| backend.load_module(kernel, image))?;
-        cache::count_load();
+        kernel_cache::count_load();
         Ok(Arc::new(Self { raw, functions: LoadOnce::default() }))
     }
 

@@ -1,33 +1,31 @@
 //! Users' kernels: defining, loading and launching them.
 
-mod args;
-mod body;
+mod argument;
+mod argument_list;
 mod builder;
-pub mod cache;
 mod check;
 mod code;
-mod declared;
-mod host;
+mod cpu_body;
+mod cpu_module;
 mod image;
-mod list;
 mod module;
 mod occupancy;
+mod reads_writes;
 mod variable;
 
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-pub(crate) use args::sealed::{List, Pointer, Push};
-pub use args::{Argument, Arguments, ByValue};
-pub use body::CpuBody;
-pub(crate) use body::sealed::Kind;
+pub(crate) use argument::sealed::{List, Pointer, Push};
+pub use argument::{Argument, Arguments, ByValue};
+pub use argument_list::ArgumentList;
 pub use builder::KernelBuilder;
-pub use declared::{Reads, Writes};
-pub use list::ArgumentList;
+pub use cpu_body::CpuBody;
+pub(crate) use cpu_body::sealed::ArgumentType;
 pub use module::{Module, ModuleBuilder};
+pub use reads_writes::{Reads, Writes};
+use smallvec::SmallVec;
 pub use variable::Variable;
 
 use crate::backend::{Arg, Code, Function, HostBody, LaunchConfig, Work};
@@ -80,7 +78,7 @@ struct Loaded {
     device: Device,
     function: Function,
     /// The parameters of the CPU body, if there is one.
-    kinds: Option<Vec<Kind>>,
+    signature: Option<Vec<ArgumentType>>,
     /// Those of its [`Module`].
     variables: Option<variable::Variables>,
     _module: Option<Arc<image::Image>>,
@@ -91,7 +89,7 @@ impl Kernel {
     pub(crate) fn from_body(device: &Device, name: &str, body: &HostBody) -> Result<Self> {
         let function = device.call(|backend| backend.load(name, Code::Host(body)))?;
         let (device, variables) = (device.clone(), None);
-        Ok(Self(Arc::new(Loaded { device, function, kinds: None, variables, _module: None })))
+        Ok(Self(Arc::new(Loaded { device, function, signature: None, variables, _module: None })))
     }
 
     pub(crate) fn function(&self) -> &Function {
@@ -204,9 +202,10 @@ impl Kernel {
     /// The sizes of the parameters as device code receives them, if they are known.
     #[cfg(feature = "remote")]
     pub(crate) fn parameter_sizes(&self) -> Option<Vec<usize>> {
-        let sizes =
-            |kinds: &[Kind]| kinds.iter().filter_map(|kind| kind.parameter_size()).collect();
-        let of_body = || self.0.kinds.as_deref().map(sizes);
+        let sizes = |signature: &[ArgumentType]| {
+            signature.iter().filter_map(|kind| kind.parameter_size()).collect()
+        };
+        let of_body = || self.0.signature.as_deref().map(sizes);
         self.0.function.parameter_sizes().map(<[_]>::to_vec).or_else(of_body)
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use tracing::Instrument;
 
-use super::body::CpuBody;
 use super::code::{DeviceCode, code_methods};
-use super::host::{HostCode, HostModule};
+use super::cpu_body::CpuBody;
+use super::cpu_module::{HostCode, HostModule};
 use super::image::Image;
 use super::variable::{Guards, Storage, Variable, Variables};
 use super::{Kernel, Loaded};
@@ -15,7 +15,7 @@ use crate::backend::{Code, Target};
 use crate::device::Device;
 use crate::element::Element;
 use crate::error::{Error, Result};
-use crate::offload;
+use crate::util::offload;
 
 /// Device code, loaded on one device: its kernels, and the variables that they share.
 ///
@@ -195,8 +195,8 @@ impl Module {
             }
             Form::Named => (load(Code::Named)?, None, None),
         };
-        let (device, kinds) = (device.clone(), host.kinds(name));
-        Ok(Kernel(Arc::new(Loaded { device, function, kinds, variables, _module })))
+        let (device, signature) = (device.clone(), host.signature(name));
+        Ok(Kernel(Arc::new(Loaded { device, function, signature, variables, _module })))
     }
 
     /// The `__device__` or `__constant__` variable of this name, as elements of `T`. Use `u8` for

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::backend::{ElementType, Memory, Opaque, Region, Work};
 use crate::capture;
 use crate::completion::Completion;
-use crate::context::in_callers_context;
+use crate::current::in_callers_context;
 use crate::device::Device;
 use crate::device::allocation::{Allocation, Use};
 use crate::device::uses::Access;

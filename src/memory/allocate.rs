@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::capture;
 use crate::completion::{Completion, WaitMode};
 use crate::device::allocation::Allocation;
 use crate::device::pool::{Block, FirstUse, Pool};
@@ -11,7 +12,7 @@ use crate::device::{Device, room};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::{Reason, Submission};
-use crate::{capture, offload};
+use crate::util::offload;
 
 /// A pinned allocation waits while more than this much dropped pinned memory is still busy.
 const PINNED_BACKLOG: usize = 256 << 20;

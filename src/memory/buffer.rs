@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Readable, View, ViewMut, Writable, fill, staging};
 use crate::capture;
-use crate::context::{current_stream, in_callers_context};
+use crate::current::{current_stream, in_callers_context};
 use crate::device::allocation::Allocation;
 use crate::element::{Element, byte_len};
 use crate::error::Result;

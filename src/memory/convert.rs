@@ -11,7 +11,8 @@ use crate::device::allocation::Allocation;
 use crate::element::{self, Element, byte_len};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
-use crate::{capture, offload, submit};
+use crate::util::offload;
+use crate::{capture, submit};
 
 const MOST_PARTS: usize = 1 << 22;
 /// The host memory that a part takes, with its handle and what the allocator adds.

@@ -9,7 +9,7 @@ use super::view::sealed::Sealed;
 use super::{Buffer, PinnedBuffer, Readable, View, ViewMut, Writable, copy, fill, ranges, staging};
 use crate::backend::Copy2d;
 use crate::completion::Completion;
-use crate::context::in_callers_context;
+use crate::current::in_callers_context;
 use crate::device::Device;
 use crate::element::Element;
 use crate::error::Result;

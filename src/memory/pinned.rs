@@ -8,14 +8,14 @@ use std::sync::Arc;
 use super::{Readable, View, ViewMut, Writable, staging};
 use crate::capture;
 use crate::completion::{Completion, WaitMode};
-use crate::context::{current_device, in_callers_context};
+use crate::current::{current_device, in_callers_context};
 use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::FirstUse;
 use crate::device::stream_state::StreamState;
 use crate::device::uses::Hazard;
 use crate::element::{self, Element, byte_len};
 use crate::error::{Error, Result};
-use crate::{fork, offload};
+use crate::util::{fork, offload};
 
 /// Elements in page-locked host memory, from a pool.
 ///

@@ -20,8 +20,8 @@ use crate::device::allocation::Allocation;
 use crate::device::pool::FirstUse;
 use crate::element::{self, Element};
 use crate::error::{Error, Result};
-use crate::offload;
 use crate::stream::Stream;
+use crate::util::offload;
 
 /// The most that one poll copies: about 200 µs, even from pages that must first be faulted in.
 pub(super) const INLINE: usize = 256 << 10;

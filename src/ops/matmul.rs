@@ -7,8 +7,8 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{Buffer, Readable, Writable};
 use crate::number::Float;
-use crate::offload;
 use crate::stream::Stream;
+use crate::util::offload;
 
 /// How [`matmul_with`] finds its matrices, and scales their product. All counts are of elements.
 #[derive(Clone, Copy, Debug, PartialEq)]

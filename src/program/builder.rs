@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::draft::Draft;
 use super::expr::{Expr, Value};
-use super::ir::{Argument, Call, Definition, Ir, Kind, Node, Port, Role};
+use super::ir::{Argument, Call, Definition, Ir, Node, NodeSource, Port, Role};
 use crate::backend::{LaunchConfig, Scalar};
 use crate::element::{Element, byte_len};
 use crate::error::{Error, Result};
@@ -45,11 +45,11 @@ pub struct ProgramBuilder(Draft);
 
 impl ProgramBuilder {
     fn source<T: Value>(&self, name: &str, role: Role, len: usize) -> Expr<'_, T> {
-        let kind = if role == Role::Input { Kind::Input } else { Kind::Parameter };
+        let source = if role == Role::Input { NodeSource::Input } else { NodeSource::Parameter };
         Expr::new(&self.0, |ir| {
             byte_len::<T>(len)?;
             let port = ir.declare(Port { name: name.into(), role, element: T::TYPE, len })?;
-            ir.push(kind(port), T::TYPE, len)
+            ir.push(source(port), T::TYPE, len)
         })
     }
 
@@ -72,9 +72,11 @@ impl ProgramBuilder {
     pub fn output<T: Value>(&self, name: &str, value: Expr<'_, T>) {
         let mut node = self.0.own(value.draft, value.node);
         self.0.edit(|ir| {
-            let Node { kind, element, len, output } = ir.nodes[node];
+            let Node { source, element, len, output } = ir.nodes[node];
             // An output is written by the stage that computes it, so it needs a node of its own.
-            if output.is_some() || !matches!(kind, Kind::Operation(_) | Kind::Written(_)) {
+            if output.is_some()
+                || !matches!(source, NodeSource::Operation(_) | NodeSource::Written(_))
+            {
                 node = ir.copy(node)?;
             }
             let port = Port { name: name.into(), role: Role::Output, element, len };
@@ -109,13 +111,15 @@ impl ProgramBuilder {
                 return Err(wrong(format!("it writes {writes} buffers, but {N} are taken")));
             }
             let resolve = |(number, arg): (usize, &KernelArg<'_>)| match arg.0 {
-                Given::Read(_, node) => match ir.nodes[node].kind {
-                    Kind::Parameter(_) | Kind::Constant(_) => ir.copy(node).map(Argument::Read),
+                Given::Read(_, node) => match ir.nodes[node].source {
+                    NodeSource::Parameter(_) | NodeSource::Constant(_) => {
+                        ir.copy(node).map(Argument::Read)
+                    }
                     _ => Ok(Argument::Read(node)),
                 },
-                Given::Value(_, node) => match ir.nodes[node].kind {
-                    Kind::Parameter(port) => Ok(Argument::Parameter(port)),
-                    Kind::Constant(value) => Ok(Argument::Constant(value)),
+                Given::Value(_, node) => match ir.nodes[node].source {
+                    NodeSource::Parameter(port) => Ok(Argument::Parameter(port)),
+                    NodeSource::Constant(value) => Ok(Argument::Constant(value)),
                     _ => Err(wrong(format!("argument {number} is no parameter; `read` it"))),
                 },
                 Given::Write(len) => byte_len::<T>(len).map(|_| Argument::Write(len)),
@@ -123,10 +127,10 @@ impl ProgramBuilder {
                 Given::Null => Ok(Argument::Null),
             };
             let mut args = (1..).zip(args).map(resolve).collect::<Result<Vec<_>>>()?;
-            let call = ir.push(Kind::Call(ir.calls.len()), T::TYPE, 0)?;
+            let call = ir.push(NodeSource::Call(ir.calls.len()), T::TYPE, 0)?;
             for arg in &mut args {
                 if let Argument::Write(len) = *arg {
-                    *arg = Argument::Write(ir.push(Kind::Written(call), T::TYPE, len)?);
+                    *arg = Argument::Write(ir.push(NodeSource::Written(call), T::TYPE, len)?);
                 }
             }
             ir.calls.push(Call { definition: Definition(definition.clone()), config, args });

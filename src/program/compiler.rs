@@ -15,11 +15,11 @@ use super::executable::{Common, Executable, Scheduler};
 use super::plan::Plan;
 use crate::backend::{Target, Toolchain};
 use crate::completion::Completion;
-use crate::context::{current_device, in_callers_context};
-use crate::device::{Device, registry};
+use crate::current::{current_device, in_callers_context};
+use crate::device::{Device, open};
 use crate::error::{Error, Result};
-use crate::load_once::LoadOnce;
-use crate::offload;
+use crate::util::load_once::LoadOnce;
+use crate::util::offload;
 
 /// Keeps programs, and what they were compiled to. This is a cheap handle.
 #[derive(Clone, Default)]
@@ -111,7 +111,7 @@ impl Compiler {
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn compile(&self, key: Key, target: Target) -> Result<()> {
         let (inner, registered) = (Arc::clone(&self.0), self.find(key)?);
-        let toolchain = registry::toolchain(target);
+        let toolchain = open::toolchain(target);
         offload::run_task(async move { inner.compile(&registered, toolchain).await.map(drop) })
             .await
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use parking_lot::Mutex;
 
-use super::ir::{Ir, Kind, MAX_NODES, Node, Port};
+use super::ir::{Ir, MAX_NODES, Node, NodeSource, Port};
 use crate::backend::ElementType;
 use crate::backend::fused::{self, Operation, Unary};
 use crate::error::{Error, Result};
@@ -38,11 +38,16 @@ impl fmt::Debug for Draft {
 }
 
 impl Ir {
-    pub(super) fn push(&mut self, kind: Kind, element: ElementType, len: usize) -> Result<usize> {
+    pub(super) fn push(
+        &mut self,
+        source: NodeSource,
+        element: ElementType,
+        len: usize,
+    ) -> Result<usize> {
         if self.nodes.len() == MAX_NODES {
             return Err(Error::invalid("program", format!("it has more than {MAX_NODES} nodes")));
         }
-        self.nodes.push(Node { kind, element, len, output: None });
+        self.nodes.push(Node { source, element, len, output: None });
         Ok(self.nodes.len() - 1)
     }
 
@@ -69,12 +74,12 @@ impl Ir {
             let what = format!("an operand of {name} (node {})", self.nodes.len());
             return Err(Error::LengthMismatch { what, expected: len, found });
         }
-        self.push(Kind::Operation(operation), element, len)
+        self.push(NodeSource::Operation(operation), element, len)
     }
 
     pub(super) fn sum(&mut self, mut operand: usize) -> Result<usize> {
         let Node { element, len, .. } = self.nodes[operand];
-        let sum = |operand| Kind::Operation(Operation::Sum(operand));
+        let sum = |operand| NodeSource::Operation(Operation::Sum(operand));
         if fused::blocks(len) > 1 {
             operand = self.push(sum(operand), fused::accumulator(element), fused::blocks(len))?;
         }

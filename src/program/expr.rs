@@ -1,11 +1,10 @@
 //! Expressions, and the operators that combine them.
 
-use std::fmt;
 use std::marker::PhantomData;
-use std::ops;
+use std::{fmt, ops};
 
 use super::draft::Draft;
-use super::ir::{Ir, Kind};
+use super::ir::{Ir, NodeSource};
 use crate::backend::Scalar;
 use crate::backend::fused::{Binary, Operation, Unary};
 use crate::element::Element;
@@ -66,7 +65,7 @@ impl<T: Value> sealed::Lower<T> for Expr<'_, T> {
 
 impl<'p, T: Value> Expr<'p, T> {
     pub(super) fn constant(draft: &'p Draft, value: T) -> Self {
-        Self::new(draft, |ir| ir.push(Kind::Constant(Scalar::new(value)), T::TYPE, 1))
+        Self::new(draft, |ir| ir.push(NodeSource::Constant(Scalar::new(value)), T::TYPE, 1))
     }
 
     pub(super) fn new(draft: &'p Draft, add: impl FnOnce(&mut Ir) -> Result<usize>) -> Self {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
 
-use super::ir::{Argument, Ir, Kind};
+use super::ir::{Argument, Ir, NodeSource};
 use crate::backend::fused::Operation;
 
 /// The limits on one fused loop. They keep compiles short, and arguments within CUDA's 4 KiB.
@@ -14,10 +14,10 @@ const MOST_SOURCES: usize = 32;
 impl Ir {
     /// The nodes that `node` needs.
     pub(super) fn needs(&self, node: usize) -> impl Iterator<Item = usize> {
-        let (operands, args) = match &self.nodes[node].kind {
-            Kind::Operation(operation) => (operation.operands(), &[][..]),
-            Kind::Written(call) => (std::slice::from_ref(call), &[][..]),
-            Kind::Call(call) => (&[][..], &self.calls[*call].args[..]),
+        let (operands, args) = match &self.nodes[node].source {
+            NodeSource::Operation(operation) => (operation.operands(), &[][..]),
+            NodeSource::Written(call) => (std::slice::from_ref(call), &[][..]),
+            NodeSource::Call(call) => (&[][..], &self.calls[*call].args[..]),
             _ => (&[][..], &[][..]),
         };
         let read =
@@ -27,8 +27,8 @@ impl Ir {
 
     /// The number of elements that the loop for `node` iterates over.
     pub(super) fn span(&self, node: usize) -> usize {
-        match self.nodes[node].kind {
-            Kind::Operation(Operation::Sum(operand)) => self.nodes[operand].len,
+        match self.nodes[node].source {
+            NodeSource::Operation(Operation::Sum(operand)) => self.nodes[operand].len,
             _ => self.nodes[node].len,
         }
     }
@@ -36,8 +36,8 @@ impl Ir {
     /// Whether each element of `operand` can go straight into `user`.
     fn flows(&self, operand: usize, user: usize) -> bool {
         use Operation::Sum;
-        matches!(self.nodes[operand].kind, Kind::Operation(op) if !matches!(op, Sum(_)))
-            && matches!(self.nodes[user].kind, Kind::Operation(_))
+        matches!(self.nodes[operand].source, NodeSource::Operation(op) if !matches!(op, Sum(_)))
+            && matches!(self.nodes[user].source, NodeSource::Operation(_))
             && self.nodes[operand].len == self.span(user)
     }
 }
@@ -54,7 +54,9 @@ pub(super) fn groups(ir: &Ir) -> Vec<Vec<usize>> {
             depths[operand] = depths[operand].max(Some(least));
         }
     }
-    let runs = |node: usize| matches!(ir.nodes[node].kind, Kind::Operation(_) | Kind::Call(_));
+    let runs = |node: usize| {
+        matches!(ir.nodes[node].source, NodeSource::Operation(_) | NodeSource::Call(_))
+    };
     let live = (0..depths.len()).filter(|&node| depths[node].is_some() && runs(node));
     let mut live: Vec<_> = live.collect();
 
@@ -89,7 +91,7 @@ fn split(ir: &Ir, nodes: &[usize]) -> Vec<Vec<usize>> {
             sources.clear();
         }
         sources.extend(ir.needs(node).filter(|operand| {
-            !matches!(ir.nodes[*operand].kind, Kind::Constant(_))
+            !matches!(ir.nodes[*operand].source, NodeSource::Constant(_))
                 && group.binary_search(operand).is_err()
         }));
         group.push(node);

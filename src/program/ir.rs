@@ -12,7 +12,7 @@ use crate::kernel::KernelBuilder;
 pub const MAX_NODES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Hash)]
-pub(super) enum Kind {
+pub(super) enum NodeSource {
     /// The input at this port.
     Input(usize),
     /// The parameter at this port.
@@ -27,7 +27,7 @@ pub(super) enum Kind {
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub(super) struct Node {
-    pub(super) kind: Kind,
+    pub(super) source: NodeSource,
     pub(super) element: ElementType,
     pub(super) len: usize,
     /// The output port, if this node is an output.

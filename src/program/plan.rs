@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::fusion;
-use super::ir::{Argument, Ir, Kind, Node};
+use super::ir::{Argument, Ir, Node, NodeSource};
 use crate::backend::fused::{self, FusedLoop, Origin, Step};
 use crate::backend::{ElementType, LaunchConfig, Scalar, assign_branches};
 
@@ -101,8 +101,8 @@ impl Plan {
             codes: FxHashMap::default(),
         };
         for group in &groups {
-            match ir.nodes[group[0]].kind {
-                Kind::Call(call) => planner.add_call(call),
+            match ir.nodes[group[0]].source {
+                NodeSource::Call(call) => planner.add_call(call),
                 _ => planner.add_fused(group),
             }
         }
@@ -153,8 +153,8 @@ impl Plan {
 
 impl Planner<'_> {
     fn slot(&mut self, node: usize) -> Slot {
-        let Node { kind, element, len, output } = self.ir.nodes[node];
-        if let (Kind::Input(port), _) | (_, Some(port)) = (kind, output) {
+        let Node { source, element, len, output } = self.ir.nodes[node];
+        if let (NodeSource::Input(port), _) | (_, Some(port)) = (source, output) {
             return Slot::Port(port);
         }
         *self.slots.entry(node).or_insert_with(|| {
@@ -221,16 +221,19 @@ impl Planner<'_> {
             args.len() - 1
         };
         for &node in group {
-            let Node { kind: Kind::Operation(operation), element, .. } = ir.nodes[node] else {
+            let Node { source: NodeSource::Operation(operation), element, .. } = ir.nodes[node]
+            else {
                 unreachable!("only operations are fused");
             };
             let origin = Origin::Operation(operation.renumber(|operand| {
                 *step_of.entry(operand).or_insert_with(|| {
                     let source = ir.nodes[operand];
                     let read = if source.len == len { Origin::Load } else { Origin::Broadcast };
-                    let origin = match source.kind {
-                        Kind::Constant(value) => Origin::Constant(value),
-                        Kind::Parameter(port) => Origin::Parameter(pass(Argument::Parameter(port))),
+                    let origin = match source.source {
+                        NodeSource::Constant(value) => Origin::Constant(value),
+                        NodeSource::Parameter(port) => {
+                            Origin::Parameter(pass(Argument::Parameter(port)))
+                        }
                         _ => read(pass(Argument::Read(self.slot(operand)))),
                     };
                     steps.push(Step { origin, element: source.element, store: None });

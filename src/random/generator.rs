@@ -9,8 +9,8 @@ use rand::rngs::SysRng;
 use rand::{SeedableRng, TryRng};
 
 use super::distribution::{integers, integers_in, normal, uniform};
-use crate::backend::random::blocks;
-use crate::backend::random::philox::Philox;
+use crate::backend::philox::Philox;
+use crate::backend::sampler::blocks;
 use crate::backend::{Distribution, ElementType, Scalar, Work};
 use crate::capture::{self, SharedPosition};
 use crate::completion::Completion;

@@ -1,8 +1,8 @@
 //! Filling buffers with random numbers.
 
-mod device;
+mod device_generator;
 mod distribution;
 mod generator;
 
-pub use device::DeviceGenerator;
+pub use device_generator::DeviceGenerator;
 pub use generator::Generator;

@@ -17,22 +17,15 @@
 //! ```
 
 mod client;
-mod config;
-mod connection;
-mod decode;
-mod error;
-mod listener;
-mod memory;
-mod permit;
-mod reporter;
+mod element;
 mod server;
-mod service;
+mod wire;
 
+use std::fmt::Display;
 use std::time::Duration;
 
 pub use client::Client;
-pub use permit::Usage;
-pub use server::{Server, ServerBuilder};
+pub use server::{Server, ServerBuilder, Usage};
 
 use crate::error::{Error, Result};
 
@@ -46,12 +39,27 @@ fn check_timeout(timeout: Duration) -> Result<()> {
     Err(Error::invalid("timeout", format!("{timeout:?} is not between 10 ms and a day")))
 }
 
-fn cleartext_refusal(address: impl std::fmt::Display) -> Error {
+fn cleartext_refusal(address: impl Display) -> Error {
     let reason = format!(
         "{address} is not loopback, so the token and all data would cross the network in the \
          clear; call `tls`, or `allow_cleartext` on a network that you trust"
     );
     Error::invalid("address", reason)
+}
+
+fn version_mismatch(server: impl Display, client: impl Display) -> String {
+    format!(
+        "the server speaks version {server} of the protocol and the client version {client}; \
+         build both with the same release of gpu-futures"
+    )
+}
+
+/// The innermost source's message, because tonic's own messages say only "transport error".
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
 }
 
 /// A value that `Debug` does not show.

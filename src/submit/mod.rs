@@ -22,7 +22,8 @@ use smallvec::SmallVec;
 use smol_str::SmolStr;
 
 use crate::backend::{Hold, Queue, Work};
-use crate::completion::{Kind, Label, Place, WaitMode};
+use crate::capture;
+use crate::completion::{CostKey, Label, Place, WaitMode};
 use crate::device::allocation::Use;
 use crate::device::dependents::{Cause, Dependent};
 use crate::device::label::label;
@@ -30,7 +31,7 @@ use crate::device::observe::{self, Observed};
 use crate::device::stream_state::{RecentWaits, StreamState};
 use crate::device::uses::Hazard;
 use crate::error::{Error, Result};
-use crate::{capture, offload};
+use crate::util::offload;
 
 /// The submitter queries the device once in this many submissions, so that the back end can reuse
 /// its events even if nobody ever waits.
@@ -95,7 +96,7 @@ pub(crate) struct Submission<'a> {
     is_held: bool,
     label: Label,
     /// The work of other streams that this waits for: when it should end, and what else it is.
-    behind: (Option<Instant>, Option<Kind>),
+    behind: (Option<Instant>, Option<CostKey>),
     observed: Option<Observed>,
 }
 
@@ -458,7 +459,7 @@ pub(crate) fn end(stream: &StreamState) -> Result<Place> {
         None if stream.queue.is_shared() => {
             // The mark is no work of the closure's, so a capture of other streams allows it.
             let mut submission = capture::suspended(|| Submission::begin(stream))?;
-            submission.label.kind = Kind::of(("another library's", stream.id));
+            submission.label.kind = CostKey::of(("another library's", stream.id));
             Ok(submission.finish())
         }
         None => Ok(stream.last()),

@@ -32,6 +32,8 @@ mod timeline;
 mod uses;
 #[path = "../../src/completion/wait.rs"]
 mod wait;
+#[path = "../../src/completion/wait_mode.rs"]
+mod wait_mode;
 #[path = "../../src/completion/waiters.rs"]
 mod waiters;
 mod waits;
@@ -52,10 +54,10 @@ use error::{Error, Result};
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicBool, AtomicU64};
 use loom::thread;
-use policy::WaitMode;
 use source::{Reporting, Source};
-use sync::{actions, fork, offload, threads};
+use sync::{self as util, actions};
 use timeline::Timeline;
+use wait_mode::WaitMode;
 use waiters::{Key, Task};
 
 fn model(test: impl Fn() + Send + Sync + 'static) {

@@ -8,10 +8,10 @@ use loom::thread;
 
 use crate::error::Result;
 use crate::place::Place;
-use crate::policy::WaitMode;
 use crate::source::Reporting;
 use crate::timeline::Timeline;
 use crate::wait::{Status, Wait};
+use crate::wait_mode::WaitMode;
 use crate::{fault, model, timeline, with_reactor};
 
 fn new_wait(timeline: &Arc<Timeline>, number: u64, mode: WaitMode) -> Wait {

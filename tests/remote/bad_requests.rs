@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 use tonic::Code;
 
 use crate::fixtures::{MIB, Raw, ServerGate, connect, cpu, until_empty, with_timeout};
-use crate::wire::{self, Action, Batch, Command, Kind, Operand, Outcome, Region, Upload, Value};
+use crate::wire::{self, Action, Batch, Command, Opcode, Operand, Outcome, Region, Upload, Value};
 
 const BOOL: u32 = 0;
 const U8: u32 = 2;
@@ -36,7 +36,7 @@ fn scalar(element: u32, bits: u64) -> Value {
     Value::Scalar(wire::Scalar { element, bits })
 }
 
-fn work(kind: Kind, operands: impl IntoIterator<Item = Value>, numbers: &[u64]) -> Action {
+fn work(kind: Opcode, operands: impl IntoIterator<Item = Value>, numbers: &[u64]) -> Action {
     let operands = operands.into_iter().map(|value| Operand { value: Some(value) }).collect();
     Action::Work(wire::Work { kind: kind.into(), operands, numbers: numbers.to_vec() })
 }
@@ -51,7 +51,7 @@ async fn each_bad_request_ends_the_connection_and_is_named() {
 
     let builder = ServerGate::server(&cpu()).await.1.memory_limit(MIB).stream_limit(1);
     let server = builder.start().await.unwrap();
-    let fill = |to, value| work(Kind::Fill, [Write(to), value], &[]);
+    let fill = |to, value| work(Opcode::Fill, [Write(to), value], &[]);
     let (ints, floats) = (region(0, 4, I32), region(16, 4, F32));
     let overlapping = [Read(ints), Write(region(12, 4, I32)), scalar(I32, 1)];
     let nan = scalar(F32, f32::NAN.to_bits().into());
@@ -77,17 +77,17 @@ async fn each_bad_request_ends_the_connection_and_is_named() {
         (0, fill(region(0, 1, BOOL), scalar(BOOL, 2)), "not a value of bool"),
         (0, fill(region(0, 1, U8), scalar(U8, 256)), "not a value of u8"),
         (0, fill(ints, scalar(U8, 0)), "must be i32"),
-        (0, work(Kind::Fill, [Read(ints), scalar(I32, 0)], &[]), "do not suit"),
-        (0, work(Kind::Copy, [Write(ints), Read(region(16, 5, I32))], &[]), "must have 4"),
-        (0, work(Kind::Normal, [Write(floats), nan.clone(), nan], &[0, 0]), "invalid"),
-        (0, work(Kind::MatMul, huge, &[2, 1 << 63, 2]), "dimension"),
-        (0, work(Kind::Launch, overlapping, &[2, 1, 1, 1, 1, 1, 1, 0]), "overlaps"),
-        (0, work(Kind::Launch, [], &[3, 1, 1, 1, 1, 1, 1, 0]), "no kernel 3"),
-        (0, work(Kind::Launch, [], &[0, 1 << 32, 1, 1, 1, 1, 1, 0]), "shape"),
-        (0, work(Kind::Launch, vec![Read(ints); 257], &[]), "more than 256"),
-        (0, work(Kind::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0, 1]), "shape"),
-        (0, work(Kind::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0, 2, 0, 0, 0]), "shape"),
-        (0, work(Kind::Fill, [Value::Null(()), Value::Null(())], &[]), "do not suit"),
+        (0, work(Opcode::Fill, [Read(ints), scalar(I32, 0)], &[]), "do not suit"),
+        (0, work(Opcode::Copy, [Write(ints), Read(region(16, 5, I32))], &[]), "must have 4"),
+        (0, work(Opcode::Normal, [Write(floats), nan.clone(), nan], &[0, 0]), "invalid"),
+        (0, work(Opcode::MatMul, huge, &[2, 1 << 63, 2]), "dimension"),
+        (0, work(Opcode::Launch, overlapping, &[2, 1, 1, 1, 1, 1, 1, 0]), "overlaps"),
+        (0, work(Opcode::Launch, [], &[3, 1, 1, 1, 1, 1, 1, 0]), "no kernel 3"),
+        (0, work(Opcode::Launch, [], &[0, 1 << 32, 1, 1, 1, 1, 1, 0]), "shape"),
+        (0, work(Opcode::Launch, vec![Read(ints); 257], &[]), "more than 256"),
+        (0, work(Opcode::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0, 1]), "shape"),
+        (0, work(Opcode::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0, 2, 0, 0, 0]), "shape"),
+        (0, work(Opcode::Fill, [Value::Null(()), Value::Null(())], &[]), "do not suit"),
     ] {
         let raw = Raw::connect(server.address(), wire::VERSION).await.unwrap();
         raw.requests.unbounded_send(opening([command(id, action)])).unwrap();
@@ -129,7 +129,7 @@ async fn a_client_that_ignores_its_limits_is_read_no_further() {
     let (server_gate, builder) = ServerGate::server(&served).await;
     let server = builder.queue_limit(8).start().await.unwrap();
     let mut raw = Raw::connect(server.address(), wire::VERSION).await.unwrap();
-    let wait = command(0, work(Kind::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0]));
+    let wait = command(0, work(Opcode::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0]));
     let flood = std::iter::repeat_n(command(0, upload(0, 4096)), 100);
     raw.requests.unbounded_send(opening([wait].into_iter().chain(flood))).unwrap();
     with_timeout(server_gate.entered.acquire()).await.unwrap().forget();
@@ -187,24 +187,24 @@ impl Fuzzer {
     fn command(&mut self) -> Command {
         let (any, float) = (self.0.random_range(1..13), self.0.random_range(9..13));
         let whole = self.0.random_range(1..9);
-        let kind = Kind::try_from(self.0.random_range(1..12)).unwrap();
+        let kind = Opcode::try_from(self.0.random_range(1..12)).unwrap();
         let element = match kind {
-            Kind::Uniform | Kind::Normal | Kind::MatMul | Kind::Sum => float,
-            Kind::Integers => whole,
-            Kind::Launch => I32,
+            Opcode::Uniform | Opcode::Normal | Opcode::MatMul | Opcode::Sum => float,
+            Opcode::Integers => whole,
+            Opcode::Launch => I32,
             _ => any,
         };
         let to = Value::Write(self.region(0, 16, element));
         let [a, b] = [1024, 2048].map(|offset| Value::Read(self.region(offset, 16, element)));
         let [low, high] = [1, 100].map(|bits| scalar(element, self.number(bits)));
         let (operands, numbers) = match kind {
-            Kind::Fill => (vec![to, high], vec![]),
-            Kind::Copy => (vec![to, a], vec![]),
-            Kind::Launch => (vec![a, to, low], vec![2, 1, 1, 1, 1, 1, 1, 0]),
-            Kind::Add | Kind::Multiply => (vec![to, a, b], vec![]),
-            Kind::Scale => (vec![to, a, high], vec![]),
-            Kind::Sum => (vec![Value::Write(self.region(0, 1, 12)), a], vec![]),
-            Kind::MatMul => (vec![to, a, b], vec![4, 4, 4]),
+            Opcode::Fill => (vec![to, high], vec![]),
+            Opcode::Copy => (vec![to, a], vec![]),
+            Opcode::Launch => (vec![a, to, low], vec![2, 1, 1, 1, 1, 1, 1, 0]),
+            Opcode::Add | Opcode::Multiply => (vec![to, a, b], vec![]),
+            Opcode::Scale => (vec![to, a, high], vec![]),
+            Opcode::Sum => (vec![Value::Write(self.region(0, 1, 12)), a], vec![]),
+            Opcode::MatMul => (vec![to, a, b], vec![4, 4, 4]),
             _ => (vec![to, low, high], vec![self.0.random(), u64::MAX]),
         };
         let numbers: Vec<_> = numbers.into_iter().map(|right| self.number(right)).collect();

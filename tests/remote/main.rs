@@ -13,5 +13,5 @@ mod limits;
 mod support;
 mod unauthenticated;
 #[allow(dead_code, reason = "it is the crate's")]
-#[path = "../../src/backend/remote/wire.rs"]
+#[path = "../../src/remote/wire.rs"]
 mod wire;

@@ -47,7 +47,7 @@ impl Space {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum TypeClass {
     Bits,
     Unsigned,
     Signed,
@@ -57,7 +57,7 @@ pub(crate) enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Type {
-    pub(crate) kind: Kind,
+    pub(crate) kind: TypeClass,
     /// The width of one number.
     pub(crate) bits: u32,
     /// Whether a register holds two numbers, as in `f16x2`.
@@ -65,17 +65,17 @@ pub(crate) struct Type {
 }
 
 impl Type {
-    pub(crate) const PREDICATE: Self = Self::new(Kind::Predicate, 1);
-    pub(crate) const U32: Self = Self::new(Kind::Unsigned, 32);
-    pub(crate) const S32: Self = Self::new(Kind::Signed, 32);
-    pub(crate) const U64: Self = Self::new(Kind::Unsigned, 64);
+    pub(crate) const PREDICATE: Self = Self::new(TypeClass::Predicate, 1);
+    pub(crate) const U32: Self = Self::new(TypeClass::Unsigned, 32);
+    pub(crate) const S32: Self = Self::new(TypeClass::Signed, 32);
+    pub(crate) const U64: Self = Self::new(TypeClass::Unsigned, 64);
 
-    pub(crate) const fn new(kind: Kind, bits: u32) -> Self {
+    pub(crate) const fn new(kind: TypeClass, bits: u32) -> Self {
         Self { kind, bits, is_pair: false }
     }
 
     pub(crate) fn parse(name: &str) -> Option<Self> {
-        let float = |format, bits| Self::new(Kind::Float(format), bits);
+        let float = |format, bits| Self::new(TypeClass::Float(format), bits);
         let single = name.strip_suffix("x2");
         let ty = match single.unwrap_or(name) {
             "pred" => Self::PREDICATE,
@@ -88,9 +88,9 @@ impl Type {
             "f64" => float(Format::F64, 64),
             other => {
                 let (kind, bits) = match other.split_at_checked(1)? {
-                    ("b", bits) => (Kind::Bits, bits),
-                    ("u", bits) => (Kind::Unsigned, bits),
-                    ("s", bits) => (Kind::Signed, bits),
+                    ("b", bits) => (TypeClass::Bits, bits),
+                    ("u", bits) => (TypeClass::Unsigned, bits),
+                    ("s", bits) => (TypeClass::Signed, bits),
                     _ => return None,
                 };
                 Self::new(kind, bits.parse().ok().filter(|it| [8, 16, 32, 64, 128].contains(it))?)
@@ -107,15 +107,15 @@ impl Type {
     }
 
     pub(crate) fn format(self) -> Option<Format> {
-        if let Kind::Float(format) = self.kind { Some(format) } else { None }
+        if let TypeClass::Float(format) = self.kind { Some(format) } else { None }
     }
 
     pub(crate) fn is_integer(self) -> bool {
-        matches!(self.kind, Kind::Bits | Kind::Unsigned | Kind::Signed)
+        matches!(self.kind, TypeClass::Bits | TypeClass::Unsigned | TypeClass::Signed)
     }
 
     pub(crate) fn is_signed(self) -> bool {
-        self.kind == Kind::Signed
+        self.kind == TypeClass::Signed
     }
 
     /// The bits of one number, with zeros above them.

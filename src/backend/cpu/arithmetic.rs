@@ -4,7 +4,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::workers::{CHUNK, Workers};
+use crate::backend::host::workers::{CHUNK, Workers};
 use crate::backend::{BinaryOp, ElementType, Scalar};
 
 /// The right side of an elementwise operation.

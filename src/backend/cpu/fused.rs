@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::loops::{self, Loop};
-use super::workers::Workers;
 use crate::backend::fused::{self, FusedLoop, Origin};
+use crate::backend::host::workers::Workers;
 use crate::backend::{Arg, ElementType, HostBody, Scalar};
 
 /// The elements in a tile.

@@ -2,20 +2,15 @@
 
 mod arithmetic;
 pub(crate) mod fused;
-pub(crate) mod limits;
 mod loops;
-mod matmul;
-mod queue;
 mod random;
 mod real;
 mod work;
-pub(crate) mod workers;
 
 use std::sync::Arc;
 
-pub(crate) use queue::{CpuQueue, Executor};
-use workers::Workers;
-
+use super::host::workers::Workers;
+use super::host::{Executor, HostQueue, limits};
 use super::{
     Backend, Changes, Code, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy,
     Opaque, Progress, Queue, QueueOptions, Target, Work,
@@ -33,7 +28,7 @@ pub(crate) struct Cpu {
 // SAFETY: all memory is zeroed host memory, and this device is never lost.
 unsafe impl Backend for Cpu {
     fn queue(&self, _: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(CpuQueue::new(progress, self.workers.clone())))
+        Ok(Box::new(HostQueue::new(progress, self.workers.clone())))
     }
 
     fn capacity(&self) -> usize {
@@ -62,15 +57,15 @@ unsafe impl Backend for Cpu {
     }
 
     fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
-        Ok(Some(CpuQueue::graph(nodes)))
+        Ok(Some(HostQueue::graph(nodes)))
     }
 
     fn update_graph(&self, graph: &Opaque, changes: &Arc<Changes>) -> Result<Option<Opaque>> {
-        Ok(Some(CpuQueue::update_graph(graph, changes)))
+        Ok(Some(HostQueue::update_graph(graph, changes)))
     }
 
     fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {
-        CpuQueue::elapsed_ms(start, end)
+        HostQueue::elapsed_ms(start, end)
     }
 }
 

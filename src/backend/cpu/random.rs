@@ -8,10 +8,10 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::real::Real;
-use super::workers::{CHUNK, Workers};
 use crate::backend::ElementType;
-use crate::backend::random::philox::{BATCH_BLOCKS, Batch, Philox};
-use crate::backend::random::{Sampler, per_block};
+use crate::backend::host::workers::{CHUNK, Workers};
+use crate::backend::philox::{BATCH_BLOCKS, Batch, Philox};
+use crate::backend::sampler::{Sampler, per_block};
 
 const BATCH_WORDS: usize = 4 * BATCH_BLOCKS;
 

@@ -1,14 +1,11 @@
 //! Running one piece of work on the CPU.
 
-use bytemuck::Pod;
-
 use super::arithmetic::{self, Right};
-use super::matmul;
 use super::random::{self, Piece};
-use super::workers::{CHUNK, Workers};
-use crate::backend::random::philox::Philox;
-use crate::backend::random::{Sampler, blocks};
-use crate::backend::{BinaryOp, Copy2d, CopyRange, Gemm, HostBody, Region, Scalar, Work};
+use crate::backend::host::workers::Workers;
+use crate::backend::philox::Philox;
+use crate::backend::sampler::{Sampler, blocks};
+use crate::backend::{BinaryOp, HostBody, Region, Work, host};
 
 /// # Safety
 ///
@@ -24,20 +21,6 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
         random::fill(write(to), Piece { philox, position, element, sampler }, workers);
     };
     match work {
-        Work::Fill { to, value } => {
-            let fill = match value.bytes().len() {
-                1 => fill::<u8>,
-                2 => fill::<u16>,
-                4 => fill::<u32>,
-                _ => fill::<u64>,
-            };
-            // SAFETY: the caller's promise, with a type of the elements' size.
-            unsafe { fill(to, value, workers) }
-        }
-        Work::Copy { to, from } => {
-            let (to, from) = (write(to), read(from));
-            workers.for_chunks(to, 4 * CHUNK, |at, to| to.copy_from_slice(&from[at..][..to.len()]));
-        }
         Work::Launch { function, args, .. } => {
             let body = function.handle::<HostBody>().expect("this device loaded the function");
             // SAFETY: the caller's promise.
@@ -63,39 +46,6 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             arithmetic::sum(from.element, bytemuck::cast_slice_mut(write(to)), read(from), workers);
         }
         // SAFETY: the caller's promise.
-        &Work::MatMul { to, left, right, shape } => unsafe {
-            matmul::multiply([to, left, right], &Gemm::plain(shape), workers);
-        },
-        // SAFETY: as above.
-        Work::Gemm { to, left, right, gemm } => unsafe {
-            matmul::multiply([*to, *left, *right], gemm, workers);
-        },
-        Work::Copy2d { to, from, shape } => {
-            let (Copy2d { rows, columns, to_pitch, from_pitch }, size) =
-                (*shape, to.element.size());
-            let (to, from) = (write(&to.narrow(0, (rows - 1) * to_pitch + columns)), read(from));
-            let (width, pitch) = (columns * size, to_pitch * size);
-            let band = (4 * CHUNK).div_ceil(width).min(rows) * pitch;
-            workers.for_chunks_costing(rows * width, to, band, |at, to| {
-                for (row, to) in (at / pitch..).zip(to.chunks_mut(pitch)) {
-                    to[..width].copy_from_slice(&from[row * from_pitch * size..][..width]);
-                }
-            });
-        }
-        Work::CopyRanges { to, from, ranges } => {
-            for &CopyRange { to: start, from: source, len } in ranges.iter() {
-                write(&to.narrow(start, len)).copy_from_slice(read(&from.narrow(source, len)));
-            }
-        }
-        Work::Foreign { .. } => unreachable!("no other library shares this device's queues"),
+        _ => unsafe { host::work::run(work, workers) },
     }
-}
-
-/// # Safety
-///
-/// That of [`Region::slice_mut`].
-unsafe fn fill<T: Pod + Send + Sync>(to: &Region, value: &Scalar, workers: &Workers) {
-    let value = bytemuck::pod_read_unaligned::<T>(value.bytes());
-    // SAFETY: the caller's promise.
-    workers.for_chunks(unsafe { to.slice_mut() }, CHUNK, |_, to| to.fill(value));
 }

@@ -2,13 +2,13 @@
 
 use gpu_futures_ptx::Kernel;
 
-use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy, cpu};
+use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy, host};
 
 /// Few, since all blocks of a cooperative launch are in memory at once.
 pub(super) const MULTIPROCESSORS: u32 = 4;
 
 pub(super) fn limits(kernel: &Kernel) -> LaunchLimits {
-    let device = cpu::limits::limits();
+    let device = host::limits::limits();
     LaunchLimits {
         threads: device.threads.min(kernel.entry.most_threads.unwrap_or(u32::MAX)),
         shared_bytes: device.shared_bytes.saturating_sub(kernel.shared_bytes),
@@ -26,5 +26,5 @@ pub(super) fn attributes(kernel: &Kernel) -> KernelAttributes {
 
 pub(super) fn occupancy(kernel: &Kernel, config: LaunchConfig) -> Occupancy {
     let config = config.shared_bytes(config.shared_bytes + kernel.shared_bytes);
-    cpu::limits::occupancy(config, MULTIPROCESSORS)
+    host::limits::occupancy(config, MULTIPROCESSORS)
 }

@@ -1,7 +1,7 @@
 //! The emulator, which runs PTX on the host and checks what a GPU lets pass.
 //!
-//! It puts `crate::ptx` behind the CPU device's queues, and compiles and lowers work as the CUDA back
-//! end does.
+//! The interpreter is the crate `gpu-futures-ptx`. The queues come from `host`, and the compiler and
+//! the built-in kernels from `nvidia`.
 
 mod limits;
 mod module;
@@ -13,8 +13,8 @@ use std::sync::Arc;
 use module::LoadedModule;
 pub(crate) use work::Machine;
 
-use super::cpu::CpuQueue;
-use super::cuda::toolchain::CudaToolchain;
+use super::host::HostQueue;
+use super::nvidia::toolchain::CudaToolchain;
 use super::{
     Backend, Changes, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
     Progress, Queue, QueueOptions, Target, Toolchain,
@@ -43,7 +43,7 @@ fn loaded(module: &Opaque) -> &LoadedModule {
 // SAFETY: all memory is zeroed host memory, or belongs to a module. This device is never lost.
 unsafe impl Backend for Emulator {
     fn queue(&self, _: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(CpuQueue::new(progress, self.machine.clone())))
+        Ok(Box::new(HostQueue::new(progress, self.machine.clone())))
     }
 
     fn capacity(&self) -> usize {
@@ -91,14 +91,14 @@ unsafe impl Backend for Emulator {
     }
 
     fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
-        Ok(Some(CpuQueue::graph(nodes)))
+        Ok(Some(HostQueue::graph(nodes)))
     }
 
     fn update_graph(&self, graph: &Opaque, changes: &Arc<Changes>) -> Result<Option<Opaque>> {
-        Ok(Some(CpuQueue::update_graph(graph, changes)))
+        Ok(Some(HostQueue::update_graph(graph, changes)))
     }
 
     fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {
-        CpuQueue::elapsed_ms(start, end)
+        HostQueue::elapsed_ms(start, end)
     }
 }

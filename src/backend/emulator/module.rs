@@ -7,11 +7,12 @@ use gpu_futures_ptx::{self as ptx, Reason, Refusal};
 
 use super::limits;
 use crate::backend::Function;
-use crate::backend::cuda::symbols::{Kind, Symbols};
+use crate::backend::nvidia::image::FAT_BINARY;
+use crate::backend::nvidia::image::symbols::{SymbolType, Symbols};
 use crate::error::{Error, Result};
 
 /// How a cubin and a fat binary start.
-const MACHINE_CODE: [[u8; 4]; 2] = [elf::abi::ELFMAGIC, 0xBA55_ED50u32.to_le_bytes()];
+const MACHINE_CODE: [[u8; 4]; 2] = [elf::abi::ELFMAGIC, FAT_BINARY];
 
 pub(super) struct LoadedModule {
     module: Arc<ptx::Module>,
@@ -31,7 +32,8 @@ impl LoadedModule {
     }
 
     pub(super) fn kernel(&self, name: &str) -> Result<ptx::Kernel> {
-        let found = ptx::Kernel::find(&self.module, self.symbols.resolve(Kind::Kernel, name)?);
+        let found =
+            ptx::Kernel::find(&self.module, self.symbols.resolve(SymbolType::Kernel, name)?);
         let found = found.ok_or_else(|| self.symbols.no_entry(name, ""))?;
         found.map_err(|refusal| error(name, &refusal))
     }
@@ -51,10 +53,10 @@ impl LoadedModule {
     }
 
     pub(super) fn variable(&self, name: &str) -> Result<Range<u64>> {
-        let found = self.module.variable(self.symbols.resolve(Kind::Variable, name)?);
+        let found = self.module.variable(self.symbols.resolve(SymbolType::Variable, name)?);
         found.ok_or_else(|| Error::VariableNotFound {
             name: name.to_owned(),
-            known: self.symbols.names(Kind::Variable),
+            known: self.symbols.names(SymbolType::Variable),
         })
     }
 }

@@ -9,10 +9,10 @@ use gpu_futures_ptx::{self as ptx, Argument, Kernel, Launch, Name, Shape};
 
 use super::limits::MULTIPROCESSORS;
 use super::module::{LoadedModule, kernel_of};
-use crate::backend::cpu::Executor;
-use crate::backend::cpu::workers::Workers;
-use crate::backend::cuda::builtins::Builtins;
-use crate::backend::{Arg, ElementType, LaunchConfig, Region, Work};
+use crate::backend::host::Executor;
+use crate::backend::host::workers::Workers;
+use crate::backend::nvidia::builtins::Builtins;
+use crate::backend::{Arg, ElementType, LaunchConfig, Region, Work, host};
 use crate::error::{Error, Result};
 
 /// The instructions that a block may execute, until the user says otherwise.
@@ -75,7 +75,10 @@ impl Executor for Machine {
             }
             // A GPU leaves these to its driver and to cuBLAS.
             // SAFETY: the caller's promise.
-            (None, _) => return unsafe { self.workers.run(work) },
+            (None, _) => unsafe {
+                host::work::run(work, &self.workers);
+                return Ok(());
+            },
         };
         // SAFETY: the caller's promise.
         let ended = unsafe { self.launch(kernel, config, args, budget) };

@@ -28,6 +28,6 @@ impl Block {
     /// Frees the block once its uses have passed.
     pub(crate) fn release(mut self) {
         let uses = std::mem::take(&mut self.uses).into_vec();
-        Place::after_all(uses, || crate::offload::spawn(|| drop(self)));
+        Place::after_all(uses, || crate::util::offload::spawn(|| drop(self)));
     }
 }

@@ -15,9 +15,9 @@ pub(crate) use block::Block;
 use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 use spare::first_pending;
-pub use state::MemoryStats;
 use state::{Shared, State};
 
+use super::MemoryStats;
 use super::stream_state::StreamState;
 use crate::backend::{Backend, Memory};
 use crate::completion::Place;
@@ -134,7 +134,7 @@ impl Pool {
     fn configure(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.0.state.lock();
         change(&mut state);
-        if !crate::fork::is_child() {
+        if !crate::util::fork::is_child() {
             self.0.reclaim(state, true);
         }
     }
@@ -268,7 +268,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        if crate::fork::is_child() {
+        if crate::util::fork::is_child() {
             return std::mem::forget(Arc::clone(&self.0));
         }
         let mut state = self.0.state.lock();

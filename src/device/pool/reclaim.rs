@@ -11,7 +11,8 @@ use parking_lot::MutexGuard;
 use super::block::Block;
 use super::spare::first_pending;
 use super::state::{Reclaimer, Shared, State};
-use crate::threads::{self, Stack};
+use crate::util::threads;
+use crate::util::threads::Stack;
 
 /// The shortest and the longest pause before busy blocks are looked at again.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(250)];

@@ -9,20 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use super::block::Block;
 use super::spare::{Key, Spare};
 use crate::backend::Backend;
-
-/// How much memory of one kind a device has handed out, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryStats {
-    /// The sizes of all live buffers.
-    pub in_use: usize,
-    /// The most that has been in use at once.
-    pub peak: usize,
-    /// The sizes of live buffers, rounded up, and of dropped ones that are kept for reuse.
-    pub reserved: usize,
-    /// The most that may be reserved.
-    pub limit: usize,
-}
+use crate::device::MemoryStats;
 
 pub(super) struct Shared {
     /// Never held while querying a device, since a query may run actions that drop buffers.

@@ -6,7 +6,7 @@ use super::arithmetic::Mode;
 use super::formula::{Formula, Modifiers, compute};
 use crate::code::Flow;
 use crate::float::Rounding;
-use crate::types::{Kind, Type};
+use crate::types::{Type, TypeClass};
 
 /// The outcomes for which a comparison holds.
 #[derive(Clone, Copy)]
@@ -139,7 +139,7 @@ fn set(comparison: Comparison, to: Type) -> Formula {
     let truth = to.format().map_or(u64::MAX, |format| format.narrow(1.0, Rounding::NearestEven));
     let result = move |all| {
         let at = |shift| if comparison.test(all, shift, false) { truth } else { 0 };
-        let half = Type::new(Kind::Bits, 16);
+        let half = Type::new(TypeClass::Bits, 16);
         if comparison.ty.is_pair { half.truncate(at(0)) | at(16) << 16 } else { at(0) }
     };
     Formula::of(&comparison.operands(), compute(result))

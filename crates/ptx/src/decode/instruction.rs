@@ -6,7 +6,7 @@ use super::{arithmetic, bits, compare, control, convert, integer, memory};
 use crate::code::{Flow, Instruction, Op, Operand, Parts};
 use crate::refusal::{Refusal, Result, quote};
 use crate::syntax::tree;
-use crate::types::{Kind, Type};
+use crate::types::{Type, TypeClass};
 
 pub(super) fn decode<'a>(
     text: &tree::Instruction<'a>,
@@ -92,7 +92,7 @@ fn mov<'a>(
     scopes: &mut Scopes<'a, '_, '_>,
 ) -> Result<Option<Parts>> {
     let Some(ty) = modifiers.ty() else { return Ok(None) };
-    let part = |count: usize| Type::new(Kind::Bits, ty.bits / count as u32);
+    let part = |count: usize| Type::new(TypeClass::Bits, ty.bits / count as u32);
     let fits = |count: usize| matches!(count, 1 | 2 | 4) && ty.bits as usize >= 8 * count;
     // A pointer is shuffled as two halves, of which the low one carries its origin.
     let flow = |bits| if (ty.bits, bits) == (64, 32) { Flow::From(0) } else { Flow::Opaque };

@@ -7,7 +7,7 @@ use crate::code::{Access, Op, Operand, Operands, Parts, Strength, Update};
 use crate::float::{Format, Rounding};
 use crate::refusal::Result;
 use crate::syntax::tree;
-use crate::types::{Kind, Space, Type};
+use crate::types::{Space, Type, TypeClass};
 
 const SCOPES: [&str; 5] = ["cta", "cluster", "gpu", "gl", "sys"];
 const ORDERINGS: [&str; 5] = ["relaxed", "acquire", "release", "acq_rel", "sc"];
@@ -41,7 +41,7 @@ pub(super) fn decode<'a>(
         _ => Strength::Plain,
     };
     let count = modifiers.one_of(&["v2", "v4"]).map_or(1, |it| if it == "v2" { 2 } else { 4 });
-    let Some(element) = modifiers.ty().filter(|ty| ty.kind != Kind::Predicate) else {
+    let Some(element) = modifiers.ty().filter(|ty| ty.kind != TypeClass::Predicate) else {
         return Ok(None);
     };
     let update = match opcode {

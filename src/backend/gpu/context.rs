@@ -1,0 +1,131 @@
+//! Making a context current for a few calls, with no side effects on the thread.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
+
+use crate::backend::nvidia::driver::{Raw, cu};
+use crate::backend::nvidia::exit;
+use crate::backend::nvidia::exit::Delay;
+use crate::error::{Error, Result};
+use crate::util::threads;
+
+thread_local! {
+    /// The context that [`Context::scope`] has entered, for as long as it is known to be current.
+    static SCOPED: Cell<Option<Context>> = const { Cell::new(None) };
+}
+
+/// A live context of a started driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Context(Raw<CUcontext>);
+
+impl Context {
+    /// # Safety
+    ///
+    /// [`driver::start`](super::driver::start) has succeeded, and `raw` outlives every copy of the result.
+    pub(crate) unsafe fn new(raw: CUcontext) -> Self {
+        Self(Raw(raw))
+    }
+
+    pub(crate) fn raw(self) -> CUcontext {
+        self.0.0
+    }
+
+    /// Makes this context current, and relaxes the thread's capture mode so that the crate's calls
+    /// cannot invalidate another thread's graph capture. The guard undoes both.
+    #[inline]
+    pub(crate) fn enter(self) -> Result<Option<Entered>> {
+        exit::check()?;
+        if SCOPED.get() == Some(self) { Ok(None) } else { self.switch().map(Some) }
+    }
+
+    fn switch(self) -> Result<Entered> {
+        let _delay = delay_exit()?;
+        end_scope();
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        let mut entered = Entered { mode, previous: null_mut(), _delay, not_send: PhantomData };
+        let current = current()?;
+        if current != self.raw() {
+            self.make_current()?;
+            entered.previous = current;
+        }
+        Ok(entered)
+    }
+
+    /// Runs `f` in this context, so that `enter` within it makes no driver call. If the context
+    /// cannot be entered, `f` gets the error from its own `enter`.
+    pub(super) fn scope(self, f: impl FnOnce()) {
+        let _entered = self.enter().inspect(|_| SCOPED.set(Some(self)));
+        f();
+    }
+
+    /// Runs `call` in this context, with no driver call after it. Every capture mode must allow it.
+    pub(super) fn call_last(self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        exit::check()?;
+        let _delay = delay_exit()?;
+        let in_context = || self.make_current().and_then(|()| call());
+        let current = current()?;
+        if current.is_null() || current == self.raw() {
+            return in_context();
+        }
+        // Restoring this thread's context would be another driver call, so use a new thread.
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().spawn_scoped(scope, in_context);
+            let thread = thread.map_err(threads::refused)?;
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn make_current(self) -> Result<()> {
+        // SAFETY: the context is live.
+        unsafe { cu!(cuCtxSetCurrent(self.raw())) }
+    }
+
+    /// Runs the driver calls of a destructor, and logs a driver error instead of returning it.
+    pub(crate) fn clean_up(self, release: impl FnOnce() -> Result<()>) {
+        if let Err(error @ Error::Driver { .. }) = self.enter().and_then(|_entered| release()) {
+            tracing::warn!(%error, "cannot release a driver resource");
+        }
+    }
+}
+
+/// Makes each `enter` check the context again. Call this where foreign code may change the context.
+pub(crate) fn end_scope() {
+    SCOPED.set(None);
+}
+
+/// Delays exit only on the crate's threads, since a program can wait for its own before it exits.
+#[inline]
+fn delay_exit() -> Result<Option<Delay>> {
+    threads::may_block().then(exit::delay).transpose()
+}
+
+fn current() -> Result<CUcontext> {
+    let mut current = null_mut();
+    // SAFETY: the pointer is to a local.
+    unsafe { cu!(cuCtxGetCurrent(&mut current)) }.map(|()| current)
+}
+
+pub(crate) struct Entered {
+    mode: CUstreamCaptureMode,
+    /// The context to restore, or null. A thread that had no context keeps the entered one.
+    previous: CUcontext,
+    _delay: Option<Delay>,
+    not_send: PhantomData<*mut ()>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        end_scope();
+        if !self.previous.is_null() {
+            // SAFETY: `previous` was this thread's current context when the guard was created.
+            let _ = unsafe { cu!(cuCtxSetCurrent(self.previous)) };
+        }
+        // SAFETY: the pointer is to a field.
+        let _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut self.mode)) };
+    }
+}

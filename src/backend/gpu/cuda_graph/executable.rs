@@ -1,0 +1,240 @@
+//! A graph that is ready to launch, in each of its versions.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
+
+use super::build::Added;
+use super::foreign::Foreign;
+use super::handles::{Graph, Instance};
+use crate::backend::gpu::blas::Workspace;
+use crate::backend::gpu::event::OwnedEvent;
+use crate::backend::gpu::{Gpu, printf};
+use crate::backend::nvidia::driver::{cu, is_unsupported};
+use crate::backend::{Changes, Node, Opaque, Work, assign_branches};
+use crate::error::{Error, Result};
+
+/// The most products that run side by side: the number of hardware queues.
+const WIDTH: usize = 8;
+
+/// All versions of a graph share the driver's, which each launch first brings to its own version.
+pub(crate) struct Version {
+    executable: Arc<Executable>,
+    changes: Arc<Changes>,
+}
+
+struct Executable {
+    gpu: &'static Gpu,
+    nodes: Arc<[Node]>,
+    /// The index of each node's workspace.
+    branches: Vec<usize>,
+    workspaces: Arc<Vec<Workspace>>,
+    prints: bool,
+    /// Locked for each launch and update, since the driver does not synchronize them.
+    state: Mutex<State>,
+}
+
+struct State {
+    /// One, unless some foreign work cannot be a child graph. They are launched one after another.
+    parts: Vec<Part>,
+    /// With several parts, the end of the last launch, so that launches still run in turn.
+    end: Option<OwnedEvent>,
+    /// The changes that the driver has been given.
+    applied: Arc<Changes>,
+    /// The nodes that differ from `applied`, because an update failed after it had changed them.
+    stale: BTreeSet<usize>,
+}
+
+struct Part {
+    nodes: Range<usize>,
+    /// `None` for one node that [stands alone](Foreign::stands_alone).
+    built: Option<Built>,
+}
+
+struct Built {
+    instance: Instance,
+    added: Vec<Added>,
+    /// An update names a node of the original graph.
+    _graph: Graph,
+}
+
+impl Version {
+    /// `nodes` must not be empty. Returns `None` if they must be launched one by one instead.
+    pub(crate) fn new(gpu: &'static Gpu, nodes: &Arc<[Node]>) -> Result<Option<Self>> {
+        let _entered = gpu.context.enter()?;
+        match Executable::new(gpu, nodes) {
+            Ok(made) => Ok(Some(Self { executable: Arc::new(made), changes: Arc::default() })),
+            Err(error) if is_unsupported(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(crate) fn of(graph: &Opaque) -> &Self {
+        graph.downcast_ref().expect("this device made the graph")
+    }
+
+    /// Returns `None` if the graph must be built again for `changes`.
+    pub(crate) fn with(&self, changes: &Arc<Changes>) -> Result<Option<Self>> {
+        let executable = Arc::clone(&self.executable);
+        // cuBLAS picks its kernels by its operands' alignment. The driver accepts other kernels in
+        // an update, but is reported to launch them in the old kernels' cluster shape.
+        let is_realigned = |node: usize| {
+            product_alignments(changes.base(&executable.nodes, node))
+                != product_alignments(&executable.nodes[node].work)
+        };
+        let _entered = executable.gpu.context.enter()?;
+        let mut state = executable.state.lock();
+        if changes.replaced_nodes(&state.applied).any(is_realigned) {
+            return Ok(None);
+        }
+        let applied = executable.apply(&mut state, changes);
+        drop(state);
+        match applied {
+            Ok(()) => Ok(Some(Self { executable, changes: Arc::clone(changes) })),
+            Err(error @ Error::DeviceLost { .. }) => Err(error),
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// Returns what must stay alive until the launch has passed.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Queue::replay`](crate::backend::Queue::replay), with `stream` live and its
+    /// context entered.
+    pub(crate) unsafe fn launch(&self, stream: CUstream) -> Result<Option<Opaque>> {
+        let executable = &*self.executable;
+        let mut state = executable.state.lock();
+        executable.apply(&mut state, &self.changes)?;
+        // SAFETY: the caller's promise.
+        let launched = unsafe { state.launch(&executable.nodes, stream) };
+        if let Err(error) = &launched
+            && state.parts.len() > 1
+        {
+            // Some parts may be queued, and nothing will track their memory.
+            // SAFETY: the stream is live.
+            unsafe { cu!(cuStreamSynchronize(stream)) }?;
+            // A launch that ran out of memory would be repeated, and those parts would run twice.
+            if error.is_out_of_memory() {
+                let message = format!("the graph may have run in part: {error}");
+                return Err(Error::Foreign { message });
+            }
+        }
+        drop(state);
+        if launched.is_ok() && executable.prints {
+            // SAFETY: the caller's promise.
+            unsafe { printf::flush(stream) };
+        }
+        let has_workspaces = executable.workspaces.iter().any(Workspace::is_allocated);
+        launched.map(|()| has_workspaces.then(|| Arc::clone(&executable.workspaces) as Opaque))
+    }
+}
+
+impl Executable {
+    fn new(gpu: &'static Gpu, nodes: &Arc<[Node]>) -> Result<Self> {
+        let branches = assign_branches(nodes.iter().map(|node| &node.after[..]), WIDTH);
+        let workspaces = Arc::new(Vec::from_iter((0..WIDTH).map(|_| gpu.workspace())));
+        let mut parts = Vec::<Part>::new();
+        for run in nodes.chunk_by(|a, b| alone(a).is_none() && alone(b).is_none()) {
+            let start = parts.last().map_or(0, |last| last.nodes.end);
+            let build = || Built::new(gpu, start, run, &branches, &workspaces);
+            let built = alone(&run[0]).is_none().then(build).transpose()?;
+            parts.push(Part { nodes: start..start + run.len(), built });
+        }
+        let end = (parts.len() > 1).then(|| OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED));
+        let state = Mutex::new(State {
+            parts,
+            end: end.transpose()?,
+            applied: Arc::default(),
+            stale: BTreeSet::new(),
+        });
+        let prints = nodes.iter().any(|node| printf::needs_flush(&node.work));
+        Ok(Self { gpu, nodes: Arc::clone(nodes), branches, workspaces, prints, state })
+    }
+
+    /// Gives the driver `changes`, and no others. Needs the context entered.
+    fn apply(&self, state: &mut State, changes: &Arc<Changes>) -> Result<()> {
+        let State { parts, applied, stale, .. } = state;
+        if Arc::ptr_eq(applied, changes) && stale.is_empty() {
+            return Ok(());
+        }
+        for node in BTreeSet::from_iter(changes.differences(applied).chain(stale.iter().copied())) {
+            let index = parts.partition_point(|part| part.nodes.end <= node);
+            let Part { nodes, built } = &mut parts[index];
+            let Built { instance, added, .. } =
+                built.as_mut().expect("foreign work is not changed");
+            let (added, work) = (added[node - nodes.start], changes.work(&self.nodes, node));
+            // SAFETY: the node is of the graph that is kept beside the instance.
+            unsafe {
+                instance.update(self.gpu, &self.workspaces[self.branches[node]], added, &work)
+            }?;
+            stale.insert(node);
+        }
+        stale.clear();
+        *applied = Arc::clone(changes);
+        Ok(())
+    }
+}
+
+impl State {
+    /// # Safety
+    ///
+    /// That of [`Version::launch`].
+    unsafe fn launch(&mut self, nodes: &[Node], stream: CUstream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.end.iter().try_for_each(|end| unsafe { end.make_wait(stream) })?;
+        for part in &mut self.parts {
+            match (&mut part.built, alone(&nodes[part.nodes.start])) {
+                // SAFETY: the caller's promise.
+                (Some(built), _) => unsafe { built.instance.launch(stream) },
+                // SAFETY: as above.
+                (None, foreign) => unsafe { foreign.expect("all else is built").launch(stream) },
+            }?;
+        }
+        // SAFETY: the stream is live.
+        self.end.iter().try_for_each(|end| unsafe { end.record(stream) })
+    }
+}
+
+impl Built {
+    /// `nodes` are those from the index `start` on. Earlier ones have ended when these begin.
+    fn new(
+        gpu: &Gpu,
+        start: usize,
+        nodes: &[Node],
+        branches: &[usize],
+        workspaces: &[Workspace],
+    ) -> Result<Self> {
+        let (graph, mut added) = (Graph::new(gpu.context)?, Vec::new());
+        let (mut tails, mut is_shared) = ([None; WIDTH], [false; WIDTH]);
+        for ((index, Node { work, after }), &branch) in (start..).zip(nodes).zip(&branches[start..])
+        {
+            let mut after = after.clone();
+            let tail = tails[branch].replace(index).filter(|tail| !after.contains(tail));
+            // Products that share a workspace run in turn, and so does what lies between them.
+            after.extend(tail.filter(|_| is_shared[branch]));
+            is_shared[branch] |= matches!(work, Work::MatMul { .. } | Work::Gemm { .. });
+            after.sort_unstable();
+            let in_part = |&earlier: &usize| Some(added[earlier.checked_sub(start)?]);
+            let after: Vec<Added> = after.iter().filter_map(in_part).collect();
+            added.push(graph.add(gpu, &workspaces[branch], work, &after)?);
+        }
+        Ok(Self { instance: graph.instantiate(false)?, added, _graph: graph })
+    }
+}
+
+fn alone(node: &Node) -> Option<&Foreign> {
+    let Work::Foreign { captured, .. } = &node.work else { return None };
+    Some(Foreign::of(captured)).filter(|foreign| foreign.stands_alone)
+}
+
+/// The alignment of each operand of a matrix product, up to the 256 bytes that cuBLAS looks at.
+fn product_alignments(work: &Work<'_>) -> Option<[u32; 3]> {
+    let (Work::MatMul { to, left, right, .. } | Work::Gemm { to, left, right, .. }) = work else {
+        return None;
+    };
+    Some([to, left, right].map(|operand| (operand.address | 256).trailing_zeros()))
+}

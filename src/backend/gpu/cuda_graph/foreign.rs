@@ -1,0 +1,64 @@
+//! Work that the driver has captured from another library. All methods need the context entered.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
+
+use super::handles::{Graph, Instance};
+use crate::backend::Opaque;
+use crate::backend::nvidia::driver::cu;
+use crate::error::Result;
+
+// Of `CUgraphNodeType`.
+const MEM_ALLOC: u32 = 10;
+const MEM_FREE: u32 = 11;
+const CONDITIONAL: u32 = 13;
+
+pub(crate) struct Foreign {
+    pub(super) graph: Mutex<Graph>,
+    /// Whether it has nodes that a child graph cannot have. cuBLAS allocates if it has no workspace.
+    pub(super) stands_alone: bool,
+    /// A graph that allocates can have only one.
+    instance: Mutex<Option<Instance>>,
+}
+
+impl Foreign {
+    /// `None` if the graph is empty.
+    pub(crate) fn new(graph: Graph) -> Result<Option<Self>> {
+        let mut count = graph.node_count()?;
+        if count == 0 {
+            return Ok(None);
+        }
+        let (mut nodes, mut stands_alone) = (vec![null_mut(); count], false);
+        // SAFETY: the graph is live, and there is room for `count` nodes.
+        unsafe { cu!(cuGraphGetNodes(graph.raw.0, nodes.as_mut_ptr(), &mut count)) }?;
+        for node in nodes {
+            let mut kind = 0;
+            // SAFETY: the node is live, and the pointer is to a local.
+            unsafe { cu!(cuGraphNodeGetType(node, &mut kind)) }?;
+            stands_alone |= matches!(kind, MEM_ALLOC | MEM_FREE | CONDITIONAL);
+        }
+        let instance = stands_alone.then(|| graph.instantiate(true)).transpose()?;
+        Ok(Some(Self { graph: graph.into(), stands_alone, instance: instance.into() }))
+    }
+
+    pub(crate) fn of(captured: &Opaque) -> &Self {
+        captured.downcast_ref().expect("this device captured the work")
+    }
+
+    /// Launches it as a graph of its own.
+    ///
+    /// # Safety
+    ///
+    /// The work is sound on `stream`, which is live.
+    pub(crate) unsafe fn launch(&self, stream: CUstream) -> Result<()> {
+        let instance = match &mut *self.instance.lock() {
+            // SAFETY: the caller's promise.
+            Some(instance) => return unsafe { instance.launch(stream) },
+            None => self.graph.lock().instantiate(false)?,
+        };
+        // SAFETY: as above.
+        unsafe { self.instance.lock().get_or_insert(instance).launch(stream) }
+    }
+}

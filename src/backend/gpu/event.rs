@@ -1,0 +1,90 @@
+//! The driver's events.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{CUevent, CUstream};
+
+use super::context::Context;
+use crate::backend::nvidia::driver::{Raw, api, check_query, cu};
+use crate::error::{Error, Result};
+
+/// An event that is destroyed on drop. Its methods need its context entered.
+#[derive(Debug)]
+pub(crate) struct OwnedEvent {
+    raw: Raw<CUevent>,
+    context: Context,
+}
+
+impl OwnedEvent {
+    pub(crate) const TIMED: u32 = 0;
+    /// Only untimed events neither cost device time nor block a hardware queue.
+    pub(crate) const UNTIMED: u32 = 2;
+    pub(crate) const INTERPROCESS: u32 = 4 | Self::UNTIMED;
+
+    pub(crate) fn new(context: Context, flags: u32) -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuEventCreate(&mut raw, flags)) }?;
+        Ok(Self { raw: Raw(raw), context })
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is an event of `context` that nothing else destroys.
+    pub(crate) unsafe fn from_raw(context: Context, raw: CUevent) -> Self {
+        Self { raw: Raw(raw), context }
+    }
+
+    pub(crate) fn raw(&self) -> CUevent {
+        self.raw.0
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub(crate) unsafe fn record(&self, stream: CUstream) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { cu!(cuEventRecord(self.raw.0, stream)) }
+    }
+
+    /// Makes `stream` wait for the latest record.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live.
+    pub(crate) unsafe fn make_wait(&self, stream: CUstream) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { cu!(cuStreamWaitEvent(stream, self.raw.0, 0)) }
+    }
+
+    pub(super) fn elapsed_ms(&self, end: &Self) -> Result<f32> {
+        let (mut ms, start, end) = (0.0, self.raw.0, end.raw.0);
+        // SAFETY: both events are live, and the pointer is to a local.
+        match unsafe { cu!(cuEventElapsedTime_v2(&mut ms, start, end)) } {
+            // SAFETY: as above.
+            Err(Error::Unsupported { .. }) => unsafe {
+                cu!(cuEventElapsedTime(&mut ms, start, end))
+            },
+            timed => timed,
+        }
+        .map(|()| ms)
+    }
+}
+
+/// Whether an event has completed.
+///
+/// # Safety
+///
+/// `event` is a live event of `context`.
+pub(crate) unsafe fn query(context: Context, event: CUevent) -> Result<bool> {
+    let _entered = context.enter()?;
+    // SAFETY: the caller's promise.
+    check_query("cuEventQuery", unsafe { (api()?.cuEventQuery)(event) })
+}
+
+impl Drop for OwnedEvent {
+    fn drop(&mut self) {
+        // SAFETY: `self` owns the event. The driver allows destroying a pending event.
+        self.context.clean_up(|| unsafe { cu!(cuEventDestroy_v2(self.raw.0)) });
+    }
+}

@@ -1,0 +1,90 @@
+//! Launches with attributes: cooperative, in clusters, or programmatic.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{CUfunction, CUstream};
+use smallvec::SmallVec;
+
+use crate::backend::nvidia::api::{AttributeValue, Launch, LaunchAttribute};
+use crate::backend::nvidia::driver;
+use crate::backend::nvidia::driver::cu;
+use crate::backend::{LaunchConfig, LaunchLimits};
+use crate::error::Result;
+
+// Of `CUlaunchAttributeID`.
+const COOPERATIVE: u32 = 2;
+const CLUSTER_DIMENSION: u32 = 4;
+const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+
+/// The first architecture with clusters and with programmatic dependent launch.
+pub(super) const HOPPER: u32 = 90;
+/// Every GPU with clusters takes this many blocks in one.
+const PORTABLE_CLUSTER: u32 = 8;
+
+/// The default limits, with the kinds of launch that the GPU and the driver both have.
+pub(super) fn limits(architecture: u32, is_cooperative: bool) -> LaunchLimits {
+    let has = |function| driver::exports(&["cuLaunchKernelEx", function]);
+    let has_clusters = architecture >= HOPPER && has("cuOccupancyMaxActiveClusters");
+    LaunchLimits {
+        cluster_blocks: if has_clusters { PORTABLE_CLUSTER } else { 0 },
+        cooperative: is_cooperative && has("cuOccupancyMaxActiveBlocksPerMultiprocessor"),
+        // Only a graph is sure to overlap the kernels, and its edges have types from CUDA 12.3.
+        programmatic: architecture >= HOPPER && has("cuGraphAddDependencies_v2"),
+        null_pointers: true,
+        declared_memory: true,
+        ..LaunchLimits::default()
+    }
+}
+
+/// Whether the kernel is allowed to start early. `cuda.h` does not say that a cooperative one can,
+/// and starting late is always correct.
+pub(super) fn starts_early(config: &LaunchConfig) -> bool {
+    config.programmatic && !config.cooperative
+}
+
+fn attribute(id: u32, numbers: &[u32]) -> LaunchAttribute {
+    let mut value = AttributeValue([0; 16]);
+    value.0[..numbers.len()].copy_from_slice(numbers);
+    LaunchAttribute { id, value }
+}
+
+pub(super) fn cluster_attribute(size: [u32; 3]) -> LaunchAttribute {
+    attribute(CLUSTER_DIMENSION, &size)
+}
+
+/// The attributes that a graph's node takes too.
+pub(super) fn node_attributes(config: &LaunchConfig) -> impl Iterator<Item = LaunchAttribute> {
+    let cooperative = config.cooperative.then(|| attribute(COOPERATIVE, &[1]));
+    config.cluster.map(cluster_attribute).into_iter().chain(cooperative)
+}
+
+impl Launch {
+    /// The result points to `attributes`.
+    pub(super) fn new(
+        config: &LaunchConfig,
+        stream: CUstream,
+        attributes: &[LaunchAttribute],
+    ) -> Self {
+        let &LaunchConfig { grid, block, shared_bytes, .. } = config;
+        let (attributes, count) = (attributes.as_ptr(), attributes.len() as u32);
+        Self { grid, block, shared_bytes, stream, attributes, count }
+    }
+}
+
+/// # Safety
+///
+/// The launch is sound, `function` and `stream` are live, and their context is entered.
+#[inline(never)]
+pub(super) unsafe fn with_attributes(
+    function: CUfunction,
+    config: &LaunchConfig,
+    stream: CUstream,
+    args: &mut [*mut c_void],
+) -> Result<()> {
+    let early = starts_early(config).then(|| attribute(PROGRAMMATIC_STREAM_SERIALIZATION, &[1]));
+    let attributes: SmallVec<[_; 2]> = node_attributes(config).chain(early).collect();
+    let launch = Launch::new(config, stream, &attributes);
+    // SAFETY: the caller's promise. The driver copies the attributes and the arguments.
+    unsafe { cu!(cuLaunchKernelEx(&launch, function, args.as_mut_ptr(), null_mut())) }
+}

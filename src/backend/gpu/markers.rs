@@ -1,0 +1,204 @@
+//! Detects that a stream's places have passed, through events to query and through callbacks.
+
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUstream;
+use parking_lot::Mutex;
+
+use super::Gpu;
+use super::event::OwnedEvent;
+use super::hold::Release;
+use crate::backend::nvidia::driver::{Raw, cu};
+use crate::backend::{Opaque, Priority, Progress};
+use crate::error::{Error, Result, catch_panic};
+use crate::util::offload;
+
+#[derive(Clone)]
+pub(super) struct Marker {
+    pub(super) event: Arc<OwnedEvent>,
+    /// Set for a gate: its event is recorded before its hold, so the hold must be released too.
+    pub(super) release: Option<Release>,
+}
+
+impl Marker {
+    /// Makes `stream` wait for the place.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, and its context is entered.
+    pub(super) unsafe fn make_wait(&self, stream: CUstream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.event.make_wait(stream) }?;
+        let release = self.release.filter(|release| !release.is_done());
+        // SAFETY: as above.
+        release.map_or(Ok(()), |release| unsafe { release.make_wait(stream) })
+    }
+}
+
+pub(super) enum Found {
+    Passed,
+    Marker(Marker),
+    /// The driver failed to record the place's event.
+    Missing,
+}
+
+/// Shared with callbacks, which may outlive the queue.
+pub(super) struct Markers {
+    gpu: &'static Gpu,
+    pub(super) progress: Progress,
+    /// Never held during a driver call, so that a blocked submitter cannot block the reactor.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The places up to this one are known to have passed.
+    passed: u64,
+    /// The markers of the places after `passed`.
+    pending: VecDeque<Option<Marker>>,
+    /// Events for reuse. An event that is still referenced elsewhere is not recorded again.
+    spare: Vec<Arc<OwnedEvent>>,
+    /// Pooled streams that call back for [`Markers::watch`], and the last place of each.
+    watchers: Vec<(u64, Raw<CUstream>)>,
+    /// Resources to keep alive, each until its place has passed.
+    kept: VecDeque<(u64, Opaque)>,
+}
+
+impl Markers {
+    pub(super) fn new(gpu: &'static Gpu, progress: Progress) -> Arc<Self> {
+        Arc::new(Self { gpu, progress, state: Mutex::default() })
+    }
+
+    pub(super) fn find(&self, place: u64) -> Found {
+        let state = self.state.lock();
+        let Some(index) = place.checked_sub(state.passed + 1) else { return Found::Passed };
+        state.pending.get(index as usize).cloned().flatten().map_or(Found::Missing, Found::Marker)
+    }
+
+    /// An event to record. Needs the context entered.
+    pub(super) fn event(&self) -> Result<Arc<OwnedEvent>> {
+        let spare = self.state.lock().spare.pop();
+        let spare = spare.or_else(|| self.gpu.spare_events.lock().pop());
+        match spare.filter(|event| Arc::strong_count(event) == 1) {
+            Some(event) => Ok(event),
+            None => OwnedEvent::new(self.gpu.context, OwnedEvent::UNTIMED).map(Arc::new),
+        }
+    }
+
+    pub(super) fn push(&self, marker: Option<Marker>) {
+        self.state.lock().pending.push_back(marker);
+    }
+
+    /// Gives `marker` to the latest places, which have none.
+    pub(super) fn fill_in(&self, marker: &Marker) {
+        let pending = &mut self.state.lock().pending;
+        let missing = pending.iter_mut().rev().take_while(|slot| slot.is_none());
+        missing.for_each(|slot| *slot = Some(marker.clone()));
+    }
+
+    /// Keeps `value`, whose destructor calls no driver, until the next place has passed.
+    pub(super) fn keep(&self, value: Opaque) {
+        let state = &mut *self.state.lock();
+        state.kept.push_back((state.passed + state.pending.len() as u64 + 1, value));
+    }
+
+    /// Recycles the events and resources of the places up to `place`. Makes no driver call.
+    pub(super) fn pass(&self, place: u64) {
+        let state = &mut *self.state.lock();
+        let count = place.saturating_sub(state.passed).min(state.pending.len() as u64);
+        let passed = state.pending.drain(..count as usize).flatten();
+        state.spare.extend(passed.map(|marker| marker.event));
+        state.passed += count;
+        state.kept.drain(..state.kept.partition_point(|(last, _)| *last <= place));
+        for (_, watcher) in state.watchers.extract_if(.., |(last, _)| *last <= place) {
+            self.gpu.streams.put(watcher, Priority::Normal, None);
+        }
+    }
+
+    /// Returns all events and streams to the device when the queue is dropped. No driver call.
+    pub(super) fn retire(&self) {
+        self.pass(u64::MAX);
+        let events = std::mem::take(&mut self.state.lock().spare);
+        self.gpu.spare_events.lock().extend(events);
+    }
+
+    /// A closure that reports `place` as passed without calling the driver, which may be stalled.
+    fn report(self: &Arc<Self>, place: u64) -> impl FnOnce() + Send + use<> {
+        let this = Arc::clone(self);
+        move || {
+            this.pass(place);
+            this.progress.reach(place);
+        }
+    }
+
+    /// Reports `place` once the work now queued on `stream` has finished. If the callback cannot be
+    /// added, or the device is lost, the reactor's queries end the wait.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, its context is entered, and `place` has passed by then.
+    pub(super) unsafe fn report_behind(self: &Arc<Self>, stream: CUstream, place: u64) {
+        let (report, doorbell) = (self.report(place), self.progress.doorbell());
+        // Wakers may call CUDA, which a callback may not.
+        let callback =
+            move |is_ok| if is_ok { offload::CALLBACKS.spawn(report) } else { doorbell() };
+        // SAFETY: the caller's promise.
+        unsafe { call_back(stream, callback) };
+    }
+
+    /// Reports a marked place through a callback on another stream, since the place's own stream
+    /// may have later work that waits for the report. Needs the context entered.
+    pub(super) fn watch(self: &Arc<Self>, place: u64) -> Result<()> {
+        let marker = match self.find(place) {
+            Found::Marker(marker) => marker,
+            Found::Missing => return Ok(()),
+            // The thread that saw the place pass may be blocked in its next query, so report here.
+            Found::Passed => {
+                offload::CALLBACKS.spawn(self.report(place));
+                return Ok(());
+            }
+        };
+        let mut state = self.state.lock();
+        if state.watchers.iter().any(|&(last, _)| last == place) {
+            return Ok(());
+        }
+        let earlier = state.watchers.iter().position(|&(last, _)| last < place);
+        let earlier = earlier.map(|index| state.watchers.swap_remove(index).1);
+        drop(state);
+
+        let watcher = earlier.map_or_else(|| self.gpu.streams.take(Priority::Normal), Ok)?;
+        // SAFETY: pooled streams are never destroyed, and the caller has entered the context.
+        let waits = unsafe { marker.make_wait(watcher.0) };
+        if waits.is_ok() {
+            // SAFETY: as above, and the stream now waits for the place.
+            unsafe { self.report_behind(watcher.0, place) };
+        }
+        self.state.lock().watchers.push((place, watcher));
+        waits
+    }
+}
+
+/// Calls `callback` once the work now queued on `stream` has finished, with whether it succeeded.
+/// Unlike a host function, the callback runs after a fault too.
+///
+/// # Safety
+///
+/// `stream` is live, and its context is entered. Neither `callback` nor its destructor calls CUDA.
+pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(stream: CUstream, callback: F) {
+    unsafe extern "C" fn call<F: FnOnce(bool)>(_: CUstream, status: u32, data: *mut c_void) {
+        // SAFETY: `data` is the box created below, and the driver calls back only once.
+        let callback = unsafe { Box::from_raw(data.cast::<F>()) };
+        let _ = catch_panic(|| callback(status == 0));
+    }
+
+    let data = Box::into_raw(Box::new(callback));
+    // SAFETY: the caller's promise, and the data is what `call` expects.
+    let added = unsafe { cu!(cuStreamAddCallback(stream, call::<F>, data.cast(), 0)) };
+    // A sticky error may come from earlier work, in which case the callback was still queued.
+    if added.is_err_and(|error| !matches!(error, Error::DeviceLost { .. })) {
+        // SAFETY: the callback was not queued, so nothing else frees `data`.
+        drop(unsafe { Box::from_raw(data) });
+    }
+}

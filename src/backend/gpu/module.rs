@@ -1,0 +1,169 @@
+//! Loading code, and launching its kernels.
+
+use std::ffi::{CString, c_void};
+use std::ops::Range;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUjit_option::*;
+use cudarc::driver::sys::{CUfunction, CUmodule};
+use parking_lot::Mutex;
+
+use super::context::Context;
+use super::occupancy;
+use crate::backend::nvidia::driver::{INVALID_VALUE, NOT_FOUND, Raw, cu};
+use crate::backend::nvidia::image::inspect::Printing;
+use crate::backend::nvidia::image::{NEEDS_LINKING, UNRESOLVED, is_truncated};
+use crate::backend::{Function, KernelAttributes, LaunchLimits};
+use crate::error::{Error, Result};
+use crate::util::offload::stalling;
+
+/// Modules that can no longer be launched. Unloading one waits for the device, so it is left to the
+/// next load, to `trim`, or to a call that runs out of memory. That also spares each launch from having
+/// to keep its module alive.
+pub(super) type Retired = Arc<Mutex<Vec<Raw<CUmodule>>>>;
+
+/// Retired modules, which are unloaded when this is dropped. Their launches must have passed by then.
+pub(super) struct Unloading {
+    context: Context,
+    modules: Vec<Raw<CUmodule>>,
+}
+
+impl Unloading {
+    pub(super) fn take(context: Context, retired: &Retired) -> Option<Self> {
+        let modules = std::mem::take(&mut *retired.lock());
+        (!modules.is_empty()).then(|| Self { context, modules })
+    }
+}
+
+impl Drop for Unloading {
+    fn drop(&mut self) {
+        for module in &self.modules {
+            // SAFETY: a retired module has no handle left, and its launches have passed.
+            self.context.clean_up(|| unsafe { cu!(cuModuleUnload(module.0)) });
+        }
+    }
+}
+
+/// A loaded module. Its methods need the context entered.
+pub(super) struct Module {
+    raw: Raw<CUmodule>,
+    retired: Retired,
+    printing: Printing,
+}
+
+/// The handle of a [`Function`] on CUDA.
+pub(super) struct Entry {
+    raw: Raw<CUfunction>,
+    prints: bool,
+    pub(super) attributes: KernelAttributes,
+    _module: Arc<Module>,
+}
+
+impl Module {
+    /// Loads PTX or a cubin. Stalls all launches until running kernels end.
+    pub(super) fn load(name: &str, image: &[u8], retired: &Retired) -> Result<Arc<Self>> {
+        if is_truncated(image) {
+            return Err(Error::invalid("cubin", format!("that of kernel {name:?} is cut short")));
+        }
+        let printing = Printing::of(image);
+        // PTX must end in a zero, and a cubin must be aligned.
+        let mut padded = vec![0u64; image.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut padded)[..image.len()].copy_from_slice(image);
+
+        let mut log = vec![0u8; 8192];
+        let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast::<c_void>(), without_provenance_mut(log.len())];
+        let (mut raw, image) = (null_mut(), padded.as_ptr().cast());
+        // SAFETY: both arrays have two entries, and all pointers outlive the call.
+        let loaded = stalling(|| unsafe {
+            cu!(cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr()))
+        });
+        match loaded {
+            Ok(()) => Ok(Arc::new(Self { raw: Raw(raw), retired: Arc::clone(retired), printing })),
+            Err(error @ Error::Driver { .. }) if log[0] != 0 && !error.is_out_of_memory() => {
+                let log = String::from_utf8_lossy(&log);
+                let log = format!("{error}\n{}", log.split('\0').next().unwrap_or_default());
+                let advice = if log.contains(UNRESOLVED) { NEEDS_LINKING } else { "" };
+                Err(Error::Compile { kernel: name.to_owned(), log: log + advice })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn entry(self: &Arc<Self>, name: &str) -> Result<Entry> {
+        let missing = || Error::entry_not_found(name, Vec::new());
+        let (symbol, mut raw) = (CString::new(name).map_err(|_| missing())?, null_mut());
+        // SAFETY: the module is live, and both pointers are to locals.
+        match unsafe { cu!(cuModuleGetFunction(&mut raw, self.raw.0, symbol.as_ptr())) } {
+            Ok(()) => Ok(Entry {
+                raw: Raw(raw),
+                prints: self.printing.includes(name),
+                attributes: KernelAttributes::default(),
+                _module: Arc::clone(self),
+            }),
+            Err(error) if error.code() == Some(NOT_FOUND) => Err(missing()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The addresses of the variable with this symbol, if there is one.
+    pub(super) fn variable(&self, symbol: &str) -> Result<Option<Range<u64>>> {
+        let Ok(symbol) = CString::new(symbol) else { return Ok(None) };
+        let (mut start, mut bytes, module) = (0, 0, self.raw.0);
+        // SAFETY: the module is live, and all pointers are to locals.
+        match unsafe { cu!(cuModuleGetGlobal_v2(&mut start, &mut bytes, module, symbol.as_ptr())) }
+        {
+            Ok(()) => Ok(Some(start..start + bytes as u64)),
+            Err(error) if error.code() == Some(NOT_FOUND) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        self.retired.lock().push(self.raw);
+    }
+}
+
+impl Entry {
+    #[inline]
+    pub(super) fn of(function: &Function) -> Result<&Self> {
+        function.handle().ok_or_else(|| Error::unsupported("another device's kernel"))
+    }
+
+    pub(super) fn raw(&self) -> CUfunction {
+        self.raw.0
+    }
+
+    /// Whether the kernel may call `printf`.
+    pub(super) fn prints(&self) -> bool {
+        self.prints
+    }
+
+    /// Describes the kernel, given the limits of its device.
+    pub(super) fn into_function(mut self, name: &str, limits: LaunchLimits) -> Result<Function> {
+        self.attributes = occupancy::attributes(self.raw.0)?;
+        let limits = occupancy::limits(self.raw.0, limits)?;
+        Ok(Function::new(name, self.parameter_sizes(name)?, limits, self))
+    }
+
+    fn parameter_sizes(&self, kernel: &str) -> Result<Option<Vec<usize>>> {
+        let mut sizes = Vec::new();
+        loop {
+            let (mut offset, mut size) = (0, 0);
+            // SAFETY: the function is live, and both pointers are to locals.
+            match unsafe {
+                cu!(cuFuncGetParamInfo(self.raw.0, sizes.len(), &mut offset, &mut size))
+            } {
+                Ok(()) => sizes.push(size),
+                Err(error) if error.code() == Some(INVALID_VALUE) => return Ok(Some(sizes)),
+                Err(Error::Unsupported { .. }) => break,
+                Err(error) => return Err(error),
+            }
+        }
+        tracing::warn!(kernel, "a driver before CUDA 12.4 cannot tell a kernel's parameters");
+        Ok(None)
+    }
+}

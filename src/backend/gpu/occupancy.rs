@@ -1,0 +1,94 @@
+//! What the driver knows of a kernel: its resources, its clusters and its occupancy.
+//!
+//! Everything here needs the function live and its context entered.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::CUfunction;
+
+use super::launch::{HOPPER, cluster_attribute};
+use crate::backend::nvidia::api::Launch;
+use crate::backend::nvidia::driver::{INVALID_CLUSTER_SIZE, cu};
+use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy};
+use crate::error::{Error, Result};
+
+// Of `CUfunction_attribute`, whose later members cudarc lacks beside an older toolkit.
+const MAX_THREADS_PER_BLOCK: u32 = 0;
+const SHARED_SIZE_BYTES: u32 = 1;
+const LOCAL_SIZE_BYTES: u32 = 3;
+const NUM_REGS: u32 = 4;
+const PTX_VERSION: u32 = 5;
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+const CLUSTER_SIZE_MUST_BE_SET: u32 = 10;
+const REQUIRED_CLUSTER: [u32; 3] = [11, 12, 13];
+const NON_PORTABLE_CLUSTER_SIZE_ALLOWED: u32 = 14;
+
+/// The largest cluster of any GPU. Whether one fits this GPU is asked before its launch.
+const LARGEST_CLUSTER: u32 = 16;
+
+fn attribute(function: CUfunction, which: u32) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the function is live, and the pointer is to a local.
+    unsafe { cu!(cuFuncGetAttribute(&mut value, which, function)) }.map(|()| value as u32)
+}
+
+fn set_attribute(function: CUfunction, which: u32, value: u32) -> Result<()> {
+    // SAFETY: the function is live.
+    unsafe { cu!(cuFuncSetAttribute(function, which, value as i32)) }
+}
+
+pub(super) fn attributes(function: CUfunction) -> Result<KernelAttributes> {
+    Ok(KernelAttributes {
+        registers: attribute(function, NUM_REGS)?,
+        shared_bytes: attribute(function, SHARED_SIZE_BYTES)?,
+        local_bytes: attribute(function, LOCAL_SIZE_BYTES)?,
+    })
+}
+
+/// Narrows the device's limits to the kernel's, and lets it use all the shared memory and the
+/// largest clusters that the device has.
+pub(super) fn limits(function: CUfunction, mut limits: LaunchLimits) -> Result<LaunchLimits> {
+    let get = |which| attribute(function, which);
+    limits.threads = get(MAX_THREADS_PER_BLOCK)?;
+    limits.shared_bytes = limits.shared_bytes.saturating_sub(get(SHARED_SIZE_BYTES)?);
+    set_attribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, limits.shared_bytes)?;
+    // Code for an older architecture runs here too, but its wait has been compiled out.
+    limits.programmatic = limits.programmatic && get(PTX_VERSION)? >= HOPPER;
+    if limits.cluster_blocks > 0 {
+        let [x, y, z] = REQUIRED_CLUSTER.map(get);
+        limits.required_cluster = Some([x?, y?, z?]).filter(|size| !size.contains(&0));
+        limits.needs_cluster =
+            limits.required_cluster.is_some() || get(CLUSTER_SIZE_MUST_BE_SET)? != 0;
+        match set_attribute(function, NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1) {
+            Ok(()) => limits.cluster_blocks = LARGEST_CLUSTER,
+            Err(Error::Driver { .. }) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(limits)
+}
+
+pub(super) fn occupancy(
+    function: CUfunction,
+    config: LaunchConfig,
+    multiprocessors: u32,
+) -> Result<Occupancy> {
+    let (mut blocks, threads) = (0, config.block.iter().product::<u32>() as i32);
+    let shared = config.shared_bytes as usize;
+    // SAFETY: the function is live, and the pointer is to a local.
+    unsafe {
+        cu!(cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function, threads, shared))
+    }?;
+    let clusters = |size| active_clusters(function, config, size).map(|count| (count, size));
+    Ok(Occupancy::new(blocks as u32, multiprocessors, config.cluster.map(clusters).transpose()?))
+}
+
+fn active_clusters(function: CUfunction, config: LaunchConfig, size: [u32; 3]) -> Result<u32> {
+    let (mut count, attributes) = (0, [cluster_attribute(size)]);
+    let launch = Launch::new(&LaunchConfig { grid: size, ..config }, null_mut(), &attributes);
+    // SAFETY: the function is live, and both pointers are to locals.
+    match unsafe { cu!(cuOccupancyMaxActiveClusters(&mut count, function, &launch)) } {
+        Err(error) if error.code() == Some(INVALID_CLUSTER_SIZE) => Ok(0),
+        answer => answer.map(|()| count as u32),
+    }
+}

@@ -1,0 +1,305 @@
+//! A CUDA stream, with an event behind each submission.
+
+use std::any::Any;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::CudaStream;
+use cudarc::driver::sys::{CUevent, CUstream};
+
+use super::blas::Workspace;
+use super::cuda_graph::Version;
+use super::event::{self, OwnedEvent};
+use super::markers::{Found, Marker, Markers, call_back};
+use super::shared::SharedStream;
+use super::streams::{self, for_all_threads, refuse_capturing};
+use super::{Gpu, context, hold, work};
+use crate::backend::nvidia::driver::{Raw, cu};
+use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, SharedQueue, Work};
+use crate::error::Result;
+use crate::util::{offload, threads};
+
+enum Origin {
+    Pooled(Priority),
+    /// Another library's stream. `wrapper`, if set, keeps it alive.
+    Foreign,
+}
+
+pub(crate) struct CudaQueue {
+    gpu: &'static Gpu,
+    /// The stream that the crate's own work goes to.
+    raw: Raw<CUstream>,
+    shared: SharedStream,
+    origin: Origin,
+    wrapper: OnceLock<Arc<CudaStream>>,
+    markers: Arc<Markers>,
+    /// The driver failed to record the last marker. Used only during a submission.
+    is_unmarked: AtomicBool,
+    workspace: Workspace,
+}
+
+/// Rings a doorbell when it is dropped.
+struct Ring(fn());
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+impl CudaQueue {
+    fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
+        let (markers, workspace) = (Markers::new(gpu, progress.clone()), gpu.workspace());
+        // The null stream is everybody's, but is lent only once other code is known to use it.
+        let is_lent = matches!(origin, Origin::Foreign) && !raw.0.is_null();
+        let shared = SharedStream::new(gpu.context, raw, is_lent);
+        let raw = Raw(for_all_threads(raw.0));
+        Self {
+            gpu,
+            raw,
+            shared,
+            origin,
+            wrapper: OnceLock::new(),
+            markers,
+            is_unmarked: AtomicBool::new(false),
+            workspace,
+        }
+    }
+
+    pub(super) fn pooled(
+        gpu: &'static Gpu,
+        priority: Priority,
+        progress: &Progress,
+    ) -> Result<Self> {
+        let _entered = gpu.context.enter()?;
+        Ok(Self::new(gpu, gpu.streams.take(priority)?, Origin::Pooled(priority), progress))
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is a stream of this device that `owner`, or else the caller, keeps alive for as long
+    /// as the queue.
+    pub(crate) unsafe fn adopt(
+        gpu: &'static Gpu,
+        raw: CUstream,
+        owner: Option<Arc<CudaStream>>,
+        progress: &Progress,
+    ) -> Self {
+        let queue = Self::new(gpu, Raw(raw), Origin::Foreign, progress);
+        owner.map(|owner| queue.wrapper.set(owner));
+        queue
+    }
+
+    /// The driver's handle during a submission. Work queued on it is covered by the next mark.
+    #[inline]
+    pub(crate) fn raw(&self) -> CUstream {
+        self.raw.0
+    }
+
+    /// Says that other code uses the stream.
+    pub(crate) fn lend(&self) {
+        self.shared.is_lent.store(true, Relaxed);
+    }
+
+    pub(crate) fn has_wrapper(&self) -> bool {
+        self.wrapper.get().is_some()
+    }
+
+    /// The stream as cudarc's type. Other code can queue work on the stream from now on.
+    pub(crate) fn share(&self) -> Result<&Arc<CudaStream>> {
+        let context = self.gpu.cudarc()?;
+        self.lend();
+        // SAFETY: pooled streams are never destroyed, and a foreign one without a wrapper is kept
+        // alive by whoever adopted it.
+        Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.shared.raw.0) }))
+    }
+
+    /// Records another library's event behind both its last record and the work queued here.
+    ///
+    /// # Safety
+    ///
+    /// `event` is a live event of this device.
+    pub(crate) unsafe fn extend_event(&self, event: Raw<CUevent>) -> Result<()> {
+        let _entered = self.gpu.context.enter()?;
+        // SAFETY: the caller's promise, and the stream is live.
+        unsafe { cu!(cuStreamWaitEvent(self.raw(), event.0, 0)) }?;
+        // SAFETY: as above.
+        unsafe { cu!(cuEventRecord(event.0, self.raw())) }
+    }
+
+    /// Needs the context entered.
+    fn record(&self) -> Result<Marker> {
+        let event = self.markers.event()?;
+        // SAFETY: the stream is live.
+        unsafe { event.record(self.raw()) }?;
+        Ok(Marker { event, release: None })
+    }
+
+    /// Records a marker for the places that lack one, before more work is queued. Such places pass
+    /// only when the stream is idle, so a later hold that waits for them would deadlock.
+    fn record_missing_markers(&self) -> Result<()> {
+        if self.is_unmarked.load(Relaxed) {
+            let _entered = self.gpu.context.enter()?;
+            self.markers.fill_in(&self.record()?);
+            self.is_unmarked.store(false, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: a CUDA stream runs in order, and an event completes after all that came before it.
+unsafe impl Queue for CudaQueue {
+    fn enter(&self, submission: &mut dyn FnMut()) {
+        self.gpu.context.scope(submission);
+    }
+
+    fn begin(&self) -> Result<()> {
+        if !self.is_shared() {
+            return self.record_missing_markers();
+        }
+        let _entered = self.gpu.context.enter()?;
+        self.shared.pause();
+        // SAFETY: the stream is live.
+        unsafe { refuse_capturing(self.raw()) }?;
+        self.record_missing_markers()
+    }
+
+    fn is_shared(&self) -> bool {
+        !matches!(self.origin, Origin::Pooled(_)) || self.has_wrapper()
+    }
+
+    fn as_shared(&self) -> Option<&dyn SharedQueue> {
+        Some(&self.shared)
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Memory> {
+        let _entered = self.gpu.context.enter()?;
+        // SAFETY: the stream is live.
+        unsafe { self.gpu.allocator.alloc(self.raw(), bytes) }
+    }
+
+    unsafe fn free(&self, memory: Memory) -> Option<Memory> {
+        let Ok(_entered) = self.gpu.context.enter() else { return Some(memory) };
+        // SAFETY: the caller's promise, and the stream is live.
+        unsafe { self.gpu.allocator.free(self.raw(), memory) }
+    }
+
+    unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
+        let _entered = self.gpu.context.enter()?;
+        // SAFETY: the caller's promise, and the stream is live.
+        unsafe { work::submit(self.gpu, self.raw(), &self.workspace, work) }
+    }
+
+    unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
+        let _entered = self.gpu.context.enter()?;
+        // SAFETY: the caller's promise, and the stream is live.
+        let kept = unsafe { Version::of(graph).launch(self.raw()) }?;
+        kept.into_iter().for_each(|kept| self.markers.keep(kept));
+        Ok(())
+    }
+
+    fn hold(&self) -> Result<Hold> {
+        // Another device's `watch` comes before a hold, and may have changed the context.
+        context::end_scope();
+        // A submission may have been split since it began.
+        self.record_missing_markers()?;
+        // SAFETY: the stream is live, and is never the per-thread one.
+        Ok(Box::new(unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?))
+    }
+
+    fn mark(&self, place: u64, ring: bool) {
+        let entered = self.gpu.context.enter();
+        let marker = entered.as_ref().ok().and_then(|_| self.record().ok());
+        if marker.is_none() {
+            self.is_unmarked.store(true, Relaxed);
+        }
+        self.markers.push(marker);
+        if ring && entered.is_ok() {
+            // SAFETY: the stream is live, and `place` is its last submission.
+            unsafe { self.markers.report_behind(self.raw(), place) };
+        }
+    }
+
+    /// Records the event before the hold: a driver call after it could block until the gate opens.
+    fn hold_and_mark(&self, _: u64, ring: bool) -> Result<Hold> {
+        let (entered, doorbell) = (self.gpu.context.enter()?, self.markers.progress.doorbell());
+        let marker = self.record()?;
+        if ring {
+            // SAFETY: the stream is live, and a doorbell only signals.
+            unsafe { call_back(self.raw(), move |_| doorbell()) };
+        }
+        drop(entered);
+        // SAFETY: the stream is live, and is not the per-thread one.
+        let held = unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?;
+        self.markers.push(Some(Marker { release: Some(held.0), ..marker }));
+        Ok(Box::new((held, ring.then(|| Ring(doorbell)))))
+    }
+
+    fn watch(&self, place: u64) {
+        // Without the callback, the reactor's queries still find the place.
+        let _ = self.gpu.context.enter().and_then(|_entered| self.markers.watch(place));
+    }
+
+    fn has_passed(&self, place: u64) -> Result<bool> {
+        let passed = match self.markers.find(place) {
+            Found::Passed => return Ok(true),
+            Found::Marker(Marker { event, release }) => {
+                let is_released = release.is_none_or(hold::Release::is_done);
+                // Behind a closed gate a query can only find a fault. Leave that to the reactor.
+                let is_asked = is_released || threads::may_block();
+                // SAFETY: the event is live.
+                let answer =
+                    is_asked.then(|| unsafe { event::query(self.gpu.context, event.raw()) });
+                // This may be the reactor, whose only driver calls are queries.
+                offload::drop_if_last(Some(event));
+                answer.transpose()? == Some(true) && is_released
+            }
+            // The work was queued without a marker, and has finished once the stream is idle.
+            Found::Missing => {
+                let _entered = self.gpu.context.enter()?;
+                // SAFETY: the stream is live.
+                unsafe { streams::is_idle(self.raw()) }?
+            }
+        };
+        if passed {
+            self.markers.pass(place);
+        }
+        Ok(passed)
+    }
+
+    fn wait(&self, other: &dyn Queue, place: u64) -> Result<bool> {
+        let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else { return Ok(false) };
+        // The default stream and the adopted per-thread stream both queue on the null stream.
+        if other.raw == self.raw {
+            return Ok(true);
+        }
+        let _entered = self.gpu.context.enter()?;
+        match other.markers.find(place) {
+            Found::Passed => Ok(true),
+            // SAFETY: the stream is live.
+            Found::Marker(marker) => unsafe { marker.make_wait(self.raw()) }.map(|()| true),
+            Found::Missing => Ok(false),
+        }
+    }
+
+    fn timestamp(&self) -> Result<Opaque> {
+        let _entered = self.gpu.context.enter()?;
+        let event = OwnedEvent::new(self.gpu.context, OwnedEvent::TIMED)?;
+        // SAFETY: the stream is live.
+        unsafe { event.record(self.raw()) }?;
+        Ok(Arc::new(event))
+    }
+}
+
+impl Drop for CudaQueue {
+    fn drop(&mut self) {
+        // This may be the reactor, whose only driver calls are queries.
+        self.markers.retire();
+        let wrapper = self.wrapper.take();
+        match self.origin {
+            Origin::Pooled(priority) => self.gpu.streams.put(self.raw, priority, wrapper),
+            Origin::Foreign => offload::drop_if_last(wrapper),
+        }
+    }
+}

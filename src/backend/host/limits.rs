@@ -1,0 +1,33 @@
+//! The launches that the CPU device takes.
+//!
+//! A CPU body is one call for the whole grid, so every kind of launch is the same to it. The device
+//! answers as a GPU that is larger than any real one. So code that sizes its launches runs here
+//! unchanged, and a launch that fits no GPU is refused here too.
+
+use crate::backend::{LaunchConfig, LaunchLimits, Occupancy};
+
+pub(crate) const MULTIPROCESSORS: u32 = 256;
+const WARP: u32 = 32;
+
+// What one multiprocessor holds.
+const BLOCKS: u32 = 32;
+const THREADS: u32 = 2048;
+const SHARED_BYTES: u32 = 228 * 1024;
+
+pub(crate) fn limits() -> LaunchLimits {
+    LaunchLimits {
+        cluster_blocks: 16,
+        cooperative: true,
+        programmatic: true,
+        null_pointers: true,
+        declared_memory: true,
+        ..LaunchLimits::default()
+    }
+}
+
+pub(crate) fn occupancy(config: LaunchConfig, multiprocessors: u32) -> Occupancy {
+    let by_threads = THREADS / config.block.iter().product::<u32>().next_multiple_of(WARP);
+    let blocks = BLOCKS.min(by_threads).min(SHARED_BYTES / config.shared_bytes.max(1));
+    let clusters = |size: [u32; 3]| (blocks * multiprocessors / size.iter().product::<u32>(), size);
+    Occupancy::new(blocks, multiprocessors, config.cluster.map(clusters))
+}

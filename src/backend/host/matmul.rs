@@ -1,0 +1,121 @@
+//! Matrix products on the CPU.
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::workers::Workers;
+use crate::backend::{ElementType, Gemm, MatMulShape, MatrixLayout, Region};
+
+/// The dimensions, alpha, two matrices with their strides, beta, and the product with its strides.
+#[rustfmt::skip]
+type Routine<T> = unsafe fn(
+    usize, usize, usize, T, *const T, isize, isize, *const T, isize, isize, T, *mut T, isize, isize,
+);
+
+/// `operands` are the product, the left matrices and the right ones.
+///
+/// # Safety
+///
+/// They are host memory, of checked work that is running.
+pub(crate) unsafe fn multiply(operands: [Region; 3], gemm: &Gemm, workers: &Workers) {
+    let [to, ..] = operands;
+    let run = match to.element {
+        _ if to.len == 0 || gemm.shape.inner == 0 => zeros,
+        ElementType::F16 => halves::<f16>,
+        ElementType::Bf16 => halves::<bf16>,
+        ElementType::F32 => singles,
+        ElementType::F64 => doubles,
+        _ => unreachable!("checked work multiplies only floats"),
+    };
+    // SAFETY: the caller's promise.
+    unsafe { run(operands, gemm, workers) }
+}
+
+unsafe fn zeros([to, ..]: [Region; 3], _: &Gemm, _: &Workers) {
+    // SAFETY: the promise of `multiply`.
+    unsafe { to.slice_mut::<u8>() }.fill(0);
+}
+
+unsafe fn singles(operands: [Region; 3], gemm: &Gemm, workers: &Workers) {
+    // SAFETY: the promise of `multiply`.
+    unsafe {
+        bands(matrixmultiply::sgemm, [gemm.alpha as f32, gemm.beta as f32], operands, gemm, workers)
+    }
+}
+
+unsafe fn doubles(operands: [Region; 3], gemm: &Gemm, workers: &Workers) {
+    // SAFETY: the promise of `multiply`.
+    unsafe { bands(matrixmultiply::dgemm, [gemm.alpha, gemm.beta], operands, gemm, workers) }
+}
+
+/// Gives each worker a band of a product. An element's sum runs in the same order in any band.
+///
+/// # Safety
+///
+/// That of [`multiply`], for regions of `T`.
+unsafe fn bands<T: Copy + Sync>(
+    routine: Routine<T>,
+    [alpha, beta]: [T; 2],
+    all: [Region; 3],
+    gemm: &Gemm,
+    workers: &Workers,
+) {
+    let Gemm { shape: MatMulShape { rows, inner, columns }, batch, .. } = *gemm;
+    // A core does several multiplications in the time that it takes to stream a byte.
+    let cost = (batch * rows * columns).saturating_mul(inner) / 4;
+    // Each band packs one operand again, so that is the smaller one, and there are few bands.
+    let (splits_rows, side) = (rows >= columns, rows.max(columns));
+    let band = side.div_ceil(workers.count_for(cost).div_ceil(batch)).next_multiple_of(16);
+    let count = side.div_ceil(band);
+    workers.for_each(batch * count, cost, |index| {
+        let (matrix, start) = (index / count, index % count * band);
+        let len = band.min(side - start);
+        let (row, m, column, n) =
+            if splits_rows { (start, len, 0, columns) } else { (0, rows, start, len) };
+        let locate = |region: Region, layout: MatrixLayout, row: usize, column: usize| {
+            let [down, right] =
+                if layout.is_transposed { [1, layout.leading] } else { [layout.leading, 1] };
+            let at = matrix * layout.stride + row * down + column * right;
+            (region.pointer::<T>().wrapping_add(at), down as isize, right as isize)
+        };
+        let (c, rsc, csc) = locate(all[0], gemm.to, row, column);
+        let (a, rsa, csa) = locate(all[1], gemm.left, row, 0);
+        let (b, rsb, csb) = locate(all[2], gemm.right, 0, column);
+        // SAFETY: each matrix lies within its region, and no two bands share an element of `c`.
+        unsafe { routine(m, inner, n, alpha, a, rsa, csa, b, rsb, csb, beta, c, rsc, csc) }
+    });
+}
+
+/// Multiplies copies in `f32`, one product at a time, and rounds once.
+unsafe fn halves<H: bytemuck::Pod>(all: [Region; 3], gemm: &Gemm, workers: &Workers)
+where
+    [H]: HalfFloatSliceExt,
+{
+    let stored = gemm.stored();
+    // Allocate fallibly: a panic faults the stream, but a failed allocation aborts the process.
+    let zeros = |len| bytemuck::try_zeroed_vec::<f32>(len).expect("no memory to widen a matrix");
+    let mut wide = stored.map(|(_, [rows, columns])| zeros(rows * columns));
+    let [to, left, right] = stored.map(|(layout, [_, leading])| MatrixLayout { leading, ..layout });
+    let dense = Gemm { batch: 1, to, left, right, ..*gemm };
+    for matrix in 0..gemm.batch {
+        let row = |operand: usize, row: usize| {
+            let (layout, [_, columns]) = stored[operand];
+            all[operand].narrow(matrix * layout.stride + row * layout.leading, columns)
+        };
+        for (operand, wide) in wide.iter_mut().enumerate().skip(usize::from(gemm.beta == 0.0)) {
+            for (index, wide) in wide.chunks_mut(stored[operand].1[1]).enumerate() {
+                // SAFETY: the promise of `multiply`.
+                unsafe { row(operand, index).slice::<H>() }.convert_to_f32_slice(wide);
+            }
+        }
+        let regions = wide.each_mut().map(|wide| {
+            Region::new(wide.as_mut_ptr().expose_provenance() as u64, wide.len(), ElementType::F32)
+        });
+        // SAFETY: each vector holds one matrix with no gaps, as `dense` says.
+        unsafe { singles(regions, &dense, workers) };
+        for (index, wide) in wide[0].chunks(gemm.shape.columns).enumerate() {
+            // SAFETY: the promise of `multiply`.
+            unsafe { row(0, index).slice_mut::<H>() }.convert_from_f32_slice(wide);
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! A CPU stream. It occupies a pool thread only while it has work to run.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::backend::{Changes, Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work};
+use crate::error::{Error, Result, catch_panic};
+use crate::util::offload;
+
+/// How long a thread spins on an empty stream: about the cost of waking a thread again.
+const LINGER: Duration = Duration::from_micros(15);
+/// A smaller block is not worth a mapping of its own.
+const PAGE: usize = 4096;
+
+/// What does a queue's work.
+pub(crate) trait Executor: Send + Sync {
+    /// An error is the message of a fault.
+    ///
+    /// # Safety
+    ///
+    /// The contract of [`Queue::submit`] holds, and earlier work has ended.
+    unsafe fn run(&self, work: &Work<'_>) -> Result<(), String>;
+}
+
+struct Graph {
+    nodes: Arc<[Node]>,
+    changes: Arc<Changes>,
+}
+
+enum Step {
+    Work(Work<'static>),
+    Graph(Arc<Graph>),
+    Host(HostFn),
+    Timestamp(Arc<OnceLock<Instant>>),
+    Free(Memory),
+    Fault(&'static str),
+    /// The flag is set, under the lock of the state, when the hold is released.
+    Hold(Arc<AtomicBool>),
+    Mark(u64),
+}
+
+pub(crate) struct HostQueue(Arc<Shared>);
+
+struct Shared {
+    progress: Progress,
+    executor: Arc<dyn Executor>,
+    state: Mutex<State>,
+    /// Tells a spinning thread that a mark was queued, so that the thread need not take the lock.
+    marked: AtomicBool,
+    /// How many steps that free memory are queued.
+    frees: AtomicUsize,
+}
+
+#[derive(Default)]
+struct State {
+    steps: VecDeque<Step>,
+    /// The stream's position. `None` while a thread is running the stream.
+    cursor: Option<Cursor>,
+}
+
+#[derive(Default)]
+struct Cursor {
+    /// Steps taken from the queue all at once, to lock the queue less often.
+    batch: VecDeque<Step>,
+    passed: u64,
+}
+
+impl HostQueue {
+    pub(crate) fn new(progress: Progress, executor: Arc<dyn Executor>) -> Self {
+        let state = Mutex::new(State { cursor: Some(Cursor::default()), ..State::default() });
+        Self(Arc::new(Shared {
+            progress,
+            executor,
+            state,
+            marked: AtomicBool::new(false),
+            frees: AtomicUsize::new(0),
+        }))
+    }
+
+    /// What [`Queue::replay`] takes.
+    pub(crate) fn graph(nodes: &Arc<[Node]>) -> Opaque {
+        Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::default() })
+    }
+
+    pub(crate) fn update_graph(graph: &Opaque, changes: &Arc<Changes>) -> Opaque {
+        let Graph { nodes, .. } = graph.downcast_ref().expect("this device made the graph");
+        Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::clone(changes) })
+    }
+
+    /// The time between two results of [`Queue::timestamp`].
+    pub(crate) fn elapsed_ms(start: &Opaque, end: &Opaque) -> Result<f32> {
+        let time = |stamp: &Opaque| {
+            let time = stamp.downcast_ref::<OnceLock<Instant>>().and_then(OnceLock::get);
+            time.copied().ok_or(Error::NotReady)
+        };
+        let (start, end) = (time(start)?, time(end)?);
+        let seconds = (end - start).as_secs_f64() - (start - end).as_secs_f64();
+        Ok((seconds * 1e3) as f32)
+    }
+
+    pub(crate) fn fault(&self, message: &'static str) {
+        self.push(Step::Fault(message));
+    }
+
+    fn push(&self, step: Step) {
+        self.0.state.lock().steps.push_back(step);
+    }
+}
+
+impl Shared {
+    fn resume(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        if let Some(cursor) = state.cursor.take_if(|cursor| !cursor.is_held()) {
+            drop(state);
+            let this = Arc::clone(self);
+            offload::USER.spawn(move || this.run(cursor));
+        }
+    }
+
+    fn run(&self, mut cursor: Cursor) {
+        loop {
+            while !cursor.is_held()
+                && let Some(step) = cursor.batch.pop_front()
+            {
+                self.take(step, &mut cursor.passed);
+            }
+            if cursor.batch.is_empty() {
+                let start = Instant::now();
+                while !self.marked.load(Relaxed) && start.elapsed() < LINGER {
+                    std::hint::spin_loop();
+                }
+            }
+            let mut state = self.state.lock();
+            if cursor.batch.is_empty() {
+                std::mem::swap(&mut cursor.batch, &mut state.steps);
+                self.marked.store(false, Relaxed);
+            }
+            if cursor.batch.is_empty() || cursor.is_held() {
+                state.cursor = Some(cursor);
+                return;
+            }
+        }
+    }
+
+    fn take(&self, step: Step, passed: &mut u64) {
+        let place = *passed + 1;
+        let fail = |message| self.progress.fail_until_cleared(place, Error::Fault { message });
+        let run = |work: &Work<'_>| {
+            // SAFETY: the caller of `submit` or `replay` promised the work is sound in order.
+            catch_panic(|| unsafe { self.executor.run(work) })
+                .map_err(|panic| format!("kernel {:?} panicked: {panic}", work.name()))?
+        };
+        // Dropping a step can run a user's destructor, so that is caught too.
+        let caught = catch_panic(|| match step {
+            Step::Mark(place) => {
+                *passed = place;
+                self.progress.reach(place);
+            }
+            Step::Hold(_) => {}
+            Step::Free(memory) => {
+                drop(memory);
+                self.frees.fetch_sub(1, Relaxed);
+            }
+            _ if self.progress.has_failed(place) => {}
+            Step::Work(work) => run(&work).unwrap_or_else(fail),
+            Step::Graph(graph) => {
+                graph.changes.try_for_each(&graph.nodes, run).unwrap_or_else(fail);
+            }
+            Step::Host(function) => function(),
+            Step::Timestamp(time) => _ = time.set(Instant::now()),
+            Step::Fault(message) => fail(message.to_owned()),
+        });
+        caught.unwrap_or_else(|panic| fail(format!("a destructor panicked: {panic}")));
+    }
+}
+
+impl Cursor {
+    fn is_held(&self) -> bool {
+        use std::sync::atomic::Ordering::Acquire;
+        matches!(self.batch.front(), Some(Step::Hold(released)) if !released.load(Acquire))
+    }
+}
+
+struct Release {
+    shared: Arc<Shared>,
+    released: Arc<AtomicBool>,
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        let state = self.shared.state.lock();
+        self.released.store(true, std::sync::atomic::Ordering::Release);
+        self.shared.resume(state);
+    }
+}
+
+// SAFETY: the one thread that has the cursor takes the steps in order, and stops at a hold. A
+// failed stream skips its work, but still stops at holds and reports marks.
+unsafe impl Queue for HostQueue {
+    fn alloc(&self, bytes: usize) -> Result<Memory> {
+        // The pool counts queued frees as done. So a block behind one must take no room until the
+        // stream gets to it, and the heap would write to it at once.
+        if bytes >= PAGE && self.0.frees.load(Relaxed) > 0 {
+            Memory::mapped(bytes)
+        } else {
+            Memory::host(bytes)
+        }
+    }
+
+    unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
+        self.push(Step::Work(work.to_static()));
+        Ok(())
+    }
+
+    unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
+        self.push(Step::Graph(Arc::clone(graph).downcast().expect("this device made the graph")));
+        Ok(())
+    }
+
+    fn hold(&self) -> Result<Hold> {
+        let released = Arc::new(AtomicBool::new(false));
+        self.push(Step::Hold(Arc::clone(&released)));
+        Ok(Box::new(Release { shared: Arc::clone(&self.0), released }))
+    }
+
+    fn mark(&self, place: u64, _: bool) {
+        let mut state = self.0.state.lock();
+        state.steps.push_back(Step::Mark(place));
+        self.0.marked.store(true, Relaxed);
+        self.0.resume(state);
+    }
+
+    fn timestamp(&self) -> Result<Opaque> {
+        let time = Arc::new(OnceLock::new());
+        self.push(Step::Timestamp(Arc::clone(&time)));
+        Ok(time)
+    }
+
+    fn run_on_host(&self, function: HostFn) -> Option<HostFn> {
+        self.push(Step::Host(function));
+        None
+    }
+
+    unsafe fn free(&self, memory: Memory) -> Option<Memory> {
+        self.0.frees.fetch_add(1, Relaxed);
+        self.push(Step::Free(memory));
+        None
+    }
+}

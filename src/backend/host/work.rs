@@ -1,0 +1,70 @@
+//! The work that a GPU leaves to its driver and to cuBLAS: fills, copies and matrix products.
+
+use bytemuck::Pod;
+
+use super::matmul;
+use super::workers::{CHUNK, Workers};
+use crate::backend::{Copy2d, CopyRange, Gemm, Region, Scalar, Work};
+
+/// # Safety
+///
+/// The contract of [`Queue::submit`](crate::backend::Queue::submit) holds, and earlier work ended.
+pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
+    // SAFETY: the caller's promise. `read` is called only on the work's own operands.
+    let read = |from: &Region| unsafe { from.slice::<u8>() };
+    // SAFETY: as above, and `write` is called on what the work writes, for one borrow of each.
+    let write = |to: &Region| unsafe { to.slice_mut::<u8>() };
+    match work {
+        Work::Fill { to, value } => {
+            let fill = match value.bytes().len() {
+                1 => fill::<u8>,
+                2 => fill::<u16>,
+                4 => fill::<u32>,
+                _ => fill::<u64>,
+            };
+            // SAFETY: the caller's promise, with a type of the elements' size.
+            unsafe { fill(to, value, workers) }
+        }
+        Work::Copy { to, from } => {
+            let (to, from) = (write(to), read(from));
+            workers.for_chunks(to, 4 * CHUNK, |at, to| to.copy_from_slice(&from[at..][..to.len()]));
+        }
+        // SAFETY: the caller's promise.
+        &Work::MatMul { to, left, right, shape } => unsafe {
+            matmul::multiply([to, left, right], &Gemm::plain(shape), workers);
+        },
+        // SAFETY: as above.
+        Work::Gemm { to, left, right, gemm } => unsafe {
+            matmul::multiply([*to, *left, *right], gemm, workers);
+        },
+        Work::Copy2d { to, from, shape } => {
+            let (Copy2d { rows, columns, to_pitch, from_pitch }, size) =
+                (*shape, to.element.size());
+            let (to, from) = (write(&to.narrow(0, (rows - 1) * to_pitch + columns)), read(from));
+            let (width, pitch) = (columns * size, to_pitch * size);
+            let band = (4 * CHUNK).div_ceil(width).min(rows) * pitch;
+            workers.for_chunks_costing(rows * width, to, band, |at, to| {
+                for (row, to) in (at / pitch..).zip(to.chunks_mut(pitch)) {
+                    to[..width].copy_from_slice(&from[row * from_pitch * size..][..width]);
+                }
+            });
+        }
+        Work::CopyRanges { to, from, ranges } => {
+            for &CopyRange { to: start, from: source, len } in ranges.iter() {
+                write(&to.narrow(start, len)).copy_from_slice(read(&from.narrow(source, len)));
+            }
+        }
+        _ => {
+            unreachable!("each device runs its own kernels, and no other library shares its queues")
+        }
+    }
+}
+
+/// # Safety
+///
+/// That of [`Region::slice_mut`].
+unsafe fn fill<T: Pod + Send + Sync>(to: &Region, value: &Scalar, workers: &Workers) {
+    let value = bytemuck::pod_read_unaligned::<T>(value.bytes());
+    // SAFETY: the caller's promise.
+    workers.for_chunks(unsafe { to.slice_mut() }, CHUNK, |_, to| to.fill(value));
+}

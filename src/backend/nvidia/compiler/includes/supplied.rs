@@ -1,0 +1,103 @@
+//! The C and C++ headers that NVRTC lacks.
+
+use std::path::PathBuf;
+use std::{fs, io};
+
+use tempfile::TempDir;
+
+use super::unit::named;
+
+/// Under this folder, a supplied header cannot be shadowed by one of the user's.
+pub(crate) const FOLDER: &str = "gpu-futures/";
+/// What `nvcc` declares in every file.
+pub(crate) const IMPLICIT: &str = "implicit.h";
+/// The rest of that, for a file that uses namespace `std`.
+pub(crate) const IMPLICIT_STD: &str = "implicit_std.h";
+
+/// The C library's need no toolkit, and compile far faster than libcu++'s. Each file has the names
+/// after it.
+const WRITTEN: [(&str, &[&str]); 11] = [
+    (include_str!("headers/cub.h"), &["cub/cub.cuh"]),
+    (include_str!("headers/algorithm.h"), &["algorithm"]),
+    (include_str!("headers/float.h"), &["float.h", "cfloat"]),
+    (include_str!("headers/limits.h"), &["limits.h", "climits"]),
+    (include_str!("headers/math.h"), &["math.h", "cmath"]),
+    (include_str!("headers/stddef.h"), &["stddef.h", "cstddef"]),
+    (include_str!("headers/stdint.h"), &["stdint.h", "cstdint", "inttypes.h", "cinttypes"]),
+    (include_str!("headers/stdio.h"), &["stdio.h", "cstdio"]),
+    (include_str!("headers/stdlib.h"), &["stdlib.h", "cstdlib"]),
+    (include_str!("headers/string.h"), &["string.h", "cstring"]),
+    ("", EMPTY),
+];
+
+/// NVRTC has built in what the first few declare. The rest are the host's: a file may include
+/// them, and fails only if it uses them.
+#[rustfmt::skip]
+const EMPTY: &[&str] = &[
+    "assert.h", "cassert", "initializer_list", "new", "stdarg.h", "cstdarg", "stdbool.h",
+    "chrono", "ctime", "deque", "exception", "fstream", "iomanip", "iosfwd", "iostream", "list",
+    "map", "memory", "mutex", "ostream", "random", "set", "sstream", "stdexcept", "string",
+    "sys/time.h", "thread", "time.h", "unistd.h", "unordered_map", "unordered_set", "vector",
+];
+
+/// These are libcu++'s, in namespace `std`.
+#[rustfmt::skip]
+const FORWARDED: &[&str] = &[
+    "array", "atomic", "bit", "complex", "concepts", "functional", "iterator", "limits", "numbers",
+    "numeric", "optional", "ratio", "span", "tuple", "type_traits", "utility", "variant",
+];
+
+fn names() -> impl Iterator<Item = &'static str> {
+    WRITTEN.iter().flat_map(|(_, names)| *names).chain(FORWARDED).copied()
+}
+
+/// The first name of the header that `#include <name>` finds.
+pub(crate) fn find(name: &str) -> Option<&'static str> {
+    let written =
+        WRITTEN.iter().find(|(_, names)| names.contains(&name)).map(|(_, names)| names[0]);
+    written.or_else(|| FORWARDED.iter().copied().find(|known| *known == name))
+}
+
+pub(crate) fn text(name: &str) -> Option<String> {
+    match name {
+        IMPLICIT => return Some(include_str!("headers/implicit.h").to_owned()),
+        IMPLICIT_STD => return Some(include_str!("headers/implicit_std.h").to_owned()),
+        _ => {}
+    }
+    if FORWARDED.contains(&name) {
+        return Some(format!(
+            "#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
+        ));
+    }
+    WRITTEN.iter().find(|(_, names)| names[0] == name).map(|(text, _)| (*text).to_owned())
+}
+
+/// A temporary folder that has all of the headers.
+pub(crate) struct Written {
+    /// The folder for NVRTC's include path.
+    pub(crate) path: PathBuf,
+    _root: TempDir,
+}
+
+/// Blocks.
+pub(crate) fn write_all() -> io::Result<Written> {
+    // A container with a read-only root still has `/dev/shm`.
+    let root = TempDir::new().or_else(|error| TempDir::new_in("/dev/shm").or(Err(error)))?;
+    // The headers lie deep, so that `#include "../config.h"` cannot find another program's file.
+    let folder = root.path().join("in/".repeat(16));
+    let write = |name: &str, text: String| {
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(&folder))?;
+        fs::write(path, text)
+    };
+    for name in names().chain([IMPLICIT, IMPLICIT_STD]) {
+        if let Some(text) = text(name) {
+            let own_name = format!("{FOLDER}{name}");
+            write(&own_name, named(&own_name, &text))?;
+        }
+        if let Some(first_name) = find(name) {
+            write(name, format!("#include <{FOLDER}{first_name}>\n"))?;
+        }
+    }
+    Ok(Written { path: folder, _root: root })
+}

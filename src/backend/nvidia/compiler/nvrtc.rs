@@ -1,0 +1,350 @@
+//! NVRTC, which compiles CUDA C and needs no GPU.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
+use std::sync::{Once, OnceLock};
+
+use super::includes::MAIN_FILE;
+use super::toolkit::Toolkit;
+use crate::backend::nvidia::image::symbols::append_instance;
+use crate::backend::nvidia::library::{Library, MISSING, Releases, Version, functions};
+use crate::backend::nvidia::{driver, exit};
+use crate::backend::{Source, Target};
+use crate::error::{Error, Result};
+
+type Handle = *mut c_void;
+type Texts = *const *const c_char;
+/// NVRTC calls this now and then during a compile, and gives up if it returns 1.
+type FlowCallback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+
+/// The architectures of Tegra chips. Their cubins run on no other GPU, and they run no other's cubins.
+const TEGRA: [u32; 7] = [53, 62, 72, 87, 88, 101, 110];
+
+functions! {
+    struct Nvrtc {
+        fn nvrtcVersion(*mut c_int, *mut c_int);
+        fn nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Texts, Texts);
+        fn nvrtcCompileProgram(Handle, c_int, Texts);
+        fn nvrtcGetProgramLogSize(Handle, *mut usize);
+        fn nvrtcGetProgramLog(Handle, *mut u8);
+        fn nvrtcGetCUBINSize(Handle, *mut usize);
+        fn nvrtcGetCUBIN(Handle, *mut u8);
+        fn nvrtcGetPTXSize(Handle, *mut usize);
+        fn nvrtcGetPTX(Handle, *mut u8);
+        fn nvrtcDestroyProgram(*mut Handle);
+    }
+    optional {
+        fn nvrtcAddNameExpression(Handle, *const c_char);
+        fn nvrtcGetLoweredName(Handle, *const c_char, *mut *const c_char);
+        fn nvrtcGetNumSupportedArchs(*mut c_int);
+        fn nvrtcGetSupportedArchs(*mut u32);
+        fn nvrtcSetFlowCallback(Handle, FlowCallback, *mut c_void);
+    }
+}
+
+static NVRTC: Releases<Release> = Releases::new(
+    "NVRTC",
+    ["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "nvrtc64_130_0.dll", "nvrtc64_120_0.dll"],
+    ["libnvrtc-builtins.so.", "nvrtc-builtins64_"],
+    "install the CUDA toolkit or NVIDIA's wheel (nvidia-cuda-nvrtc, or nvidia-cuda-nvrtc-cu12), \
+     or give the kernel PTX",
+    Release::load,
+);
+
+struct Release {
+    nvrtc: Nvrtc,
+    version: Version,
+    file: Option<PathBuf>,
+    toolkit: OnceLock<Toolkit>,
+    first_compile: Once,
+    identity: String,
+    /// The architectures that this release compiles for, if it can list them.
+    architectures: Option<Vec<u32>>,
+}
+
+impl Release {
+    fn load(library: &Library, opened_as: &Path) -> Result<(Version, Self)> {
+        let (nvrtc, mut version, mut count) = (Nvrtc::load(library)?, Version::default(), 0);
+        // SAFETY: both pointers are to a local.
+        let code = unsafe { (nvrtc.nvrtcVersion)(&mut version.major, &mut version.minor) };
+        check("nvrtcVersion", code)?;
+        let file = file_of(nvrtc.nvrtcVersion as *const c_void, opened_as);
+        // NVRTC does not report its patch level, so the library's file size is used instead.
+        let size = file.iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
+        // SAFETY: the pointer is to a local.
+        let architectures = match unsafe { (nvrtc.nvrtcGetNumSupportedArchs)(&mut count) } {
+            MISSING => None,
+            code => {
+                check("nvrtcGetNumSupportedArchs", code)?;
+                let mut all = vec![0; count as usize];
+                // SAFETY: the vector is as long as NVRTC asked.
+                let code = unsafe { (nvrtc.nvrtcGetSupportedArchs)(all.as_mut_ptr()) };
+                check("nvrtcGetSupportedArchs", code).map(|()| Some(all))?
+            }
+        };
+        let (identity, toolkit) = (format!("NVRTC {version}, {size} bytes"), OnceLock::new());
+        let first_compile = Once::new();
+        Ok((
+            version,
+            Self { nvrtc, version, file, toolkit, first_compile, identity, architectures },
+        ))
+    }
+
+    /// The architecture to compile for: that of `gpu`, or else the newest earlier one.
+    fn nearest(&self, gpu: u32) -> Option<u32> {
+        let Some(known) = &self.architectures else { return Some(gpu) };
+        let suits = |&it: &u32| it == gpu || (it < gpu && !TEGRA.contains(&it));
+        known.iter().copied().filter(suits).max()
+    }
+
+    /// The options that keep NVRTC from changing the rest of the process.
+    fn own_options(&self) -> impl Iterator<Item = &'static str> {
+        // NVRTC's own cache is the driver's, which NVRTC would start.
+        let has_cache = self.version >= Version { major: 12, minor: 9 };
+        // The stack limit is the whole process's, and concurrent compiles would leave it raised.
+        ["--modify-stack-limit=false"].into_iter().chain(has_cache.then_some("--no-cache"))
+    }
+
+    /// The headers of this release. The first call searches the disk.
+    fn toolkit(&self) -> &Toolkit {
+        self.toolkit.get_or_init(|| Toolkit::find(self.version, self.file.as_deref()))
+    }
+}
+
+/// A release of NVRTC, and what it makes for one target.
+#[derive(Clone, Copy)]
+pub(crate) struct Compiler {
+    release: &'static Release,
+    goal: Goal,
+    architecture: u32,
+    makes_ptx: bool,
+}
+
+/// What the code must run on.
+#[derive(Clone, Copy)]
+struct Goal {
+    gpu: u32,
+    /// The driver that must accept the code, if that is known.
+    driver: Option<Version>,
+    needs_ptx: bool,
+}
+
+impl Goal {
+    /// The releases that can make such code. Those that give a cubin come first.
+    fn compilers(self) -> impl Iterator<Item = Compiler> {
+        let forms = [false, true].into_iter().filter(move |&is_ptx| is_ptx || !self.needs_ptx);
+        forms.flat_map(move |makes_ptx| {
+            NVRTC.iter().filter_map(move |(_, release)| self.compiler(release, makes_ptx))
+        })
+    }
+
+    fn compiler(self, release: &'static Release, makes_ptx: bool) -> Option<Compiler> {
+        let Self { gpu, driver, .. } = self;
+        let (architecture, version) = (release.nearest(gpu)?, release.version);
+        // A cubin runs within its major architecture, and loads within its major release.
+        let runs = architecture == gpu || (architecture / 10 == gpu / 10 && !TEGRA.contains(&gpu));
+        let fits = if makes_ptx {
+            driver.is_none_or(|driver| version <= driver)
+        } else {
+            runs && driver.is_none_or(|driver| version.major <= driver.major)
+        };
+        fits.then_some(Compiler { release, goal: self, architecture, makes_ptx })
+    }
+}
+
+impl Compiler {
+    /// The first release that gives a cubin which the GPU and the driver take, or else PTX.
+    pub(crate) fn new(target: Target) -> Result<Self> {
+        let (gpu, driver) = (driver::architecture(target), driver::version());
+        let first = |driver| Goal { gpu, driver, needs_ptx: false }.compilers().next();
+        // Code for a GPU that is not in use here may be meant for another machine.
+        let elsewhere = || first(None).filter(|_| !driver::is_open(target));
+        first(driver).or_else(elsewhere).ok_or_else(|| NVRTC.refusal(driver, target))
+    }
+
+    /// The first release, making PTX that no driver needs to accept.
+    pub(crate) fn for_ptx(target: Target) -> Result<Self> {
+        let goal = Goal { gpu: driver::architecture(target), driver: None, needs_ptx: true };
+        goal.compilers().next().ok_or_else(|| NVRTC.refusal(None, target))
+    }
+
+    /// The first release for the same target that has all of the toolkit's headers.
+    pub(crate) fn with_all_headers(self) -> Option<Self> {
+        self.goal.compilers().find(|compiler| compiler.toolkit().is_whole())
+    }
+
+    /// A name that is unique to this compiler, and is the same in every process.
+    pub(crate) fn identity(&self) -> &str {
+        &self.release.identity
+    }
+
+    /// The headers of this release. The first call searches the disk.
+    pub(crate) fn toolkit(&self) -> &'static Toolkit {
+        self.release.toolkit()
+    }
+
+    /// Compiles `source` to a cubin or PTX, with no folders but those of its options. Blocks.
+    pub(crate) fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>> {
+        let failure = |log| Error::Compile { kernel: kernel.to_owned(), log };
+        let c_string = |text: &str| {
+            CString::new(text).map_err(|_| failure("the source holds a NUL character".into()))
+        };
+        // Add no architecture option if the user gave one, such as sm_90a.
+        let is_choice =
+            |option: &String| option.starts_with("-arch") || option.starts_with("--gpu-arch");
+        let is_chosen = source.options.iter().any(is_choice);
+        let kind = if self.makes_ptx { "compute" } else { "sm" };
+        let architecture = format!("--gpu-architecture={kind}_{}", self.architecture);
+        let options = source.options.iter().chain((!is_chosen).then_some(&architecture));
+        let options =
+            options.map(String::as_str).chain(self.release.own_options().map(|it| it as _));
+        let options = options.map(c_string).collect::<Result<Vec<_>>>()?;
+        let names = source.headers.iter().map(|h| c_string(&h.0)).collect::<Result<Vec<_>>>()?;
+        let headers = source.headers.iter().map(|h| c_string(&h.1)).collect::<Result<Vec<_>>>()?;
+
+        let (_delay, nvrtc) = (exit::delay()?, &self.release.nvrtc);
+        let program = Program::new(nvrtc, &c_string(&source.text)?, &headers, &names)?;
+        // With `&`, one spelling serves for kernels and for variables.
+        let addresses = source.instances.iter().map(|name| c_string(&format!("&{name}")));
+        let addresses = addresses.collect::<Result<Vec<_>>>()?;
+        addresses.iter().try_for_each(|address| program.add_name(address))?;
+        let (count, texts) = (options.len() as c_int, pointers(&options));
+        // SAFETY: the program is live, and the count is that of the array.
+        let code = unsafe { (nvrtc.nvrtcCompileProgram)(program.handle, count, texts.as_ptr()) };
+        // NVRTC registers exit handlers during its first compile.
+        self.release.first_compile.call_once(exit::run_first);
+        if code != 0 {
+            let log = program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
+            let log = String::from_utf8_lossy(&log).replace(MAIN_FILE, "kernel.cu");
+            return Err(failure(format!(
+                "{} (NVRTC code {code})",
+                log.trim_end_matches(['\0', '\n'])
+            )));
+        }
+        let mut image = if self.makes_ptx {
+            program.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)?
+        } else {
+            program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?
+        };
+        if image.is_empty() {
+            return Err(failure("the options give no cubin; name a real architecture".to_owned()));
+        }
+        for (name, address) in source.instances.iter().zip(&addresses) {
+            append_instance(&mut image, name, &program.symbol(address)?);
+        }
+        Ok(image)
+    }
+}
+
+/// The path of the library that `function` is in.
+#[cfg(unix)]
+fn file_of(function: *const c_void, _opened_as: &Path) -> Option<PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+    // SAFETY: `Dl_info` contains only pointers, which may be null.
+    let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
+    // SAFETY: the second pointer is to a local, and the first is only compared.
+    if unsafe { libc::dladdr(function, &mut info) } == 0 || info.dli_fname.is_null() {
+        return None;
+    }
+    // SAFETY: the name is a C string that lives as long as the library, which is never unloaded.
+    let path = unsafe { CStr::from_ptr(info.dli_fname) };
+    std::path::absolute(std::ffi::OsStr::from_bytes(path.to_bytes())).ok()
+}
+
+#[cfg(not(unix))]
+fn file_of(_: *const c_void, opened_as: &Path) -> Option<PathBuf> {
+    opened_as.is_absolute().then(|| opened_as.to_owned())
+}
+
+fn pointers(texts: &[CString]) -> Vec<*const c_char> {
+    texts.iter().map(|text| text.as_ptr()).collect()
+}
+
+fn check(call: &'static str, code: u32) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        MISSING => Err(Error::LibraryMissing {
+            library: "NVRTC",
+            reason: format!("it has no function {call}, which template instances need"),
+        }),
+        _ => Err(Error::Driver { call, code, message: "NVRTC refused the call".to_owned() }),
+    }
+}
+
+extern "C" fn give_up_at_exit(_: *mut c_void, _: *mut c_void) -> c_int {
+    exit::has_begun().into()
+}
+
+struct Program {
+    nvrtc: &'static Nvrtc,
+    handle: Handle,
+}
+
+impl Program {
+    fn new(
+        nvrtc: &'static Nvrtc,
+        text: &CString,
+        headers: &[CString],
+        names: &[CString],
+    ) -> Result<Self> {
+        let mut handle = null_mut();
+        let (count, headers, names) = (headers.len() as c_int, pointers(headers), pointers(names));
+        let file = CString::new(MAIN_FILE).expect("the path has no NUL character");
+        let (text, file) = (text.as_ptr(), file.as_ptr());
+        // SAFETY: the count is that of both arrays, and NVRTC copies what they point to.
+        check("nvrtcCreateProgram", unsafe {
+            (nvrtc.nvrtcCreateProgram)(
+                &mut handle,
+                text,
+                file,
+                count,
+                headers.as_ptr(),
+                names.as_ptr(),
+            )
+        })?;
+        // SAFETY: the program is live. A release without this function finishes its compile instead.
+        unsafe { (nvrtc.nvrtcSetFlowCallback)(handle, give_up_at_exit, null_mut()) };
+        Ok(Self { nvrtc, handle })
+    }
+
+    fn add_name(&self, expression: &CStr) -> Result<()> {
+        // SAFETY: the program is live, and NVRTC copies the text.
+        let code = unsafe { (self.nvrtc.nvrtcAddNameExpression)(self.handle, expression.as_ptr()) };
+        check("nvrtcAddNameExpression", code)
+    }
+
+    /// The symbol of an expression that was added before the compile.
+    fn symbol(&self, expression: &CStr) -> Result<String> {
+        let (mut symbol, lower) = (null(), self.nvrtc.nvrtcGetLoweredName);
+        // SAFETY: the program is live, and the last pointer is to a local.
+        check("nvrtcGetLoweredName", unsafe {
+            lower(self.handle, expression.as_ptr(), &mut symbol)
+        })?;
+        // SAFETY: after a success it is a C string, which lives as long as the program.
+        Ok(unsafe { CStr::from_ptr(symbol) }.to_string_lossy().into_owned())
+    }
+
+    fn output(
+        &self,
+        size_of: unsafe extern "C" fn(Handle, *mut usize) -> u32,
+        read: unsafe extern "C" fn(Handle, *mut u8) -> u32,
+    ) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: the program is live, and the pointer is to a local.
+        check("nvrtcGetSize", unsafe { size_of(self.handle, &mut size) })?;
+        let mut bytes = vec![0; size];
+        if size > 0 {
+            // SAFETY: the vector is as large as NVRTC asked.
+            check("nvrtcGet", unsafe { read(self.handle, bytes.as_mut_ptr()) })?;
+        }
+        Ok(bytes)
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: `self` owns the program.
+        unsafe { (self.nvrtc.nvrtcDestroyProgram)(&mut self.handle) };
+    }
+}

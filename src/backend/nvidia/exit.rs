@@ -1,0 +1,133 @@
+//! Getting the crate's threads out of NVIDIA's libraries before the process exits.
+//!
+//! Exit handlers destroy a library's state while other threads go on running, and a cancelled compile
+//! or load is still running on one. So exit first turns new calls away and releases every hold. It
+//! then waits for the calls that are under way.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::Once;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+use crate::util::fork;
+use crate::util::threads::ending;
+
+/// The driver's code for a call that comes after its teardown.
+pub(crate) const DEINITIALIZED: u32 = 4;
+/// How long exit waits. A call may be stalled behind a kernel that never ends.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+static EXITING: AtomicBool = AtomicBool::new(false);
+/// How many [`Delay`]s there are.
+static DELAYS: AtomicUsize = AtomicUsize::new(0);
+/// The words that held streams wait on. Adding one to a word releases its stream.
+pub(crate) static HOLD_WORDS: Mutex<Vec<&'static [AtomicU32]>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// How many of the delays are this thread's, which it must not wait for if it exits.
+    static OWN_DELAYS: Cell<usize> = const { Cell::new(0) };
+}
+
+#[inline]
+pub(crate) fn has_begun() -> bool {
+    EXITING.load(SeqCst)
+}
+
+/// Refuses a call of NVIDIA's libraries during exit, or in a forked child.
+#[inline]
+pub(crate) fn check() -> Result<()> {
+    #[cold]
+    fn exiting() -> Error {
+        let message = "the process is exiting".to_owned();
+        Error::DeviceLost { code: Some(DEINITIALIZED), message }
+    }
+
+    if has_begun() { Err(exiting()) } else { fork::check() }
+}
+
+/// Keeps exit handlers from running until it is dropped.
+pub(crate) struct Delay(PhantomData<*mut ()>);
+
+/// Call this before loading or calling a library on one of the crate's threads.
+pub(crate) fn delay() -> Result<Delay> {
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| {
+        run_first();
+        ending::ON_END.get_or_init(|| before_possible_exit);
+    });
+
+    // The count rises before the check, so that exit either sees the count or fails the check.
+    DELAYS.fetch_add(1, SeqCst);
+    OWN_DELAYS.set(OWN_DELAYS.get() + 1);
+    let delay = Delay(PhantomData);
+    check().map(|()| delay)
+}
+
+impl Drop for Delay {
+    fn drop(&mut self) {
+        OWN_DELAYS.set(OWN_DELAYS.get() - 1);
+        DELAYS.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Puts the crate's handler ahead of all that are registered so far. Call this after a library may
+/// have registered one.
+pub(crate) fn run_first() {
+    // SAFETY: the handler does not unwind.
+    unsafe { libc::atexit(begin) };
+}
+
+/// A thread other than the main one is ending, and cannot tell whether the process ends with it. A call
+/// that is under way may have registered handlers, so ours is put ahead of them in case it does.
+fn before_possible_exit() {
+    if DELAYS.load(SeqCst) > 0 {
+        run_first();
+    }
+}
+
+extern "C" fn begin() {
+    // A forked child has none of the threads, and the words belong to its parent.
+    if fork::is_child() || EXITING.swap(true, SeqCst) {
+        return;
+    }
+    for word in std::mem::take(&mut *HOLD_WORDS.lock()).into_iter().flatten() {
+        word.fetch_add(1, Release);
+    }
+    let start = Instant::now();
+    while DELAYS.load(SeqCst) > OWN_DELAYS.get() && start.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// A library also registers handlers in the middle of a call, and those would run before ours. glibc
+/// destroys the exiting thread's thread-locals before it runs any handler, so the main thread gets one.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[used]
+// SAFETY: the function only registers a destructor, which needs nothing else to have started.
+#[unsafe(link_section = ".init_array")]
+static WATCH_MAIN_THREAD: extern "C" fn() = {
+    struct MainThread;
+
+    impl Drop for MainThread {
+        fn drop(&mut self) {
+            begin();
+        }
+    }
+
+    thread_local!(static MAIN_THREAD: MainThread = const { MainThread });
+
+    extern "C" fn watch() {
+        // SAFETY: the call takes no arguments.
+        let thread = unsafe { libc::syscall(libc::SYS_gettid) };
+        // Another thread may be loading the crate as part of a shared library.
+        if u32::try_from(thread) == Ok(std::process::id()) {
+            MAIN_THREAD.with(|_| ());
+        }
+    }
+    watch
+};

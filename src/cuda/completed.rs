@@ -1,0 +1,228 @@
+//! Awaiting other code's events and streams. This opens no device, and so never stalls.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::{Arc, LazyLock};
+use std::task::{self, Poll};
+use std::time::Instant;
+
+use cudarc::driver::sys::CUevent;
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
+use parking_lot::Mutex;
+
+use super::{adopted, gpu};
+use crate::backend::gpu::context::Context;
+use crate::backend::gpu::event;
+use crate::backend::gpu::event::OwnedEvent;
+use crate::backend::gpu::streams::{for_all_threads, refuse_capturing};
+use crate::backend::nvidia::driver;
+use crate::backend::nvidia::driver::Raw;
+use crate::completion::{
+    Completion, CostKey, Costs, Label, Place, Reporting, Source, Subject, Timeline, WaitMode,
+};
+use crate::device::Device;
+use crate::error::Result;
+use crate::util::offload;
+use crate::util::suspension::Suspension;
+
+/// Adds `completed` to cudarc's streams and events.
+pub trait CompletedExt: sealed::Sealed {
+    /// The future.
+    type Completed<'a>: Future<Output = Result<()>> + Send + Unpin
+    where
+        Self: 'a;
+
+    /// For a stream, the end of the work queued before this call. For the per-thread stream that is
+    /// the work of all threads. For an event, its latest record at the time of each query, as the
+    /// driver keeps no earlier record.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping or leaking the future ends the wait, not the work. The crate does not know which
+    /// memory that work uses, so keep it alive yourself.
+    fn completed(&self) -> Self::Completed<'_>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::CudaStream {}
+    impl Sealed for super::CudaEvent {}
+}
+
+/// # Safety
+///
+/// `owner` outlives every copy of the result.
+unsafe fn context_of(owner: &CudaContext) -> Result<Context> {
+    driver::start()?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Context::new(owner.cu_ctx()) })
+}
+
+impl CompletedExt for CudaStream {
+    type Completed<'a> = Completion;
+
+    fn completed(&self) -> Completion {
+        let mark = || {
+            // SAFETY: `owner`, below, keeps the context alive and drops it after the event.
+            let context = unsafe { context_of(self.context()) }?;
+            let _entered = context.enter()?;
+            let stream = for_all_threads(self.cu_stream());
+            // SAFETY: the stream is borrowed, or is the null stream.
+            unsafe { refuse_capturing(stream) }?;
+            let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
+            // SAFETY: as above.
+            unsafe { event.record(stream) }?;
+            let (raw, kind) = (event.raw(), self.cu_stream().addr());
+            let owner = (event, LastAside(Some(Arc::clone(self.context()))));
+            // SAFETY: the owner keeps both alive.
+            Ok(unsafe { watch(context, raw, kind, owner, adopted::abort_check(self)) })
+        };
+        let end = mark().unwrap_or_else(|error| Completion::ready(Err(error)));
+        match adopted::own_work(self) {
+            Some(own) => Completion::all([own, end].into_iter()),
+            None => end,
+        }
+    }
+}
+
+impl CompletedExt for CudaEvent {
+    type Completed<'a> = BorrowedEvent<'a>;
+
+    fn completed(&self) -> BorrowedEvent<'_> {
+        // SAFETY: the future borrows the event, which keeps its context.
+        BorrowedEvent::new(unsafe { context_of(self.context()) }, self.cu_event())
+    }
+}
+
+/// Waits for an event that it does not own. See [`CompletedExt::completed`].
+///
+/// A future can be leaked, so the reactor cannot safely query a borrowed event. The task is woken
+/// for each query instead. [`event_completed`] is cheaper.
+#[must_use = "futures do nothing unless awaited"]
+pub struct BorrowedEvent<'a> {
+    context: Result<Context>,
+    /// Live whenever this is polled.
+    event: Raw<CUevent>,
+    /// Wakes the task, and is never ready unless the reactor cannot run.
+    ticks: Completion,
+    suspension: Suspension,
+    borrow: PhantomData<&'a CudaEvent>,
+}
+
+impl BorrowedEvent<'_> {
+    fn new(context: Result<Context>, event: CUevent) -> Self {
+        let timeline = Timeline::new(Reporting::ByWaiter, Arc::default());
+        let ticks = Completion::new(Place::new(timeline, 1), WaitMode::Poll);
+        Self {
+            context,
+            event: Raw(event),
+            ticks,
+            suspension: Suspension::default(),
+            borrow: PhantomData,
+        }
+    }
+
+    fn query(&self) -> Result<bool> {
+        // SAFETY: the event is live.
+        unsafe { event::query(self.context.clone()?, self.event.0) }
+    }
+}
+
+impl Future for BorrowedEvent<'_> {
+    type Output = Result<()>;
+
+    #[track_caller]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
+        let has_completed = if offload::is_stalling() { Ok(false) } else { self.query() };
+        let Self { ticks, suspension, .. } = &mut *self;
+        suspension.watch(|| {
+            if !has_completed? {
+                return Pin::new(ticks).poll(cx);
+            }
+            task::ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
+            Poll::Ready(Ok(()))
+        })
+    }
+}
+
+impl fmt::Debug for BorrowedEvent<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BorrowedEvent").field(&self.event.0).finish()
+    }
+}
+
+/// Waits for a `CudaEvent`, or an `Arc` of one, and keeps the event alive for the wait.
+pub fn event_completed(event: impl Into<Arc<CudaEvent>>) -> Completion {
+    let event = event.into();
+    // SAFETY: the event keeps its context alive, and `watch` keeps the event alive.
+    match unsafe { context_of(event.context()) } {
+        // SAFETY: as above.
+        Ok(context) => unsafe {
+            watch(context, event.cu_event(), 0, LastAside(Some(event)), || Ok(()))
+        },
+        Err(error) => Completion::ready(Err(error)),
+    }
+}
+
+/// Waits for a raw event.
+///
+/// # Safety
+///
+/// `event` belongs to `device`'s context, and is live whenever the result is polled.
+pub unsafe fn raw_event_completed(device: &Device, event: CUevent) -> BorrowedEvent<'static> {
+    BorrowedEvent::new(gpu(device).map(|gpu| gpu.context), event)
+}
+
+/// An `Arc` whose value is dropped on a helper thread, since that may tear down a context.
+struct LastAside<T: Send + Sync + 'static>(Option<Arc<T>>);
+
+impl<T: Send + Sync> Drop for LastAside<T> {
+    fn drop(&mut self) {
+        offload::drop_if_last(self.0.take());
+    }
+}
+
+struct Watched<O, C> {
+    context: Context,
+    event: Raw<CUevent>,
+    check: C,
+    _owner: O,
+}
+
+impl<O, C> Source for Watched<O, C>
+where
+    O: Send + Sync + 'static,
+    C: Fn() -> Result<()> + Send + Sync + 'static,
+{
+    fn has_passed(&self, _: u64) -> Result<bool> {
+        // SAFETY: the owner keeps the event.
+        let has_passed = unsafe { event::query(self.context, self.event.0) }?;
+        (self.check)().map(|()| has_passed)
+    }
+
+    fn subject(&self) -> Option<Subject> {
+        Some(Subject { device: "cuda".into(), stream: "another library's".into(), work: None })
+    }
+}
+
+/// Waits for `event` through a timeline of one place. Waits of one `kind` should take as long. The wait
+/// fails if `check` does after a query.
+///
+/// # Safety
+///
+/// `owner` keeps the event and its context alive.
+pub(super) unsafe fn watch(
+    context: Context,
+    event: CUevent,
+    kind: usize,
+    owner: impl Send + Sync + 'static,
+    check: impl Fn() -> Result<()> + Send + Sync + 'static,
+) -> Completion {
+    static COSTS: LazyLock<Arc<Mutex<Costs>>> = LazyLock::new(Arc::default);
+
+    let timeline = Timeline::new(Reporting::Polled, Arc::clone(&COSTS));
+    timeline.set_source(Watched { context, event: Raw(event), check, _owner: owner });
+    timeline.backlog.lock().push(1, Label::new("", CostKey::of(kind)), Instant::now(), 0);
+    Completion::through(Place::new(timeline, 1), WaitMode::Adaptive)
+}

@@ -1,0 +1,224 @@
+//! Opening devices by name.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::Device;
+use crate::backend::cpu::fused::Routine;
+use crate::backend::cpu::{self, Cpu};
+#[cfg(feature = "emulator")]
+use crate::backend::emulator::{self, Emulator};
+use crate::backend::fused::FusedLoop;
+use crate::backend::gpu::Gpu;
+use crate::backend::host::workers::Workers;
+use crate::backend::nvidia::driver;
+use crate::backend::nvidia::toolchain::CudaToolchain;
+use crate::backend::{Backend, HostBody, Target, Toolchain, gpu};
+use crate::error::{Error, Result};
+use crate::util::fork;
+use crate::util::load_once::LoadOnce;
+
+const VARIABLE: &str = "GPU_FUTURES_DEVICE";
+
+struct DeviceType {
+    open: Box<dyn Fn(usize) -> Result<Arc<dyn Backend>> + Send + Sync>,
+    /// Held during `open`, which may start a library that is not thread-safe.
+    opening: Mutex<()>,
+    opened: LoadOnce<usize, Device>,
+}
+
+impl DeviceType {
+    fn new<B: Backend>(open: impl Fn(usize) -> Result<B> + Send + Sync + 'static) -> Arc<Self> {
+        let open = Box::new(move |index| Ok(Arc::new(open(index)?) as Arc<dyn Backend>));
+        Arc::new(Self { open, opening: Mutex::default(), opened: LoadOnce::default() })
+    }
+
+    /// A type with `count` devices, which are all alike.
+    fn on_host<B: Backend>(
+        title: &'static str,
+        count: usize,
+        open: fn() -> Result<B>,
+    ) -> Arc<Self> {
+        let name = canonical(title);
+        Self::new(move |index| {
+            if index < count {
+                open()
+            } else {
+                Err(Error::DeviceUnavailable {
+                    device: format!("{name}:{index}"),
+                    reason: format!("the {title} devices are {name}:0 to {name}:{}", count - 1),
+                })
+            }
+        })
+    }
+
+    fn device(&self, name: &str, index: usize) -> Result<Device> {
+        let open = || {
+            let _opening = self.opening.lock();
+            let device = Device::lasting(format!("{name}:{index}"), (self.open)(index)?)?;
+            note_opened(&device, true);
+            Ok(device)
+        };
+        Ok(self.opened.get_or_load(index, open)?.0)
+    }
+}
+
+/// The toolchain of a target that the crate knows. The host needs none.
+pub(crate) fn toolchain(target: Target) -> Option<Arc<dyn Toolchain>> {
+    match target {
+        Target::Host => None,
+        Target::Cuda { .. } => Some(Arc::new(CudaToolchain::new(target))),
+    }
+}
+
+static TYPES: LazyLock<Mutex<BTreeMap<String, Arc<DeviceType>>>> = LazyLock::new(|| {
+    let types = [
+        ("cpu", DeviceType::on_host("CPU", cpu::COUNT, || Ok(Cpu::default()))),
+        ("cuda", DeviceType::new(Gpu::open)),
+        #[cfg(feature = "emulator")]
+        ("emulator", DeviceType::on_host("emulator", emulator::COUNT, Emulator::new)),
+    ];
+    Mutex::new(types.map(|(name, kind)| (name.to_owned(), kind)).into())
+});
+
+fn canonical(name: &str) -> String {
+    let name = name.trim().to_ascii_lowercase();
+    if name == "gpu" { "cuda".to_owned() } else { name }
+}
+
+impl Device {
+    /// Opens `cuda:N` (also `gpu:N`), `cpu:N` for N in 0..8, or a device of a
+    /// [registered](Self::register) type. No index means 0. Case and spaces do not matter. The
+    /// feature `emulator` adds `emulator:N`, for N in 0..8.
+    ///
+    /// The first opening of a GPU blocks: it starts the driver, loads the built-in kernels and
+    /// creates a pool of streams, so that later calls need not.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownDevice`], [`Error::DeviceUnavailable`], [`Error::LibraryMissing`] without a
+    /// driver, or [`Error::System`] if the crate's first threads cannot start. It never falls back to
+    /// another device. No failure is kept, so a later call tries again.
+    pub fn open(name: &str) -> Result<Self> {
+        fork::check()?;
+        let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
+        let kind = canonical(kind);
+        let found = TYPES.lock().get(&kind).cloned();
+        match found.zip(index.trim().parse().ok()) {
+            Some((found, index)) => found.device(&kind, index),
+            None if kind == "emulator" && !cfg!(feature = "emulator") => {
+                let reason = "gpu-futures was built without its feature `emulator`".to_owned();
+                Err(Error::DeviceUnavailable { device: kind, reason })
+            }
+            None => Err(Error::UnknownDevice { name: name.to_owned(), known: Self::types() }),
+        }
+    }
+
+    /// The device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU, else
+    /// `cpu:0`. Skipping a GPU logs a warning through `tracing`, with the reason. The choice is made
+    /// once, so that all buffers are on one device. To wait for a GPU, repeat [`open`](Self::open).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`open`](Self::open) if the variable is set, and otherwise only [`Error::System`].
+    pub fn best() -> Result<Self> {
+        static FOUND: OnceLock<Device> = OnceLock::new();
+
+        fork::check()?;
+        if let Some(named) = named_device() {
+            return Self::open(&named);
+        }
+        let find = || {
+            let count = gpu::count().unwrap_or_else(|error| {
+                if driver::hides_a_gpu(&error) {
+                    tracing::warn!(%error, "passing over CUDA")
+                } else {
+                    tracing::info!(%error, "passing over CUDA")
+                }
+                0
+            });
+            let open = |device: String| {
+                let warn = |error: &Error| tracing::warn!(device, %error, "passing over CUDA");
+                Self::open(&device).inspect_err(warn).ok()
+            };
+            (0..count)
+                .find_map(|index| open(format!("cuda:{index}")))
+                .map_or_else(|| Self::open("cpu:0"), Ok)
+        };
+        match FOUND.get() {
+            Some(device) => Ok(device.clone()),
+            None => find().map(|device| FOUND.get_or_init(|| device).clone()),
+        }
+    }
+
+    /// Adds a device type, so that `Device::open("name:N")` calls `open(N)`, once for each N
+    /// that succeeds.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the name is taken, or is not made of ASCII letters, digits, `_`
+    /// and `-`.
+    pub fn register<B: Backend>(
+        name: &str,
+        open: impl Fn(usize) -> Result<B> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let refuse = |why| Err(Error::invalid("device type", format!("{name:?} {why}")));
+        let key = canonical(name);
+        if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
+            return refuse("must be made of ASCII letters, digits, `_` and `-`");
+        }
+        let mut types = TYPES.lock();
+        if types.contains_key(&key) {
+            return refuse("is registered already");
+        }
+        types.insert(key, DeviceType::new(open));
+        Ok(())
+    }
+
+    pub(crate) fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
+        let backend = &self.inner().state.backend;
+        backend.toolchain().or_else(|| toolchain(backend.target()?))
+    }
+
+    /// A loop as a CPU body, which any device that runs on the host can load.
+    pub(crate) fn host_body(&self, fused: &FusedLoop) -> HostBody {
+        static SHARED: LazyLock<Arc<Workers>> = LazyLock::new(Arc::default);
+        let workers = self.backend::<Cpu>().map_or(&*SHARED, |cpu| &cpu.workers);
+        Routine::new(fused).into_body(Arc::clone(workers))
+    }
+
+    /// The names of all device types, built-in and registered, in alphabetical order.
+    pub fn types() -> Vec<String> {
+        TYPES.lock().keys().cloned().collect()
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::open(name)
+    }
+}
+
+pub(super) fn named_device() -> Option<String> {
+    let named = std::env::var_os(VARIABLE)?.to_string_lossy().into_owned();
+    (!named.trim().is_empty()).then_some(named)
+}
+
+/// The open GPUs, each with its ordinal and whether its context is other than the primary one.
+pub(super) static OPEN_GPUS: Mutex<Vec<((usize, bool), Device)>> = Mutex::new(Vec::new());
+
+pub(crate) fn open_gpus() -> Vec<Device> {
+    OPEN_GPUS.lock().iter().map(|(_, device)| device.clone()).collect()
+}
+
+/// Makes `device` a candidate for the default device, if it is a GPU.
+pub(crate) fn note_opened(device: &Device, is_primary: bool) {
+    if let Some(gpu) = device.backend::<&Gpu>() {
+        OPEN_GPUS.lock().push(((gpu.ordinal, !is_primary), device.clone()));
+    }
+}

@@ -1,0 +1,41 @@
+//! The settings of the devices that run on the host's threads.
+
+use super::Device;
+use crate::backend::cpu::Cpu;
+#[cfg(feature = "emulator")]
+use crate::backend::emulator::Emulator;
+use crate::error::{Error, Result};
+
+impl Device {
+    /// Sets how many threads share a CPU device's built-in work: fills, copies and
+    /// [`ops`](crate::ops). The default is one per core. Results do not depend on the count.
+    ///
+    /// On the emulator, it is how many threads share the blocks of each launch. With one, they run
+    /// in order, so atomics have the same results every time.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless `count` is within `1..=1024`, and [`Error::Unsupported`] on any
+    /// other device.
+    pub fn set_workers(&self, count: usize) -> Result<()> {
+        #[cfg(feature = "emulator")]
+        if let Some(emulator) = self.backend::<Emulator>() {
+            return emulator.machine.workers.set(count);
+        }
+        let other = || Error::unsupported(format!("a worker count: {self} is not a CPU device"));
+        self.backend::<Cpu>().ok_or_else(other)?.workers.set(count)
+    }
+
+    /// Sets how many instructions each block of a kernel may execute on this emulator device, in the
+    /// launches that start to run from now on. One that a warp executes together counts once. A
+    /// launch that needs more fails with [`Error::Fault`]. The default is 2²⁸.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for 0, and [`Error::Unsupported`] on any other device.
+    #[cfg(feature = "emulator")]
+    pub fn set_instruction_budget(&self, instructions: u64) -> Result<()> {
+        let other = || Error::unsupported(format!("a budget: {self} is not an emulator"));
+        self.backend::<Emulator>().ok_or_else(other)?.machine.set_budget(instructions)
+    }
+}

@@ -1,0 +1,149 @@
+//! A module's bodies and variables for the CPU device.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::cpu_body::sealed::ArgumentType;
+use crate::backend::{Arg, ElementType, HostBody, Memory};
+use crate::device::Device;
+use crate::device::allocation::Allocation;
+use crate::device::uses::Access;
+use crate::element::{Element, Item};
+use crate::error::{Error, Result};
+use crate::util::text::normal_name;
+
+/// All names are in their normal form.
+#[derive(Clone, Debug, Default)]
+pub(super) struct HostCode {
+    bodies: BTreeMap<String, Body>,
+    /// The type of the elements, and their first bytes.
+    variables: BTreeMap<String, (Item, Arc<[u8]>)>,
+}
+
+#[derive(Clone, Debug)]
+struct Body {
+    body: HostBody,
+    /// The kernel's own parameters, and then one for each of `variables`.
+    signature: Vec<ArgumentType>,
+    variables: Vec<String>,
+}
+
+/// One load of a [`HostCode`]. It has variables and bodies only on a device that runs on the host.
+#[derive(Default)]
+pub(super) struct HostModule {
+    signature: BTreeMap<String, Vec<ArgumentType>>,
+    bodies: BTreeMap<String, BoundBody>,
+    variables: BTreeMap<String, Arc<Allocation>>,
+}
+
+/// A body that takes the kernel's own arguments alone.
+pub(super) struct BoundBody {
+    pub(super) body: HostBody,
+    /// The body is sound only in a launch that makes these uses.
+    pub(super) variables: Vec<(Arc<Allocation>, Access)>,
+}
+
+fn not_found<T>(name: &str, variables: &BTreeMap<String, T>) -> Error {
+    Error::VariableNotFound { name: name.to_owned(), known: variables.keys().cloned().collect() }
+}
+
+impl HostCode {
+    pub(super) fn add_body(
+        &mut self,
+        name: &str,
+        variables: &[&str],
+        body: (HostBody, Vec<ArgumentType>),
+    ) {
+        let ((body, signature), variables) =
+            (body, variables.iter().map(|it| normal_name(it)).collect());
+        self.bodies.insert(normal_name(name), Body { body, signature, variables });
+    }
+
+    pub(super) fn add_variable<T: Element>(&mut self, name: &str, values: &[T]) {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        self.variables.insert(normal_name(name), (Item::of::<T>(), bytes.into()));
+    }
+
+    /// Checks the bodies against their variables. With a `host` device, also allocates those.
+    pub(super) fn load(&self, host: Option<&Device>) -> Result<HostModule> {
+        let mut module = HostModule::default();
+        for (name, body) in &self.bodies {
+            module.signature.insert(name.clone(), self.own_signature(name, body)?.to_vec());
+        }
+        let Some(device) = host else { return Ok(module) };
+        for (name, (_, bytes)) in &self.variables {
+            let allocation = Allocation::of_module(device, Memory::host(bytes.len())?, bytes.len());
+            let region = allocation.region(ElementType::U8, 0, bytes.len());
+            // SAFETY: it is host memory that has just been allocated.
+            unsafe { region.slice_mut::<u8>() }.copy_from_slice(bytes);
+            module.variables.insert(name.clone(), allocation);
+        }
+        for (name, body) in &self.bodies {
+            module.bodies.insert(name.clone(), self.bind(body, &module.variables));
+        }
+        Ok(module)
+    }
+
+    /// The parameters before those of the variables, if those fit.
+    fn own_signature<'a>(&self, kernel: &str, body: &'a Body) -> Result<&'a [ArgumentType]> {
+        let refusal = |reason| Error::Arguments { kernel: kernel.to_owned(), reason };
+        let too_few = || refusal("its CPU body needs a parameter for each variable".to_owned());
+        let own = body.signature.len().checked_sub(body.variables.len()).ok_or_else(too_few)?;
+        for (index, (name, kind)) in body.variables.iter().zip(&body.signature[own..]).enumerate() {
+            let (element, _) =
+                self.variables.get(name).ok_or_else(|| not_found(name, &self.variables))?;
+            if body.variables[..index].contains(name) {
+                return Err(refusal(format!("its CPU body names variable {name:?} twice")));
+            }
+            if ![ArgumentType::Read(*element), ArgumentType::Write(*element)].contains(kind) {
+                let slices = format!("&[{element}] or &mut [{element}]");
+                return Err(refusal(format!(
+                    "its CPU body takes {name:?} as {kind}, not {slices}"
+                )));
+            }
+        }
+        Ok(&body.signature[..own])
+    }
+
+    /// `body` has passed [`own_signature`](Self::own_signature).
+    fn bind(&self, body: &Body, allocations: &BTreeMap<String, Arc<Allocation>>) -> BoundBody {
+        let signature = &body.signature[body.signature.len() - body.variables.len()..];
+        let bind = |(name, kind): (&String, &ArgumentType)| {
+            let (element, allocation) = (self.variables[name].0, Arc::clone(&allocations[name]));
+            let region =
+                allocation.region(element.element, 0, allocation.bytes / element.element.size());
+            if *kind == ArgumentType::Read(element) {
+                (Arg::Read(region), (allocation, Access::Read))
+            } else {
+                (Arg::Write(region), (allocation, Access::Update))
+            }
+        };
+        let (last, variables): (Vec<_>, _) = body.variables.iter().zip(signature).map(bind).unzip();
+        let body = body.body.clone();
+        // SAFETY: the contract of `call` covers the launch's own arguments. The launch also uses
+        // each variable as its argument says, and no variable is passed twice.
+        let body = HostBody::new(move |args| unsafe { body.call(&[args, &last].concat()) });
+        BoundBody { body, variables }
+    }
+}
+
+impl HostModule {
+    pub(super) fn signature(&self, kernel: &str) -> Option<Vec<ArgumentType>> {
+        self.signature.get(&normal_name(kernel)).cloned()
+    }
+
+    pub(super) fn body(&self, kernel: &str) -> Result<&BoundBody> {
+        self.bodies.get(&normal_name(kernel)).ok_or_else(|| {
+            if self.bodies.is_empty() {
+                return Error::NoBody { kernel: kernel.to_owned(), needs: "a `cpu` body" };
+            }
+            let known = self.bodies.keys().cloned().collect();
+            let advice = "On this device a kernel needs a `cpu` body.".to_owned();
+            Error::EntryNotFound { kernel: kernel.to_owned(), known, advice }
+        })
+    }
+
+    pub(super) fn variable(&self, name: &str) -> Result<&Arc<Allocation>> {
+        self.variables.get(&normal_name(name)).ok_or_else(|| not_found(name, &self.variables))
+    }
+}

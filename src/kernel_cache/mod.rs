@@ -1,0 +1,215 @@
+//! The process's cache of compiled source, for kernels and programs: in memory, and on disk.
+//!
+//! The [toolchain](crate::backend::Toolchain) gives each entry its key. For CUDA C the key covers
+//! the source, every file that it may include, the options, the template instances, the
+//! architecture and the compiler.
+
+mod disk;
+
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock};
+
+use disk::{Disk, Key};
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::backend::{Source, Toolchain};
+use crate::error::{Error, Result};
+use crate::util::load_once::LoadOnce;
+use crate::util::offload;
+
+/// Never held during a compile, or any work on files.
+static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| {
+    let disk = Disk { directory: default_directory(), limit: 1 << 30 };
+    let (memory, stats) = (LruCache::unbounded(), Stats::default());
+    Mutex::new(Cache { memory, memory_limit: 64 << 20, disk, stats })
+});
+
+/// The lookups and compiles that are under way.
+static PENDING: LazyLock<LoadOnce<Key, Arc<[u8]>>> = LazyLock::new(LoadOnce::default);
+
+struct Cache {
+    memory: LruCache<Key, Arc<[u8]>>,
+    memory_limit: usize,
+    disk: Disk,
+    stats: Stats,
+}
+
+impl Cache {
+    fn remember(&mut self, key: Key, image: &Arc<[u8]>) {
+        self.memory.put(key, Arc::clone(image));
+        self.evict();
+    }
+
+    fn evict(&mut self) {
+        let mut bytes: usize = self.memory.iter().map(|(_, image)| image.len()).sum();
+        while bytes > self.memory_limit
+            && let Some((_, image)) = self.memory.pop_lru()
+        {
+            bytes -= image.len();
+        }
+    }
+}
+
+/// What the cache has done in this process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Requests that were answered from memory, or joined one under way.
+    pub memory_hits: u64,
+    /// Requests that were answered from disk.
+    pub disk_hits: u64,
+    /// Calls of the compiler, failed ones included.
+    pub compiles: u64,
+    /// Modules that were loaded on a device. Live kernels from the same code share one.
+    pub loads: u64,
+}
+
+fn default_directory() -> Option<PathBuf> {
+    let value = std::env::var_os("GPU_FUTURES_CACHE");
+    let value = value.map(|value| value.to_str().map_or(value.clone(), |text| text.trim().into()));
+    match value.filter(|value| !value.is_empty()) {
+        Some(value) if value.eq_ignore_ascii_case("off") => None,
+        Some(value) => Some(absolute(value.into())),
+        None => Some(dirs::cache_dir()?.join("gpu-futures")),
+    }
+}
+
+/// So that a folder does not move with the working directory.
+pub(crate) fn absolute(path: PathBuf) -> PathBuf {
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+/// The counters.
+pub fn stats() -> Stats {
+    CACHE.lock().stats
+}
+
+/// The folder on disk, unless that part of the cache is off.
+///
+/// It starts as `GPU_FUTURES_CACHE`, which is a path or `off`, or else as `gpu-futures` in the
+/// platform's cache folder.
+pub fn directory() -> Option<PathBuf> {
+    CACHE.lock().disk.directory.clone()
+}
+
+/// Uses another folder from now on, or none. It is made when it is first written.
+///
+/// Whoever can write to the folder can choose the code that the GPU runs.
+pub fn set_directory(directory: Option<PathBuf>) {
+    CACHE.lock().disk.directory = directory.map(absolute);
+}
+
+/// Limits the entries on disk, from the next write on. The limit starts as 1 GiB.
+pub fn set_disk_limit(bytes: u64) {
+    CACHE.lock().disk.limit = bytes;
+}
+
+/// Limits the entries in memory. The limit starts as 64 MiB.
+pub fn set_memory_limit(bytes: usize) {
+    let mut cache = CACHE.lock();
+    cache.memory_limit = bytes;
+    cache.evict();
+}
+
+/// Removes all entries, from memory and from disk. Loaded kernels, other files in the folder and
+/// the counters stay.
+///
+/// # Errors
+///
+/// [`Error::System`] if an entry on disk cannot be removed. The others are.
+///
+/// # Cancel safety
+///
+/// Starts at the first poll. Once started, it finishes even if the future is dropped.
+pub async fn clear() -> Result<()> {
+    let disk = {
+        let mut cache = CACHE.lock();
+        cache.memory.clear();
+        Disk { limit: 0, ..cache.disk.clone() }
+    };
+    let refused = |error| Error::system("clear the kernel cache", error);
+    offload::start()?;
+    offload::run(move || disk.evict().map_err(refused)).await
+}
+
+pub(crate) fn count_load() {
+    CACHE.lock().stats.loads += 1;
+}
+
+/// What `source` compiles to. Callers that ask for the same image at once share a compile.
+pub(crate) async fn image(
+    toolchain: &Arc<dyn Toolchain>,
+    kernel: &str,
+    source: Source,
+) -> Result<Arc<[u8]>> {
+    let request =
+        Arc::new(Request { toolchain: Arc::clone(toolchain), kernel: kernel.into(), source });
+    let asked = Arc::clone(&request);
+    let Some(key) = offload::LOOKUPS.run(move || asked.key()).await? else {
+        return offload::COMPILERS.run(move || request.compile()).await;
+    };
+    let find = async move {
+        match offload::LOOKUPS.run(move || Ok(stored(key))).await? {
+            Some(image) => Ok(image),
+            None => offload::COMPILERS.run(move || request.compile_and_store(key)).await,
+        }
+    };
+    let (image, is_first) =
+        PENDING.get_or_spawn(key, find).await.map_err(|error| error.for_kernel(kernel))?;
+    PENDING.retain(|pending, _| *pending != key);
+    CACHE.lock().stats.memory_hits += u64::from(!is_first);
+    Ok(image)
+}
+
+/// The entry in memory or on disk. Blocks.
+fn stored(key: Key) -> Option<Arc<[u8]>> {
+    let mut cache = CACHE.lock();
+    if let Some(image) = cache.memory.get(&key).cloned() {
+        cache.stats.memory_hits += 1;
+        return Some(image);
+    }
+    let disk = cache.disk.clone();
+    drop(cache);
+    let image = disk.read(&key)?;
+    let mut cache = CACHE.lock();
+    cache.stats.disk_hits += 1;
+    cache.remember(key, &image);
+    Some(image)
+}
+
+/// A source to be compiled. All of its methods block.
+struct Request {
+    toolchain: Arc<dyn Toolchain>,
+    kernel: String,
+    source: Source,
+}
+
+impl Request {
+    /// Returns `None` if the source cannot be cached.
+    fn key(&self) -> Result<Option<Key>> {
+        // The hash is keyed by the language, so that one toolchain's key cannot find another's image.
+        let language = blake3::hash(self.toolchain.language().as_bytes());
+        let given = self.toolchain.cache_key(&self.source)?;
+        Ok(given.map(|given| blake3::keyed_hash(language.as_bytes(), &given)))
+    }
+
+    fn compile(&self) -> Result<Arc<[u8]>> {
+        let Self { toolchain, kernel, source } = self;
+        CACHE.lock().stats.compiles += 1;
+        let _span = tracing::debug_span!("compile", kernel, target = %toolchain.target()).entered();
+        tracing::debug!("compiling");
+        toolchain.compile(kernel, source).map(Arc::from)
+    }
+
+    fn compile_and_store(&self, key: Key) -> Result<Arc<[u8]>> {
+        let image = self.compile()?;
+        // A header that was saved meanwhile may be in the image, and is not in the key.
+        if self.key()? == Some(key) {
+            let disk = CACHE.lock().disk.clone();
+            disk.write(&key, &image);
+            CACHE.lock().remember(key, &image);
+        }
+        Ok(image)
+    }
+}

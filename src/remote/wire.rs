@@ -1,0 +1,245 @@
+//! The messages and constants of the protocol.
+//!
+//! A connection is one gRPC call. The client sends [`Batch`]es, and the server answers with a
+//! [`Welcome`] and then with [`Report`]s. The version and the token travel as headers, so that the
+//! server can reject a peer before reading any message.
+
+use bytes::Bytes;
+use prost::{Enumeration, Message, Oneof};
+
+pub const VERSION: u32 = 1;
+pub const PATH: &str = "/gpu_futures.Remote/Attach";
+pub const VERSION_HEADER: &str = "gpu-futures-version";
+pub const TOKEN_HEADER: &str = "gpu-futures-token-bin";
+
+/// The most bytes that one upload or download carries.
+pub const CHUNK: usize = 256 << 10;
+/// The most bytes in a stream's unreported uploads and downloads. With more, chunks arrive in
+/// bursts, and the allocator unmaps their buffers and page-faults them in again for each burst.
+pub const WINDOW: usize = 4 * CHUNK;
+/// The largest message. A batch is sent once its size reaches [`CHUNK`].
+pub const MAX_MESSAGE: usize = 2 * CHUNK + 1024;
+/// Every allocation is smaller than this.
+pub const MAX_ALLOCATION: u64 = 1 << 40;
+/// Every server takes a launch with this many operands.
+pub const MIN_OPERANDS: usize = 16;
+/// The most operands that this server takes. It compares each pair of them for overlap.
+pub const MAX_OPERANDS: usize = 256;
+
+/// HTTP/2's window and largest frame. The defaults would throttle copies.
+pub const HTTP_WINDOW: u32 = 8 << 20;
+pub const HTTP_FRAME: u32 = MAX_MESSAGE as u32;
+
+/// The bytes that an allocation counts for. The minimum bounds the number of allocations.
+pub fn charge(bytes: u64) -> u64 {
+    bytes.max(256)
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Batch {
+    #[prost(message, repeated, tag = "1")]
+    pub commands: Vec<Command>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Command {
+    /// The allocation for `Alloc` and `Free`, and otherwise the stream. The client picks both.
+    #[prost(uint32, tag = "1")]
+    pub id: u32,
+    #[prost(oneof = "Action", tags = "2, 3, 4, 5, 6, 7, 8, 9")]
+    pub action: Option<Action>,
+}
+
+/// `Work` and the variants after it are a stream's steps, which reports count.
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Action {
+    /// The size in bytes.
+    #[prost(uint64, tag = "2")]
+    Alloc(u64),
+    #[prost(message, tag = "3")]
+    Free(()),
+    /// Whether the priority is high.
+    #[prost(bool, tag = "4")]
+    Open(bool),
+    #[prost(message, tag = "5")]
+    Close(()),
+    #[prost(message, tag = "6")]
+    Work(Work),
+    #[prost(message, tag = "7")]
+    Upload(Upload),
+    #[prost(message, tag = "8")]
+    Download(Region),
+    #[prost(message, tag = "9")]
+    Timestamp(()),
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Region {
+    #[prost(uint32, tag = "1")]
+    pub memory: u32,
+    /// In bytes.
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    /// In elements.
+    #[prost(uint64, tag = "3")]
+    pub len: u64,
+    #[prost(uint32, tag = "4")]
+    pub element: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Upload {
+    #[prost(uint32, tag = "1")]
+    pub memory: u32,
+    #[prost(uint64, tag = "2")]
+    pub offset: u64,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub data: Bytes,
+}
+
+/// Built-in work has the same form as a launch, so that one piece of code checks all operands.
+#[derive(Clone, PartialEq, Message)]
+pub struct Work {
+    #[prost(enumeration = "Opcode", tag = "1")]
+    pub kind: i32,
+    #[prost(message, repeated, tag = "2")]
+    pub operands: Vec<Operand>,
+    /// Further parameters, which [`Opcode`] describes.
+    #[prost(uint64, repeated, tag = "3")]
+    pub numbers: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+pub enum Opcode {
+    Unknown = 0,
+    Fill = 1,
+    Copy = 2,
+    /// The numbers are the kernel's index in the welcome, the grid, the block and the shared bytes.
+    /// A launch that is cooperative or has clusters adds 1 or 0 for the first, and the cluster or
+    /// three zeros.
+    Launch = 3,
+    /// The numbers of the three random fills are the seed and the position. Or there are none, and
+    /// the last operand is a generator; see [`Welcome::has_generators`].
+    Uniform = 4,
+    Normal = 5,
+    Integers = 6,
+    Add = 7,
+    Multiply = 8,
+    Scale = 9,
+    Sum = 10,
+    /// The numbers are the rows, the inner dimension and the columns.
+    MatMul = 11,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Operand {
+    #[prost(oneof = "Value", tags = "1, 2, 3, 4, 5")]
+    pub value: Option<Value>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Value {
+    #[prost(message, tag = "1")]
+    Scalar(Scalar),
+    #[prost(bytes = "vec", tag = "2")]
+    Bytes(Vec<u8>),
+    #[prost(message, tag = "3")]
+    Read(Region),
+    #[prost(message, tag = "4")]
+    Write(Region),
+    #[prost(message, tag = "5")]
+    Null(()),
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Scalar {
+    #[prost(uint32, tag = "1")]
+    pub element: u32,
+    #[prost(uint64, tag = "2")]
+    pub bits: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Reply {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub welcome: Option<Box<Welcome>>,
+    #[prost(message, optional, tag = "2")]
+    pub report: Option<Report>,
+}
+
+/// The server's first reply: the client's limits, and the kernels that the client may launch.
+#[derive(Clone, PartialEq, Message)]
+pub struct Welcome {
+    #[prost(uint32, tag = "1")]
+    pub version: u32,
+    /// In bytes.
+    #[prost(uint64, tag = "2")]
+    pub memory: u64,
+    #[prost(uint32, tag = "3")]
+    pub streams: u32,
+    /// How many of a stream's steps may be unreported.
+    #[prost(uint32, tag = "4")]
+    pub steps: u32,
+    #[prost(bool, tag = "5")]
+    pub supports_timing: bool,
+    #[prost(message, repeated, tag = "6")]
+    pub kernels: Vec<Kernel>,
+    /// Whether a random fill may take its seed and position from the device's memory.
+    #[prost(bool, tag = "7")]
+    pub has_generators: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Kernel {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Absent if the server does not know the kernel's parameters.
+    #[prost(message, optional, tag = "2")]
+    pub parameters: Option<Parameters>,
+    /// Absent from a server that takes only plain launches, of up to [`MIN_OPERANDS`] operands.
+    #[prost(message, optional, tag = "3")]
+    pub limits: Option<Limits>,
+}
+
+/// What a kernel's launches may have.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Limits {
+    #[prost(uint32, tag = "1")]
+    pub operands: u32,
+    #[prost(bool, tag = "2")]
+    pub null_pointers: bool,
+    #[prost(bool, tag = "3")]
+    pub cooperative: bool,
+    #[prost(uint32, tag = "4")]
+    pub cluster_blocks: u32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Parameters {
+    #[prost(uint32, repeated, tag = "1")]
+    pub sizes: Vec<u32>,
+}
+
+/// Says that a stream's first `passed` steps have passed.
+#[derive(Clone, PartialEq, Message)]
+pub struct Report {
+    #[prost(uint32, tag = "1")]
+    pub stream: u32,
+    #[prost(uint64, tag = "2")]
+    pub passed: u64,
+    /// The last step's outcome. The other steps since the previous report had no outcome.
+    #[prost(oneof = "Outcome", tags = "3, 4, 5")]
+    pub outcome: Option<Outcome>,
+}
+
+#[derive(Clone, PartialEq, Oneof)]
+pub enum Outcome {
+    #[prost(bytes = "bytes", tag = "3")]
+    Data(Bytes),
+    /// Milliseconds since the connection's first timestamp.
+    #[prost(double, tag = "4")]
+    Time(f64),
+    /// This step has failed, and all later ones are skipped.
+    #[prost(string, tag = "5")]
+    Fault(String),
+}

@@ -1,0 +1,134 @@
+//! A fixed number of streams, leased in FIFO order.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{LeaseHandle, Stream, StreamBuilder};
+use crate::completion::Place;
+use crate::error::{Error, Result};
+use crate::submit;
+use crate::util::suspension::watched;
+use crate::util::{fork, offload};
+
+const MOST_STREAMS: usize = 4096;
+
+/// Streams that tasks lease in the order in which they asked.
+///
+/// A stream returns to the pool only when its work has ended, so the pool bounds the work in flight
+/// even when tasks are cancelled. A faulted stream is replaced. This is a cheap handle.
+///
+/// ```
+/// # use gpu_futures::{Buffer, Device, Result, Stream, StreamPool};
+/// # #[tokio::main] async fn main() -> Result<()> {
+/// let pool = StreamPool::new(Stream::builder(&Device::best()?), 4)?;
+/// let lease = pool.lease().await?;
+/// let ones = lease.scope(async { Buffer::full(3, 1u8)?.to_vec().await }).await?;
+/// # assert_eq!(ones, [1; 3]);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct StreamPool(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    builder: StreamBuilder,
+    /// At least one for each permit that is free or has just been acquired, less any that had
+    /// faulted and could not be replaced.
+    idle: Mutex<Vec<Stream>>,
+    permits: Arc<Semaphore>,
+}
+
+impl StreamPool {
+    /// Creates `size` streams with the settings of `builder`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless `size` is from 1 to 4,096.
+    pub fn new(builder: StreamBuilder, size: usize) -> Result<Self> {
+        if !(1..=MOST_STREAMS).contains(&size) {
+            return Err(Error::invalid(
+                "pool size",
+                format!("{size} is not from 1 to {MOST_STREAMS}"),
+            ));
+        }
+        let idle = Mutex::new((0..size).map(|_| builder.build()).collect::<Result<_>>()?);
+        Ok(Self(Arc::new(Shared { builder, idle, permits: Arc::new(Semaphore::new(size)) })))
+    }
+
+    /// Waits for an idle stream.
+    ///
+    /// # Errors
+    ///
+    /// If a faulted stream cannot be replaced, as on a lost device.
+    ///
+    /// # Cancel safety
+    ///
+    /// The future joins the queue at its first poll, and dropping it loses its position. Leaking
+    /// the future while it waits permanently removes one stream from the pool.
+    pub async fn lease(&self) -> Result<StreamLease> {
+        fork::check()?;
+        let permit =
+            watched(Arc::clone(&self.0.permits).acquire_owned()).await.expect("semaphore is open");
+        let idle = self.0.idle.lock().pop();
+        let healthy = idle.filter(|stream| !stream.state().timeline.is_faulted());
+        let stream = healthy.map_or_else(|| self.0.builder.build(), Ok)?;
+        let (pool, permit) = (Arc::clone(&self.0), Some(permit));
+        let lease: LeaseHandle = Arc::new(Lease { stream: stream.clone(), pool, permit });
+        Ok(StreamLease { stream: stream.under_lease(&lease), _lease: lease })
+    }
+
+    /// How many streams could be leased without waiting.
+    pub fn available(&self) -> usize {
+        self.0.permits.available_permits()
+    }
+}
+
+/// A [`Stream`] leased from a [`StreamPool`]. Dropping the lease never waits.
+///
+/// A scope, task or guard that was made from the lease prolongs it, so `lease.spawn(job)` keeps the
+/// stream out of the pool until the job and its work have ended.
+#[derive(Debug)]
+pub struct StreamLease {
+    stream: Stream,
+    _lease: LeaseHandle,
+}
+
+/// Returns a stream to its pool when it is dropped.
+struct Lease {
+    stream: Stream,
+    pool: Arc<Shared>,
+    /// `None` only during the drop.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Deref for StreamLease {
+    type Target = Stream;
+
+    fn deref(&self) -> &Stream {
+        &self.stream
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (stream, pool, permit) =
+            (self.stream.clone(), Arc::clone(&self.pool), self.permit.take());
+        let give_back = |end: Place, stream| {
+            end.try_query();
+            end.after(move || {
+                pool.idle.lock().push(stream);
+                drop(permit);
+            });
+        };
+        if !stream.state().queue.is_shared() {
+            return give_back(stream.state().last(), stream);
+        }
+        // Covering other code's work takes a new submission, which can block, so use a helper.
+        offload::spawn(|| {
+            give_back(submit::end(stream.state()).unwrap_or_else(|_| stream.state().last()), stream)
+        });
+    }
+}
