@@ -8,10 +8,7 @@ use half::{bf16, f16};
 use crate::error::{Error, Result};
 
 mod sealed {
-    pub trait Sealed {
-        /// The size of a structure, and 0 for a number.
-        const STRUCTURE: u32 = 0;
-    }
+    pub trait Sealed {}
 }
 
 /// A type that a [`Buffer`](crate::Buffer) can hold: `bool`, the integers of 8 to 64 bits,
@@ -27,7 +24,7 @@ mod sealed {
 pub trait Element:
     sealed::Sealed + NoUninit + CheckedBitPattern + Default + PartialEq + fmt::Debug + Send + Sync
 {
-    /// This type as a value. Back ends see a structure as its bytes, so for one it is `U8`.
+    /// This type as a value.
     const TYPE: ElementType;
 }
 
@@ -59,49 +56,15 @@ pub trait Element:
 pub trait PlainData: Pod + Default + PartialEq + fmt::Debug + Send + Sync {}
 
 #[diagnostic::do_not_recommend]
-impl<T: PlainData> sealed::Sealed for T {
-    const STRUCTURE: u32 = {
+impl<T: PlainData> sealed::Sealed for T {}
+
+impl<T: PlainData> Element for T {
+    const TYPE: ElementType = {
         assert!(size_of::<T>() > 0, "a `PlainData` structure cannot be empty");
         assert!(size_of::<T>() <= 64 << 10, "a `PlainData` structure has at most 64 KiB");
         assert!(align_of::<T>() <= 16, "a `PlainData` structure is aligned to at most 16 bytes");
-        size_of::<T>() as u32
+        ElementType::Structure { size: size_of::<T>() as u32 }
     };
-}
-
-impl<T: PlainData> Element for T {
-    const TYPE: ElementType = ElementType::U8;
-}
-
-/// An [`Element`] type as a value, with the size that tells one structure from another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Item {
-    pub(crate) element: ElementType,
-    /// 0 for a number.
-    pub(crate) structure: u32,
-}
-
-impl Item {
-    /// For a remote client's memory, since the protocol does not say what its bytes make up.
-    pub(crate) const ANY_STRUCTURE: u32 = u32::MAX;
-
-    pub(crate) const fn of<T: Element>() -> Self {
-        Self { element: T::TYPE, structure: T::STRUCTURE }
-    }
-
-    #[inline]
-    pub(crate) fn accepts(self, given: Self) -> bool {
-        self.element == given.element
-            && [self.structure, Self::ANY_STRUCTURE].contains(&given.structure)
-    }
-}
-
-impl fmt::Display for Item {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.structure {
-            0 | Self::ANY_STRUCTURE => self.element.fmt(f),
-            size => write!(f, "structure of {size} bytes"),
-        }
-    }
 }
 
 macro_rules! elements {
@@ -111,24 +74,37 @@ macro_rules! elements {
         #[non_exhaustive]
         pub enum ElementType {
             $(#[doc = concat!("`", stringify!($ty), "`")] $variant,)*
+            /// A [`PlainData`] structure. Its fields and its alignment are not known.
+            Structure {
+                /// Its size in bytes, which is not zero.
+                size: u32,
+            },
         }
 
         impl ElementType {
-            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+            /// The types that a [`Scalar`] can have: all but structures.
+            pub const SCALARS: &[Self] = &[$(Self::$variant),*];
 
             /// The size of one element in bytes.
             pub const fn size(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$ty>(),)*
+                    Self::Structure { size } => size as usize,
                 }
+            }
+
+            /// Whether this is a [`PlainData`] structure.
+            pub const fn is_structure(self) -> bool {
+                matches!(self, Self::Structure { .. })
             }
         }
 
         impl fmt::Display for ElementType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(match self {
-                    $(Self::$variant => stringify!($ty),)*
-                })
+                match self {
+                    $(Self::$variant => f.write_str(stringify!($ty)),)*
+                    Self::Structure { size } => write!(f, "structure of {size} bytes"),
+                }
             }
         }
 
@@ -156,14 +132,14 @@ pub struct Scalar {
 impl Scalar {
     /// Wraps `value`. It does not compile for a [`PlainData`] structure.
     pub fn new<T: Element>(value: T) -> Self {
-        const { assert!(T::STRUCTURE == 0, "a structure is not a scalar") };
+        const { assert!(!T::TYPE.is_structure(), "a structure is not a scalar") };
         Self::of(value).expect("it is no structure")
     }
 
     /// `None` for a structure.
     #[inline]
     pub(crate) fn of<T: Element>(value: T) -> Option<Self> {
-        (T::STRUCTURE == 0).then(|| {
+        (!T::TYPE.is_structure()).then(|| {
             let mut bytes = [0; 8];
             bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
             Self { element: T::TYPE, bytes }
@@ -186,8 +162,7 @@ impl Scalar {
 
     /// The value, if it is a `T`.
     pub fn get<T: Element>(&self) -> Option<T> {
-        (self.element == T::TYPE && T::STRUCTURE == 0)
-            .then(|| bytemuck::checked::pod_read_unaligned(self.bytes()))
+        (self.element == T::TYPE).then(|| bytemuck::checked::pod_read_unaligned(self.bytes()))
     }
 }
 
@@ -208,7 +183,8 @@ pub(crate) fn byte_len<T: Element>(len: usize) -> Result<usize> {
 }
 
 pub(crate) fn check_aligned<T: Element>(address: u64) -> Result<()> {
-    let align = align_of::<T>().max(T::TYPE.size());
+    // A device needs a number aligned to its size, even where the host does not.
+    let align = if T::TYPE.is_structure() { align_of::<T>() } else { size_of::<T>() };
     if address.is_multiple_of(align as u64) {
         Ok(())
     } else {

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
 
-use crate::backend::Opaque;
+use crate::backend::{Queue, Timestamp};
 use crate::completion::{Completion, Place, WaitMode};
 use crate::current::current_stream;
 use crate::device::Device;
@@ -59,7 +59,7 @@ struct Shared {
 struct Record {
     place: Place,
     mode: WaitMode,
-    time: Option<Opaque>,
+    time: Option<Arc<dyn Timestamp>>,
 }
 
 impl Record {
@@ -114,9 +114,7 @@ impl Event {
             mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::is_active();
         let record = if *timing || needs_callback {
             let mut submission = Submission::begin(state)?;
-            let time = timing
-                .then(|| submission.queue_with_room(|queue| queue.timestamp()))
-                .transpose()?;
+            let time = timing.then(|| submission.queue_with_room(timestamp)).transpose()?;
             if needs_callback {
                 submission.ring();
             }
@@ -191,9 +189,13 @@ impl Event {
     }
 }
 
+fn timestamp(queue: &dyn Queue) -> Result<Arc<dyn Timestamp>> {
+    queue.timing().ok_or_else(|| Error::unsupported("timed events"))?.timestamp()
+}
+
 struct Interval {
     device: Device,
-    ends: [(Completion, Opaque); 2],
+    ends: [(Completion, Arc<dyn Timestamp>); 2],
 }
 
 impl Interval {
@@ -202,7 +204,7 @@ impl Interval {
         if !(first.query()? & second.query()?) {
             return Err(Error::NotReady);
         }
-        self.device.call(|backend| backend.elapsed_ms(start, end))
+        self.device.call(|_| start.elapsed_ms(&**end))
     }
 }
 

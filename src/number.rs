@@ -64,12 +64,17 @@ numbers!(Float, f64: f16, bf16, f32, f64);
 impl ElementType {
     /// The least and greatest values, if this is an integer type.
     pub(crate) fn integer_bounds(self) -> Option<(i128, i128)> {
-        let count = 1i128 << (8 * self.size());
+        let count = || 1i128 << (8 * self.size());
         match self {
-            Self::I8 | Self::I16 | Self::I32 | Self::I64 => Some((-count / 2, count / 2 - 1)),
-            Self::U8 | Self::U16 | Self::U32 | Self::U64 => Some((0, count - 1)),
-            Self::Bool | Self::F16 | Self::Bf16 | Self::F32 | Self::F64 => None,
+            Self::I8 | Self::I16 | Self::I32 | Self::I64 => Some((-count() / 2, count() / 2 - 1)),
+            Self::U8 | Self::U16 | Self::U32 | Self::U64 => Some((0, count() - 1)),
+            _ => None,
         }
+    }
+
+    /// Whether this is `f16`, `bf16`, `f32` or `f64`.
+    pub fn is_float(self) -> bool {
+        self.float_limit().is_some()
     }
 
     /// The greatest finite value, if this is a float type.

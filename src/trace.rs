@@ -18,6 +18,7 @@ use std::time::Instant;
 
 use miniserde::Serialize;
 
+use crate::backend::Timestamp;
 pub use crate::completion::set_slow_wait_age;
 use crate::device::trace_log::{self, Entry, TraceLog, WorkEntry};
 use crate::error::{Error, Result};
@@ -101,8 +102,9 @@ fn slices(log: &TraceLog) -> Vec<Slice<'_>> {
         }
         let device = &work.track.device;
         let (origin, shift) = clocks.entry(Arc::as_ptr(device)).or_insert((&work.start, f64::MIN));
-        let between =
-            |start, end| device.backend.elapsed_ms(start, end).map(|ms| f64::from(ms) * 1e3);
+        let between = |start: &Arc<dyn Timestamp>, end: &Arc<dyn Timestamp>| {
+            start.elapsed_ms(&**end).map(|ms| f64::from(ms) * 1e3)
+        };
         if let (Ok(start), Ok(duration)) =
             (between(origin, &work.start), between(&work.start, &work.end))
         {

@@ -56,7 +56,7 @@ pub struct MatMulShape {
 
 impl MatMulShape {
     /// The stored rows and columns of the product (0), the left matrix (1) or the right one (2).
-    pub(crate) fn stored(self, operand: usize, is_transposed: bool) -> [usize; 2] {
+    pub(crate) fn stored_size(self, operand: usize, is_transposed: bool) -> [usize; 2] {
         let Self { rows, inner, columns } = self;
         let [down, across] = [[rows, columns], [rows, inner], [inner, columns]][operand];
         if is_transposed { [across, down] } else { [down, across] }
@@ -96,17 +96,12 @@ pub struct MatrixLayout {
 }
 
 impl Gemm {
-    /// What [`Work::MatMul`](super::Work::MatMul) does.
-    pub(crate) fn plain(shape: MatMulShape) -> Self {
-        let [to, left, right] = [shape.columns, shape.inner, shape.columns]
-            .map(|leading| MatrixLayout { is_transposed: false, leading, stride: 0 });
-        Self { shape, alpha: 1.0, beta: 0.0, batch: 1, to, left, right }
-    }
-
     /// The layout, and the stored rows and columns, of `to`, `left` and `right`.
-    pub(crate) fn stored(&self) -> [(MatrixLayout, [usize; 2]); 3] {
+    pub fn stored(&self) -> [(MatrixLayout, [usize; 2]); 3] {
         let layouts = [self.to, self.left, self.right];
-        std::array::from_fn(|at| (layouts[at], self.shape.stored(at, layouts[at].is_transposed)))
+        std::array::from_fn(|at| {
+            (layouts[at], self.shape.stored_size(at, layouts[at].is_transposed))
+        })
     }
 }
 
@@ -136,15 +131,15 @@ pub struct CopyRange {
 }
 
 impl CopyRange {
-    /// In one piece of work. A CUDA kernel takes them as a parameter, and those may have 4 KiB.
-    pub(crate) const MOST: usize = 128;
+    /// The most ranges in one piece of work. That many fit into the 4 KiB of a kernel's parameters.
+    pub const MOST: usize = 128;
 }
 
 /// How many partial sums a sum of `len` elements makes.
 ///
 /// It follows from the length alone, which makes a sum repeatable. The cap is about as many blocks
 /// as a large GPU runs at once; it rises only to keep the words of integer sums from overflowing.
-pub(crate) fn partial_sums(len: usize) -> usize {
+fn partial_sums(len: usize) -> usize {
     len.div_ceil(1 << 14).clamp(1, 1024).max(len.div_ceil(1 << 30))
 }
 

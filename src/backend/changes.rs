@@ -16,7 +16,11 @@ pub(crate) struct ParameterUse {
     pub(crate) argument: usize,
 }
 
-/// Values stay apart from the work, so that setting one costs the same however many nodes have it.
+/// The scalars and addresses in which an updated graph differs from its [`Node`]s. The default is no
+/// change. Each method that takes `nodes` must be given those that the graph was instantiated from.
+///
+/// Parameters' values are kept apart from the work, so that setting one costs the same however many
+/// nodes use it.
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
     /// In the order of their nodes.
@@ -30,15 +34,15 @@ pub struct Changes {
 }
 
 impl Changes {
-    /// None yet.
-    pub(crate) fn new(mut parameters: Vec<ParameterUse>) -> Self {
+    /// No changes yet, to a graph that has these parameters.
+    pub(crate) fn of_parameters(mut parameters: Vec<ParameterUse>) -> Self {
         parameters.sort_by_key(|used| used.node);
         let mut by_id = Vec::from_iter(parameters.iter().map(|used| (used.id, used.node)));
         by_id.sort_unstable();
         Self { parameters: parameters.into(), nodes_by_id: by_id.into(), ..Self::default() }
     }
 
-    pub(crate) fn parameters(&self) -> &[ParameterUse] {
+    pub(crate) fn parameter_uses(&self) -> &[ParameterUse] {
         &self.parameters
     }
 
@@ -67,28 +71,26 @@ impl Changes {
 
     /// The values that have been set in a node, each with the index of its argument.
     fn values_in(&self, node: usize) -> impl Iterator<Item = (usize, &Arg)> {
+        self.uses_in(node).filter_map(|used| Some((used.argument, self.values.get(used.id)?)))
+    }
+
+    /// The parameters that a node has.
+    pub(crate) fn uses_in(&self, node: usize) -> impl Iterator<Item = &ParameterUse> {
         let rest = &self.parameters[self.parameters.partition_point(|used| used.node < node)..];
-        let uses = rest.iter().take_while(move |used| used.node == node);
-        uses.filter_map(|used| Some((used.argument, self.values.get(used.id)?)))
+        rest.iter().take_while(move |used| used.node == node)
     }
 
     /// What the node with this index now does.
-    pub(crate) fn work<'a>(&'a self, nodes: &'a [Node], node: usize) -> Cow<'a, Work<'static>> {
+    pub fn work<'a>(&'a self, nodes: &'a [Node], node: usize) -> Cow<'a, Work<'static>> {
         let mut work = Cow::Borrowed(self.base(nodes, node));
         for (argument, value) in self.values_in(node) {
-            match (work.to_mut(), value) {
-                (Work::Launch { args, .. }, value) => args.to_mut()[argument] = value.clone(),
-                (
-                    Work::Fill { value: old, .. } | Work::Scale { factor: old, .. },
-                    Arg::Scalar(new),
-                ) => *old = *new,
-                _ => unreachable!("no other work takes a parameter"),
-            }
+            work.to_mut().set_argument(argument, value);
         }
         work
     }
 
-    pub(crate) fn works<'a>(
+    /// What each node now does, in order.
+    pub fn works<'a>(
         &'a self,
         nodes: &'a [Node],
     ) -> impl ExactSizeIterator<Item = Cow<'a, Work<'static>>> {
@@ -96,7 +98,7 @@ impl Changes {
     }
 
     /// Like iterating over [`works`](Self::works), but all launches share one allocation.
-    pub(crate) fn try_for_each<E>(
+    pub fn try_for_each<E>(
         &self,
         nodes: &[Node],
         mut run: impl FnMut(&Work<'_>) -> Result<(), E>,
@@ -117,16 +119,12 @@ impl Changes {
         })
     }
 
-    /// The nodes whose work has been replaced otherwise under `other`, which is of the same graph.
-    pub(crate) fn replaced_nodes(&self, other: &Self) -> impl Iterator<Item = usize> {
-        self.works.differences(&other.works).into_iter().map(|node| node as usize)
-    }
-
     /// The nodes, with repeats, whose work may differ under `other`, which is of the same graph.
-    pub(crate) fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = usize> {
+    pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = usize> {
         // The default stands for no changes to any graph, and so lacks the parameters.
         let full = cmp::max_by_key(self, other, |changes| changes.parameters.len());
         let ids = self.values.differences(&other.values).into_iter();
-        self.replaced_nodes(other).chain(ids.flat_map(|id| full.nodes_with(id)))
+        let replaced = self.works.differences(&other.works).into_iter().map(|node| node as usize);
+        replaced.chain(ids.flat_map(|id| full.nodes_with(id)))
     }
 }

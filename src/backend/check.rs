@@ -11,7 +11,7 @@ impl Work<'_> {
     ///
     /// A launch always passes: only its kernel knows what its arguments must be. So do strided
     /// copies, which are checked where they are made, and never come from a remote peer.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         match self {
             Self::Fill { to, value } => same_type("the value", to.element, value.element()),
             Self::Copy { to, from } => operand("the source of the copy", from, to, to.len),
@@ -43,13 +43,6 @@ impl Work<'_> {
                 Error::check_len("the target of the sum", len, to.len)?;
                 apart("the operand", from, to)
             }
-            Self::MatMul { to, left, right, shape } => {
-                let MatMulShape { rows, inner, columns } = *shape;
-                product(to, *shape)?;
-                Error::check_len("the product", rows.saturating_mul(columns), to.len)?;
-                operand("the left matrix", left, to, rows.saturating_mul(inner))?;
-                operand("the right matrix", right, to, inner.saturating_mul(columns))
-            }
             Self::Gemm { to, left, right, gemm } => batch([to, left, right], gemm),
         }
     }
@@ -57,18 +50,22 @@ impl Work<'_> {
 
 const MOST: usize = i32::MAX as usize;
 
+impl MatMulShape {
+    pub(crate) fn check_dimensions(self) -> Result<()> {
+        if self.rows.max(self.inner).max(self.columns) > MOST {
+            let reason = format!("{self:?} has a dimension above {MOST}");
+            return Err(Error::invalid("matrix shape", reason));
+        }
+        Ok(())
+    }
+}
+
 fn product(to: &Region, shape: MatMulShape) -> Result<()> {
     if to.element.float_limit().is_none() {
         let reason = format!("a matrix product needs floats, not {}", to.element);
         return Err(Error::invalid("element type", reason));
     }
-    if shape.rows.max(shape.inner).max(shape.columns) > MOST {
-        return Err(Error::invalid(
-            "matrix shape",
-            format!("{shape:?} has a dimension above {MOST}"),
-        ));
-    }
-    Ok(())
+    shape.check_dimensions()
 }
 
 fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
@@ -107,7 +104,9 @@ fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
 
 fn number(region: &Region) -> Result<()> {
     match region.element {
-        ElementType::Bool => Err(Error::invalid("element type", "`bool` has no arithmetic")),
+        ElementType::Bool | ElementType::Structure { .. } => {
+            Err(Error::invalid("element type", format!("`{}` has no arithmetic", region.element)))
+        }
         _ => Ok(()),
     }
 }
@@ -155,6 +154,16 @@ mod tests {
         let (zero, one, op) = (Scalar::new(0.0f32), Scalar::new(1.0f32), BinaryOp::Add);
         let random = |to, distribution| Work::Random { to, seed: 0, position: 0, distribution };
         let shape = MatMulShape { rows: 2, inner: 2, columns: 2 };
+        let layout = MatrixLayout { is_transposed: false, leading: 2, stride: 0 };
+        let gemm = Gemm {
+            shape,
+            alpha: 1.0,
+            beta: 0.0,
+            batch: 1,
+            to: layout,
+            left: layout,
+            right: layout,
+        };
         let (bools, ints) = (at(32, 4, Bool), at(48, 4, I32));
 
         let good = [
@@ -162,7 +171,7 @@ mod tests {
             Work::Binary { op, to, left: from, right: from },
             Work::Sum { to: at(0, 1, F64), from },
             Work::Sum { to: at(0, 2, I64), from: ints },
-            Work::MatMul { to, left: from, right: from, shape },
+            Work::Gemm { to, left: from, right: from, gemm },
             random(to, Distribution::Uniform { low: zero, high: one }),
         ];
         good.iter().for_each(|work| assert_eq!(work.check(), Ok(()), "{work:?}"));
@@ -178,8 +187,8 @@ mod tests {
             Work::Sum { to: at(0, 1, I64), from: ints },
             Work::Sum { to: at(0, 2, I64), from: bools },
             Work::Sum { to: at(16, 1, F64), from },
-            Work::MatMul { to: at(0, 4, I32), left: ints, right: ints, shape },
-            Work::MatMul { to, left: to, right: from, shape },
+            Work::Gemm { to: at(0, 4, I32), left: ints, right: ints, gemm },
+            Work::Gemm { to, left: to, right: from, gemm },
             random(ints, Distribution::Uniform { low: zero, high: one }),
             random(at(0, 4, F64), Distribution::Normal { mean: zero, std: one }),
             random(to, Distribution::Integers { low: zero, high: one }),

@@ -18,9 +18,9 @@ impl FusedLoop {
     /// The name of the loop's kernel.
     pub const NAME: &str = "fused";
     /// The threads in a block of a loop with sums.
-    pub(crate) const BLOCK: u32 = 256;
+    pub const BLOCK: u32 = 256;
     /// The elements that a GPU thread takes at a time.
-    pub(crate) const PACK: usize = 4;
+    pub const PACK: usize = 4;
 }
 
 /// One value of a [`FusedLoop`].
@@ -36,7 +36,8 @@ pub struct Step {
 }
 
 impl Step {
-    pub(crate) fn is_sum(&self) -> bool {
+    /// Whether the step is an [`Operation::Sum`].
+    pub fn is_sum(&self) -> bool {
         matches!(self.origin, Origin::Operation(Operation::Sum(_)))
     }
 }
@@ -73,20 +74,12 @@ pub enum Operation {
 }
 
 impl Operation {
-    pub(crate) fn operands(&self) -> &[usize] {
+    /// The numbers of the steps that this operation uses.
+    pub fn operands(&self) -> &[usize] {
         match self {
             Self::Unary(_, operand) | Self::Sum(operand) => std::slice::from_ref(operand),
             Self::Binary(_, operands) => operands,
             Self::Select(operands) => operands,
-        }
-    }
-
-    pub(crate) fn renumber(self, mut f: impl FnMut(usize) -> usize) -> Self {
-        match self {
-            Self::Unary(op, operand) => Self::Unary(op, f(operand)),
-            Self::Binary(op, operands) => Self::Binary(op, operands.map(f)),
-            Self::Select(operands) => Self::Select(operands.map(f)),
-            Self::Sum(operand) => Self::Sum(f(operand)),
         }
     }
 }
@@ -123,15 +116,11 @@ pub enum Binary {
 
 /// How many blocks a loop with sums over `len` indices has. The count depends on nothing else, so
 /// a sum is the same in every run. A sum of the partial sums has one block.
-pub(crate) fn blocks(len: usize) -> usize {
+pub fn blocks(len: usize) -> usize {
     len.div_ceil(4096).clamp(1, 1024)
 }
 
 /// The type in which sums of `element` are added up.
-pub(crate) fn accumulator(element: ElementType) -> ElementType {
-    if is_float(element) { ElementType::F64 } else { ElementType::I64 }
-}
-
-pub(crate) fn is_float(element: ElementType) -> bool {
-    element.float_limit().is_some()
+pub fn accumulator(element: ElementType) -> ElementType {
+    if element.is_float() { ElementType::F64 } else { ElementType::I64 }
 }

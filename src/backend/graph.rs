@@ -1,50 +1,30 @@
-//! Recorded work as back ends see it.
+//! Launching recorded work with one call.
 
-use super::Work;
+use std::sync::Arc;
 
-/// One piece of a graph's work. Nodes come in an order in which they could run one by one.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Node {
-    /// What is done.
-    pub work: Work<'static>,
-    /// The indices of the earlier nodes that must end first, in rising order.
-    pub after: Vec<usize>,
+use super::{Changes, Node, Queue};
+use crate::error::Result;
+
+/// A device that can launch recorded work with one call.
+pub trait Graphs {
+    /// Prepares one or more nodes for launching, and runs none of them. After
+    /// [`Error::Unsupported`](crate::Error::Unsupported) the crate submits them one by one instead.
+    fn instantiate(&self, nodes: &Arc<[Node]>) -> Result<Arc<dyn GraphExec>>;
 }
 
-/// Spreads a graph over at most `width` in-order branches, and returns the branch of each node.
-/// `after` gives each node's predecessors. Branches are numbered in the order of their first use.
-pub(crate) fn assign_branches<'a>(
-    after: impl Iterator<Item = &'a [usize]>,
-    width: usize,
-) -> Vec<usize> {
-    let mut tails = Vec::with_capacity(width);
-    let place = |(node, after): (usize, &[usize])| {
-        let follows = (0..tails.len()).filter(|&branch| after.contains(&tails[branch])).min();
-        let oldest = || (0..tails.len()).min_by_key(|&branch| tails[branch]);
-        match follows.or_else(|| oldest().filter(|_| tails.len() >= width)) {
-            Some(branch) => {
-                tails[branch] = node;
-                branch
-            }
-            None => {
-                tails.push(node);
-                tails.len() - 1
-            }
-        }
-    };
-    after.enumerate().map(place).collect()
-}
+/// A graph that is ready to launch. The crate may drop it while launches of it are queued, and
+/// dropping it must not block.
+pub trait GraphExec: Send + Sync {
+    /// Returns a graph of the same nodes with `changes`, which replace any earlier changes. This graph
+    /// must go on launching as it did. After [`Error::Unsupported`](crate::Error::Unsupported) the
+    /// crate instantiates the changed nodes instead.
+    fn update(&self, changes: &Arc<Changes>) -> Result<Arc<dyn GraphExec>>;
 
-#[cfg(test)]
-mod tests {
-    use super::assign_branches;
-
-    #[test]
-    fn branches_part_and_chains_stay() {
-        let diamond: [&[usize]; 5] = [&[], &[0], &[0], &[2], &[1, 3]];
-        assert_eq!(assign_branches(diamond.into_iter(), 4), [0, 0, 1, 1, 0]);
-        assert_eq!(assign_branches(diamond.into_iter(), 1), [0; 5]);
-        assert_eq!(assign_branches([&[][..]; 5].into_iter(), 2), [0, 1, 0, 1, 0]);
-    }
+    /// Queues all of the work on `queue`, which belongs to the same device. This is called during a
+    /// submission to that queue.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Queue::submit`], for each node.
+    unsafe fn launch(self: Arc<Self>, queue: &dyn Queue) -> Result<()>;
 }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::LazyLock;
 
-use crate::element::{ElementType, Item};
+use super::{Backend, Opaque};
 use crate::error::{Error, Result};
 
 /// An allocation, which is freed when this is dropped.
@@ -37,7 +37,11 @@ impl Memory {
     }
 
     /// Zeroed ordinary memory that takes no room until it is touched.
-    pub(crate) fn mapped(bytes: usize) -> Result<Self> {
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if the system refuses.
+    pub fn mapped(bytes: usize) -> Result<Self> {
         let mut map = memmap2::MmapMut::map_anon(bytes)
             .map_err(|error| Error::OutOfMemory { requested: bytes, reason: error.to_string() })?;
         Ok(Self::new(map.as_mut_ptr().expose_provenance() as u64, map))
@@ -54,7 +58,7 @@ impl Memory {
     }
 
     /// The machine's physical memory in bytes, or its container's if that is less.
-    pub(crate) fn physical() -> usize {
+    pub fn physical() -> usize {
         static BYTES: LazyLock<u64> = LazyLock::new(|| {
             let mut system = sysinfo::System::new();
             system.refresh_memory();
@@ -65,78 +69,36 @@ impl Memory {
     }
 }
 
-/// Consecutive elements within one [`Memory`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Region {
-    /// The address of the first element.
-    pub address: u64,
-    /// The number of elements, which may be zero.
-    pub len: usize,
-    /// Their type.
-    pub element: ElementType,
-    /// Whether this is host memory rather than the device's own.
-    pub on_host: bool,
-    /// Whether it lies in a part of a larger allocation, which kernels may index as a whole.
-    pub(crate) is_part: bool,
-    /// The size of the structures that the bytes make up, or 0.
-    pub(crate) structure: u32,
+/// A device that copies faster, or only asynchronously, from memory that it has allocated on the host.
+pub trait PinnedMemory {
+    /// Allocates initialized host memory that is aligned to 16 bytes, that nothing else uses, and that
+    /// the queues can copy to and from. This may block briefly.
+    fn alloc(&self, bytes: usize) -> Result<Memory>;
 }
 
-impl Region {
-    /// Device memory.
-    #[inline]
-    pub(crate) fn new(address: u64, len: usize, element: ElementType) -> Self {
-        Self { address, len, element, on_host: false, is_part: false, structure: 0 }
-    }
+/// A device on which giving resources back takes more than dropping them.
+pub trait Reclaim {
+    /// Frees device memory that no work uses, so that other libraries can allocate it. This is called
+    /// on a thread that may block, or before a call that has run out of memory is repeated.
+    fn free_spare(&self, memory: Vec<Memory>);
 
-    /// `len` of the elements, from the one at index `start`.
-    pub(crate) fn narrow(self, start: usize, len: usize) -> Self {
-        assert!(start <= self.len && len <= self.len - start);
-        Self { address: self.address + (start * self.element.size()) as u64, len, ..self }
-    }
+    /// Whether freeing device memory stalls other threads' work. If so, spare memory has no timeout
+    /// unless the user sets one.
+    fn stalls_to_free(&self) -> bool;
 
-    pub(crate) fn contains(&self, part: &Self) -> bool {
-        let end = |region: &Self| region.address + region.byte_len() as u64;
-        self.on_host == part.on_host && self.address <= part.address && end(part) <= end(self)
-    }
+    /// Hands over the modules that have been dropped but are still loaded. The crate drops the result
+    /// on a thread that may block, once the work queued so far has passed. It does so at a later load,
+    /// in `trim`, or when memory runs out.
+    fn take_dropped_modules(&self) -> Option<Opaque>;
 
-    /// This part of `from`, as the same part of `to`.
-    pub(crate) fn moved(self, from: &Self, to: &Self) -> Self {
-        Self { address: to.address + (self.address - from.address), is_part: to.is_part, ..self }
-    }
+    /// Gives cached resources back to the system, for [`Device::trim`](crate::Device::trim). This is
+    /// called on a thread that may block, after the work queued before that call has passed.
+    fn trim(&self) -> Result<()>;
+}
 
-    #[inline]
-    pub(crate) fn item(&self) -> Item {
-        Item { element: self.element, structure: self.structure }
-    }
-
-    /// The size in bytes.
-    pub fn byte_len(&self) -> usize {
-        self.len * self.element.size()
-    }
-
-    pub(crate) fn pointer<T>(&self) -> *mut T {
-        std::ptr::with_exposed_provenance_mut(self.address as usize)
-    }
-
-    /// The region as a slice of `T`.
-    ///
-    /// # Safety
-    ///
-    /// It is host memory, aligned for `T`, that stays allocated and unwritten for `'a`.
-    pub(crate) unsafe fn slice<'a, T: bytemuck::Pod>(&self) -> &'a [T] {
-        // SAFETY: the caller's promise; host memory is initialized, and any bits are a `T`.
-        unsafe { std::slice::from_raw_parts(self.pointer(), self.byte_len() / size_of::<T>()) }
-    }
-
-    /// The region as a mutable slice of `T`.
-    ///
-    /// # Safety
-    ///
-    /// It is host memory, aligned for `T`, that stays allocated and otherwise unused for `'a`.
-    pub(crate) unsafe fn slice_mut<'a, T: bytemuck::Pod>(&self) -> &'a mut [T] {
-        // SAFETY: as in `slice`.
-        unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.byte_len() / size_of::<T>()) }
-    }
+/// A device that can read another device's memory.
+pub trait PeerAccess {
+    /// Returns whether this device's queues can [copy](super::Work::Copy) straight from the memory of
+    /// `peer`. The crate asks before each such copy, and the first call may block.
+    fn enable(&self, peer: &dyn Backend) -> bool;
 }

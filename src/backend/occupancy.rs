@@ -1,5 +1,21 @@
 //! What a kernel needs of its device, and how many of its blocks fit there.
 
+use super::{Function, LaunchConfig};
+use crate::error::Result;
+
+/// A device that can tell how its kernels fit on it.
+pub trait OccupancyQueries {
+    /// The number of threads that execute together. Suggested block sizes are multiples of it.
+    fn warp_size(&self) -> u32;
+
+    /// The resources that one of this device's kernels uses. This must not block.
+    fn attributes(&self, function: &Function) -> Result<KernelAttributes>;
+
+    /// How much of a launch can run at once. `config` is within the function's limits, and its grid
+    /// is to be ignored. The crate refuses a cluster or a cooperative grid that does not fit the answer.
+    fn occupancy(&self, function: &Function, config: LaunchConfig) -> Result<Occupancy>;
+}
+
 /// The resources that a kernel was compiled to use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -25,8 +41,9 @@ pub struct Occupancy {
 }
 
 impl Occupancy {
-    /// `clusters` is the number of active clusters, and the size of one.
-    pub(crate) fn new(
+    /// Derives the counts for the whole device. `clusters` is the number of active clusters and the
+    /// size of one, for a launch that has clusters.
+    pub fn new(
         blocks_per_multiprocessor: u32,
         multiprocessors: u32,
         clusters: Option<(u32, [u32; 3])>,

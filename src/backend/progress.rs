@@ -24,8 +24,13 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub(crate) fn new(report: impl Report, doorbell: fn()) -> Self {
+    pub(crate) fn reporting_to(report: impl Report, doorbell: fn()) -> Self {
         Self { report: Arc::new(report), doorbell }
+    }
+
+    /// Whether a clone of this handle exists.
+    pub(crate) fn has_clones(&self) -> bool {
+        Arc::strong_count(&self.report) > 1
     }
 
     /// Reports that all places up to `place` have passed.

@@ -4,9 +4,13 @@
 use super::{Distribution, ElementType, Region, Scalar};
 use crate::error::{Error, Result};
 
+/// A [`Distribution`] as the constants of its formula.
+///
 /// For types narrower than `f64`, each float is exactly an `f32`, and the arithmetic is in `f32`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Sampler {
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each formula defines its constants")]
+pub enum Sampler {
     /// `min((offset + unit * span) * scale, top)`.
     Uniform { offset: f64, span: f64, scale: f64, top: f64 },
     /// `mean + z * std`, clamped to `±limit`.
@@ -15,19 +19,19 @@ pub(crate) enum Sampler {
     Integers { low: u64, range: u64, threshold: u64 },
 }
 
-/// How many elements one Philox block of 128 bits makes.
-pub(crate) fn per_block(element: ElementType) -> usize {
-    if element.size() == 8 { 2 } else { 4 }
-}
-
-/// How far a fill of `to` moves a generator's position.
-pub(crate) fn blocks(to: &Region) -> usize {
-    to.len.div_ceil(per_block(to.element))
-}
-
 impl Sampler {
+    /// How many elements one Philox block of 128 bits makes.
+    pub fn per_block(element: ElementType) -> usize {
+        if element.size() == 8 { 2 } else { 4 }
+    }
+
+    /// How far a fill of `to` moves a generator's position.
+    pub fn blocks(to: &Region) -> usize {
+        to.len.div_ceil(Self::per_block(to.element))
+    }
+
     /// Refuses a distribution that `element` cannot be drawn from.
-    pub(crate) fn new(distribution: &Distribution, element: ElementType) -> Result<Self> {
+    pub fn new(distribution: &Distribution, element: ElementType) -> Result<Self> {
         let mistyped = |kind: &str| {
             let reason =
                 format!("it needs {kind} elements, and parameters of their type {element}");
@@ -72,7 +76,7 @@ impl Sampler {
                 if low > high {
                     return Err(Error::invalid("range", format!("{low}..={high} is empty")));
                 }
-                let words = 1i128 << (128 / per_block(element));
+                let words = 1i128 << (128 / Self::per_block(element));
                 let (range, threshold) = ((high - low) as u64, (words % (high - low + 1)) as u64);
                 Ok(Self::Integers { low: low as u64, range, threshold })
             }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::fused::FusedLoop;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// Source code, with everything else that decides what it compiles to.
 #[derive(Clone, Debug, Default, Hash)]
@@ -30,23 +30,26 @@ pub trait Toolchain: Send + Sync {
     /// share compiled programs.
     fn target(&self) -> String;
 
-    /// Turns source into an image for [`Backend::load_module`](super::Backend::load_module).
+    /// Turns source into an image for [`ImageLoader::load`](super::ImageLoader::load).
     /// `kernel` is for messages only: the image must hold every kernel of the source.
     fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>>;
 
     /// Bytes that differ whenever the result of [`compile`](Self::compile) may, in any process.
     /// With `None`, the [kernel cache](crate::kernel_cache) keeps nothing for this source.
-    fn cache_key(&self, _source: &Source) -> Result<Option<Vec<u8>>> {
-        Ok(None)
-    }
+    fn cache_key(&self, source: &Source) -> Result<Option<Vec<u8>>>;
 
-    /// Writes a kernel named [`FusedLoop::NAME`] that runs one loop of a [program](crate::program).
-    fn generate(&self, _fused: &FusedLoop) -> Result<Source> {
-        Err(Error::unsupported("programs"))
-    }
+    /// The builder methods that give a kernel code for this toolchain, for the message of
+    /// [`Error::NoBody`](crate::Error::NoBody).
+    fn needs(&self) -> &'static str;
 
-    /// What [`Error::NoBody`] asks for when a kernel has no code in this language.
-    fn needs(&self) -> &'static str {
-        "`source` in the device's language"
+    /// Without this, compiling a program for the device is an error.
+    fn loop_generator(&self) -> Option<&dyn LoopGenerator> {
+        None
     }
+}
+
+/// A toolchain that can compile programs.
+pub trait LoopGenerator {
+    /// Writes a kernel named [`FusedLoop::NAME`] that runs one loop of a program.
+    fn generate(&self, fused: &FusedLoop) -> Result<Source>;
 }

@@ -3,18 +3,18 @@
 use std::borrow::Cow;
 
 use super::{
-    Arg, BinaryOp, Copy2d, CopyRange, Distribution, Function, Gemm, LaunchConfig, MatMulShape,
-    Opaque, Region,
+    Arg, BinaryOp, Copy2d, CopyRange, Distribution, Function, Gemm, LaunchConfig, Opaque, Region,
 };
 use crate::element::Scalar;
 
-/// One piece of work. A region named `to` is written, and overlaps no other.
+/// One piece of work. A region named `to` is written, and overlaps no other. A region may be
+/// empty unless its variant says otherwise, since empty work is ordered like any other.
 ///
 /// Answer [`Error::Unsupported`](crate::Error::Unsupported) to the variants that you do not know.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Work<'a> {
-    /// Sets every element.
+    /// Sets every element. The target may be pinned host memory, and never holds structures.
     #[non_exhaustive]
     Fill {
         /// The elements.
@@ -94,18 +94,6 @@ pub enum Work<'a> {
         /// The numbers, which the back end shares among the partial sums as it likes.
         from: Region,
     },
-    /// Multiplies row-major matrices of one float type.
-    #[non_exhaustive]
-    MatMul {
-        /// The product.
-        to: Region,
-        /// The left matrix.
-        left: Region,
-        /// The right matrix.
-        right: Region,
-        /// The dimensions, which the three lengths fit.
-        shape: MatMulShape,
-    },
     /// Multiplies a batch of matrices of one float type, which lie within their regions.
     #[non_exhaustive]
     Gemm {
@@ -118,7 +106,8 @@ pub enum Work<'a> {
         /// Their dimensions, layouts and factors.
         gemm: Gemm,
     },
-    /// Copies rows, if the back end [has strided copies](super::Backend::has_strided_copies).
+    /// Copies rows. If the queue answers that it does not support this, the crate queues a copy for
+    /// each row.
     #[non_exhaustive]
     Copy2d {
         /// The target, which may be host memory.
@@ -139,9 +128,9 @@ pub enum Work<'a> {
         ranges: Cow<'a, [CopyRange]>,
     },
     /// What another library queued during a capture. Only the back end that captured it sees this.
-    #[doc(hidden)]
     #[non_exhaustive]
     Foreign {
+        /// The result of [`SharedQueue::record`](super::SharedQueue::record).
         captured: Opaque,
         /// The memory of this crate that it is declared to use.
         regions: Vec<Region>,
@@ -168,7 +157,6 @@ impl Work<'_> {
             Self::Binary { op, to, left, right } => Work::Binary { op, to, left, right },
             Self::Scale { to, from, factor } => Work::Scale { to, from, factor },
             Self::Sum { to, from } => Work::Sum { to, from },
-            Self::MatMul { to, left, right, shape } => Work::MatMul { to, left, right, shape },
             Self::Gemm { to, left, right, gemm } => Work::Gemm { to, left, right, gemm },
             Self::Copy2d { to, from, shape } => Work::Copy2d { to, from, shape },
             Self::CopyRanges { to, from, ref ranges } => {
@@ -190,9 +178,9 @@ impl Work<'_> {
             | Self::Sum { to, from }
             | Self::Copy2d { to, from, .. }
             | Self::CopyRanges { to, from, .. } => [to, from].into_iter().for_each(visit),
-            Self::Binary { to, left, right, .. }
-            | Self::MatMul { to, left, right, .. }
-            | Self::Gemm { to, left, right, .. } => [to, left, right].into_iter().for_each(visit),
+            Self::Binary { to, left, right, .. } | Self::Gemm { to, left, right, .. } => {
+                [to, left, right].into_iter().for_each(visit)
+            }
             Self::Launch { args, .. } => {
                 args.to_mut().iter_mut().flat_map(Arg::regions_mut).for_each(visit);
             }
@@ -200,12 +188,28 @@ impl Work<'_> {
         }
     }
 
-    /// The kernel's name, or a word for what is done.
-    pub fn name(&self) -> &str {
-        if let Self::Launch { function, .. } = self { function.name() } else { self.word() }
+    /// Replaces a launch's argument at `index`, a fill's value or target, or a factor. A region keeps
+    /// the access that it had, whichever access `value` names.
+    pub(crate) fn set_argument(&mut self, index: usize, value: &Arg) {
+        match (self, value) {
+            (Self::Launch { args, .. }, _) => match (&mut args.to_mut()[index], value) {
+                (Arg::Read(old) | Arg::Write(old), Arg::Read(new) | Arg::Write(new)) => *old = *new,
+                (old, _) => *old = value.clone(),
+            },
+            (Self::Fill { value: old, .. } | Self::Scale { factor: old, .. }, Arg::Scalar(new)) => {
+                *old = *new;
+            }
+            (Self::Fill { to, .. }, Arg::Write(new)) => *to = *new,
+            _ => unreachable!("no other work takes a parameter"),
+        }
     }
 
-    pub(crate) fn word(&self) -> &'static str {
+    /// The kernel's name, or a word for what is done.
+    pub fn name(&self) -> &str {
+        if let Self::Launch { function, .. } = self { function.name() } else { self.verb() }
+    }
+
+    pub(crate) fn verb(&self) -> &'static str {
         match self {
             Self::Fill { .. } => "fill",
             Self::Copy { to, from } => match (from.on_host, to.on_host) {
@@ -219,8 +223,7 @@ impl Work<'_> {
             Self::Binary { op: BinaryOp::Multiply, .. } => "multiply",
             Self::Scale { .. } => "scale",
             Self::Sum { .. } => "sum",
-            Self::MatMul { .. } => "matmul",
-            Self::Gemm { .. } => "matmul_with",
+            Self::Gemm { .. } => "matmul",
             Self::Copy2d { .. } => "copy_2d",
             Self::CopyRanges { .. } => "copy_ranges",
             Self::Foreign { .. } => "foreign call",

@@ -93,16 +93,9 @@ pub(crate) fn allocate(
     Ok(allocation)
 }
 
-/// Runs `f`, which makes several submissions on `stream`. A capture gets all of them or, if `f`
-/// fails, none.
-pub(crate) fn all_or_nothing<R>(stream: &StreamState, f: impl FnOnce() -> Result<R>) -> Result<R> {
-    if !is_active() {
-        return f();
-    }
-    let saved = with(|capture| capture.save(stream)).expect(CAPTURING)?;
-    let result = f();
-    let _removed = with(|capture| capture.restore(result.is_err().then_some(saved)));
-    result
+/// Fails this thread's capture, if there is one, because `error` has left some work recorded in part.
+pub(crate) fn fail(error: &Error) {
+    with(|capture| capture.watched.fail(error));
 }
 
 #[inline]

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::backend::{CaptureFailure, SharedQueue};
 use crate::device::stream_state::StreamState;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub(super) struct Watched {
@@ -18,7 +18,7 @@ pub(super) struct Watched {
 impl Watched {
     /// Starts to watch `stream`, if other code can reach it.
     pub(super) fn add(&mut self, stream: &StreamState) -> Result<()> {
-        let Some(queue) = stream.queue.as_shared().filter(|queue| queue.is_reachable()) else {
+        let Some(queue) = stream.queue.shared() else {
             return Ok(());
         };
         if self.streams.contains_key(&stream.id) {
@@ -37,7 +37,12 @@ impl Watched {
 
     /// Returns `result` unchanged. An error also fails the whole capture.
     pub(super) fn note<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| _ = self.failure.set(error.clone()))
+        result.inspect_err(|error| self.fail(error))
+    }
+
+    /// Fails the whole capture with `error`, unless it has failed already.
+    pub(super) fn fail(&self, error: &Error) {
+        self.failure.get_or_init(|| error.clone());
     }
 
     /// Stops watching, and returns the reason why the capture must fail, if there is one.
@@ -49,7 +54,7 @@ impl Watched {
 }
 
 pub(super) fn shared(stream: &StreamState) -> &dyn SharedQueue {
-    stream.queue.as_shared().expect("other code can reach the stream")
+    stream.queue.shared().expect("other code can reach the stream")
 }
 
 impl Drop for Watched {

@@ -14,8 +14,8 @@ mod state;
 mod temporaries;
 
 pub(crate) use current::{
-    all_or_nothing, allocate, end, expose, has, is_active, is_on, lend, races_with, record,
-    record_foreign, record_graph, refuse, run, suspended, wait, with_draw, with_parameters,
+    allocate, end, expose, fail, has, is_active, is_on, lend, races_with, record, record_foreign,
+    record_graph, refuse, run, suspended, wait, with_draw, with_parameters,
 };
 pub(crate) use draw::{Draw, SharedPosition};
 pub(crate) use memory::Held;

@@ -113,7 +113,7 @@ fn relocate(nodes: &mut [Node], temporaries: &[Temporary], regions: &[Region]) {
         }
         node.work.for_regions(|region| {
             let nearest = live.range(..=region.address).next_back().map(|(_, found)| found);
-            if let Some((it, to)) = nearest.filter(|(it, _)| it.recorded.contains(region)) {
+            if let Some((it, to)) = nearest.filter(|(it, _)| it.recorded.covers(region)) {
                 *region = region.moved(&it.recorded, to);
             }
         });

@@ -1,6 +1,6 @@
 //! A capture that is under way: the work that it has recorded, and the order of that work.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -28,14 +28,6 @@ pub(super) struct Capture {
     streams: FxHashMap<u64, BTreeSet<usize>>,
     pub(super) recording: Recording,
     pub(super) watched: Watched,
-    /// Between `save` and `restore`, the entries of `memory` as they were before their first change.
-    undo: Option<BTreeMap<*const Allocation, Option<MemoryUse>>>,
-}
-
-pub(super) struct Saved {
-    nodes: usize,
-    places: usize,
-    streams: FxHashMap<u64, BTreeSet<usize>>,
 }
 
 /// Memory that a foreign call has declared.
@@ -104,7 +96,6 @@ impl Capture {
             streams: FxHashMap::default(),
             recording: Recording::new(blocks),
             watched: Watched::default(),
-            undo: None,
         }
     }
 
@@ -177,9 +168,6 @@ impl Capture {
             // Relaxed is enough: a conflicting use can begin only after the caller's borrow ends.
             allocation.is_in_graph.store(true, Relaxed);
             let key = Arc::as_ptr(allocation);
-            if let Some(undo) = &mut self.undo {
-                undo.entry(key).or_insert_with(|| recording.memory.get(&key).cloned());
-            }
             let known = recording.memory.entry(key);
             known
                 .or_insert_with(|| MemoryUse::new(allocation, first, index))
@@ -212,32 +200,6 @@ impl Capture {
         }
         let (regions, uses): (_, Vec<_>) = memory.iter().map(|it| (it.own, it.used)).unzip();
         self.record(stream, captured.map(|captured| Work::Foreign { captured, regions }), &uses)
-    }
-
-    /// Joins `stream`, in a way that [`restore`](Self::restore) can undo with all that follows.
-    pub(super) fn save(&mut self, stream: &StreamState) -> Result<Saved> {
-        let is_new = !self.has(stream);
-        self.join(stream, Vec::new())?;
-        let mut streams = self.streams.clone();
-        streams.retain(|id, _| !is_new || *id != stream.id);
-        self.undo = Some(BTreeMap::new());
-        Ok(Saved { nodes: self.recording.nodes.len(), places: self.places.len(), streams })
-    }
-
-    /// Goes back to `saved`, or with `None` forgets how to. Returns what it has removed.
-    pub(super) fn restore(&mut self, saved: Option<Saved>) -> Option<impl Sized + use<>> {
-        let (undo, Saved { nodes, places, streams }) = self.undo.take().zip(saved)?;
-        self.places.truncate(places);
-        self.streams = streams;
-        let recording = &mut self.recording;
-        recording.streams.truncate(nodes);
-        recording.temporaries.forget_from(nodes);
-        let restore = |(key, before)| match before {
-            Some(before) => recording.memory.insert(key, before),
-            None => recording.memory.remove(&key),
-        };
-        let memory: Vec<_> = undo.into_iter().map(restore).collect();
-        Some((memory, recording.nodes.split_off(nodes)))
     }
 }
 

@@ -122,13 +122,6 @@ impl Temporaries {
         }
     }
 
-    /// Forgets the temporaries that are used by the node with this index, or by later ones.
-    pub(super) fn forget_from(&mut self, node: usize) {
-        self.ended.retain(|temporary| temporary.life.end <= node);
-        let in_slots = self.ended.iter().zip(0..).filter(|(ended, _)| ended.slot.is_some());
-        self.ended_in_slots = in_slots.map(|(ended, index)| (ended.life.end, index)).collect();
-    }
-
     fn end(&mut self, serial: u64, memory: &mut MemoryUses, is_dropped: bool) -> Option<MemoryUse> {
         let (live, mut slot) = (self.live.remove(&serial)?, self.moved.remove(&serial));
         self.serials.remove(&live.allocation.as_ptr());

@@ -41,7 +41,7 @@ use crate::error::Error;
 
 /// The handle through which a back end reports to `timeline`.
 pub(crate) fn progress(timeline: &Arc<Timeline>) -> Progress {
-    Progress::new(Arc::clone(timeline), || reactor().ring())
+    Progress::reporting_to(Arc::clone(timeline), || reactor().ring())
 }
 
 impl Report for Arc<Timeline> {

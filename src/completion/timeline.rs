@@ -56,7 +56,8 @@ pub(crate) struct Timeline {
     pub(super) spun_nanos: std::sync::atomic::AtomicU64,
     /// The latest call of `fail_pending`: the count before it, and its error.
     last_abort: parking_lot::Mutex<Option<(u64, Error)>>,
-    reporting: Reporting,
+    /// A stream learns this from its queue, which is made after the timeline.
+    reporting: OnceLock<Reporting>,
     source: OnceLock<Box<dyn Source>>,
     /// Locked after `state`, never before it. It decides only timing, so loom does not model it.
     pub(crate) backlog: parking_lot::Mutex<Backlog>,
@@ -66,6 +67,13 @@ pub(crate) struct Timeline {
 
 impl Timeline {
     pub(crate) fn new(reporting: Reporting, costs: Arc<parking_lot::Mutex<Costs>>) -> Arc<Self> {
+        let timeline = Self::without_reporting(costs);
+        timeline.set_reporting(reporting);
+        timeline
+    }
+
+    /// A timeline that counts as pushed until [`set_reporting`](Self::set_reporting) is called.
+    pub(crate) fn without_reporting(costs: Arc<parking_lot::Mutex<Costs>>) -> Arc<Self> {
         Arc::new(Self {
             passed: AtomicU64::new(0),
             last_failed: AtomicU64::new(0),
@@ -74,7 +82,7 @@ impl Timeline {
             waits: 0.into(),
             spun_nanos: 0.into(),
             last_abort: None.into(),
-            reporting,
+            reporting: OnceLock::new(),
             source: OnceLock::new(),
             backlog: Backlog::new(costs).into(),
             state: Mutex::new(State::default()),
@@ -82,7 +90,11 @@ impl Timeline {
     }
 
     pub(crate) fn reporting(&self) -> Reporting {
-        self.reporting
+        self.reporting.get().copied().unwrap_or(Reporting::Pushed)
+    }
+
+    pub(crate) fn set_reporting(&self, reporting: Reporting) {
+        self.reporting.get_or_init(|| reporting);
     }
 
     pub(crate) fn set_source(&self, source: impl Source) {
@@ -268,7 +280,7 @@ impl Timeline {
 
     /// Bisects, since a query of finished work costs five times one of pending work.
     fn search(&self, first: u64, last: u64) -> Result<bool> {
-        let (Reporting::Polled, Some(source)) = (self.reporting, self.source.get()) else {
+        let (Reporting::Polled, Some(source)) = (self.reporting(), self.source.get()) else {
             return Ok(false);
         };
         let first = first.max(self.passed().saturating_add(1));
@@ -402,7 +414,7 @@ impl Timeline {
 
     fn next_poll(&self, state: &State) -> Option<Instant> {
         let task = state.tasks.first_key_value();
-        if self.reporting == Reporting::Pushed {
+        if self.reporting() == Reporting::Pushed {
             return Some(task?.1.overdue?.min(now() + OVERDUE_CHECK));
         }
         let action = state.actions.first_key_value();
@@ -426,7 +438,7 @@ impl Timeline {
 impl Watch for Timeline {
     fn poll(self: &Arc<Self>, rung: bool) -> Polled {
         let state = self.state.lock();
-        let first = state.tasks.values().next().filter(|_| self.reporting != Reporting::Pushed);
+        let first = state.tasks.values().next().filter(|_| self.reporting() != Reporting::Pushed);
         let since = first.map(|task| task.since);
         if state.due.is_some_and(|due| !rung && now() < due) {
             return Polled { due: state.due, since };
@@ -442,9 +454,9 @@ impl Watch for Timeline {
         let now = now();
         // If the query failed or panicked, wake the task to repeat it and get the failure.
         let must_ask =
-            matches!(answer, Err(_) | Ok(Some(Err(_)))) || self.reporting == Reporting::ByWaiter;
+            matches!(answer, Err(_) | Ok(Some(Err(_)))) || self.reporting() == Reporting::ByWaiter;
         let to_wake = state.tasks.iter_mut().next().and_then(|(key, task)| {
-            let spins = self.reporting == Reporting::Polled
+            let spins = self.reporting() == Reporting::Polled
                 && self.step(key.0, task.mode, task.since, now) == Step::Spin;
             let starts = !std::mem::replace(&mut task.spinning, spins) && spins;
             let is_overdue = task.overdue.take_if(|overdue| *overdue <= now).is_some();

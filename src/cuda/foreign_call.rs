@@ -164,7 +164,7 @@ impl<'a> ForeignCall<'a> {
         for peer in open::open_gpus() {
             for device in calls.iter().map(|call| call.stream.device()).filter(|it| **it != peer) {
                 // Where the driver refuses, NCCL does not write to the peer either.
-                peer.inner().state.backend.enable_peer(&*device.inner().state.backend);
+                peer.inner().state.enable_peer(&device.inner().state);
             }
         }
         // NCCL may connect its ranks during the call. It then allocates memory and loads kernels, and

@@ -20,7 +20,7 @@ macro_rules! cuda_methods {
             /// A cubin or fat binary with code for the device's architecture. A truncated image is
             /// refused. Nothing else is checked: like a shared library, the image must be trusted.
             pub fn cubin(mut self, cubin: impl AsRef<[u8]>) -> Self {
-                self.code.set_image(LANGUAGE, cubin.as_ref().into());
+                self.code_mut().set_image(LANGUAGE, cubin.as_ref().into());
                 self
             }
         }

@@ -34,6 +34,7 @@ mod kernel;
 mod shared_event;
 mod slice;
 mod stream;
+mod toolchain;
 
 pub use borrowed_slice::{copy_from_slice, copy_to_slice};
 pub use completed::{BorrowedEvent, CompletedExt, event_completed, raw_event_completed};
@@ -42,6 +43,7 @@ pub use foreign_call::{ForeignCall, ForeignSlice, ForeignSliceMut};
 pub use shared_event::SharedEvent;
 pub use slice::{from_slice, into_slice};
 pub use stream::{adopt_raw_stream, adopt_stream, cudarc_stream, raw_stream};
+pub use toolchain::toolchain;
 
 use crate::backend::gpu::Gpu;
 use crate::backend::nvidia::driver::check;

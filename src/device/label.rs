@@ -8,26 +8,25 @@ use crate::completion::{CostKey, Label};
 /// A kernel's arguments are left out: nothing tells which of them, if any, decide its length.
 #[inline]
 pub(crate) fn label(work: &Work<'_>) -> Label {
-    let word = work.word();
+    let verb = work.verb();
     let kind = match work {
         Work::Launch { function, config, .. } => {
-            let kind = CostKey::of((function.address(), config.grid, config.block));
+            let kind = CostKey::of((function.id(), config.grid, config.block));
             return Label { name: function.shared_name(), kind };
         }
-        Work::Fill { to, .. } => CostKey::sized(word, to.byte_len()),
-        Work::Copy { to, .. } => CostKey::sized((word, to.on_host), to.byte_len()),
+        Work::Fill { to, .. } => CostKey::sized(verb, to.byte_len()),
+        Work::Copy { to, .. } => CostKey::sized((verb, to.on_host), to.byte_len()),
         Work::Random { to, distribution, .. } | Work::RandomFrom { to, distribution, .. } => {
-            CostKey::sized((word, to.element, discriminant(distribution)), to.len)
+            CostKey::sized((verb, to.element, discriminant(distribution)), to.len)
         }
         Work::Binary { left: from, .. } | Work::Scale { from, .. } | Work::Sum { from, .. } => {
-            CostKey::sized((word, from.element), from.len)
+            CostKey::sized((verb, from.element), from.len)
         }
-        Work::MatMul { to, shape, .. } => CostKey::of((word, to.element, shape)),
         Work::Gemm { to, gemm, .. } => {
-            CostKey::of((word, to.element, gemm.shape, gemm.batch, gemm.left, gemm.right))
+            CostKey::of((verb, to.element, gemm.shape, gemm.batch, gemm.left, gemm.right))
         }
         // These come through `submit_all`, which is given their size.
-        Work::Copy2d { .. } | Work::CopyRanges { .. } | Work::Foreign { .. } => CostKey::of(word),
+        Work::Copy2d { .. } | Work::CopyRanges { .. } | Work::Foreign { .. } => CostKey::of(verb),
     };
-    Label::new(word, kind)
+    Label::new(verb, kind)
 }

@@ -37,7 +37,7 @@ use state::DeviceState;
 use stream_state::{Settings, StreamState};
 use tokio::sync::Semaphore;
 
-use crate::backend::{Backend, Priority, QueueOptions, Target};
+use crate::backend::{Backend, Loader, Priority, QueueOptions, Reclaim, Target, Toolchain};
 use crate::completion::{self, Place};
 use crate::error::{Error, Result};
 use crate::util::{fork, offload, threads};
@@ -152,7 +152,19 @@ impl Device {
     }
 
     pub(crate) fn runs_on_host(&self) -> bool {
-        self.0.state.backend.target() == Some(Target::Host)
+        matches!(self.loader(), Some(Loader::Closures(_)))
+    }
+
+    pub(crate) fn loader(&self) -> Option<Loader<'_>> {
+        self.0.state.backend.loader()
+    }
+
+    /// The compiler of the device's language, if the device takes compiled code.
+    pub(crate) fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
+        match self.loader()? {
+            Loader::Images(loader) => Some(loader.toolchain()),
+            _ => None,
+        }
     }
 
     pub(crate) fn backend<B: Backend>(&self) -> Option<&B> {
@@ -176,7 +188,7 @@ impl Device {
     /// [`Error::Unsupported`] if the device takes no code.
     pub fn target(&self) -> Result<Target> {
         let none = || Error::unsupported(format!("compiled code: {self} has no target"));
-        self.0.state.backend.target().ok_or_else(none)
+        self.loader().and_then(Loader::target).ok_or_else(none)
     }
 
     /// How much of the device's own memory is in use.
@@ -222,7 +234,7 @@ impl Device {
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn trim(&self) -> Result<()> {
         fork::check()?;
-        let (device, finish) = (self.clone(), self.0.state.backend.trim());
+        let device = self.clone();
         self.0.dropped_modules.collect(&self.0.state);
         let mut pending = self.0.memory.pending_uses();
         pending.extend(self.0.pinned.pending_uses());
@@ -231,7 +243,9 @@ impl Device {
         let release = move || {
             drop((device.0.memory.drain_idle(), device.0.pinned.drain_idle()));
             device.0.dropped_modules.unload_idle();
-            let _ = sender.send(device.0.state.note(finish()));
+            let state = &device.0.state;
+            let trimmed = state.backend.reclaim().map_or(Ok(()), Reclaim::trim);
+            let _ = sender.send(state.note(trimmed));
         };
         Place::after_all(pending, || offload::spawn(release));
         offload::received(receiver).await

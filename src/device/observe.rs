@@ -1,5 +1,6 @@
 //! Reports submissions to `tracing` and the trace log. Usually this costs a few atomic loads.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -8,11 +9,11 @@ use tracing::Level;
 
 use super::stream_state::StreamState;
 use super::trace_log::{self, Entry, WorkEntry};
-use crate::backend::Opaque;
+use crate::backend::Timestamp;
 use crate::completion::may_log;
 
-/// A submission that takes this long, with this many pending, has blocked on a full queue.
-const BLOCKED: (Duration, u64) = (Duration::from_millis(1), 256);
+/// A submission that takes this long behind a large backlog has blocked on a full queue.
+const BLOCKED: Duration = Duration::from_millis(1);
 
 /// The tracing state of a submission. Exists only if it may be logged or recorded.
 pub(crate) struct Observed {
@@ -20,8 +21,8 @@ pub(crate) struct Observed {
     began: Instant,
     /// How many submissions were pending, including this one.
     depth: u64,
-    start: Option<Opaque>,
-    end: Option<Opaque>,
+    start: Option<Arc<dyn Timestamp>>,
+    end: Option<Arc<dyn Timestamp>>,
 }
 
 impl Observed {
@@ -30,14 +31,10 @@ impl Observed {
     pub(crate) fn start(stream: &StreamState, name: &SmolStr, place: u64) -> Option<Self> {
         let (is_recorded, depth) =
             (trace_log::is_on(), place.saturating_sub(stream.timeline.passed()));
-        let may_warn = || {
-            depth >= BLOCKED.1
-                && !stream.has_blocked.load(Relaxed)
-                && stream.device.backend.is_polled()
-        };
+        let may_warn = || !stream.has_blocked.load(Relaxed) && may_be_full(stream, depth);
         (is_recorded || may_log(Level::TRACE) || (may_log(Level::WARN) && may_warn())).then(|| {
             let (name, began) = (name.clone(), Instant::now());
-            let start = is_recorded.then(|| stream.queue.timestamp().ok()).flatten();
+            let start = is_recorded.then(|| timestamp(stream)).flatten();
             Self { name, began, depth, start, end: None }
         })
     }
@@ -49,7 +46,7 @@ impl Observed {
 
     /// Call it with the submit lock held, just before the mark.
     pub(crate) fn end(&mut self, stream: &StreamState) {
-        self.end = self.start.as_ref().and_then(|_| stream.queue.timestamp().ok());
+        self.end = self.start.as_ref().and_then(|_| timestamp(stream));
     }
 
     /// Call it with the submit lock released, since a subscriber may do anything.
@@ -57,9 +54,8 @@ impl Observed {
         let Self { name, began, depth, start, end } = self;
         let (device, stream, work) = (&*state.device.name, &*state.title, &*name);
         tracing::trace!(device, stream, work, place, "submitted");
-        if depth >= BLOCKED.1
-            && state.device.backend.is_polled()
-            && began.elapsed() >= BLOCKED.0
+        if may_be_full(state, depth)
+            && began.elapsed() >= BLOCKED
             && !state.has_blocked.swap(true, Relaxed)
         {
             let (blocked, cure) = (began.elapsed(), "await `Stream::ready` between batches");
@@ -84,6 +80,15 @@ impl Observed {
             }));
         }
     }
+}
+
+#[inline]
+fn may_be_full(stream: &StreamState, pending: u64) -> bool {
+    stream.queue.driver_calls().is_some() && pending >= stream.backlog_limit()
+}
+
+fn timestamp(stream: &StreamState) -> Option<Arc<dyn Timestamp>> {
+    stream.queue.timing()?.timestamp().ok()
 }
 
 pub(crate) fn stream_waited(from: (u64, u64), to: (u64, u64)) {

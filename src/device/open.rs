@@ -7,16 +7,12 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use parking_lot::Mutex;
 
 use super::Device;
-use crate::backend::cpu::fused::Routine;
 use crate::backend::cpu::{self, Cpu};
 #[cfg(feature = "emulator")]
 use crate::backend::emulator::{self, Emulator};
-use crate::backend::fused::FusedLoop;
 use crate::backend::gpu::Gpu;
-use crate::backend::host::workers::Workers;
 use crate::backend::nvidia::driver;
-use crate::backend::nvidia::toolchain::CudaToolchain;
-use crate::backend::{Backend, HostBody, Target, Toolchain, gpu};
+use crate::backend::{Backend, gpu};
 use crate::error::{Error, Result};
 use crate::util::fork;
 use crate::util::load_once::LoadOnce;
@@ -63,14 +59,6 @@ impl DeviceType {
             Ok(device)
         };
         Ok(self.opened.get_or_load(index, open)?.0)
-    }
-}
-
-/// The toolchain of a target that the crate knows. The host needs none.
-pub(crate) fn toolchain(target: Target) -> Option<Arc<dyn Toolchain>> {
-    match target {
-        Target::Host => None,
-        Target::Cuda { .. } => Some(Arc::new(CudaToolchain::new(target))),
     }
 }
 
@@ -176,18 +164,6 @@ impl Device {
         }
         types.insert(key, DeviceType::new(open));
         Ok(())
-    }
-
-    pub(crate) fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
-        let backend = &self.inner().state.backend;
-        backend.toolchain().or_else(|| toolchain(backend.target()?))
-    }
-
-    /// A loop as a CPU body, which any device that runs on the host can load.
-    pub(crate) fn host_body(&self, fused: &FusedLoop) -> HostBody {
-        static SHARED: LazyLock<Arc<Workers>> = LazyLock::new(Arc::default);
-        let workers = self.backend::<Cpu>().map_or(&*SHARED, |cpu| &cpu.workers);
-        Routine::new(fused).into_body(Arc::clone(workers))
     }
 
     /// The names of all device types, built-in and registered, in alphabetical order.

@@ -7,15 +7,6 @@ pub(super) struct RefusingQueue(pub(super) Error);
 
 // SAFETY: nothing is ever queued, and no place is ever marked.
 unsafe impl Queue for RefusingQueue {
-    fn begin(&self) -> Result<()> {
-        Err(self.0.clone())
-    }
-
-    /// Waiting for a shared stream takes a submission, so this makes waits fail too.
-    fn is_shared(&self) -> bool {
-        true
-    }
-
     fn alloc(&self, _: usize) -> Result<Memory> {
         Err(self.0.clone())
     }

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::pool::Pool;
+use super::pool::{Block, Pool};
 use super::state::DeviceState;
 use super::stream_state::StreamState;
-use crate::backend::Opaque;
+use crate::backend::{Opaque, Reclaim};
 use crate::completion::Place;
 use crate::util::offload;
 
@@ -21,7 +21,8 @@ impl DroppedModules {
     /// Takes over the modules that have been dropped since the last call. Returns whether any wait to
     /// be unloaded.
     pub(crate) fn collect(&self, device: &DeviceState) -> bool {
-        let batch = device.backend.take_dropped_modules().map(|modules| (ends(device), modules));
+        let dropped = device.backend.reclaim().and_then(Reclaim::take_dropped_modules);
+        let batch = dropped.map(|modules| (ends(device), modules));
         let mut batches = self.0.lock();
         batches.extend(batch);
         !batches.is_empty()
@@ -61,7 +62,8 @@ pub(super) fn free_device_memory(
     modules: &DroppedModules,
     patience: Duration,
 ) {
-    let (now, stalls_to_free) = (Instant::now(), device.backend.stalls_to_free());
+    let now = Instant::now();
+    let stalls_to_free = device.backend.reclaim().is_some_and(Reclaim::stalls_to_free);
     let has_modules = modules.collect(device);
     let patience_for_idle = if has_modules || pool.has_spare() { patience } else { Duration::ZERO };
     let may_stall = (has_modules || stalls_to_free) && is_idle_by(device, now + patience_for_idle);
@@ -70,7 +72,7 @@ pub(super) fn free_device_memory(
     }
     if may_stall || !stalls_to_free {
         passes_by(pool.pending_uses(), now + patience);
-        device.backend.free_spare(pool.drain_idle().into_iter().map(|it| it.memory).collect());
+        Block::free_all(pool.drain_idle(), &*device.backend);
     }
 }
 

@@ -56,6 +56,11 @@ impl DeviceState {
         self.timelines.lock().iter().map(|(_, timeline)| Arc::clone(timeline)).collect()
     }
 
+    /// Lets this device read the memory of `peer`, and returns whether it can. The first call may block.
+    pub(crate) fn enable_peer(&self, peer: &Self) -> bool {
+        self.backend.peer_access().is_some_and(|access| access.enable(&*peer.backend))
+    }
+
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         fork::check()?;

@@ -20,6 +20,10 @@ use crate::completion::{
 use crate::error::{Error, Result};
 use crate::util::fork;
 
+/// The depth of a queue that never blocks. Async operations still wait for room in such a queue, so that
+/// it does not grow without bound.
+const DEFAULT_DEPTH: usize = 1024;
+
 /// The places whose faults a stream most recently inherited, as stream ids and place numbers,
 /// newest first. The stream does not wait for these places again.
 pub(crate) type RecentWaits = SmallVec<[(u64, u64); 8]>;
@@ -43,13 +47,14 @@ pub(crate) struct StreamState {
     /// The places and sizes of copies through staging blocks that may not have passed.
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
     /// The streams that run parts of this stream's work. Clearing its faults clears them too.
-    pub(crate) forks: Mutex<Vec<Weak<StreamState>>>,
+    pub(crate) forks: Mutex<Vec<Arc<StreamState>>>,
     /// Host-side waits that have no callback yet: this stream's place, and the awaited place.
     unwatched: Mutex<VecDeque<(u64, Place)>>,
     /// Whether the warning about a full queue has been logged.
     pub(super) has_blocked: AtomicBool,
-    /// The key of `timeline` among the device's timelines.
-    slot: Option<usize>,
+    /// The key of `timeline` among the device's timelines. A stream that the device does not list has
+    /// the error with which it refuses every submission.
+    slot: Result<usize, Box<Error>>,
     /// The latest marked place. Increases only under `submit_lock`.
     pub(crate) submitted: AtomicU64,
     /// The latest place that waits on the host. The device cannot see such a wait fail, so until
@@ -69,7 +74,8 @@ struct StreamSource(Weak<StreamState>);
 impl Source for StreamSource {
     fn has_passed(&self, place: u64) -> Result<bool> {
         let Some(stream) = self.0.upgrade() else { return Ok(false) };
-        stream.device.note(stream.queue.has_passed(place))
+        let polling = stream.queue.polling().expect("a queue does not stop being polled");
+        stream.device.note(polling.has_passed(place))
     }
 
     fn subject(&self) -> Option<Subject> {
@@ -98,12 +104,18 @@ impl StreamState {
         mut queue: impl FnMut(Progress) -> Result<Box<dyn Queue>>,
     ) -> Result<Arc<Self>> {
         device.check()?;
-        let reporting =
-            if device.backend.is_polled() { Reporting::Polled } else { Reporting::Pushed };
-        let timeline = Timeline::new(reporting, Arc::clone(&device.costs));
-        let queue = device.note(device.with_room(|| queue(completion::progress(&timeline))))?;
+        let timeline = Timeline::without_reporting(Arc::clone(&device.costs));
+        let progress = completion::progress(&timeline);
+        let queue = device.note(device.with_room(|| queue(progress.clone())))?;
+        if queue.polling().is_some() {
+            timeline.set_reporting(Reporting::Polled);
+        } else if !progress.has_clones() {
+            let reason = "its queue neither keeps its `Progress` nor offers `Polling`, so no wait \
+                          for it could end";
+            return Err(Error::invalid("back end", reason));
+        }
         let slot = device.timelines.lock().insert(Arc::clone(&timeline));
-        let stream = Self::from_parts(device, settings, timeline, queue, Some(slot));
+        let stream = Self::from_parts(device, settings, timeline, queue, Ok(slot));
         // Checked again now that the device knows the timeline, so that no loss is missed.
         device.check().map(|()| stream)
     }
@@ -112,7 +124,13 @@ impl StreamState {
     pub(crate) fn refusing(device: &Arc<DeviceState>, error: Error) -> Arc<Self> {
         let settings = Settings { name: Some("ambiguous".to_owned()), ..Settings::default() };
         let timeline = Timeline::new(Reporting::Pushed, Arc::default());
-        Self::from_parts(device, settings, timeline, Box::new(RefusingQueue(error)), None)
+        Self::from_parts(
+            device,
+            settings,
+            timeline,
+            Box::new(RefusingQueue(error.clone())),
+            Err(error),
+        )
     }
 
     fn from_parts(
@@ -120,7 +138,7 @@ impl StreamState {
         settings: Settings,
         timeline: Arc<Timeline>,
         queue: Box<dyn Queue>,
-        slot: Option<usize>,
+        slot: Result<usize>,
     ) -> Arc<Self> {
         static IDS: AtomicU64 = AtomicU64::new(0);
 
@@ -137,7 +155,7 @@ impl StreamState {
             forks: Mutex::default(),
             unwatched: Mutex::default(),
             has_blocked: AtomicBool::new(false),
-            slot,
+            slot: slot.map_err(Box::new),
             submitted: AtomicU64::new(0),
             last_host_wait: AtomicU64::new(0),
             submit_lock: Mutex::default(),
@@ -156,6 +174,32 @@ impl StreamState {
     /// The device's streams, including dropped ones whose work has not passed.
     pub(crate) fn all(device: &DeviceState) -> Vec<Arc<Self>> {
         device.timelines().iter().filter_map(|timeline| Self::of(timeline)).collect()
+    }
+
+    /// Starts a submission, or refuses it. The submit lock must be held.
+    #[inline]
+    pub(crate) fn begin(&self) -> Result<()> {
+        if let Err(refusal) = &self.slot {
+            return Err(Error::clone(refusal));
+        }
+        self.queue.driver_calls().map_or(Ok(()), |calls| self.device.note(calls.begin()))
+    }
+
+    /// Whether the latest mark is known to be the end of the queue. If not, a wait needs a new
+    /// submission, which is also how a wait for a refusing stream gets its error.
+    pub(crate) fn ends_at_last_mark(&self) -> bool {
+        self.slot.is_ok() && self.queue.shared().is_none()
+    }
+
+    /// How many pending entries the queue has room for.
+    pub(crate) fn depth(&self) -> usize {
+        self.queue.driver_calls().map_or(DEFAULT_DEPTH, |calls| calls.depth().max(1))
+    }
+
+    /// The number of pending submissions from which [`Stream::ready`](crate::Stream::ready) waits. A
+    /// submission usually takes up to two entries, so half of the queue is still free then.
+    pub(crate) fn backlog_limit(&self) -> u64 {
+        self.depth().div_ceil(4) as u64
     }
 
     pub(super) fn track(&self) -> Track {
@@ -230,10 +274,10 @@ impl StreamState {
 
     /// Call this before holding the queue at place `number` until `dependency` has passed.
     ///
-    /// A query of a polled device may block on that hold. So callbacks report the dependency and
+    /// A call of a driver may block on that hold. So callbacks report the dependency and
     /// all that it waits for on the host. Other devices only record the dependency, in `unwatched`.
     pub(crate) fn watch_dependency(&self, number: u64, dependency: &Place) {
-        if !self.device.backend.is_polled() {
+        if self.queue.driver_calls().is_none() {
             let mut unwatched = self.unwatched.lock();
             let passed = unwatched.partition_point(|(at, _)| *at <= self.timeline.passed());
             unwatched.drain(..passed);
@@ -244,7 +288,9 @@ impl StreamState {
             let Some(stream) = Self::of(&place.timeline).filter(|_| !place.has_passed()) else {
                 continue;
             };
-            stream.queue.watch(place.number);
+            if let Some(calls) = stream.queue.driver_calls() {
+                calls.watch(place.number);
+            }
             let mut unwatched = stream.unwatched.lock();
             let count = unwatched.partition_point(|(at, _)| *at <= place.number);
             // Pop the earliest place first, so that one callback stream can report all of them.
@@ -255,7 +301,10 @@ impl StreamState {
 
 impl Drop for StreamState {
     fn drop(&mut self) {
-        if let Some(slot) = self.slot.filter(|_| !fork::is_child()) {
+        self.forks.get_mut().iter().for_each(|fork| fork.drain(()));
+        if let Ok(slot) = self.slot
+            && !fork::is_child()
+        {
             let stats = WorkStats { in_flight: 0, oldest: None, ..self.timeline.stats() };
             let (mut timelines, mut retired) =
                 (self.device.timelines.lock(), self.device.retired.lock());

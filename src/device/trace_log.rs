@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use smol_str::SmolStr;
 
 use super::state::DeviceState;
-use crate::backend::Opaque;
+use crate::backend::Timestamp;
 use crate::completion::Place;
 
 /// Identifies a stream without keeping the stream alive.
@@ -26,8 +26,8 @@ pub(crate) struct WorkEntry {
     pub(crate) place: Place,
     pub(crate) submitted: Instant,
     /// The device's timestamps.
-    pub(crate) start: Opaque,
-    pub(crate) end: Opaque,
+    pub(crate) start: Arc<dyn Timestamp>,
+    pub(crate) end: Arc<dyn Timestamp>,
 }
 
 pub(crate) enum Entry {

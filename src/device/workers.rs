@@ -1,12 +1,25 @@
 //! The settings of the devices that run on the host's threads.
 
+use std::sync::{Arc, LazyLock};
+
 use super::Device;
+use crate::backend::HostBody;
 use crate::backend::cpu::Cpu;
+use crate::backend::cpu::fused::Routine;
 #[cfg(feature = "emulator")]
 use crate::backend::emulator::Emulator;
+use crate::backend::fused::FusedLoop;
+use crate::backend::host::workers::Workers;
 use crate::error::{Error, Result};
 
 impl Device {
+    /// A loop as a CPU body, which any device that runs on the host can load.
+    pub(crate) fn host_body(&self, fused: &FusedLoop) -> HostBody {
+        static SHARED: LazyLock<Arc<Workers>> = LazyLock::new(Arc::default);
+        let workers = self.backend::<Cpu>().map_or(&*SHARED, |cpu| &cpu.workers);
+        Routine::new(fused).into_body(Arc::clone(workers))
+    }
+
     /// Sets how many threads share a CPU device's built-in work: fills, copies and
     /// [`ops`](crate::ops). The default is one per core. Results do not depend on the count.
     ///

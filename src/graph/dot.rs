@@ -34,7 +34,6 @@ fn describe(work: &Work<'_>) -> String {
         | Work::RandomFrom { to, .. }
         | Work::Binary { to, .. }
         | Work::Scale { to, .. } => format!("{} {}", to.len, to.element),
-        Work::MatMul { shape, .. } => dimensions(shape),
         Work::Gemm { gemm, .. } => dimensions(&gemm.shape),
         _ => return work.name().to_owned(),
     };

@@ -4,6 +4,7 @@ mod dot;
 mod parameter;
 mod pool;
 mod replay;
+mod template;
 mod update;
 mod version;
 
@@ -13,8 +14,9 @@ use std::sync::Arc;
 pub use parameter::Parameter;
 use parking_lot::Mutex;
 pub use pool::GraphPool;
-pub(crate) use replay::Replay;
+use replay::Replay;
 use smallvec::SmallVec;
+pub(crate) use template::Template;
 use version::Version;
 
 use crate::backend::{Region, Work};
@@ -157,7 +159,7 @@ impl Graph {
         let (replay, state) = (&version.replay, stream.state());
         let memory = version.memory.iter().chain(&arena);
         if capture::is_active() {
-            let parameters = replay.changes.parameters();
+            let parameters = replay.changes.parameter_uses();
             let draws = &self.0.draws;
             let place = capture::record_graph(state, replay.works(), memory, parameters, draws)?;
             return Ok(state.completion(place));

@@ -13,7 +13,7 @@ use crate::{capture, ops};
 
 /// A value in captured work that [`Graph::set`](crate::Graph::set) can change.
 ///
-/// Pass `&` of it to a launch in place of a `T`. The work gets the value that it was made with,
+/// Pass `&` of it to a launch, or to a program's `Bindings`, in place of a `T`. The work gets the value that it was made with,
 /// outside a capture too. The launch must be sound for every value that it is set to later.
 ///
 /// ```
@@ -37,8 +37,8 @@ use crate::{capture, ops};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Parameter<T> {
-    pub(super) id: u64,
-    value: T,
+    pub(crate) id: u64,
+    pub(crate) value: T,
 }
 
 impl<T: Element> Parameter<T> {

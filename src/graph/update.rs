@@ -97,15 +97,14 @@ fn check_alike(old: Region, new: Region) -> Result<()> {
         format!(
             "{} of {}",
             if region.on_host { "a pinned buffer" } else { "a buffer" },
-            region.item()
+            region.element
         )
     };
-    if (old.item(), old.on_host) != (new.item(), new.on_host) {
+    if (old.element, old.on_host) != (new.element, new.on_host) {
         let reason = format!("the new one is {}, but must be {}", kind(new), kind(old));
         return Err(Error::invalid("buffer to rebind", reason));
     }
-    let len = |region: Region| region.len / region.structure.max(1) as usize;
-    Error::check_len("the new buffer", len(old), len(new))?;
+    Error::check_len("the new buffer", old.len, new.len)?;
     let align = 1 << (old.address | ALIGN).trailing_zeros();
     if new.address.is_multiple_of(align) {
         Ok(())
@@ -116,7 +115,7 @@ fn check_alike(old: Region, new: Region) -> Result<()> {
 
 /// Whether `work` finds some of `buffer` by an address that the crate cannot change.
 fn has_address(work: &Work<'_>, buffer: &Region) -> bool {
-    let has = |regions: &[Region]| regions.iter().any(|region| buffer.contains(region));
+    let has = |regions: &[Region]| regions.iter().any(|region| buffer.covers(region));
     match work {
         Work::Foreign { regions, .. } => has(regions),
         Work::Launch { args, .. } => {

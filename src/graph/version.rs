@@ -79,7 +79,7 @@ impl Version {
         for (node, mut work) in self.works_in(from) {
             let (had, mut is_changed) = (addresses(&work, node), false);
             work.for_regions(|region| {
-                if from.contains(region) {
+                if from.covers(region) {
                     (*region, is_changed) = (region.moved(from, to), true);
                 }
             });

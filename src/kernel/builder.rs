@@ -6,15 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tracing::Instrument;
-
 use super::code::{DeviceCode, code_methods};
 use super::cpu_body::CpuBody;
 use super::cpu_body::sealed::ArgumentType;
-use super::image::Image;
-use super::{Kernel, Loaded};
-use crate::backend::fused::FusedLoop;
-use crate::backend::{Code, HostBody, Target, Toolchain};
+use super::{Kernel, Module, ModuleBuilder};
+use crate::backend::fused::{FusedLoop, Origin, Step};
+use crate::backend::{ElementType, Target, Toolchain};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernel_cache;
@@ -26,17 +23,10 @@ use crate::util::offload;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct KernelBuilder {
-    name: String,
-    pub(crate) code: DeviceCode,
-    cpu: Option<CpuCode>,
-}
-
-#[derive(Clone, Debug)]
-struct CpuCode {
-    body: HostBody,
-    signature: Vec<ArgumentType>,
-    /// The closure's type, and a serial number if it captures something.
-    identity: (TypeId, Option<u64>),
+    /// A lone kernel is a module of one.
+    module: ModuleBuilder,
+    /// The type of the CPU body, and a serial number if that closure captures something.
+    body_identity: Option<(TypeId, Option<u64>)>,
 }
 
 impl Kernel {
@@ -46,7 +36,7 @@ impl Kernel {
         let mut builder = KernelBuilder::new(name);
         // Brackets in the parameters do not make it a template.
         if name.split('(').next().is_some_and(|name| name.contains('<')) {
-            builder.code.add_instance(name);
+            builder.code_mut().add_instance(name);
         }
         builder
     }
@@ -54,20 +44,21 @@ impl Kernel {
 
 impl KernelBuilder {
     fn new(name: &str) -> Self {
-        Self { name: name.trim().to_owned(), code: DeviceCode::default(), cpu: None }
+        let module =
+            ModuleBuilder { lone_kernel: Some(name.trim().to_owned()), ..Module::builder() };
+        Self { module, body_identity: None }
     }
 
-    /// The kernel of a program's loop, with nothing left to compile.
-    pub(crate) async fn of_loop(fused: &FusedLoop, toolchain: &Arc<dyn Toolchain>) -> Result<Self> {
-        let (fused, generator) = (fused.clone(), Arc::clone(toolchain));
-        let source = offload::LOOKUPS.run(move || generator.generate(&fused)).await?;
-        let image = kernel_cache::image(toolchain, FusedLoop::NAME, source).await?;
-        Ok(Self::new(FusedLoop::NAME).with_image(toolchain.language(), image))
+    pub(crate) fn name(&self) -> &str {
+        self.module.name()
     }
 
-    fn with_image(mut self, language: &str, image: Arc<[u8]>) -> Self {
-        self.code.set_image(language, image);
-        self
+    fn code(&self) -> &DeviceCode {
+        &self.module.code
+    }
+
+    pub(crate) fn code_mut(&mut self) -> &mut DeviceCode {
+        &mut self.module.code
     }
 
     code_methods!();
@@ -79,9 +70,9 @@ impl KernelBuilder {
     pub fn cpu<Parameters>(mut self, body: impl CpuBody<Parameters> + 'static) -> Self {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let serial = (size_of_val(&body) > 0).then(|| SERIALS.fetch_add(1, Relaxed));
-        let identity = (body.type_id(), serial);
-        let (body, signature) = body.erase();
-        self.cpu = Some(CpuCode { body, signature, identity });
+        self.body_identity = Some((body.type_id(), serial));
+        let name = self.name().to_owned();
+        self.module = self.module.cpu(&name, body);
         self
     }
 
@@ -108,53 +99,68 @@ impl KernelBuilder {
 
     /// Unlike [`load`](Self::load), this stops between its steps if it is dropped.
     pub(crate) async fn compile_and_load(&self, device: &Device) -> Result<Kernel> {
-        let steps = async {
-            tracing::debug!("loading");
-            device.inner().state.check()?;
-            let (name, cpu) = (self.name.clone(), self.cpu.clone());
-            let (function, _module) = match device.toolchain() {
-                Some(toolchain) => {
-                    let image = self.code.image(&toolchain, &name).await?;
-                    let load = move |device: &Device| {
-                        let module = Image::shared(device, &name, &image)?;
-                        Ok((module.function(device, &name)?, Some(module)))
-                    };
-                    device.load(load).await?
-                }
-                None => {
-                    let body = device.runs_on_host().then(|| self.body().cloned()).transpose()?;
-                    let load = move |device: &Device| {
-                        let code = body.as_ref().map_or(Code::Named, Code::Host);
-                        device.call(|backend| backend.load(&name, code))
-                    };
-                    (device.load(load).await?, None)
-                }
-            };
-            let (device, signature, variables) =
-                (device.clone(), cpu.map(|cpu| cpu.signature), None);
-            Ok(Kernel(Arc::new(Loaded { device, function, signature, variables, _module })))
+        let name = self.name().to_owned();
+        self.module
+            .clone()
+            .compile_and_load(device.clone(), move |module| module.kernel(&name))
+            .await
+    }
+}
+
+/// What programs need of their kernels.
+impl KernelBuilder {
+    /// The kernel of a program's loop, with nothing left to compile.
+    pub(crate) async fn of_loop(fused: &FusedLoop, toolchain: &Arc<dyn Toolchain>) -> Result<Self> {
+        let fused = fused.clone();
+        let owner = Arc::clone(toolchain);
+        let generate = move || {
+            owner.loop_generator().ok_or_else(|| Error::unsupported("programs"))?.generate(&fused)
         };
-        steps.instrument(tracing::debug_span!("load", kernel = self.name, %device)).await
+        let source = offload::LOOKUPS.run(generate).await?;
+        let image = kernel_cache::image(toolchain, FusedLoop::NAME, source).await?;
+        let mut builder = Self::new(FusedLoop::NAME);
+        builder.code_mut().set_image(toolchain.language(), image);
+        Ok(builder)
+    }
+
+    /// The kernel of a program's loop, for a device that runs closures.
+    pub(crate) fn of_host_loop(fused: &FusedLoop, device: &Device) -> Self {
+        // The steps name the kernel's arguments in order, and the count of indices comes last.
+        let parameter = |step: &Step| match step.origin {
+            Origin::Load(_) | Origin::Broadcast(_) => Some(ArgumentType::Read(step.element)),
+            Origin::Parameter(_) => Some(ArgumentType::Scalar(step.element)),
+            _ => step.store.map(|_| ArgumentType::Write(step.element)),
+        };
+        let count = ArgumentType::Scalar(ElementType::U64);
+        let signature = fused.steps.iter().filter_map(parameter).chain([count]).collect();
+        let mut builder = Self::new(FusedLoop::NAME);
+        builder.module.host.add_body(FusedLoop::NAME, &[], (device.host_body(fused), signature));
+        builder
     }
 
     /// The same kernel, with nothing left for `toolchain` to compile. With none, it is for the host.
     pub(crate) async fn compiled(&self, toolchain: Option<&Arc<dyn Toolchain>>) -> Result<Self> {
-        let bare = Self { cpu: self.cpu.clone(), ..Self::new(&self.name) };
-        let Some(toolchain) = toolchain else { return self.body().map(|_| bare) };
-        Ok(bare.with_image(toolchain.language(), self.code.image(toolchain, &self.name).await?))
+        let mut code = DeviceCode::default();
+        match toolchain {
+            Some(toolchain) => {
+                let image = self.code().image(toolchain, self.name()).await?;
+                code.set_image(toolchain.language(), image);
+            }
+            None if self.module.host.has_bodies() => {}
+            None => {
+                return Err(Error::NoBody {
+                    kernel: self.name().to_owned(),
+                    needs: "a `cpu` body",
+                });
+            }
+        }
+        let mut compiled = self.clone();
+        compiled.module.code = code;
+        Ok(compiled)
     }
 
-    pub(crate) fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// All that decides what the kernel does.
+    /// Everything that decides what the kernel does.
     pub(crate) fn identity(&self) -> impl Hash {
-        (&self.name, &self.code, self.cpu.as_ref().map(|cpu| cpu.identity))
-    }
-
-    fn body(&self) -> Result<&HostBody> {
-        let none = || Error::NoBody { kernel: self.name.clone(), needs: "a `cpu` body" };
-        self.cpu.as_ref().map(|cpu| &cpu.body).ok_or_else(none)
+        (self.name(), self.code(), self.body_identity)
     }
 }

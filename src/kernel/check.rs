@@ -11,9 +11,10 @@ impl Kernel {
         if config.has_attributes() | self.0.function.limits().needs_cluster {
             self.check_attributes(config)?;
         }
-        let is_optional = |arg: &Arg| matches!(arg, Arg::Null | Arg::Reads(_) | Arg::Writes(_));
-        let parameters =
-            if args.iter().any(is_optional) { self.count_parameters(args)? } else { args.len() };
+        let parameters = args.iter().filter(|arg| arg.is_parameter()).count();
+        if parameters < args.len() && !self.0.function.limits().declared_memory {
+            return Err(self.lacks("buffers' addresses, with `Reads` or `Writes`"));
+        }
         self.check_args(args, parameters)
             .map_err(|reason| Error::Arguments { kernel: self.name().to_owned(), reason })
     }
@@ -116,23 +117,6 @@ impl Kernel {
             _ => return Ok(Some(size)),
         };
         Err(self.bad_shape(reason))
-    }
-
-    /// Counts the arguments that device code receives, and refuses those that the back end has not
-    /// turned on.
-    #[inline(never)]
-    fn count_parameters(&self, args: &[Arg]) -> Result<usize> {
-        let (limits, mut count) = (self.0.function.limits(), args.len());
-        for arg in args {
-            match arg {
-                Arg::Null if !limits.null_pointers => return Err(self.lacks("null pointers")),
-                Arg::Reads(_) | Arg::Writes(_) if !limits.declared_memory => {
-                    return Err(self.lacks("buffers' addresses, with `Reads` or `Writes`"));
-                }
-                _ => count -= usize::from(!arg.is_parameter()),
-            }
-        }
-        Ok(count)
     }
 
     #[inline]

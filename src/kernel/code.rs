@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::backend::{Source, Target, Toolchain};
-use crate::device::open;
 use crate::error::{Error, Result};
 use crate::kernel_cache;
 use crate::util::offload;
@@ -84,40 +83,39 @@ impl DeviceCode {
     }
 
     pub(super) async fn compile(&self, target: Target, kernel: &str) -> Result<Arc<[u8]>> {
-        let host = || Error::unsupported("GPU code; name a CUDA target");
-        let toolchain = open::toolchain(target).ok_or_else(host)?;
+        let toolchain = crate::cuda::toolchain(target)?;
         let (this, kernel) = (self.clone(), kernel.to_owned());
         offload::run_task(async move { this.image(&toolchain, &kernel).await }).await
     }
 }
 
-/// The methods of a builder that has a [`DeviceCode`] as `code`, and a `name` method.
+/// The methods of a builder that has the methods `code`, `code_mut` and `name`.
 macro_rules! code_methods {
     () => {
         /// Source for the devices whose [toolchain](crate::backend::Toolchain) has this language,
         /// in any letter case. There can be source in several languages.
         pub fn source(mut self, language: &str, source: impl AsRef<str>) -> Self {
-            self.code.set_source(language, source.as_ref());
+            self.code_mut().set_source(language, source.as_ref());
             self
         }
 
         /// A file that the source can `#include` by `name`.
         pub fn header(mut self, name: impl Into<String>, source: impl AsRef<str>) -> Self {
             let text = $crate::util::text::clean(source.as_ref());
-            self.code.settings.headers.push((name.into(), text));
+            self.code_mut().settings.headers.push((name.into(), text));
             self
         }
 
         /// A folder in which `#include` finds files. Folders are searched in the order given,
         /// before the toolkit's. A relative path starts from the working directory at this call.
         pub fn include_dir(mut self, path: impl AsRef<std::path::Path>) -> Self {
-            self.code.add_folder(path.as_ref());
+            self.code_mut().add_folder(path.as_ref());
             self
         }
 
         /// One option for the compiler, such as NVRTC's `--use_fast_math` or `-DWIDTH=4`.
         pub fn option(mut self, option: impl AsRef<str>) -> Self {
-            self.code.settings.options.push(option.as_ref().trim().to_owned());
+            self.code_mut().settings.options.push(option.as_ref().trim().to_owned());
             self
         }
 
@@ -136,7 +134,7 @@ macro_rules! code_methods {
         ///
         /// Starts at the first poll. Once started, it finishes even if the future is dropped.
         pub async fn compile(&self, target: Target) -> Result<Arc<[u8]>> {
-            self.code.compile(target, self.name()).await
+            self.code().compile(target, self.name()).await
         }
     };
 }

@@ -7,24 +7,24 @@ use bytemuck::AnyBitPattern;
 use super::argument::{ByValue, for_tuples};
 use super::reads_writes::{Reads, Writes};
 use crate::backend::{Arg, ElementType, HostBody, Region};
-use crate::element::{self, Element, Item};
+use crate::element::{self, Element};
 
 pub(crate) mod sealed {
-    use super::{Arg, ElementType, HostBody, Item};
+    use super::{Arg, ElementType, HostBody};
 
     /// What a parameter takes, or what an argument is.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum ArgumentType {
         Scalar(ElementType),
         Bytes(usize),
-        Read(Item),
-        Write(Item),
-        OptionalRead(Item),
-        OptionalWrite(Item),
+        Read(ElementType),
+        Write(ElementType),
+        OptionalRead(ElementType),
+        OptionalWrite(ElementType),
         Null,
         /// An argument that declares no buffers has no element type.
-        Reads(Option<Item>),
-        Writes(Option<Item>),
+        Reads(Option<ElementType>),
+        Writes(Option<ElementType>),
     }
 
     pub trait Parameter {
@@ -73,12 +73,12 @@ impl<Parameters, F: Erase<Parameters>> CpuBody<Parameters> for F {}
 
 impl ArgumentType {
     pub(crate) fn of(arg: &Arg) -> Self {
-        let element = |regions: &[Region]| regions.first().map(|region| region.item());
+        let element = |regions: &[Region]| regions.first().map(|region| region.element);
         match arg {
             Arg::Scalar(scalar) => Self::Scalar(scalar.element()),
             Arg::Bytes(bytes) => Self::Bytes(bytes.len()),
-            Arg::Read(region) => Self::Read(region.item()),
-            Arg::Write(region) => Self::Write(region.item()),
+            Arg::Read(region) => Self::Read(region.element),
+            Arg::Write(region) => Self::Write(region.element),
             Arg::Null => Self::Null,
             Arg::Reads(regions) => Self::Reads(element(regions)),
             Arg::Writes(regions) => Self::Writes(element(regions)),
@@ -94,14 +94,14 @@ impl ArgumentType {
                 Arg::Read(region) | Arg::Write(region),
             )
             | (Self::Write(element) | Self::OptionalWrite(element), Arg::Write(region)) => {
-                element.accepts(region.item())
+                element == region.element
             }
             (Self::Bytes(len), Arg::Bytes(bytes)) => len == bytes.len(),
             (Self::OptionalRead(_) | Self::OptionalWrite(_), Arg::Null) => true,
             (Self::Reads(element), Arg::Reads(regions) | Arg::Writes(regions))
-            | (Self::Writes(element), Arg::Writes(regions)) => regions
-                .first()
-                .is_none_or(|region| element.is_some_and(|it| it.accepts(region.item()))),
+            | (Self::Writes(element), Arg::Writes(regions)) => {
+                regions.first().is_none_or(|region| element == Some(region.element))
+            }
             _ => false,
         }
     }
@@ -162,7 +162,7 @@ unsafe fn slice_mut<'a, T: Element>(region: &Region) -> Option<&'a mut [T]> {
 
 impl<T: Element> Parameter for T {
     type Item<'a> = T;
-    const ARGUMENT_TYPE: ArgumentType = if T::STRUCTURE > 0 {
+    const ARGUMENT_TYPE: ArgumentType = if T::TYPE.is_structure() {
         ArgumentType::Bytes(size_of::<T>())
     } else {
         ArgumentType::Scalar(T::TYPE)
@@ -202,7 +202,7 @@ impl<T: AnyBitPattern> Parameter for ByValue<T> {
 
 impl<T: Element> Parameter for &[T] {
     type Item<'a> = &'a [T];
-    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Read(Item::of::<T>());
+    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Read(T::TYPE);
 
     unsafe fn take(arg: &Arg) -> Option<&[T]> {
         let (Arg::Read(region) | Arg::Write(region)) = arg else { return None };
@@ -213,7 +213,7 @@ impl<T: Element> Parameter for &[T] {
 
 impl<T: Element> Parameter for &mut [T] {
     type Item<'a> = &'a mut [T];
-    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Write(Item::of::<T>());
+    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Write(T::TYPE);
 
     unsafe fn take(arg: &Arg) -> Option<&mut [T]> {
         let Arg::Write(region) = arg else { return None };
@@ -224,7 +224,7 @@ impl<T: Element> Parameter for &mut [T] {
 
 impl<T: Element> Parameter for Option<&[T]> {
     type Item<'a> = Option<&'a [T]>;
-    const ARGUMENT_TYPE: ArgumentType = ArgumentType::OptionalRead(Item::of::<T>());
+    const ARGUMENT_TYPE: ArgumentType = ArgumentType::OptionalRead(T::TYPE);
 
     unsafe fn take(arg: &Arg) -> Option<Self::Item<'_>> {
         // SAFETY: the caller's promise.
@@ -234,7 +234,7 @@ impl<T: Element> Parameter for Option<&[T]> {
 
 impl<T: Element> Parameter for Option<&mut [T]> {
     type Item<'a> = Option<&'a mut [T]>;
-    const ARGUMENT_TYPE: ArgumentType = ArgumentType::OptionalWrite(Item::of::<T>());
+    const ARGUMENT_TYPE: ArgumentType = ArgumentType::OptionalWrite(T::TYPE);
 
     unsafe fn take(arg: &Arg) -> Option<Self::Item<'_>> {
         // SAFETY: the caller's promise.
@@ -244,7 +244,7 @@ impl<T: Element> Parameter for Option<&mut [T]> {
 
 impl<T: Element> Parameter for Reads<Vec<&[T]>> {
     type Item<'a> = Reads<Vec<&'a [T]>>;
-    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Reads(Some(Item::of::<T>()));
+    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Reads(Some(T::TYPE));
 
     unsafe fn take(arg: &Arg) -> Option<Self::Item<'_>> {
         let (Arg::Reads(regions) | Arg::Writes(regions)) = arg else { return None };
@@ -255,7 +255,7 @@ impl<T: Element> Parameter for Reads<Vec<&[T]>> {
 
 impl<T: Element> Parameter for Writes<Vec<&mut [T]>> {
     type Item<'a> = Writes<Vec<&'a mut [T]>>;
-    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Writes(Some(Item::of::<T>()));
+    const ARGUMENT_TYPE: ArgumentType = ArgumentType::Writes(Some(T::TYPE));
 
     unsafe fn take(arg: &Arg) -> Option<Self::Item<'_>> {
         let Arg::Writes(regions) = arg else { return None };
@@ -277,7 +277,7 @@ macro_rules! body {
                     body($($name),*);
                 }
 
-                let body = HostBody::new(move |args| {
+                let body = HostBody::from_closure(move |args| {
                     let mut _args = args.iter();
                     // SAFETY: the contract of `HostBody::call`.
                     $(let $name = _args.next().and_then(|arg| unsafe { $name::take(arg) });)*

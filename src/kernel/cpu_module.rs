@@ -8,7 +8,7 @@ use crate::backend::{Arg, ElementType, HostBody, Memory};
 use crate::device::Device;
 use crate::device::allocation::Allocation;
 use crate::device::uses::Access;
-use crate::element::{Element, Item};
+use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::util::text::normal_name;
 
@@ -17,7 +17,7 @@ use crate::util::text::normal_name;
 pub(super) struct HostCode {
     bodies: BTreeMap<String, Body>,
     /// The type of the elements, and their first bytes.
-    variables: BTreeMap<String, (Item, Arc<[u8]>)>,
+    variables: BTreeMap<String, (ElementType, Arc<[u8]>)>,
 }
 
 #[derive(Clone, Debug)]
@@ -61,7 +61,11 @@ impl HostCode {
 
     pub(super) fn add_variable<T: Element>(&mut self, name: &str, values: &[T]) {
         let bytes: &[u8] = bytemuck::cast_slice(values);
-        self.variables.insert(normal_name(name), (Item::of::<T>(), bytes.into()));
+        self.variables.insert(normal_name(name), (T::TYPE, bytes.into()));
+    }
+
+    pub(super) fn has_bodies(&self) -> bool {
+        !self.bodies.is_empty()
     }
 
     /// Checks the bodies against their variables. With a `host` device, also allocates those.
@@ -110,8 +114,7 @@ impl HostCode {
         let signature = &body.signature[body.signature.len() - body.variables.len()..];
         let bind = |(name, kind): (&String, &ArgumentType)| {
             let (element, allocation) = (self.variables[name].0, Arc::clone(&allocations[name]));
-            let region =
-                allocation.region(element.element, 0, allocation.bytes / element.element.size());
+            let region = allocation.region(element, 0, allocation.bytes / element.size());
             if *kind == ArgumentType::Read(element) {
                 (Arg::Read(region), (allocation, Access::Read))
             } else {
@@ -120,9 +123,13 @@ impl HostCode {
         };
         let (last, variables): (Vec<_>, _) = body.variables.iter().zip(signature).map(bind).unzip();
         let body = body.body.clone();
+        if last.is_empty() {
+            return BoundBody { body, variables };
+        }
         // SAFETY: the contract of `call` covers the launch's own arguments. The launch also uses
         // each variable as its argument says, and no variable is passed twice.
-        let body = HostBody::new(move |args| unsafe { body.call(&[args, &last].concat()) });
+        let body =
+            HostBody::from_closure(move |args| unsafe { body.call(&[args, &last].concat()) });
         BoundBody { body, variables }
     }
 }

@@ -24,11 +24,12 @@ pub use builder::KernelBuilder;
 pub use cpu_body::CpuBody;
 pub(crate) use cpu_body::sealed::ArgumentType;
 pub use module::{Module, ModuleBuilder};
+use parking_lot::Mutex;
 pub use reads_writes::{Reads, Writes};
 use smallvec::SmallVec;
 pub use variable::Variable;
 
-use crate::backend::{Arg, Code, Function, HostBody, LaunchConfig, Work};
+use crate::backend::{Arg, Function, LaunchConfig, Occupancy, Work};
 use crate::capture;
 use crate::completion::Completion;
 use crate::device::Device;
@@ -80,18 +81,13 @@ struct Loaded {
     /// The parameters of the CPU body, if there is one.
     signature: Option<Vec<ArgumentType>>,
     /// Those of its [`Module`].
-    variables: Option<variable::Variables>,
-    _module: Option<Arc<image::Image>>,
+    variables: Option<variable::UsedVariables>,
+    /// The latest answer of the back end, which spares repeated launches a driver call each.
+    last_occupancy: Mutex<Option<(LaunchConfig, Occupancy)>>,
+    _image: Option<Arc<image::Image>>,
 }
 
 impl Kernel {
-    /// A kernel of the crate's own for a host target, which checks no arguments. Blocks.
-    pub(crate) fn from_body(device: &Device, name: &str, body: &HostBody) -> Result<Self> {
-        let function = device.call(|backend| backend.load(name, Code::Host(body)))?;
-        let (device, variables) = (device.clone(), None);
-        Ok(Self(Arc::new(Loaded { device, function, signature: None, variables, _module: None })))
-    }
-
     pub(crate) fn function(&self) -> &Function {
         &self.0.function
     }

@@ -3,15 +3,16 @@
 use std::fmt;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tracing::Instrument;
 
 use super::code::{DeviceCode, code_methods};
 use super::cpu_body::CpuBody;
-use super::cpu_module::{HostCode, HostModule};
+use super::cpu_module::{BoundBody, HostCode, HostModule};
 use super::image::Image;
-use super::variable::{Guards, Storage, Variable, Variables};
+use super::variable::{Guards, Storage, UsedVariables, Variable};
 use super::{Kernel, Loaded};
-use crate::backend::{Code, Target};
+use crate::backend::{Loader, Target};
 use crate::device::Device;
 use crate::element::Element;
 use crate::error::{Error, Result};
@@ -54,8 +55,8 @@ enum Form {
         guards: Option<Arc<Guards>>,
     },
     Host,
-    /// The device knows its kernels by name.
-    Named,
+    /// The device has its kernels already.
+    Preloaded,
 }
 
 /// The definition of a [`Module`], which can be loaded on any number of devices.
@@ -64,8 +65,12 @@ enum Form {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ModuleBuilder {
-    pub(crate) code: DeviceCode,
-    host: HostCode,
+    pub(super) code: DeviceCode,
+    pub(super) host: HostCode,
+    /// The name of the only kernel that will be taken from the module, if a `KernelBuilder` owns it.
+    /// Nobody can then reach the variables, so launches need no ordering against copies, and loads
+    /// can be shared.
+    pub(super) lone_kernel: Option<String>,
 }
 
 impl ModuleBuilder {
@@ -116,51 +121,67 @@ impl ModuleBuilder {
     ///
     /// Starts at the first poll. If it is dropped, the module is still loaded, and then dropped.
     pub async fn load(&self, device: &Device) -> Result<Module> {
-        let (this, device) = (self.clone(), device.clone());
+        offload::run_task(self.clone().compile_and_load(device.clone(), Ok)).await
+    }
+
+    /// Loads the module, and passes it to `finish` on the same thread. Unlike [`load`](Self::load),
+    /// this stops between its steps if it is dropped.
+    pub(super) async fn compile_and_load<T: Send + 'static>(
+        self,
+        device: Device,
+        finish: impl FnOnce(Module) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let span = tracing::debug_span!("load", kernel = self.name(), %device);
-        offload::run_task(this.compile_and_load(device).instrument(span)).await
-    }
-
-    async fn compile_and_load(self, device: Device) -> Result<Module> {
-        tracing::debug!("loading");
-        device.inner().state.check()?;
-        let image = match device.toolchain() {
-            Some(toolchain) => Some(self.code.image(&toolchain, self.name()).await?),
-            None => None,
+        let steps = async move {
+            tracing::debug!("loading");
+            device.inner().state.check()?;
+            let image = match device.toolchain() {
+                Some(toolchain) => Some(self.code.image(&toolchain, self.name()).await?),
+                None => None,
+            };
+            device.load(move |device| finish(self.load_blocking(device, image)?)).await
         };
-        device.load(move |device| self.load_blocking(device, image.as_deref())).await
+        steps.instrument(span).await
     }
 
-    /// `image` is the compiled code, if the device has a toolchain.
-    fn load_blocking(&self, device: &Device, image: Option<&[u8]>) -> Result<Module> {
-        let is_host = image.is_none() && device.runs_on_host();
-        let host = self.host.load(is_host.then_some(device))?;
-        let form = match image {
-            Some(image) => {
-                let image = Image::load(device, self.name(), image)?;
-                let backend = &device.inner().state.backend;
-                let guards = backend.has_variables(&image.raw).then(|| {
-                    let writable = backend.writable_variables(&image.raw);
-                    Guards::new(device, Arc::clone(&image.raw), writable)
+    /// `image` is the compiled code, if the device takes such code.
+    fn load_blocking(&self, device: &Device, image: Option<Arc<[u8]>>) -> Result<Module> {
+        let host = self.host.load(device.runs_on_host().then_some(device))?;
+        let form = match (image, &self.lone_kernel) {
+            (Some(image), Some(kernel)) => {
+                Form::Image { image: Image::shared(device, kernel, &image)?, guards: None }
+            }
+            (Some(image), None) => {
+                let image = Image::load(device, self.name(), &image)?;
+                let guards = image.variables().map(|variables| {
+                    Guards::new(device, Arc::clone(&image.module), variables.writable())
                 });
                 Form::Image { image, guards }
             }
-            None if is_host => Form::Host,
-            None => Form::Named,
+            (None, _) if device.runs_on_host() => Form::Host,
+            (None, _) => Form::Preloaded,
         };
         Ok(Module(Arc::new(Inner { device: device.clone(), host, form })))
     }
 
-    /// For messages, which name a kernel.
-    fn name(&self) -> &str {
-        "module"
+    /// What messages call the code.
+    pub(super) fn name(&self) -> &str {
+        self.lone_kernel.as_deref().unwrap_or("module")
+    }
+
+    fn code(&self) -> &DeviceCode {
+        &self.code
+    }
+
+    pub(crate) fn code_mut(&mut self) -> &mut DeviceCode {
+        &mut self.code
     }
 }
 
 impl Module {
     /// Starts on a module.
     pub fn builder() -> ModuleBuilder {
-        ModuleBuilder { code: DeviceCode::default(), host: HostCode::default() }
+        ModuleBuilder { code: DeviceCode::default(), host: HostCode::default(), lone_kernel: None }
     }
 
     /// The device that the module is loaded on.
@@ -169,8 +190,7 @@ impl Module {
     }
 
     /// The kernel of this name, such as `add`, `ns::scale` or `twice<float>`. An overloaded one
-    /// also needs its parameters, as in `fill(float*, int)`. This compiles and loads nothing, except
-    /// on a back end that [loads kernels one by one](crate::backend::Backend::function).
+    /// also needs its parameters, as in `fill(float*, int)`. This compiles and loads nothing.
     ///
     /// # Errors
     ///
@@ -179,24 +199,30 @@ impl Module {
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         let (Inner { device, host, form }, name) = (&*self.0, name.trim());
         device.inner().state.check()?;
-        let load = |code: Code<'_>| device.call(|backend| backend.load(name, code));
-        let (function, _module, variables) = match form {
-            Form::Image { image, guards } => {
-                let variables = guards.clone().map(Variables::InImage);
-                (image.function(device, name)?, Some(Arc::clone(image)), variables)
+        let (function, variables, _image) = match (form, device.loader()) {
+            (Form::Image { image, guards }, _) => {
+                let variables = guards.clone().map(UsedVariables::InImage);
+                (image.function(device, name)?, variables, Some(Arc::clone(image)))
             }
-            Form::Host => {
-                let bound = host.body(name)?;
-                (
-                    load(Code::Host(&bound.body))?,
-                    None,
-                    Some(Variables::Own(bound.variables.clone())),
-                )
+            (_, Some(Loader::Closures(loader))) => {
+                let BoundBody { body, variables } = host.body(name)?;
+                let variables =
+                    (!variables.is_empty()).then(|| UsedVariables::Own(variables.clone()));
+                (device.call(|_| loader.function(name, body))?, variables, None)
             }
-            Form::Named => (load(Code::Named)?, None, None),
+            (_, Some(Loader::Preloaded(module))) => {
+                (device.call(|_| module.function(name))?, None, None)
+            }
+            _ => return Err(Error::unsupported("kernels")),
         };
-        let (device, signature) = (device.clone(), host.signature(name));
-        Ok(Kernel(Arc::new(Loaded { device, function, signature, variables, _module })))
+        Ok(Kernel(Arc::new(Loaded {
+            device: device.clone(),
+            function,
+            signature: host.signature(name),
+            variables,
+            last_occupancy: Mutex::new(None),
+            _image,
+        })))
     }
 
     /// The `__device__` or `__constant__` variable of this name, as elements of `T`. Use `u8` for
@@ -211,12 +237,14 @@ impl Module {
         device.inner().state.check()?;
         let storage = match form {
             Form::Image { image, guards } => {
-                let addresses = device.call(|backend| backend.variable(&image.raw, name))?;
+                let variables = image.module.variables();
+                let variables = variables.ok_or_else(|| Error::unsupported("module variables"))?;
+                let addresses = device.call(|_| variables.find(name))?;
                 let none = || Error::VariableNotFound { name: name.to_owned(), known: Vec::new() };
                 guards.as_ref().ok_or_else(none)?.storage(addresses)
             }
             Form::Host => Storage::Own(Arc::clone(host.variable(name)?)),
-            Form::Named => {
+            Form::Preloaded => {
                 let what = format!("module variables: {device} knows only its kernels' names");
                 return Err(Error::unsupported(what));
             }

@@ -1,10 +1,8 @@
 //! The queries that size a launch.
 
 use super::Kernel;
-use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy};
-use crate::error::Result;
-
-const WARP: u32 = 32;
+use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy, OccupancyQueries};
+use crate::error::{Error, Result};
 
 impl Kernel {
     /// The largest launch of this kernel on its device, and the kinds of launch that it takes.
@@ -17,9 +15,10 @@ impl Kernel {
     ///
     /// # Errors
     ///
-    /// [`Error::Unsupported`](crate::Error::Unsupported) if the device cannot tell.
+    /// [`Error::Unsupported`] if the device cannot tell.
     pub fn attributes(&self) -> Result<KernelAttributes> {
-        self.device().call(|backend| backend.attributes(&self.0.function))
+        let queries = self.queries("queries of a kernel's attributes")?;
+        self.device().call(|_| queries.attributes(&self.0.function))
     }
 
     /// How many blocks and clusters of a launch can run at once. The grid of `config` is ignored.
@@ -36,8 +35,8 @@ impl Kernel {
     ///
     /// # Errors
     ///
-    /// [`Error::LaunchShape`](crate::Error::LaunchShape) for a block or a cluster that is past the
-    /// [limits](Self::limits), or [`Error::Unsupported`](crate::Error::Unsupported) if the device
+    /// [`Error::LaunchShape`] for a block or a cluster that is past the
+    /// [limits](Self::limits), or [`Error::Unsupported`] if the device
     /// cannot tell.
     pub fn occupancy(&self, mut config: LaunchConfig) -> Result<Occupancy> {
         config.grid = [1; 3];
@@ -51,13 +50,14 @@ impl Kernel {
     ///
     /// # Errors
     ///
-    /// [`Error::LaunchShape`](crate::Error::LaunchShape) if no size fits, or
-    /// [`Error::Unsupported`](crate::Error::Unsupported) if the device cannot tell.
+    /// [`Error::LaunchShape`] if no size fits, or
+    /// [`Error::Unsupported`] if the device cannot tell.
     pub fn suggested_block_size(&self, mut shared_bytes: impl FnMut(u32) -> u32) -> Result<u32> {
         // Not the driver's own search, whose callback has no user data and which knows one device.
         let (limits, mut best) = (self.limits(), (0, 0));
         let most = limits.threads.min(limits.block[0]);
-        for threads in (1..=most.div_ceil(WARP)).map(|warps| most.min(warps * WARP)) {
+        let warp = self.queries("occupancy queries")?.warp_size().max(1);
+        for threads in (1..=most.div_ceil(warp)).map(|warps| most.min(warps * warp)) {
             let config = LaunchConfig::new([1; 3], [threads, 1, 1]);
             let config = config.shared_bytes(shared_bytes(threads));
             if config.shared_bytes <= limits.shared_bytes {
@@ -73,6 +73,15 @@ impl Kernel {
         Ok(threads)
     }
 
+    fn queries(&self, what: &str) -> Result<&dyn OccupancyQueries> {
+        self.device()
+            .inner()
+            .state
+            .backend
+            .occupancy_queries()
+            .ok_or_else(|| Error::unsupported(what))
+    }
+
     /// The block and `cluster` are within the limits.
     pub(super) fn ask_occupancy(
         &self,
@@ -81,12 +90,13 @@ impl Kernel {
     ) -> Result<Occupancy> {
         let function = &self.0.function;
         let config = LaunchConfig { grid: cluster.unwrap_or([1; 3]), cluster, ..config };
-        let last = *function.last_occupancy().lock();
+        let last = *self.0.last_occupancy.lock();
         if let Some((_, answer)) = last.filter(|(asked, _)| *asked == config) {
             return Ok(answer);
         }
-        let answer = self.device().call(|backend| backend.occupancy(function, config))?;
-        *function.last_occupancy().lock() = Some((config, answer));
+        let queries = self.queries("occupancy queries")?;
+        let answer = self.device().call(|_| queries.occupancy(function, config))?;
+        *self.0.last_occupancy.lock() = Some((config, answer));
         Ok(answer)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::backend::{ElementType, Memory, Opaque, Region, Work};
+use crate::backend::{ElementType, LoadedModule, Memory, Region, Work};
 use crate::capture;
 use crate::completion::Completion;
 use crate::current::in_callers_context;
@@ -17,7 +17,7 @@ use crate::device::Device;
 use crate::device::allocation::{Allocation, Use};
 use crate::device::uses::Access;
 use crate::device::variables::{Role, VariableWrites};
-use crate::element::{Element, Item};
+use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Readable, View, Writable};
 
@@ -34,12 +34,12 @@ pub(super) enum Storage {
 }
 
 /// The variables that a kernel's launches use.
-pub(super) enum Variables {
+pub(super) enum UsedVariables {
     InImage(Arc<Guards>),
     Own(Vec<(Arc<Allocation>, Access)>),
 }
 
-impl Variables {
+impl UsedVariables {
     pub(super) fn accesses(&self) -> SmallVec<[(Arc<Allocation>, Access); 4]> {
         match self {
             Self::Own(variables) => variables.iter().cloned().collect(),
@@ -67,8 +67,12 @@ pub(super) struct Guards {
 }
 
 impl Guards {
-    /// `writable` is the result of [`Backend::writable_variables`](crate::backend::Backend::writable_variables).
-    pub(super) fn new(device: &Device, image: Opaque, writable: Option<Vec<u64>>) -> Arc<Self> {
+    /// `writable` is the result of [`Variables::writable`](crate::backend::Variables::writable).
+    pub(super) fn new(
+        device: &Device,
+        image: Arc<dyn LoadedModule>,
+        writable: Option<Vec<u64>>,
+    ) -> Arc<Self> {
         let writes = Arc::new(Mutex::new(VariableWrites::new(writable.as_deref().unwrap_or(&[]))));
         Arc::new(Self {
             order: Allocation::for_order(device, Memory::new(0, image)),
@@ -101,11 +105,6 @@ pub struct Variable<T> {
     element: PhantomData<fn() -> T>,
 }
 
-/// A variable need not be aligned for `T`, so it is copied as bytes.
-fn as_bytes(region: Region) -> Region {
-    Region { len: region.byte_len(), element: ElementType::U8, ..region }
-}
-
 impl<T: Element> Variable<T> {
     pub(super) fn new(name: &str, storage: Storage) -> Result<Self> {
         let this = Self { name: name.into(), storage, element: PhantomData };
@@ -136,7 +135,7 @@ impl<T: Element> Variable<T> {
     /// [`Error::LengthMismatch`], or [`Error::DeviceMismatch`] for memory of another device.
     pub fn copy_from(&self, from: &impl Readable<Element = T>) -> Result<Completion> {
         let from = self.check(from.as_view())?;
-        let work = Work::Copy { to: self.region(), from: as_bytes(from.region()) };
+        let work = Work::Copy { to: self.region(), from: from.region().as_bytes() };
         let uses = self.uses(Use::overwrite, from.read());
         // SAFETY: the operands agree, and the allocation's lock stands in for a mutable borrow.
         unsafe { self.device().current_stream().submit(&work, &uses) }
@@ -150,7 +149,7 @@ impl<T: Element> Variable<T> {
     pub fn copy_to(&self, to: &mut impl Writable<Element = T>) -> Result<Completion> {
         let to = to.as_view_mut();
         self.check(to.as_view())?;
-        let work = Work::Copy { to: as_bytes(to.region()), from: self.region() };
+        let work = Work::Copy { to: to.region().as_bytes(), from: self.region() };
         // SAFETY: the operands agree, and the target is borrowed mutably.
         unsafe { self.device().current_stream().submit(&work, &self.uses(Use::read, to.write())) }
     }
@@ -226,6 +225,7 @@ impl<T: Element> Variable<T> {
         &self.allocation().device
     }
 
+    /// A variable need not be aligned for `T`, so it is copied as bytes.
     fn region(&self) -> Region {
         match self.storage {
             Storage::InImage { address, bytes, .. } => Region::new(address, bytes, ElementType::U8),
@@ -236,13 +236,6 @@ impl<T: Element> Variable<T> {
 
 impl<T: Element> fmt::Debug for Variable<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Variable<{}>({:?}, {} on {})",
-            Item::of::<T>(),
-            self.name,
-            self.len(),
-            self.device()
-        )
+        write!(f, "Variable<{}>({:?}, {} on {})", T::TYPE, self.name, self.len(), self.device())
     }
 }

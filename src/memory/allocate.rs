@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::backend::{Memory, Queue};
 use crate::capture;
 use crate::completion::{Completion, WaitMode};
 use crate::device::allocation::Allocation;
@@ -54,7 +55,10 @@ impl Allocation {
                 let state = &device.inner().state;
                 let grow = |is_exact| -> Result<Block> {
                     let reservation = pool.reserve_pinned(bytes, is_exact)?;
-                    let memory = state.note(state.backend.alloc_pinned(reservation.size))?;
+                    let memory = match state.backend.pinned_memory() {
+                        Some(pinned) => state.note(pinned.alloc(reservation.size))?,
+                        None => Memory::host(reservation.size)?,
+                    };
                     Ok(reservation.fill(memory, home))
                 };
                 // Freeing pinned memory stalls the device, so the block's exact size is tried first.
@@ -112,8 +116,12 @@ fn free(submission: &mut Submission<'_>, block: Block) {
     if block.uses.iter().try_for_each(|place| submission.wait(place, Reason::Order)).is_err() {
         return block.release();
     }
-    // SAFETY: the stream has just been ordered behind all of the block's uses.
-    if let Ok(Some(memory)) = submission.queue(|queue| Ok(unsafe { queue.free(block.memory) })) {
+    let free = |queue: &dyn Queue| match queue.ordered_free() {
+        // SAFETY: the stream has just been ordered behind all of the block's uses.
+        Some(ordered) => Ok(unsafe { ordered.free(block.memory) }),
+        None => Ok(Some(block.memory)),
+    };
+    if let Ok(Some(memory)) = submission.queue(free) {
         Block { memory, ..block }.release();
     }
 }

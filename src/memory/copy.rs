@@ -16,9 +16,6 @@ use crate::submit::submit;
 
 /// The minimum size of the pieces in which a copy between devices goes through pinned memory.
 const PIECE_BYTES: usize = 8 << 20;
-/// All pieces are queued at once. Each takes up to three entries of a CUDA queue, which blocks at
-/// 1,022.
-const MOST_PIECES: usize = 128;
 
 pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Completion> {
     Error::check_len("the source of the copy", to.0.len, from.len)?;
@@ -92,7 +89,10 @@ fn copy_through_host<T: Element>(
         Some(stream) => stream.clone(),
         None => Stream::new(&Device::open("cpu")?)?,
     };
-    let step = (PIECE_BYTES / size_of::<T>()).max(from.len.div_ceil(MOST_PIECES));
+    // All pieces are queued at once, and each takes up to three entries of a queue, so their number is
+    // limited to keep the queues from blocking.
+    let most_pieces = down.state().depth().min(up.state().depth()).div_ceil(8);
+    let step = (PIECE_BYTES / size_of::<T>()).max(from.len.div_ceil(most_pieces));
     let step = step.min(from.len).max(1);
     // Two blocks on each side let the copies overlap. Use tracking orders their reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {

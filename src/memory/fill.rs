@@ -16,19 +16,21 @@ pub(super) fn fill<T: Element>(
     value: T,
 ) -> Result<Completion> {
     let bytes = bytemuck::bytes_of(&value);
-    let is_one_byte = || to.is_empty() || bytes.iter().all(|&byte| byte == bytes[0]);
-    let Some(value) = Scalar::of(value).or_else(|| is_one_byte().then(|| Scalar::new(bytes[0])))
-    else {
-        return repeat(stream, to, bytes);
+    let work = match Scalar::of(value) {
+        Some(value) => Work::Fill { to: to.region(), value },
+        None if to.is_empty() || bytes.iter().all(|&byte| byte == bytes[0]) => {
+            Work::Fill { to: to.region().as_bytes(), value: Scalar::new(bytes[0]) }
+        }
+        None => return repeat(stream, to, bytes),
     };
     // SAFETY: the view is borrowed mutably, and the value has its region's type.
-    unsafe { stream.submit(&Work::Fill { to: to.region(), value }, &[to.write()]) }
+    unsafe { stream.submit(&work, &[to.write()]) }
 }
 
 /// Uploads the first structure, and then doubles what has been filled. Any back end can do that.
 fn repeat<T: Element>(stream: &Stream, to: ViewMut<'_, T>, value: &[u8]) -> Result<Completion> {
     let staged = Allocation::pinned_now(stream.device(), value.len(), FirstUse::Host)?;
-    let (all, from) = (to.region(), staged.region(ElementType::U8, 0, value.len()));
+    let (all, from) = (to.region().as_bytes(), staged.region(ElementType::U8, 0, value.len()));
     // SAFETY: the block is idle, and has no other handle.
     unsafe { from.slice_mut::<u8>() }.copy_from_slice(value);
     let mut works = vec![Work::Copy { to: all.narrow(0, from.len), from }];

@@ -18,7 +18,7 @@ const PATTERN_BYTES: usize = 1 << 20;
 /// Whether `target`'s streams can read `source`'s memory. The first call for a pair blocks.
 pub(super) fn can_read(target: &Device, source: &Device) -> bool {
     let (reader, owner) = (&target.inner().state, &source.inner().state);
-    if !reader.backend.enable_peer(&*owner.backend) {
+    if !reader.enable_peer(owner) {
         return false;
     }
     let is_owner = |(known, _): &&(Weak<_>, bool)| known.as_ptr() == Arc::as_ptr(owner);

@@ -4,19 +4,18 @@ use std::ops::{Range, RangeBounds};
 
 use super::copy::direct_stream;
 use super::{View, ViewMut};
-use crate::backend::{Copy2d, CopyRange, Region, Work};
+use crate::backend::{Copy2d, CopyRange, Work};
 use crate::completion::Completion;
 use crate::device::allocation::{Allocation, Use};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
+use crate::submit::MOST_RANGES;
 
 /// The most pieces that an overlapping copy is made in.
 const MOST_PIECES: usize = 32;
 /// The least size of a piece that goes through a temporary block.
 const PIECE_BYTES: usize = 1 << 20;
-/// So that one call stays within a CUDA queue, which blocks at 1,022 entries.
-const MOST_RANGES: usize = 512 * CopyRange::MOST;
 
 pub(super) fn copy_within<T: Element>(
     all: ViewMut<'_, T>,
@@ -75,16 +74,10 @@ pub(super) fn copy_ranges<T: Element>(
     let first_run = checked.chunk_by(|a, b| a.to + a.len == b.to).next().unwrap_or_default();
     let start = first_run.first().map_or(0, |range| range.to);
     let overwritten = start..first_run.last().map_or(0, |range| range.to + range.len);
-    for CopyRange { to, from, len } in &mut checked {
-        [to, from, len].into_iter().for_each(|count| *count *= units::<T>());
-    }
+
     let (target, source) = (to.region(), from.region());
     let batched = |ranges| Work::CopyRanges { to: target, from: source, ranges };
-    let works = if stream.device().inner().state.backend.has_strided_copies() {
-        checked.chunks(CopyRange::MOST).map(Into::into).map(batched).collect()
-    } else {
-        one_by_one(target, source, checked.iter().copied())
-    };
+    let works = checked.chunks(CopyRange::MOST).map(Into::into).map(batched).collect();
     let bytes = checked.iter().map(|range| range.len * target.element.size()).sum();
     // SAFETY: the ranges are within both views, and their targets lie apart.
     unsafe { submit(&stream, to, from, overwritten, bytes, works) }
@@ -110,28 +103,16 @@ pub(super) fn copy_2d<T: Element>(
     }
     let overwritten = 0..if to_pitch == columns { rows * columns } else { columns };
     // The pitch of a single row means nothing, and may be too large to count in bytes.
-    let pitches = if rows == 1 { [columns; 2] } else { [to_pitch, from_pitch] };
-    let ([to_pitch, from_pitch], columns) =
-        (pitches.map(|pitch| pitch * units::<T>()), columns * units::<T>());
-    let (target, source) = (to.region(), from.region());
-    let row = |row| CopyRange { to: row * to_pitch, from: row * from_pitch, len: columns };
-    let shape = Copy2d { rows, columns, to_pitch, from_pitch };
-    let works = if [to_pitch, from_pitch] == [columns; 2] {
-        one_by_one(target, source, [CopyRange { len: rows * columns, ..row(0) }].into_iter())
-    } else if stream.device().inner().state.backend.has_strided_copies() {
-        vec![Work::Copy2d { to: target, from: source, shape }]
-    } else if rows <= MOST_RANGES {
-        one_by_one(target, source, (0..rows).map(row))
+    let [to_pitch, from_pitch] = if rows == 1 { [columns; 2] } else { [to_pitch, from_pitch] };
+    let work = if [to_pitch, from_pitch] == [columns; 2] {
+        let len = rows * columns;
+        Work::Copy { to: to.region().narrow(0, len), from: from.region().narrow(0, len) }
     } else {
-        return Err(Error::unsupported(format!("copies of over {MOST_RANGES} rows")));
+        let shape = Copy2d { rows, columns, to_pitch, from_pitch };
+        Work::Copy2d { to: to.region(), from: from.region(), shape }
     };
     // SAFETY: the rows are within both views, and their targets lie apart.
-    unsafe { submit(&stream, to, from, overwritten, rows * columns * target.element.size(), works) }
-}
-
-/// How many of a region's elements make up a `T`.
-fn units<T: Element>() -> usize {
-    size_of::<T>() / T::TYPE.size()
+    unsafe { submit(&stream, to, from, overwritten, rows * columns * size_of::<T>(), vec![work]) }
 }
 
 fn common_stream<T: Element>(to: &ViewMut<'_, T>, from: &View<'_, T>) -> Result<Stream> {
@@ -139,18 +120,6 @@ fn common_stream<T: Element>(to: &ViewMut<'_, T>, from: &View<'_, T>) -> Result<
         Some(stream) => Ok(stream),
         None => Err(to.device().check_same(from.device(), "the source of the copy").unwrap_err()),
     }
-}
-
-fn one_by_one(
-    to: Region,
-    from: Region,
-    ranges: impl Iterator<Item = CopyRange>,
-) -> Vec<Work<'static>> {
-    let copy = |it: CopyRange| Work::Copy {
-        to: to.narrow(it.to, it.len),
-        from: from.narrow(it.from, it.len),
-    };
-    ranges.map(copy).collect()
 }
 
 /// `works` write every element of `to` in `overwritten`, and perhaps others.

@@ -10,7 +10,7 @@ use bytemuck::Pod;
 use crate::backend::{ElementType, Region};
 use crate::device::allocation::{Allocation, Use};
 use crate::device::uses::Access;
-use crate::element::{self, Element, Item};
+use crate::element::{self, Element};
 use crate::error::{Error, Result};
 
 pub(super) mod sealed {
@@ -56,9 +56,8 @@ impl<'a, T: Element> View<'a, T> {
 
     #[inline]
     pub(crate) fn region(&self) -> Region {
-        let (size, bytes) = (T::TYPE.size(), self.len * size_of::<T>());
-        let region = self.allocation.region(ElementType::U8, self.start, bytes);
-        Region { len: bytes / size, element: T::TYPE, structure: T::STRUCTURE, ..region }
+        let bytes = self.allocation.region(ElementType::U8, self.start, self.len * size_of::<T>());
+        Region { len: self.len, element: T::TYPE, ..bytes }
     }
 
     pub(crate) fn read(&self) -> Use<'a> {
@@ -113,7 +112,7 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     pub(super) fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{name}<{}>({} on {})", Item::of::<T>(), self.len, self.allocation.device)
+        write!(f, "{name}<{}>({} on {})", T::TYPE, self.len, self.allocation.device)
     }
 }
 

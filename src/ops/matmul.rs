@@ -4,7 +4,7 @@ use super::{check, submit};
 use crate::backend::{Gemm, MatMulShape, MatrixLayout, Scalar, Work};
 use crate::completion::Completion;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Buffer, Readable, Writable};
 use crate::number::Float;
 use crate::stream::Stream;
@@ -78,7 +78,7 @@ impl MatMulOptions {
         let Self { alpha, beta, batch, .. } = self;
         let [to, left, right] = std::array::from_fn(|index| {
             let is_transposed = self.transposes[index];
-            let [rows, columns] = shape.stored(index, is_transposed);
+            let [rows, columns] = shape.stored_size(index, is_transposed);
             let leading = self.leading.map_or(columns, |all| all[index]);
             let stride = self.strides.map_or(rows.saturating_mul(leading), |all| all[index]);
             MatrixLayout { is_transposed, leading, stride: if batch > 1 { stride } else { 0 } }
@@ -93,20 +93,22 @@ impl MatMulOptions {
 ///
 /// # Errors
 ///
-/// - [`Error::LengthMismatch`](crate::Error::LengthMismatch) if an operand does not fit `shape`.
-/// - [`Error::Invalid`](crate::Error::Invalid) if a dimension is above `i32::MAX`.
-/// - [`Error::DeviceMismatch`](crate::Error::DeviceMismatch).
-/// - [`Error::LibraryMissing`](crate::Error::LibraryMissing) on CUDA without cuBLAS.
+/// - [`Error::LengthMismatch`] if an operand does not fit `shape`.
+/// - [`Error::Invalid`] if a dimension is above `i32::MAX`.
+/// - [`Error::DeviceMismatch`].
+/// - [`Error::LibraryMissing`] on CUDA without cuBLAS.
 pub fn matmul<T: Float>(
     to: &mut impl Writable<Element = T>,
     left: &impl Readable<Element = T>,
     right: &impl Readable<Element = T>,
     shape: MatMulShape,
 ) -> Result<Completion> {
-    let (to, left, right) = (to.as_view_mut(), left.as_view(), right.as_view());
-    let work = Work::MatMul { to: to.region(), left: left.region(), right: right.region(), shape };
-    // SAFETY: these are the work's regions, and the target is borrowed mutably.
-    unsafe { submit(&work, to.write(), &[left.read(), right.read()]) }
+    let MatMulShape { rows, inner, columns } = shape;
+    shape.check_dimensions()?;
+    Error::check_len("the product", rows.saturating_mul(columns), to.as_view().len())?;
+    Error::check_len("the left matrix", rows.saturating_mul(inner), left.as_view().len())?;
+    Error::check_len("the right matrix", inner.saturating_mul(columns), right.as_view().len())?;
+    matmul_with(to, left, right, shape, MatMulOptions::new())
 }
 
 /// Queues `to = alpha × left × right + beta × to`, for each product of a batch. `shape` is that of
@@ -130,7 +132,7 @@ pub fn matmul<T: Float>(
 ///
 /// # Errors
 ///
-/// As [`matmul`]. [`Error::Invalid`](crate::Error::Invalid) also means a leading dimension below its
+/// As [`matmul`]. [`Error::Invalid`] also means a leading dimension below its
 /// row's length, or targets that neither follow each other nor lie side by side.
 pub fn matmul_with<T: Float>(
     to: &mut impl Writable<Element = T>,
@@ -159,10 +161,10 @@ pub fn matmul_with<T: Float>(
     }
     // Back ends get no dimension of zero, for which cuBLAS does not say what it does.
     check(&work, target, &operands)?;
-    if count == 0 {
-        let nothing = Work::Fill { to: to.region().narrow(0, 0), value: Scalar::zero(T::TYPE) };
-        // SAFETY: the work touches nothing.
-        return unsafe { submit(&nothing, target, &[]) };
+    if count == 0 || (gemm.beta == 0.0 && !has_gaps) {
+        let zeros = Work::Fill { to: to.region().narrow(0, count), value: Scalar::zero(T::TYPE) };
+        // SAFETY: the region lies within the target, which is borrowed mutably.
+        return unsafe { submit(&zeros, target, &[]) };
     }
     let longest = shape.rows.max(shape.columns);
     let zeros = to.device().current_stream().in_scope(|| Buffer::<T>::zeros(longest))?;
@@ -184,7 +186,7 @@ pub fn matmul_with<T: Float>(
 ///
 /// # Errors
 ///
-/// [`Error::LibraryMissing`](crate::Error::LibraryMissing) on CUDA without cuBLAS.
+/// [`Error::LibraryMissing`] on CUDA without cuBLAS.
 ///
 /// # Cancel safety
 ///

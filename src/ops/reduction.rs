@@ -6,8 +6,7 @@ use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
 
-use crate::backend::builtin::sum_target;
-use crate::backend::{Region, Work};
+use crate::backend::{Region, Work, sum_target};
 use crate::capture;
 use crate::device::allocation::{Allocation, Use};
 use crate::device::pool::FirstUse;

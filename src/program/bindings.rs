@@ -2,12 +2,15 @@
 
 use std::fmt;
 
+use smallvec::SmallVec;
+
 use super::ir::{Ir, Port, Role};
-use crate::backend::{Region, Scalar};
+use crate::backend::{Arg, Region, Scalar};
 use crate::device::Device;
 use crate::device::allocation::Use;
 use crate::element::Element;
 use crate::error::{Error, Result};
+use crate::graph::Parameter;
 use crate::memory::{Readable, Writable};
 
 /// The buffers and parameters of a run, by name and in any order. It can serve several runs.
@@ -25,20 +28,46 @@ pub struct Bindings<'a>(Vec<(&'a str, Bound<'a>)>);
 #[derive(Clone, Copy)]
 pub(super) enum Bound<'a> {
     Memory(Region, Use<'a>),
-    Scalar(Scalar),
+    /// A value, and the id of the [`Parameter`] that it comes from.
+    Scalar(Scalar, Option<u64>),
+}
+
+impl Bound<'_> {
+    pub(super) fn to_arg(self) -> Arg {
+        match self {
+            Self::Memory(region, used) if used.writes() => Arg::Write(region),
+            Self::Memory(region, _) => Arg::Read(region),
+            Self::Scalar(value, _) => Arg::Scalar(value),
+        }
+    }
 }
 
 /// What is bound to each port, in the order of the ports.
-#[derive(Clone, Copy)]
-pub(super) struct Resolved<'a>(&'a [(&'a str, Bound<'a>)]);
+pub(super) type Resolved<'a> = SmallVec<[Bound<'a>; 8]>;
 
-impl<'a> Resolved<'a> {
-    pub(super) fn at(self, port: usize) -> Bound<'a> {
-        self.0[port].1
+mod sealed {
+    pub trait Sealed {
+        /// The value, and the id of the `Parameter` that it comes from.
+        fn into_parts(self) -> (super::Scalar, Option<u64>);
     }
+}
 
-    pub(super) fn iter(self) -> impl Iterator<Item = Bound<'a>> {
-        self.0.iter().map(|&(_, bound)| bound)
+/// What [`Bindings::parameter`] takes: a number, a `bool`, or `&` of a [`Parameter`].
+pub trait ParameterValue: sealed::Sealed {}
+
+impl<T: Element> ParameterValue for T {}
+
+impl<T: Element> sealed::Sealed for T {
+    fn into_parts(self) -> (Scalar, Option<u64>) {
+        (Scalar::new(self), None)
+    }
+}
+
+impl<T: Element> ParameterValue for &Parameter<T> {}
+
+impl<T: Element> sealed::Sealed for &Parameter<T> {
+    fn into_parts(self) -> (Scalar, Option<u64>) {
+        (Scalar::new(self.value), Some(self.id))
     }
 }
 
@@ -66,9 +95,13 @@ impl<'a> Bindings<'a> {
     }
 
     /// Binds a parameter. Its type must be the declared one: write `2.0f32`, since `2.0` is `f64`.
+    ///
+    /// If the run is [captured](crate::Stream::capture) with `&` of a [`Parameter`], then
+    /// [`Graph::set`](crate::Graph::set) changes the value in that graph.
     #[inline]
-    pub fn parameter(&mut self, name: &'a str, value: impl Element) -> &mut Self {
-        self.0.push((name, Bound::Scalar(Scalar::new(value))));
+    pub fn parameter(&mut self, name: &'a str, value: impl ParameterValue) -> &mut Self {
+        let (value, id) = value.into_parts();
+        self.0.push((name, Bound::Scalar(value, id)));
         self
     }
 
@@ -82,7 +115,7 @@ impl<'a> Bindings<'a> {
 
     /// Puts the bindings in the order of the ports, and checks them.
     #[inline]
-    pub(super) fn resolve(&mut self, ir: &Ir, device: &Device) -> Result<Resolved<'_>> {
+    pub(super) fn resolve(&mut self, ir: &Ir, device: &Device) -> Result<Resolved<'a>> {
         let names = self.0.iter().map(|(name, _)| *name);
         if !names.eq(ir.ports.iter().map(|port| &*port.name)) {
             self.sort(ir)?;
@@ -90,7 +123,7 @@ impl<'a> Bindings<'a> {
         for (port, (_, bound)) in ir.ports.iter().zip(&self.0) {
             check(port, bound, device)?;
         }
-        Ok(Resolved(&self.0))
+        Ok(self.0.iter().map(|&(_, bound)| bound).collect())
     }
 
     fn sort(&mut self, ir: &Ir) -> Result<()> {
@@ -124,7 +157,7 @@ impl<'a> Bindings<'a> {
 #[inline]
 fn check(port: &Port, bound: &Bound<'_>, device: &Device) -> Result<()> {
     let (role, element, len, found) = match bound {
-        Bound::Scalar(value) => (Role::Parameter, value.element(), 1, device),
+        Bound::Scalar(value, _) => (Role::Parameter, value.element(), 1, device),
         Bound::Memory(region, used) => {
             let role = if used.writes() { Role::Output } else { Role::Input };
             (role, region.element, region.len, &used.allocation.device)

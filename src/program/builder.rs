@@ -8,33 +8,17 @@ use parking_lot::Mutex;
 use super::draft::Draft;
 use super::expr::{Expr, Value};
 use super::ir::{Argument, Call, Definition, Ir, Node, NodeSource, Port, Role};
-use crate::backend::{LaunchConfig, Scalar};
-use crate::element::{Element, byte_len};
+use super::kernel_arg::{Given, KernelArg};
+use super::{Key, Program};
+use crate::backend::LaunchConfig;
+use crate::element::byte_len;
 use crate::error::{Error, Result};
 use crate::kernel::KernelBuilder;
-
-/// A graph of expressions with named inputs, parameters and outputs. It belongs to no device, and
-/// is a cheap handle.
-#[derive(Clone)]
-pub struct Program {
-    pub(super) ir: Arc<Ir>,
-    key: Key,
-}
-
-/// A hash of a [`Program`]'s contents, which stands for it in a [`Compiler`](super::Compiler).
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key([u8; 32]);
 
 impl Program {
     /// Starts on a program.
     pub fn builder() -> ProgramBuilder {
         ProgramBuilder(Draft(Mutex::new(Ok(Ir::default()))))
-    }
-
-    /// Programs that were built by the same steps have the same key. A kernel's CPU body that
-    /// captures variables cannot be compared, and equals only its clones.
-    pub fn key(&self) -> Key {
-        self.key
     }
 }
 
@@ -152,64 +136,6 @@ impl ProgramBuilder {
             return Err(Error::invalid("program", "it has no output"));
         }
         Ok(Program { key: Key(ir.digest()), ir: Arc::new(ir) })
-    }
-}
-
-/// An argument of a user's kernel in a program. See [`ProgramBuilder::kernel`].
-#[derive(Clone, Copy, Debug)]
-pub struct KernelArg<'p>(Given<'p>);
-
-#[derive(Clone, Copy, Debug)]
-enum Given<'p> {
-    Read(&'p Draft, usize),
-    Write(usize),
-    Value(&'p Draft, usize),
-    Scalar(Scalar),
-    Null,
-}
-
-impl<'p> KernelArg<'p> {
-    /// The elements of an expression, as a `const T*` or a `&[T]`.
-    pub fn read<T: Value>(value: Expr<'p, T>) -> Self {
-        Self(Given::Read(value.draft, value.node))
-    }
-
-    /// A buffer of `len` zeros, as a `T*` or a `&mut [T]`.
-    pub fn write(len: usize) -> Self {
-        Self(Given::Write(len))
-    }
-
-    /// One of the program's [parameters](ProgramBuilder::parameter), by value.
-    pub fn parameter<T: Value>(parameter: Expr<'p, T>) -> Self {
-        Self(Given::Value(parameter.draft, parameter.node))
-    }
-
-    /// A number that is the same in every run, by value.
-    pub fn constant(value: impl Element) -> Self {
-        Self(Given::Scalar(Scalar::new(value)))
-    }
-
-    /// A null pointer, or `None` for an `Option` of a slice.
-    pub fn null() -> Self {
-        Self(Given::Null)
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&blake3::Hash::from(self.0).to_hex())
-    }
-}
-
-impl fmt::Debug for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Key({self:.16})")
-    }
-}
-
-impl fmt::Debug for Program {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Program({:.16}, {} nodes)", self.key, self.ir.nodes.len())
     }
 }
 

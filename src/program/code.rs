@@ -47,7 +47,7 @@ pub(super) async fn load(artifacts: &[Artifact], device: &Device) -> Result<Vec<
     for artifact in artifacts {
         kernels.push(match artifact {
             Artifact::Loop(fused) => {
-                Kernel::from_body(device, FusedLoop::NAME, &device.host_body(fused))?
+                KernelBuilder::of_host_loop(fused, device).compile_and_load(device).await?
             }
             Artifact::Kernel(definition) => definition.compile_and_load(device).await?,
         });

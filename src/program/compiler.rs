@@ -9,14 +9,14 @@ use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
 use super::bindings::Bindings;
-use super::builder::{Key, Program};
 use super::code::{self, Artifact};
-use super::executable::{Common, Executable, Scheduler};
+use super::executable::Executable;
 use super::plan::Plan;
+use super::{Key, Program, Scheduler};
 use crate::backend::{Target, Toolchain};
 use crate::completion::Completion;
 use crate::current::{current_device, in_callers_context};
-use crate::device::{Device, open};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::util::load_once::LoadOnce;
 use crate::util::offload;
@@ -30,7 +30,7 @@ struct Inner {
     programs: RwLock<FxHashMap<Key, Arc<Registered>>>,
     compiles: AtomicU64,
     hits: AtomicU64,
-    common: Arc<Common>,
+    graphs: Arc<AtomicU64>,
 }
 
 struct Registered {
@@ -52,7 +52,7 @@ pub struct CompilerStats {
     pub compiles: u64,
     /// How often a request found its program compiled, or being compiled.
     pub hits: u64,
-    /// How many graphs [`Scheduler::Replay`] has made.
+    /// How many graphs [`Scheduler::Replay`] has captured.
     pub graphs: u64,
 }
 
@@ -80,17 +80,16 @@ impl Compiler {
     pub fn clear(&self) {
         let programs = std::mem::take(&mut *self.0.programs.write());
         drop(programs);
-        self.0.common.forks.clear();
     }
 
     /// The counters.
     pub fn stats(&self) -> CompilerStats {
-        let Inner { programs, compiles, hits, common } = &*self.0;
+        let Inner { programs, compiles, hits, graphs } = &*self.0;
         CompilerStats {
             programs: programs.read().len(),
             compiles: compiles.load(Relaxed),
             hits: hits.load(Relaxed),
-            graphs: common.graphs.load(Relaxed),
+            graphs: graphs.load(Relaxed),
         }
     }
 
@@ -111,7 +110,8 @@ impl Compiler {
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn compile(&self, key: Key, target: Target) -> Result<()> {
         let (inner, registered) = (Arc::clone(&self.0), self.find(key)?);
-        let toolchain = open::toolchain(target);
+        let toolchain =
+            (target != Target::Host).then(|| crate::cuda::toolchain(target)).transpose()?;
         offload::run_task(async move { inner.compile(&registered, toolchain).await.map(drop) })
             .await
     }
@@ -137,7 +137,7 @@ impl Compiler {
         let load = async move {
             let kernels = code::load(&inner.compile(&owner, toolchain).await?, &on).await?;
             let (program, plan) = (owner.program.clone(), Arc::clone(owner.plan()));
-            Executable::new(program, plan, kernels, on, Arc::clone(&inner.common))
+            Executable::new(program, plan, kernels, on, Arc::clone(&inner.graphs))
         };
         let (executable, is_new) = registered.loads.get_or_spawn(device.clone(), load).await?;
         self.0.hits.fetch_add((!is_new).into(), Relaxed);

@@ -116,3 +116,15 @@ impl Ir {
         blake3::hash(&bytes.0).into()
     }
 }
+
+impl Operation {
+    /// The same operation on the operands that `f` gives.
+    pub(super) fn renumber(self, mut f: impl FnMut(usize) -> usize) -> Self {
+        match self {
+            Self::Unary(op, operand) => Self::Unary(op, f(operand)),
+            Self::Binary(op, operands) => Self::Binary(op, operands.map(f)),
+            Self::Select(operands) => Self::Select(operands.map(f)),
+            Self::Sum(operand) => Self::Sum(f(operand)),
+        }
+    }
+}

@@ -29,15 +29,47 @@ mod compiler;
 mod draft;
 mod executable;
 mod expr;
-mod forks;
 mod fusion;
 mod ir;
+mod kernel_arg;
+mod key;
 mod plan;
-mod replays;
+mod replay;
+mod run;
+mod scheduler;
 
-pub use bindings::Bindings;
-pub use builder::{KernelArg, Key, Program, ProgramBuilder};
+use std::fmt;
+use std::sync::Arc;
+
+pub use bindings::{Bindings, ParameterValue};
+pub use builder::ProgramBuilder;
 pub use compiler::{Compiler, CompilerStats};
-pub use executable::{Executable, Scheduler};
+pub use executable::Executable;
 pub use expr::{Expr, Numeric, Operand, Real, Value};
+use ir::Ir;
 pub use ir::MAX_NODES;
+pub use kernel_arg::KernelArg;
+pub use key::Key;
+pub use scheduler::Scheduler;
+
+/// A graph of expressions with named inputs, parameters and outputs. It belongs to no device, and
+/// is a cheap handle.
+#[derive(Clone)]
+pub struct Program {
+    ir: Arc<Ir>,
+    key: Key,
+}
+
+impl Program {
+    /// Programs that were built by the same steps have the same key. A kernel's CPU body that
+    /// captures variables cannot be compared, and equals only its clones.
+    pub fn key(&self) -> Key {
+        self.key
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Program({:.16}, {} nodes)", self.key, self.ir.nodes.len())
+    }
+}

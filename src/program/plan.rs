@@ -9,8 +9,6 @@ use crate::backend::{ElementType, LaunchConfig, Scalar, assign_branches};
 
 /// The most streams that one run uses.
 const WIDTH: usize = 4;
-/// The alignment of temporaries within one allocation.
-const ALIGN: usize = 256;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Code {
@@ -38,8 +36,8 @@ pub(super) struct Stage {
     pub(super) args: Vec<Argument<Slot>>,
     /// Whether the stage may read what it writes, as a user's kernel may.
     pub(super) updates: bool,
-    /// The earlier stages that this one must follow when temporaries share one allocation.
-    pub(super) after: Vec<usize>,
+    /// The earlier stages whose results this one uses. They decide only which branch it is on.
+    after: Vec<usize>,
     /// The stage's stream in a parallel run. Branch 0 is the caller's stream.
     pub(super) branch: usize,
     /// The temporaries that this stage is the first to use.
@@ -51,15 +49,14 @@ pub(super) struct Stage {
 pub(super) struct Temporary {
     pub(super) element: ElementType,
     pub(super) len: usize,
-    /// Its offset when all temporaries share one allocation.
-    pub(super) offset: usize,
     /// The stages that use it, in order.
     users: Vec<usize>,
 }
 
 impl Temporary {
+    /// The size of its allocation. An empty one gets a byte, so that a graph can move it like any other.
     pub(super) fn bytes(&self) -> usize {
-        self.len.saturating_mul(self.element.size())
+        self.len.saturating_mul(self.element.size()).max(1)
     }
 }
 
@@ -68,8 +65,6 @@ pub(super) struct Plan {
     pub(super) codes: Vec<Code>,
     pub(super) stages: Vec<Stage>,
     pub(super) temporaries: Vec<Temporary>,
-    /// The size of an allocation for all temporaries.
-    pub(super) arena_bytes: usize,
     /// The number of branches.
     pub(super) width: usize,
 }
@@ -108,7 +103,7 @@ impl Plan {
         }
         let mut plan = planner.plan;
         plan.spread();
-        plan.lay_out();
+        plan.find_lifetimes();
         plan
     }
 
@@ -118,35 +113,11 @@ impl Plan {
         self.stages.iter_mut().zip(branches).for_each(|(stage, branch)| stage.branch = branch);
     }
 
-    /// Gives each temporary its lifetime and its offset. Memory is reused only within a branch, so
-    /// that branches stay independent.
-    fn lay_out(&mut self) {
+    /// Notes the first and the last stage that uses each temporary.
+    fn find_lifetimes(&mut self) {
         for (index, Temporary { users, .. }) in self.temporaries.iter().enumerate() {
             self.stages[users[0]].makes.push(index);
             self.stages[users[users.len() - 1]].drops.push(index);
-        }
-        let mut free = FxHashMap::<_, Vec<usize>>::default();
-        for stage in &mut self.stages {
-            for &new in &stage.makes {
-                let bytes = self.temporaries[new].bytes();
-                let mut offset = self.arena_bytes;
-                match free.entry((stage.branch, bytes)).or_default().pop() {
-                    Some(old) => {
-                        stage.after.extend(&self.temporaries[old].users);
-                        offset = self.temporaries[old].offset;
-                    }
-                    None => {
-                        let padded = bytes.div_ceil(ALIGN).saturating_mul(ALIGN);
-                        self.arena_bytes = offset.saturating_add(padded);
-                    }
-                }
-                self.temporaries[new].offset = offset;
-            }
-            for &old in &stage.drops {
-                free.entry((stage.branch, self.temporaries[old].bytes())).or_default().push(old);
-            }
-            stage.after.sort_unstable();
-            stage.after.dedup();
         }
     }
 }
@@ -158,7 +129,7 @@ impl Planner<'_> {
             return Slot::Port(port);
         }
         *self.slots.entry(node).or_insert_with(|| {
-            self.plan.temporaries.push(Temporary { element, len, offset: 0, users: Vec::new() });
+            self.plan.temporaries.push(Temporary { element, len, users: Vec::new() });
             Slot::Temporary(self.plan.temporaries.len() - 1)
         })
     }

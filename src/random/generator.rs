@@ -9,15 +9,14 @@ use rand::rngs::SysRng;
 use rand::{SeedableRng, TryRng};
 
 use super::distribution::{integers, integers_in, normal, uniform};
-use crate::backend::philox::Philox;
-use crate::backend::sampler::blocks;
-use crate::backend::{Distribution, ElementType, Scalar, Work};
+use crate::backend::{Distribution, ElementType, Sampler, Scalar, Work};
 use crate::capture::{self, SharedPosition};
 use crate::completion::Completion;
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::{ViewMut, Writable};
 use crate::number::{Float, Integer};
+use crate::util::philox::Philox;
 
 /// A seed and a position in its Philox4x32-10 sequence, from which buffers are filled.
 ///
@@ -134,7 +133,8 @@ impl Generator {
     }
 
     /// Queues a fill for benchmarks, which leaves no zero and nothing that overflows when squared
-    /// as a float: integers in `1..=MAX`, floats in `0.0625..1.0`, and `true`.
+    /// as a float: integers in `1..=MAX`, floats in `0.0625..1.0`, and `true`. A structure gets
+    /// bytes that are not zero.
     pub fn fill_nonzero<T: Element>(
         &mut self,
         to: &mut impl Writable<Element = T>,
@@ -145,6 +145,9 @@ impl Generator {
             ElementType::Bool => {
                 let work = Work::Fill { to: to.region(), value: Scalar::new(true) };
                 return self.submit(to, |_| work);
+            }
+            ElementType::Structure { .. } => {
+                return self.draw(ViewMut(to.0.cast::<u8>()?), integers(1, u8::MAX));
             }
             ElementType::I8 => integers(1, i8::MAX),
             ElementType::U8 => integers(1, u8::MAX),
@@ -177,7 +180,7 @@ impl Generator {
         to: ViewMut<'_, T>,
         work: impl FnOnce(u64) -> Work<'static>,
     ) -> Result<Completion> {
-        let blocks = blocks(&to.region()) as u64;
+        let blocks = Sampler::blocks(&to.region()) as u64;
         let submit = |position| {
             let work = work(position);
             work.check()?;

@@ -7,7 +7,7 @@
 use bytes::Bytes;
 use prost::{Enumeration, Message, Oneof};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const PATH: &str = "/gpu_futures.Remote/Attach";
 pub const VERSION_HEADER: &str = "gpu-futures-version";
 pub const TOKEN_HEADER: &str = "gpu-futures-token-bin";
@@ -21,9 +21,7 @@ pub const WINDOW: usize = 4 * CHUNK;
 pub const MAX_MESSAGE: usize = 2 * CHUNK + 1024;
 /// Every allocation is smaller than this.
 pub const MAX_ALLOCATION: u64 = 1 << 40;
-/// Every server takes a launch with this many operands.
-pub const MIN_OPERANDS: usize = 16;
-/// The most operands that this server takes. It compares each pair of them for overlap.
+/// The most operands of a launch. The server compares each pair of them for overlap.
 pub const MAX_OPERANDS: usize = 256;
 
 /// HTTP/2's window and largest frame. The defaults would throttle copies.
@@ -46,7 +44,7 @@ pub struct Command {
     /// The allocation for `Alloc` and `Free`, and otherwise the stream. The client picks both.
     #[prost(uint32, tag = "1")]
     pub id: u32,
-    #[prost(oneof = "Action", tags = "2, 3, 4, 5, 6, 7, 8, 9")]
+    #[prost(oneof = "Action", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10")]
     pub action: Option<Action>,
 }
 
@@ -71,6 +69,9 @@ pub enum Action {
     Download(Region),
     #[prost(message, tag = "9")]
     Timestamp(()),
+    /// Lets the later steps of a stream that has faulted run.
+    #[prost(message, tag = "10")]
+    ClearFault(()),
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -101,7 +102,7 @@ pub struct Upload {
 #[derive(Clone, PartialEq, Message)]
 pub struct Work {
     #[prost(enumeration = "Opcode", tag = "1")]
-    pub kind: i32,
+    pub opcode: i32,
     #[prost(message, repeated, tag = "2")]
     pub operands: Vec<Operand>,
     /// Further parameters, which [`Opcode`] describes.
@@ -114,12 +115,11 @@ pub enum Opcode {
     Unknown = 0,
     Fill = 1,
     Copy = 2,
-    /// The numbers are the kernel's index in the welcome, the grid, the block and the shared bytes.
-    /// A launch that is cooperative or has clusters adds 1 or 0 for the first, and the cluster or
-    /// three zeros.
+    /// The numbers are the kernel's index in the welcome, the grid, the block, the shared bytes, 1 for a
+    /// cooperative launch or else 0, and the cluster or three zeros.
     Launch = 3,
     /// The numbers of the three random fills are the seed and the position. Or there are none, and
-    /// the last operand is a generator; see [`Welcome::has_generators`].
+    /// the last operand is a generator.
     Uniform = 4,
     Normal = 5,
     Integers = 6,
@@ -127,8 +127,10 @@ pub enum Opcode {
     Multiply = 8,
     Scale = 9,
     Sum = 10,
-    /// The numbers are the rows, the inner dimension and the columns.
-    MatMul = 11,
+    /// The numbers are the rows, the inner dimension, the columns, the bits of alpha and beta as `f64`,
+    /// and the batch. Then each operand has 1 if it is transposed or else 0, its leading dimension and
+    /// its stride.
+    Gemm = 11,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -184,9 +186,6 @@ pub struct Welcome {
     pub supports_timing: bool,
     #[prost(message, repeated, tag = "6")]
     pub kernels: Vec<Kernel>,
-    /// Whether a random fill may take its seed and position from the device's memory.
-    #[prost(bool, tag = "7")]
-    pub has_generators: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -196,20 +195,10 @@ pub struct Kernel {
     /// Absent if the server does not know the kernel's parameters.
     #[prost(message, optional, tag = "2")]
     pub parameters: Option<Parameters>,
-    /// Absent from a server that takes only plain launches, of up to [`MIN_OPERANDS`] operands.
-    #[prost(message, optional, tag = "3")]
-    pub limits: Option<Limits>,
-}
-
-/// What a kernel's launches may have.
-#[derive(Clone, Copy, PartialEq, Message)]
-pub struct Limits {
-    #[prost(uint32, tag = "1")]
-    pub operands: u32,
-    #[prost(bool, tag = "2")]
-    pub null_pointers: bool,
+    /// Whether a launch may be cooperative.
     #[prost(bool, tag = "3")]
     pub cooperative: bool,
+    /// The most blocks in a cluster, or 0 if there are no clusters.
     #[prost(uint32, tag = "4")]
     pub cluster_blocks: u32,
 }
@@ -239,7 +228,7 @@ pub enum Outcome {
     /// Milliseconds since the connection's first timestamp.
     #[prost(double, tag = "4")]
     Time(f64),
-    /// This step has failed, and all later ones are skipped.
+    /// This step has failed, and the later ones are skipped until a `ClearFault`.
     #[prost(string, tag = "5")]
     Fault(String),
 }

@@ -2,6 +2,7 @@
 
 mod builder;
 mod capture;
+mod forks;
 mod pool;
 
 use std::any::{Any, type_name_of_val};
@@ -10,6 +11,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::StreamBuilder;
+pub(crate) use forks::Forks;
 pub use pool::{StreamLease, StreamPool};
 
 use crate::backend::{HostFn, Priority, Work};
@@ -20,9 +22,6 @@ use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result, catch_panic};
 use crate::submit::{self, Reason, Submission};
 use crate::util::{fork, offload};
-
-/// A CUDA stream blocks at its 1,022nd pending entry, and a submission can take two entries.
-const READY_BELOW: u64 = 256;
 
 /// A queue of work that runs in order, and concurrently with other streams.
 ///
@@ -55,6 +54,8 @@ struct Created {
     state: Arc<StreamState>,
     /// Set if the handle came from a lease. It is weak, so that a clone does not prolong the lease.
     lease: Option<Weak<dyn Any + Send + Sync>>,
+    /// Whether another stream owns `state`, and keeps it until its work has passed.
+    is_fork: bool,
 }
 
 /// Keeps a leased stream out of its pool.
@@ -62,7 +63,9 @@ pub(crate) type LeaseHandle = Arc<dyn Any + Send + Sync>;
 
 impl Drop for Created {
     fn drop(&mut self) {
-        self.state.drain(self.device.clone());
+        if !self.is_fork {
+            self.state.drain(self.device.clone());
+        }
     }
 }
 
@@ -82,7 +85,7 @@ impl Device {
         }
         let end = |stream: &Arc<StreamState>| {
             let end = completed(stream);
-            if stream.queue.is_shared() {
+            if !stream.ends_at_last_mark() {
                 // `completed` marked a new place, and a dropped stream must outlive it.
                 stream.drain(());
             }
@@ -111,7 +114,12 @@ fn completed(stream: &StreamState) -> Completion {
 
 impl Stream {
     pub(crate) fn from_state(device: &Device, state: Arc<StreamState>) -> Self {
-        Self(Handle::Created(Arc::new(Created { device: device.clone(), state, lease: None })))
+        Self(Handle::Created(Arc::new(Created {
+            device: device.clone(),
+            state,
+            lease: None,
+            is_fork: false,
+        })))
     }
 
     /// Returns a stream that fails every use with `error`.
@@ -124,7 +132,7 @@ impl Stream {
     pub(crate) fn under_lease(&self, lease: &LeaseHandle) -> Self {
         let (device, state) = (self.device().clone(), Arc::clone(self.state()));
         let lease = Some(Arc::downgrade(lease));
-        Self(Handle::Created(Arc::new(Created { device, state, lease })))
+        Self(Handle::Created(Arc::new(Created { device, state, lease, is_fork: false })))
     }
 
     /// The lease that this handle came from, unless that lease has ended.
@@ -289,14 +297,15 @@ impl Stream {
     /// This reserves nothing, so dropping the future has no effect.
     pub async fn ready(&self) -> Result<()> {
         let state = self.state();
+        let limit = state.backlog_limit();
         loop {
             state.device.check()?;
             let last = state.last().number;
-            if last.saturating_sub(state.timeline.passed()) < READY_BELOW {
+            if last.saturating_sub(state.timeline.passed()) < limit {
                 return Ok(());
             }
             // Wait for extra room, so that one wake-up lets a whole batch be queued.
-            state.wait_for_room(last - READY_BELOW * 3 / 4).await?;
+            state.wait_for_room(last - limit * 3 / 4).await?;
         }
     }
 
@@ -323,7 +332,12 @@ impl Stream {
         let state = self.state();
         let mut submission = Submission::begin(state)?;
         submission.label(label);
-        if let Some(function) = submission.queue(|queue| Ok(queue.run_on_host(function)))? {
+        if let Some(host) = state.queue.host_functions() {
+            submission.queue(|_| {
+                host.run_on_host(function);
+                Ok(())
+            })?;
+        } else {
             let (before, hold) = match submission.hold_behind() {
                 Ok(held) => held,
                 Err(error) => {

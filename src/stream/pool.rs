@@ -123,7 +123,7 @@ impl Drop for Lease {
                 drop(permit);
             });
         };
-        if !stream.state().queue.is_shared() {
+        if stream.state().ends_at_last_mark() {
             return give_back(stream.state().last(), stream);
         }
         // Covering other code's work takes a new submission, which can block, so use a helper.

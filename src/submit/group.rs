@@ -42,7 +42,7 @@ pub(crate) fn run_group<'a>(
     let _graph_locks = lock_graph_memory(&all_uses)?;
     let mut group = Group(members.iter().map(|member| Submission::lock(member.stream)).collect());
     for (submission, Member { stream, uses }) in group.0.iter_mut().zip(&members) {
-        stream.device.note(stream.queue.begin())?;
+        stream.begin()?;
         submission.order(&label.name, uses)?;
         submission.label(label.clone());
     }

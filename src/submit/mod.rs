@@ -8,18 +8,20 @@
 //! Events, gates and host functions use no memory. They take steps 2 and 3 through the same type.
 
 mod group;
+mod strided;
 
 use std::cmp::Reverse;
 use std::mem::take;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 pub(crate) use group::{Member, run_group};
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
+pub(crate) use strided::MOST_RANGES;
 
 use crate::backend::{Hold, Queue, Work};
 use crate::capture;
@@ -55,7 +57,7 @@ pub(crate) unsafe fn submit(
     Submission::run(stream, label(work), uses, |submission| {
         // SAFETY: the caller's promise. `run` keeps other streams off the memory, and the pool
         // keeps the memory allocated.
-        submission.queue_with_room(|queue| unsafe { queue.submit(work) })
+        unsafe { submission.queue_work(work) }
     })
 }
 
@@ -75,8 +77,7 @@ pub(crate) unsafe fn submit_all<'w>(
     }
     Submission::run(stream, label, uses, |submission| {
         // SAFETY: as in `submit`.
-        works
-            .try_for_each(|work| submission.queue_with_room(|queue| unsafe { queue.submit(&work) }))
+        works.try_for_each(|work| unsafe { submission.queue_work(&work) })
     })
 }
 
@@ -138,7 +139,7 @@ impl<'a> Submission<'a> {
             if uses.iter().any(is_in_graph) { Some(lock_graph_memory(uses)?) } else { None };
         let mut submission = Self::lock(stream);
         let mut steps = Some(|| {
-            stream.device.note(stream.queue.begin())?;
+            stream.begin()?;
             submission.order(&label.name, uses)?;
             submission.label(label);
             let outcome = queue(&mut submission);
@@ -150,8 +151,12 @@ impl<'a> Submission<'a> {
             outcome.map(|()| place)
         });
         let mut result = None;
-        stream.queue.enter(&mut || result = steps.take().map(|steps| steps()));
-        result.expect("`Queue::enter` calls its argument once")
+        let mut run_steps = || result = steps.take().map(|steps| steps());
+        match stream.queue.driver_calls() {
+            Some(calls) => calls.enter(&mut run_steps),
+            None => run_steps(),
+        }
+        result.expect("`DriverCalls::enter` calls its argument once")
     }
 
     /// Locks the stream. Only the lock's holder submits, so the next place is known from here on.
@@ -214,6 +219,21 @@ impl<'a> Submission<'a> {
         self.queue(|queue| device.with_room(|| call(queue)))
     }
 
+    /// Step 2, for one piece of work.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Queue::submit`].
+    #[inline]
+    unsafe fn queue_work(&mut self, work: &Work<'_>) -> Result<()> {
+        let mut submit = |work: &Work<'_>| {
+            // SAFETY: the caller's promise, which also covers plain copies of parts of `work`.
+            self.queue_with_room(|queue| unsafe { queue.submit(work) })
+        };
+        submit(work)
+            .or_else(|error| strided::plain_copies(work, error)?.iter().try_for_each(submit))
+    }
+
     /// Step 3.
     fn mark(&mut self) {
         if let Some(observed) = &mut self.observed {
@@ -246,7 +266,7 @@ impl<'a> Submission<'a> {
         if self.waits.is_some() {
             self.is_marked = self.stream.submitted.load(Relaxed) == self.number;
             if self.stream.watching_captures.load(Relaxed) > 0 {
-                self.stream.queue.as_shared().inspect(|queue| queue.resume_watching());
+                self.stream.queue.shared().inspect(|queue| queue.resume_watching());
             }
             self.waits = None;
         }
@@ -291,7 +311,7 @@ impl<'a> Submission<'a> {
         let on_device = Arc::ptr_eq(&other.device, &self.stream.device)
             && other.id != self.stream.id
             && !may_fail
-            && self.queue(|queue| queue.wait(&*other.queue, place.number))?;
+            && self.wait_on_device(&other, place)?;
         if !on_device {
             self.wait_on_host(place, reason)?;
         } else if let Some(cause) = reason.cause() {
@@ -309,6 +329,15 @@ impl<'a> Submission<'a> {
             waits.insert(0, (other.id, place.number));
         }
         Ok(())
+    }
+
+    /// Has the device wait for `place` of `other`. Returns `false` if the queue cannot do that.
+    fn wait_on_device(&mut self, other: &StreamState, place: &Place) -> Result<bool> {
+        let Some(waits) = self.stream.queue.device_waits() else { return Ok(false) };
+        match self.queue(|_| waits.wait(&*other.queue, place.number)) {
+            Err(Error::Unsupported { .. }) => Ok(false),
+            queued => queued.map(|()| true),
+        }
     }
 
     /// Holds the queue, and releases it from the host when `place` has passed.
@@ -392,7 +421,7 @@ impl<'a> Submission<'a> {
         let what = "capture a host function, a gate, a timed or shared event, or `clear_fault`";
         capture::refuse(what)?;
         let submission = Self::lock(stream);
-        stream.device.note(stream.queue.begin()).map(|()| submission)
+        stream.begin().map(|()| submission)
     }
 
     /// Has the device call back when it reaches this place.
@@ -418,7 +447,7 @@ impl<'a> Submission<'a> {
     /// Holds the queue, and returns the place before the hold. The caller must arrange the release
     /// before it makes any other call.
     pub(crate) fn hold_behind(&mut self) -> Result<(Place, Hold)> {
-        let is_idle = !self.stream.queue.is_shared() && self.stream.last().has_passed();
+        let is_idle = self.stream.ends_at_last_mark() && self.stream.last().has_passed();
         // The device must report that place by itself, since a query may wait for the hold.
         let before = if is_idle { self.stream.last() } else { self.split(true) };
         Ok((before, self.queue(|queue| queue.hold())?))
@@ -428,7 +457,10 @@ impl<'a> Submission<'a> {
     pub(crate) fn finish_held(mut self) -> Result<Hold> {
         let (stream, number, ring) = (self.stream, self.number, self.ring);
         self.observed.iter_mut().for_each(|observed| observed.end(stream));
-        let hold = self.queue(|queue| queue.hold_and_mark(number, ring))?;
+        let hold = self.queue(|queue| match queue.driver_calls() {
+            Some(calls) => calls.hold_and_mark(number, ring),
+            None => queue.hold().inspect(|_| queue.mark(number, ring)),
+        })?;
         self.publish();
         self.is_held = true;
         Ok(hold)
@@ -456,7 +488,7 @@ pub(crate) fn end(stream: &StreamState) -> Result<Place> {
     stream.device.check()?;
     match capture::end(stream) {
         Some(captured) => captured,
-        None if stream.queue.is_shared() => {
+        None if !stream.ends_at_last_mark() => {
             // The mark is no work of the closure's, so a capture of other streams allows it.
             let mut submission = capture::suspended(|| Submission::begin(stream))?;
             submission.label.kind = CostKey::of(("another library's", stream.id));
@@ -472,6 +504,5 @@ pub(crate) fn clear_fault(stream: &StreamState) -> Result<()> {
     stream.last().query();
     Submission::begin(stream)?.clear_fault()?;
     let forks = stream.forks.lock().clone();
-    let mut forks = forks.iter().filter_map(Weak::upgrade);
-    forks.try_for_each(|fork| Submission::begin(&fork)?.clear_fault())
+    forks.iter().try_for_each(|fork| Submission::begin(fork)?.clear_fault())
 }

@@ -10,7 +10,6 @@ use gpu_futures::{Buffer, LaunchConfig, Parameter, cuda};
 
 use crate::stand_in::{self, Libraries};
 use crate::support::*;
-use crate::workload::workload;
 
 /// The stand-in aborts if two threads are in `cuGraphLaunch` of one graph.
 #[test]
@@ -59,15 +58,6 @@ fn making_a_graph_and_synchronizing_the_context_disturb_each_other_only_with_cub
             to.fill(0.0).and_then(|_| graph?.launch()).unwrap();
             assert_eq!(to.to_vec().await, Ok(vec![9.0]));
         }
-    });
-}
-
-#[test]
-fn a_driver_that_cannot_add_nodes_captures() {
-    stand_in::run_with(Libraries::Lacking(&["cuGraphAddKernelNode_v2"]), async {
-        workload().await.unwrap();
-        assert!(stand_in::calls("cuGraphAddChildGraphNode") > 0);
-        assert_eq!(stand_in::calls("cuGraphLaunch"), 1);
     });
 }
 

@@ -57,13 +57,7 @@ fn assert_says(result: Result<()>, text: &str) -> Error {
 
 #[test]
 fn attributes_reach_the_driver_however_the_launch_is_made() {
-    let lacking = Libraries::Lacking;
-    let cases = [
-        (Libraries::All, 0),
-        (lacking(&["cuGraphKernelNodeSetAttribute"]), 1),
-        (lacking(&["cuGraphCreate", "cuStreamBeginCapture_v2"]), 1),
-    ];
-    stand_in::run_each_with(&cases, async |captures| {
+    stand_in::run(async {
         let (report, [stream]) = (report().await, streams());
         let (mut out, expected) = (Buffer::zeros(KINDS.len()).unwrap(), KINDS.map(|kind| kind.1));
         launch_each_kind(&report, &mut out).unwrap();
@@ -74,7 +68,7 @@ fn attributes_reach_the_driver_however_the_launch_is_made() {
         out.fill(0).unwrap();
         graph.launch().unwrap();
         assert_eq!(out.to_vec().await.unwrap(), expected);
-        assert_eq!(stand_in::calls("cuLaunchKernelEx"), (1 + captures) * (KINDS.len() - 1));
+        assert_eq!(stand_in::calls("cuLaunchKernelEx"), KINDS.len() - 1);
     });
 }
 
@@ -109,12 +103,10 @@ fn a_graph_has_a_programmatic_edge_only_between_kernels() {
 fn what_the_gpu_or_the_driver_lacks_is_unsupported() {
     type Case = (fn(), [bool; 3]);
     let lacking = Libraries::Lacking;
-    let cases: [(Libraries, Case); 5] = [
+    let cases: [(Libraries, Case); 3] = [
         (Libraries::All, (|| stand_in::set_architecture(80), [true, false, false])),
         (Libraries::All, (stand_in::remove_cooperative_launches, [false, true, true])),
-        (lacking(&["cuLaunchKernelEx"]), (|| (), [false; 3])),
         (lacking(&["cuGraphAddDependencies_v2"]), (|| (), [true, true, false])),
-        (lacking(&["cuOccupancyMaxActiveClusters"]), (|| (), [true, false, true])),
     ];
     stand_in::run_each_with(&cases, async |(set_up, supported)| {
         set_up();

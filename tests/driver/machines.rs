@@ -136,7 +136,6 @@ fn a_missing_optional_function_fails_its_feature_alone() {
         "cuEventElapsedTime",
         "cuEventElapsedTime_v2",
         "cuGraphInstantiateWithFlags",
-        "cuMemPoolTrimTo",
         "cuStreamAddCallback",
         "cuStreamWaitValue32_v2",
     ];

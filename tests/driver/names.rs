@@ -123,13 +123,3 @@ fn ptx_has_cpp_names_and_each_error_keeps_its_own_listing() {
         assert!(errors[1].to_string().contains("are: ns::scale."), "{}", errors[1]);
     });
 }
-
-#[test]
-fn an_nvrtc_without_name_expressions_compiles_all_but_template_instances() {
-    let lacking = &["nvrtcAddNameExpression", "nvrtcGetLoweredName"];
-    stand_in::run_with(Libraries::Lacking(lacking), async {
-        assert_eq!(kernel("add").await.name(), "add");
-        let error = Kernel::builder("twice<int>").cuda(SOURCE).load(&gpu()).await.unwrap_err();
-        assert!(matches!(error, Error::LibraryMissing { library: "NVRTC", .. }), "{error}");
-    });
-}

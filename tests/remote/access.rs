@@ -7,7 +7,7 @@ use gpu_futures::{Device, Error, Kernel};
 use tokio::net::TcpListener;
 
 use crate::fixtures::{Raw, assert_works, cpu, until_empty};
-use crate::wire::{self, Batch};
+use crate::wire::Batch;
 
 async fn refusal(client: Client) -> String {
     match client.connect().await {
@@ -94,8 +94,8 @@ async fn tls_needs_a_trusted_certificate_for_the_host() {
 #[tokio::test]
 async fn a_client_of_another_version_is_told_both() {
     let server = Server::builder(&cpu()).start().await.unwrap();
-    let status = Raw::<Batch>::connect(server.address(), wire::VERSION + 1).await.err().unwrap();
-    assert!(status.message().contains("version 1 of the protocol and the client version 2"));
+    let status = Raw::<Batch>::connect(server.address(), 1).await.err().unwrap();
+    assert!(status.message().contains("version 2 of the protocol and the client version 1"));
 }
 
 #[tokio::test]

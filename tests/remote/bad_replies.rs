@@ -7,10 +7,7 @@ use futures::StreamExt;
 use futures::future::{BoxFuture, Ready, ready};
 use futures::stream::BoxStream;
 use gpu_futures::remote::Client;
-use gpu_futures::{
-    ArgumentList, Buffer, Device, DeviceGenerator, Error, Event, Generator, Kernel, LaunchConfig,
-    PinnedBuffer, Result,
-};
+use gpu_futures::{Buffer, Device, Error, Event, PinnedBuffer, Result};
 use tonic::body::Body;
 use tonic::codegen::{Service, http};
 use tonic::server::{Grpc, StreamingService};
@@ -50,8 +47,7 @@ impl StreamingService<Batch> for FakeServer {
             streams: 4,
             steps: 8,
             supports_timing: true,
-            kernels: vec![wire::Kernel { name: "old".to_owned(), parameters: None, limits: None }],
-            has_generators: false,
+            kernels: Vec::new(),
         };
         let asks = |command: &wire::Command| {
             matches!(command.action, Some(Action::Download(_) | Action::Timestamp(())))
@@ -131,32 +127,7 @@ async fn values_that_their_type_cannot_hold_are_errors() {
 }
 
 #[tokio::test]
-async fn a_server_that_names_no_limits_is_sent_only_plain_launches() -> Result<()> {
-    let device = fake(0, 0, None).connect().await?;
-    let (kernel, plain) = (Kernel::builder("old").load(&device).await?, LaunchConfig::for_len(1));
-    // SAFETY: this server runs nothing.
-    let launch = |config, args: &mut ArgumentList| unsafe { kernel.launch(config, args) };
-    for result in [
-        launch(plain.cooperative(), &mut ArgumentList::new()),
-        launch(plain.cluster([1; 3]), &mut ArgumentList::new()),
-        launch(plain, ArgumentList::new().push(None::<&Buffer<u8>>)),
-    ] {
-        assert!(matches!(result, Err(Error::Unsupported { .. })), "{result:?}");
-    }
-    let _guard = device.default_stream().enter();
-    let drawn =
-        DeviceGenerator::new(&Generator::new(1))?.integers(&mut Buffer::<u8>::zeros(1)?, ..);
-    assert!(matches!(drawn, Err(Error::Unsupported { .. })), "{drawn:?}");
-    let mut args = ArgumentList::new();
-    (0..16).for_each(|number| _ = args.push(number));
-    launch(plain, &mut args)?;
-    let error = launch(plain, args.push(16)).unwrap_err();
-    assert!(error.to_string().contains("the server takes 16, not 17"), "{error}");
-    Ok(())
-}
-
-#[tokio::test]
 async fn a_server_of_another_version_is_a_clear_error() {
-    let error = FakeServer { version: 9, ..fake(0, 0, None) }.connect().await.unwrap_err();
-    assert!(error.to_string().contains("version 9 of the protocol and the client version 1"));
+    let error = FakeServer { version: 1, ..fake(0, 0, None) }.connect().await.unwrap_err();
+    assert!(error.to_string().contains("version 1 of the protocol and the client version 2"));
 }

@@ -18,6 +18,8 @@ const U8: u32 = 2;
 const I32: u32 = 5;
 const F32: u32 = 11;
 
+const STRUCTURE: u32 = 1 << 24;
+
 fn command(id: u32, action: Action) -> Command {
     Command { id, action: Some(action) }
 }
@@ -36,9 +38,15 @@ fn scalar(element: u32, bits: u64) -> Value {
     Value::Scalar(wire::Scalar { element, bits })
 }
 
-fn work(kind: Opcode, operands: impl IntoIterator<Item = Value>, numbers: &[u64]) -> Action {
+fn work(opcode: Opcode, operands: impl IntoIterator<Item = Value>, numbers: &[u64]) -> Action {
     let operands = operands.into_iter().map(|value| Operand { value: Some(value) }).collect();
-    Action::Work(wire::Work { kind: kind.into(), operands, numbers: numbers.to_vec() })
+    Action::Work(wire::Work { opcode: opcode.into(), operands, numbers: numbers.to_vec() })
+}
+
+/// The numbers of one plain matrix product.
+fn product(rows: u64, inner: u64, columns: u64) -> Vec<u64> {
+    let layouts = [columns, inner, columns].map(|leading| [0, leading, 0]);
+    [&[rows, inner, columns, 1f64.to_bits(), 0, 1], layouts.as_flattened()].concat()
 }
 
 fn upload(offset: u64, len: usize) -> Action {
@@ -55,7 +63,7 @@ async fn each_bad_request_ends_the_connection_and_is_named() {
     let (ints, floats) = (region(0, 4, I32), region(16, 4, F32));
     let overlapping = [Read(ints), Write(region(12, 4, I32)), scalar(I32, 1)];
     let nan = scalar(F32, f32::NAN.to_bits().into());
-    let huge = [Write(floats), Read(region(32, 4, F32)), Read(region(32, 4, F32))];
+    let matrices = [Write(floats), Read(region(32, 4, F32)), Read(region(32, 4, F32))];
     for (id, action, named) in [
         (0, Action::Alloc(1), "exists already"),
         (1, Action::Alloc(MIB as u64), "memory limit"),
@@ -80,10 +88,17 @@ async fn each_bad_request_ends_the_connection_and_is_named() {
         (0, work(Opcode::Fill, [Read(ints), scalar(I32, 0)], &[]), "do not suit"),
         (0, work(Opcode::Copy, [Write(ints), Read(region(16, 5, I32))], &[]), "must have 4"),
         (0, work(Opcode::Normal, [Write(floats), nan.clone(), nan], &[0, 0]), "invalid"),
-        (0, work(Opcode::MatMul, huge, &[2, 1 << 63, 2]), "dimension"),
-        (0, work(Opcode::Launch, overlapping, &[2, 1, 1, 1, 1, 1, 1, 0]), "overlaps"),
-        (0, work(Opcode::Launch, [], &[3, 1, 1, 1, 1, 1, 1, 0]), "no kernel 3"),
-        (0, work(Opcode::Launch, [], &[0, 1 << 32, 1, 1, 1, 1, 1, 0]), "shape"),
+        (0, work(Opcode::Gemm, matrices.clone(), &product(2, 1 << 63, 2)), "dimension"),
+        (0, work(Opcode::Gemm, matrices.clone(), &product(2, 3, 2)), "must have 6"),
+        (0, work(Opcode::Gemm, matrices.clone(), &product(2, 0, 2)), "do not suit"),
+        (0, work(Opcode::Gemm, matrices, &[2, 2, 2]), "do not suit"),
+        (0, fill(region(0, 1, STRUCTURE + 4), scalar(STRUCTURE + 4, 0)), "cannot be a structure"),
+        (0, fill(region(0, 1, STRUCTURE), scalar(U8, 0)), "no element type"),
+        (0, fill(region(1, 2, STRUCTURE + 2048), scalar(U8, 0)), "outside"),
+        (1, Action::ClearFault(()), "no stream 1"),
+        (0, work(Opcode::Launch, overlapping, &[2, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]), "overlaps"),
+        (0, work(Opcode::Launch, [], &[3, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]), "no kernel 3"),
+        (0, work(Opcode::Launch, [], &[0, 1 << 32, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]), "shape"),
         (0, work(Opcode::Launch, vec![Read(ints); 257], &[]), "more than 256"),
         (0, work(Opcode::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0, 1]), "shape"),
         (0, work(Opcode::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0, 2, 0, 0, 0]), "shape"),
@@ -129,7 +144,7 @@ async fn a_client_that_ignores_its_limits_is_read_no_further() {
     let (server_gate, builder) = ServerGate::server(&served).await;
     let server = builder.queue_limit(8).start().await.unwrap();
     let mut raw = Raw::connect(server.address(), wire::VERSION).await.unwrap();
-    let wait = command(0, work(Opcode::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0]));
+    let wait = command(0, work(Opcode::Launch, [], &[0, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]));
     let flood = std::iter::repeat_n(command(0, upload(0, 4096)), 100);
     raw.requests.unbounded_send(opening([wait].into_iter().chain(flood))).unwrap();
     with_timeout(server_gate.entered.acquire()).await.unwrap().forget();
@@ -187,9 +202,9 @@ impl Fuzzer {
     fn command(&mut self) -> Command {
         let (any, float) = (self.0.random_range(1..13), self.0.random_range(9..13));
         let whole = self.0.random_range(1..9);
-        let kind = Opcode::try_from(self.0.random_range(1..12)).unwrap();
-        let element = match kind {
-            Opcode::Uniform | Opcode::Normal | Opcode::MatMul | Opcode::Sum => float,
+        let opcode = Opcode::try_from(self.0.random_range(1..12)).unwrap();
+        let element = match opcode {
+            Opcode::Uniform | Opcode::Normal | Opcode::Gemm | Opcode::Sum => float,
             Opcode::Integers => whole,
             Opcode::Launch => I32,
             _ => any,
@@ -197,14 +212,14 @@ impl Fuzzer {
         let to = Value::Write(self.region(0, 16, element));
         let [a, b] = [1024, 2048].map(|offset| Value::Read(self.region(offset, 16, element)));
         let [low, high] = [1, 100].map(|bits| scalar(element, self.number(bits)));
-        let (operands, numbers) = match kind {
+        let (operands, numbers) = match opcode {
             Opcode::Fill => (vec![to, high], vec![]),
             Opcode::Copy => (vec![to, a], vec![]),
-            Opcode::Launch => (vec![a, to, low], vec![2, 1, 1, 1, 1, 1, 1, 0]),
+            Opcode::Launch => (vec![a, to, low], vec![2, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]),
             Opcode::Add | Opcode::Multiply => (vec![to, a, b], vec![]),
             Opcode::Scale => (vec![to, a, high], vec![]),
             Opcode::Sum => (vec![Value::Write(self.region(0, 1, 12)), a], vec![]),
-            Opcode::MatMul => (vec![to, a, b], vec![4, 4, 4]),
+            Opcode::Gemm => (vec![to, a, b], product(4, 4, 4)),
             _ => (vec![to, low, high], vec![self.0.random(), u64::MAX]),
         };
         let numbers: Vec<_> = numbers.into_iter().map(|right| self.number(right)).collect();
@@ -212,10 +227,11 @@ impl Fuzzer {
             0 => Action::Alloc(self.number(4096)),
             1 => Action::Free(()),
             2 => Action::Close(()),
-            3..10 => Action::Timestamp(()),
+            3..8 => Action::Timestamp(()),
+            8..10 => Action::ClearFault(()),
             10..20 => Action::Download(self.region(0, 4096, U8)),
             20..30 => upload(self.number(0), self.number(4096).min(MIB as u64) as usize),
-            _ => work(kind, operands, &numbers),
+            _ => work(opcode, operands, &numbers),
         };
         command(self.number(0) as u32, action)
     }

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use gpu_futures::backend::Arg;
 use gpu_futures::remote::Server;
-use gpu_futures::{Buffer, Error, Kernel, LaunchConfig, Module, Reads, Result};
+use gpu_futures::{Buffer, Error, Kernel, LaunchConfig, Module, PlainData, Reads, Result};
 
 use crate::fixtures::{cpu, pair};
 use crate::support::assert_fault;
@@ -84,5 +84,35 @@ async fn a_module_s_kernels_are_served_and_its_variables_stay_on_the_server() ->
     for (error, words) in refusals.iter().zip(["module variables", "sub"]) {
         assert!(matches!(error, Error::Unsupported { what } if what.contains(words)), "{error}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_server_tells_structures_from_bytes() -> Result<()> {
+    #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C)]
+    struct Pair(u32, u32);
+    impl PlainData for Pair {}
+
+    let swap = |pairs: &mut [Pair]| pairs.iter_mut().for_each(|it| *it = Pair(it.1, it.0));
+    let served = Kernel::builder("swap").cpu(swap).load(&cpu()).await?;
+    let check = |_, args: &[Arg]| match args {
+        [Arg::Write(pairs)] if pairs.len == 3 => Ok(()),
+        _ => Err("it takes three elements".to_owned()),
+    };
+    // SAFETY: a CPU body has no safety requirements.
+    let (_server, device) = pair(unsafe { Server::builder(&cpu()).kernel(&served, check) }).await;
+    let _guard = device.default_stream().enter();
+    // This kernel has no body, so only the server can check its arguments.
+    let kernel = Kernel::builder("swap").load(&device).await?;
+
+    let mut pairs = Buffer::full(3, Pair(1, 2))?;
+    // SAFETY: the server checks the launch.
+    unsafe { kernel.launch(LaunchConfig::for_len(1), (&mut pairs,)) }?;
+    assert_eq!(pairs.to_vec().await?, [Pair(2, 1); 3]);
+    // SAFETY: as above.
+    let of_bytes =
+        unsafe { kernel.launch(LaunchConfig::for_len(1), (&mut Buffer::<u8>::zeros(24)?,)) }?;
+    assert_fault(of_bytes.await, "is &mut [u8], but must be &mut [structure of 8 bytes]");
     Ok(())
 }

@@ -1,7 +1,7 @@
-//! A program's run inside a capture is recorded whole, or not at all.
+//! A program's run inside a capture.
 
 use gpu_futures::program::{Bindings, KernelArg, ProgramBuilder};
-use gpu_futures::{Buffer, Error, Kernel, LaunchConfig, Result};
+use gpu_futures::{Buffer, Error, Kernel, LaunchConfig, Parameter, Result};
 
 use crate::program_results::SCHEDULERS;
 use crate::programs::{LEN, branching, build, expected, load, run};
@@ -24,7 +24,7 @@ async fn runs_can_be_captured() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_run_that_fails_in_a_capture_leaves_nothing_in_the_graph() -> Result<()> {
+async fn a_run_that_fails_in_a_capture_fails_the_capture() -> Result<()> {
     // The second kernel's result does not fit the device, and the sum comes before it.
     let define = |p: &ProgramBuilder| {
         let x = p.input::<f32>("x", LEN);
@@ -42,7 +42,7 @@ async fn a_run_that_fails_in_a_capture_leaves_nothing_in_the_graph() -> Result<(
     for scheduler in SCHEDULERS {
         let (mut x, mut y, mut total) =
             (Buffer::full(LEN, 1.0f32)?, Buffer::<f32>::zeros(1)?, Buffer::<f32>::zeros(1)?);
-        let graph = stream.capture(|| {
+        let captured = stream.capture(|| {
             x.fill(2.0)?;
             let mut bindings = Bindings::new();
             bindings.input("x", &x).output("y", &mut y).output("total", &mut total);
@@ -52,12 +52,9 @@ async fn a_run_that_fails_in_a_capture_leaves_nothing_in_the_graph() -> Result<(
             ));
             drop(bindings);
             y.copy_from(&x.view(..1)?).map(drop)
-        })?;
-        graph.launch()?;
-        assert_eq!(
-            (graph.len(), total.to_vec().await?, y.to_vec().await?),
-            (2, vec![0.0], vec![2.0])
-        );
+        });
+        assert!(matches!(captured, Err(Error::OutOfMemory { .. })), "{captured:?}");
+        assert_eq!((total.to_vec().await?, y.to_vec().await?), (vec![0.0], vec![0.0]));
     }
     Ok(())
 }
@@ -81,6 +78,29 @@ async fn a_run_that_joins_a_capture_through_one_buffer_is_captured_whole() -> Re
         early.fill(2.0)?;
         graph.launch()?;
         assert_eq!(y.to_vec().await?, [2.0 * LEN as f32 + 1.0; LEN], "{scheduler:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_graph_updates_a_program_s_parameter_and_buffers() -> Result<()> {
+    let rig = Rig::new().await;
+    let executable = load(&branching(), &rig.device).await?;
+    for scheduler in SCHEDULERS {
+        let gain = Parameter::new(2.0f32);
+        let [x, other] = [3.0f32, 4.0].map(|value| Buffer::full(LEN, value).unwrap());
+        let mut y = Buffer::<f32>::zeros(LEN)?;
+        let graph = rig.stream().capture(|| {
+            let mut bindings = Bindings::new();
+            bindings.input("x", &x).parameter("gain", &gain).output("y", &mut y);
+            executable.run(scheduler, &mut bindings).map(drop)
+        })?;
+        graph.launch()?;
+        assert_eq!(y.to_vec().await?, expected(3.0, 2.0));
+        graph.set(&gain, 7.0)?;
+        graph.rebind(&x, &other)?;
+        graph.launch()?;
+        assert_eq!(y.to_vec().await?, expected(4.0, 7.0), "{scheduler:?}");
     }
     Ok(())
 }

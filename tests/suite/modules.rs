@@ -79,7 +79,7 @@ async fn copies_and_launches_on_other_streams_keep_their_order() -> Result<()> {
     let (weights, total) = (module.variable::<i32>("weights")?, module.variable::<i32>("total")?);
     let (tens, zeros) = (Buffer::full(3, 10)?, Buffer::<i32>::zeros(3)?);
     let mut seen = PinnedBuffer::<i32>::zeros(1).await?;
-    rig.device.completed().await?;
+    rig.device.current_stream().completed().await?;
 
     let gate = Gate::hold(&a)?;
     a.in_scope(|| weights.copy_from(&tens))?;

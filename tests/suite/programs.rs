@@ -4,7 +4,6 @@ use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use gpu_futures::backend::{Backend, Hold, Memory, Progress, Queue, QueueOptions, Work};
 use gpu_futures::program::{
     Bindings, Compiler, Executable, KernelArg, MAX_NODES, Program, ProgramBuilder, Scheduler,
 };
@@ -14,6 +13,7 @@ use gpu_futures::{
     Target, ops,
 };
 
+use crate::backends::polled_device;
 use crate::program_results::SCHEDULERS;
 use crate::support::{PATIENCE, Rig, cpu_stream, isolated, poll_once};
 
@@ -99,38 +99,8 @@ async fn first_uses_compile_once_for_a_target_even_if_the_first_is_cancelled() -
 
 #[tokio::test]
 async fn a_device_without_a_target_is_unsupported() -> Result<()> {
-    struct Inert;
-
-    // SAFETY: it has no memory, and reports no progress.
-    unsafe impl Backend for Inert {
-        fn queue(&self, _: QueueOptions, _: Progress) -> Result<Box<dyn Queue>> {
-            Ok(Box::new(Inert))
-        }
-
-        fn capacity(&self) -> usize {
-            0
-        }
-    }
-
-    // SAFETY: as above.
-    unsafe impl Queue for Inert {
-        fn alloc(&self, _: usize) -> Result<Memory> {
-            Err(Error::unsupported("memory"))
-        }
-
-        unsafe fn submit(&self, _: &Work<'_>) -> Result<()> {
-            Err(Error::unsupported("work"))
-        }
-
-        fn hold(&self) -> Result<Hold> {
-            Err(Error::unsupported("holds"))
-        }
-
-        fn mark(&self, _: u64, _: bool) {}
-    }
-
-    let refused = load(&addition(), &Device::from_backend("inert:0", Inert)?).await;
-    assert!(matches!(refused, Err(Error::Unsupported { what }) if what.contains("inert:0")));
+    let refused = load(&addition(), &polled_device()).await;
+    assert!(matches!(refused, Err(Error::Unsupported { what }) if what.contains("polled")));
     Ok(())
 }
 
@@ -354,13 +324,56 @@ async fn replay_follows_the_bindings_and_keeps_no_buffer() -> Result<()> {
         run(replay, &x, gain, &mut y)?;
         assert_eq!(y.to_vec().await?, expected(4.0, gain));
     }
-    assert_eq!(compiler.stats().graphs, 8);
-    for _ in 0..5 {
-        run(replay, &y, -1.0, &mut x)?;
-    }
-    assert_eq!(compiler.stats().graphs, 9);
+    // The buffers swap their roles, and then the output is a view.
+    run(replay, &y, -1.0, &mut x)?;
+    assert_eq!(x.to_vec().await?, expected(expected(4.0, 29.0)[0], -1.0));
+    let mut both = Buffer::full(2 * LEN, 3.0f32)?;
+    let mut second_half = both.view_mut(LEN..)?;
+    x.fill(1.0)?;
+    let mut bindings = Bindings::new();
+    bindings.input("x", &x).parameter("gain", 5.0f32).output("y", &mut second_half);
+    executable.run(Scheduler::Replay, &mut bindings)?;
+    drop(bindings);
+    assert_eq!(both.to_vec().await?, [vec![3.0; LEN], expected(1.0, 5.0)].concat());
+    drop(both);
+    assert_eq!(compiler.stats().graphs, 1);
     drop((x, y));
     assert_eq!(rig.device.memory_stats().in_use, 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn replay_follows_its_temporaries_and_a_kernel_s_zeroed_output() -> Result<()> {
+    if !isolated() {
+        return Ok(());
+    }
+    let add_one = Kernel::builder("add_one").cpu(|x: &[f32], y: &mut [f32]| {
+        y.iter_mut().zip(x).for_each(|(y, x)| *y += x + 1.0);
+    });
+    let program = build(|p| {
+        let args = [
+            KernelArg::read(p.input::<f32>("x", LEN) * p.parameter("gain")),
+            KernelArg::write(LEN),
+        ];
+        // SAFETY: it has only a CPU body.
+        let [y] = unsafe { p.kernel::<f32, 1>(&add_one, LaunchConfig::for_len(1), &args) };
+        p.output("y", y);
+    })?;
+    let stream = cpu_stream(0);
+    let _guard = stream.enter();
+    let executable = load(&program, stream.device()).await?;
+    // Each round's buffers take the block that the last round's temporary has left, and keep it.
+    let mut rounds = Vec::new();
+    for round in 0..5 {
+        let x = Buffer::full(LEN, round as f32)?;
+        let mut y = Buffer::full(LEN, 100.0f32)?;
+        run((&executable, Scheduler::Replay), &x, 2.0, &mut y)?;
+        rounds.push((x, y));
+    }
+    for (round, (x, y)) in rounds.iter().enumerate() {
+        assert_eq!(x.to_vec().await?, [round as f32; LEN]);
+        assert_eq!(y.to_vec().await?, [2.0 * round as f32 + 1.0; LEN]);
+    }
     Ok(())
 }
 

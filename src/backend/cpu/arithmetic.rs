@@ -55,6 +55,7 @@ pub(super) fn elementwise(
         Bf16 => combine::<bf16>,
         F32 => combine::<f32>,
         F64 => combine::<f64>,
+        Structure { .. } => unreachable!("checked work has no arithmetic on structures"),
     };
     workers.for_chunks(to, 4 * CHUNK, |at, to| {
         let right = match right {
@@ -104,6 +105,7 @@ pub(super) fn sum(element: ElementType, to: &mut [u64], from: &[u8], workers: &W
         Bf16 => (1, |to, from| to[0] = sum_halves::<bf16>(from).to_bits()),
         F32 => (1, |to, from| to[0] = sum_floats::<f32>(cast_slice(from)).to_bits()),
         F64 => (1, |to, from| to[0] = sum_floats::<f64>(cast_slice(from)).to_bits()),
+        Structure { .. } => unreachable!("checked work has no arithmetic on structures"),
     };
     let share = (from.len() / element.size()).div_ceil(to.len() / words).max(1) * element.size();
     workers.for_chunks_costing(from.len(), to, words, |at, to| {

@@ -121,7 +121,7 @@ impl Routine {
 
     /// The kernel's body. It must be given the arguments of the plan's stage.
     pub(crate) fn into_body(self, workers: Arc<Workers>) -> HostBody {
-        HostBody::new(move |args| {
+        HostBody::from_closure(move |args| {
             let Some(Arg::Scalar(len)) = args.last() else { unreachable!("the length is last") };
             let len = len.get::<u64>().unwrap_or_default() as usize;
             let bytes = len.saturating_mul(self.body.len()).saturating_mul(4);

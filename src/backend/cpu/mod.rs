@@ -10,12 +10,12 @@ mod work;
 use std::sync::Arc;
 
 use super::host::workers::Workers;
-use super::host::{Executor, HostQueue, limits};
+use super::host::{Executor, HostGraphs, HostQueue, limits};
 use super::{
-    Backend, Changes, Code, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy,
-    Opaque, Progress, Queue, QueueOptions, Target, Work,
+    Backend, ClosureLoader, Function, Graphs, HostBody, KernelAttributes, LaunchConfig, Loader,
+    Memory, Occupancy, OccupancyQueries, Progress, Queue, QueueOptions, Work,
 };
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// How many CPU devices there are. They share the machine, and stand in for several GPUs.
 pub(crate) const COUNT: usize = 8;
@@ -35,17 +35,28 @@ unsafe impl Backend for Cpu {
         Memory::physical()
     }
 
-    fn has_strided_copies(&self) -> bool {
-        true
+    fn loader(&self) -> Option<Loader<'_>> {
+        Some(Loader::Closures(self))
     }
 
-    fn target(&self) -> Option<Target> {
-        Some(Target::Host)
+    fn occupancy_queries(&self) -> Option<&dyn OccupancyQueries> {
+        Some(self)
     }
 
-    fn load(&self, name: &str, code: Code<'_>) -> Result<Function> {
-        let Code::Host(body) = code else { return Err(Error::unsupported("device code")) };
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(&HostGraphs)
+    }
+}
+
+impl ClosureLoader for Cpu {
+    fn function(&self, name: &str, body: &HostBody) -> Result<Function> {
         Ok(Function::new(name, None, limits::limits(), body.clone()))
+    }
+}
+
+impl OccupancyQueries for Cpu {
+    fn warp_size(&self) -> u32 {
+        limits::WARP
     }
 
     fn attributes(&self, _: &Function) -> Result<KernelAttributes> {
@@ -54,18 +65,6 @@ unsafe impl Backend for Cpu {
 
     fn occupancy(&self, _: &Function, config: LaunchConfig) -> Result<Occupancy> {
         Ok(limits::occupancy(config, limits::MULTIPROCESSORS))
-    }
-
-    fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
-        Ok(Some(HostQueue::graph(nodes)))
-    }
-
-    fn update_graph(&self, graph: &Opaque, changes: &Arc<Changes>) -> Result<Option<Opaque>> {
-        Ok(Some(HostQueue::update_graph(graph, changes)))
-    }
-
-    fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {
-        HostQueue::elapsed_ms(start, end)
     }
 }
 

@@ -8,10 +8,9 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::real::Real;
-use crate::backend::ElementType;
 use crate::backend::host::workers::{CHUNK, Workers};
-use crate::backend::philox::{BATCH_BLOCKS, Batch, Philox};
-use crate::backend::sampler::{Sampler, per_block};
+use crate::backend::{ElementType, Sampler};
+use crate::util::philox::{BATCH_BLOCKS, Batch, Philox};
 
 const BATCH_WORDS: usize = 4 * BATCH_BLOCKS;
 
@@ -19,7 +18,7 @@ const BATCH_WORDS: usize = 4 * BATCH_BLOCKS;
 pub(super) fn fill(out: &mut [u8], whole: Piece, workers: &Workers) {
     let size = whole.element.size();
     workers.for_chunks(out, CHUNK * size, |at, out| {
-        let blocks = at / size / per_block(whole.element);
+        let blocks = at / size / Sampler::per_block(whole.element);
         Piece { position: whole.position.wrapping_add(blocks as u64), ..whole }.fastest(out);
     });
 }
@@ -62,7 +61,7 @@ impl Piece {
         let Words(words) = &mut Words([0; BATCH_WORDS]);
         let (sampler, size) = (&self.sampler, self.element.size());
         let mut position = self.position;
-        for out in out.chunks_mut(BATCH_BLOCKS * per_block(self.element) * size) {
+        for out in out.chunks_mut(BATCH_BLOCKS * Sampler::per_block(self.element) * size) {
             batch(position, 0, words);
             let redraw = |attempt, words: &mut Batch| batch(position, attempt, words);
             match self.element {

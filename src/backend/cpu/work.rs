@@ -3,9 +3,8 @@
 use super::arithmetic::{self, Right};
 use super::random::{self, Piece};
 use crate::backend::host::workers::Workers;
-use crate::backend::philox::Philox;
-use crate::backend::sampler::{Sampler, blocks};
-use crate::backend::{BinaryOp, HostBody, Region, Work, host};
+use crate::backend::{BinaryOp, HostBody, Region, Sampler, Work, host};
+use crate::util::philox::Philox;
 
 /// # Safety
 ///
@@ -32,7 +31,7 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
         Work::RandomFrom { to, generator, distribution } => {
             let state: &mut [u64] = bytemuck::cast_slice_mut(write(generator));
             draw(to, state[0], state[1], distribution);
-            state[1] = state[1].wrapping_add(blocks(to) as u64);
+            state[1] = state[1].wrapping_add(Sampler::blocks(to) as u64);
         }
         Work::Binary { op, to, left, right } => {
             let operands = (write(to), read(left), Right::Elements(read(right)));

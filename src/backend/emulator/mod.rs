@@ -7,17 +7,16 @@ mod limits;
 mod module;
 mod work;
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use module::LoadedModule;
+use module::PtxModule;
 pub(crate) use work::Machine;
 
-use super::host::HostQueue;
+use super::host::{HostGraphs, HostQueue};
 use super::nvidia::toolchain::CudaToolchain;
 use super::{
-    Backend, Changes, Function, KernelAttributes, LaunchConfig, Memory, Node, Occupancy, Opaque,
-    Progress, Queue, QueueOptions, Target, Toolchain,
+    Backend, Function, Graphs, ImageLoader, KernelAttributes, LaunchConfig, LoadedModule, Loader,
+    Memory, Occupancy, OccupancyQueries, Progress, Queue, QueueOptions, Target, Toolchain, host,
 };
 use crate::error::Result;
 
@@ -36,10 +35,6 @@ impl Emulator {
     }
 }
 
-fn loaded(module: &Opaque) -> &LoadedModule {
-    module.downcast_ref().expect("a module of this device")
-}
-
 // SAFETY: all memory is zeroed host memory, or belongs to a module. This device is never lost.
 unsafe impl Backend for Emulator {
     fn queue(&self, _: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
@@ -50,36 +45,36 @@ unsafe impl Backend for Emulator {
         Memory::physical()
     }
 
-    fn has_strided_copies(&self) -> bool {
-        true
+    fn loader(&self) -> Option<Loader<'_>> {
+        Some(Loader::Images(self))
     }
 
+    fn occupancy_queries(&self) -> Option<&dyn OccupancyQueries> {
+        Some(self)
+    }
+
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(&HostGraphs)
+    }
+}
+
+impl ImageLoader for Emulator {
     fn target(&self) -> Option<Target> {
         Some(TARGET)
     }
 
-    fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
-        Some(Arc::new(CudaToolchain::for_ptx(TARGET)))
+    fn toolchain(&self) -> Arc<dyn Toolchain> {
+        Arc::new(CudaToolchain::for_ptx(TARGET))
     }
 
-    fn load_module(&self, kernel: &str, image: &[u8]) -> Result<Opaque> {
-        Ok(Arc::new(LoadedModule::load(kernel, image)?))
+    fn load(&self, label: &str, image: &[u8]) -> Result<Arc<dyn LoadedModule>> {
+        Ok(Arc::new(PtxModule::load(label, image)?))
     }
+}
 
-    fn function(&self, module: &Opaque, name: &str) -> Result<Function> {
-        loaded(module).function(name)
-    }
-
-    fn has_variables(&self, module: &Opaque) -> bool {
-        loaded(module).has_variables()
-    }
-
-    fn writable_variables(&self, module: &Opaque) -> Option<Vec<u64>> {
-        loaded(module).writable_variables()
-    }
-
-    fn variable(&self, module: &Opaque, name: &str) -> Result<Range<u64>> {
-        loaded(module).variable(name)
+impl OccupancyQueries for Emulator {
+    fn warp_size(&self) -> u32 {
+        host::limits::WARP
     }
 
     fn attributes(&self, function: &Function) -> Result<KernelAttributes> {
@@ -88,17 +83,5 @@ unsafe impl Backend for Emulator {
 
     fn occupancy(&self, function: &Function, config: LaunchConfig) -> Result<Occupancy> {
         module::kernel_of(function).map(|kernel| limits::occupancy(kernel, config))
-    }
-
-    fn graph(&self, nodes: &Arc<[Node]>) -> Result<Option<Opaque>> {
-        Ok(Some(HostQueue::graph(nodes)))
-    }
-
-    fn update_graph(&self, graph: &Opaque, changes: &Arc<Changes>) -> Result<Option<Opaque>> {
-        Ok(Some(HostQueue::update_graph(graph, changes)))
-    }
-
-    fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {
-        HostQueue::elapsed_ms(start, end)
     }
 }

@@ -6,20 +6,20 @@ use std::sync::Arc;
 use gpu_futures_ptx::{self as ptx, Reason, Refusal};
 
 use super::limits;
-use crate::backend::Function;
 use crate::backend::nvidia::image::FAT_BINARY;
 use crate::backend::nvidia::image::symbols::{SymbolType, Symbols};
+use crate::backend::{Function, LoadedModule, Variables};
 use crate::error::{Error, Result};
 
 /// How a cubin and a fat binary start.
 const MACHINE_CODE: [[u8; 4]; 2] = [elf::abi::ELFMAGIC, FAT_BINARY];
 
-pub(super) struct LoadedModule {
+pub(super) struct PtxModule {
     module: Arc<ptx::Module>,
     symbols: Symbols,
 }
 
-impl LoadedModule {
+impl PtxModule {
     /// `kernel` is for messages.
     pub(super) fn load(kernel: &str, image: &[u8]) -> Result<Self> {
         if MACHINE_CODE.iter().any(|start| image.starts_with(start)) {
@@ -37,22 +37,30 @@ impl LoadedModule {
         let found = found.ok_or_else(|| self.symbols.no_entry(name, ""))?;
         found.map_err(|refusal| error(name, &refusal))
     }
+}
 
-    pub(super) fn function(&self, name: &str) -> Result<Function> {
+impl LoadedModule for PtxModule {
+    fn function(&self, name: &str) -> Result<Function> {
         let kernel = self.kernel(name)?;
         let sizes = kernel.entry.parameters.iter().map(ExactSizeIterator::len).collect();
         Ok(Function::new(name, Some(sizes), limits::limits(&kernel), kernel))
     }
 
-    pub(super) fn has_variables(&self) -> bool {
-        self.symbols.may_have_variables()
+    fn variables(&self) -> Option<&dyn Variables> {
+        Some(self)
+    }
+}
+
+impl Variables for PtxModule {
+    fn is_empty(&self) -> bool {
+        !self.symbols.may_have_variables()
     }
 
-    pub(super) fn writable_variables(&self) -> Option<Vec<u64>> {
+    fn writable(&self) -> Option<Vec<u64>> {
         self.symbols.writable()?.map(|symbol| Some(self.module.variable(symbol)?.start)).collect()
     }
 
-    pub(super) fn variable(&self, name: &str) -> Result<Range<u64>> {
+    fn find(&self, name: &str) -> Result<Range<u64>> {
         let found = self.module.variable(self.symbols.resolve(SymbolType::Variable, name)?);
         found.ok_or_else(|| Error::VariableNotFound {
             name: name.to_owned(),

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use gpu_futures_ptx::{self as ptx, Argument, Kernel, Launch, Name, Shape};
 
 use super::limits::MULTIPROCESSORS;
-use super::module::{LoadedModule, kernel_of};
+use super::module::{PtxModule, kernel_of};
 use crate::backend::host::Executor;
 use crate::backend::host::workers::Workers;
 use crate::backend::nvidia::builtins::Builtins;
@@ -19,8 +19,8 @@ use crate::error::{Error, Result};
 const BUDGET: u64 = 1 << 28;
 
 static BUILTINS: LazyLock<Result<Builtins<Kernel>>> = LazyLock::new(|| {
-    let load = |ptx: &[u8]| LoadedModule::load("built-in kernels", ptx);
-    Builtins::load(MULTIPROCESSORS, load, LoadedModule::kernel)
+    let load = |ptx: &[u8]| PtxModule::load("built-in kernels", ptx);
+    Builtins::load(MULTIPROCESSORS, load, PtxModule::kernel)
 });
 
 /// What the queues of one device share.

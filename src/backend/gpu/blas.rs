@@ -33,10 +33,9 @@ functions! {
             Handle, u32, u32, c_int, c_int, c_int, Factor, u64, u32, c_int, i64, u64, u32, c_int, i64,
             Factor, u64, u32, c_int, i64, c_int, u32, c_int
         );
-    }
-    optional {
         fn cublasGetProperty(u32, *mut c_int);
     }
+    optional {}
 }
 
 const COMPUTE_32F: u32 = 68;
@@ -56,8 +55,8 @@ static CUBLAS: Releases<Cublas> = Releases::new(
 fn load(library: &Library, _: &Path) -> Result<(Version, Cublas)> {
     let (cublas, mut version) = (Cublas::load(library)?, Version::default());
     for (property, part) in [(0, &mut version.major), (1, &mut version.minor)] {
-        // SAFETY: the pointer is to a local. A library that reports no version is still tried.
-        unsafe { (cublas.cublasGetProperty)(property, part) };
+        // SAFETY: the pointer is to a local.
+        check("cublasGetProperty", unsafe { (cublas.cublasGetProperty)(property, part) })?;
     }
     Ok((version, cublas))
 }

@@ -1,10 +1,12 @@
 //! The driver's events.
 
+use std::any::Any;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{CUevent, CUstream};
 
 use super::context::Context;
+use crate::backend::Timestamp;
 use crate::backend::nvidia::driver::{Raw, api, check_query, cu};
 use crate::error::{Error, Result};
 
@@ -56,18 +58,23 @@ impl OwnedEvent {
         // SAFETY: both handles are live.
         unsafe { cu!(cuStreamWaitEvent(stream, self.raw.0, 0)) }
     }
+}
 
-    pub(super) fn elapsed_ms(&self, end: &Self) -> Result<f32> {
-        let (mut ms, start, end) = (0.0, self.raw.0, end.raw.0);
+impl Timestamp for OwnedEvent {
+    fn elapsed_ms(&self, end: &dyn Timestamp) -> Result<f32> {
+        let end = (end as &dyn Any).downcast_ref::<Self>().ok_or(Error::TimingDisabled)?;
+        let _entered = self.context.enter()?;
+        let mut elapsed = 0.0;
+        let (start, end) = (self.raw.0, end.raw.0);
         // SAFETY: both events are live, and the pointer is to a local.
-        match unsafe { cu!(cuEventElapsedTime_v2(&mut ms, start, end)) } {
-            // SAFETY: as above.
+        match unsafe { cu!(cuEventElapsedTime_v2(&mut elapsed, start, end)) } {
+            // SAFETY: as above. A driver before CUDA 12.8 has only this version of the function.
             Err(Error::Unsupported { .. }) => unsafe {
-                cu!(cuEventElapsedTime(&mut ms, start, end))
+                cu!(cuEventElapsedTime(&mut elapsed, start, end))
             },
             timed => timed,
-        }
-        .map(|()| ms)
+        }?;
+        Ok(elapsed)
     }
 }
 

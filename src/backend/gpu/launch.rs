@@ -24,14 +24,12 @@ const PORTABLE_CLUSTER: u32 = 8;
 
 /// The default limits, with the kinds of launch that the GPU and the driver both have.
 pub(super) fn limits(architecture: u32, is_cooperative: bool) -> LaunchLimits {
-    let has = |function| driver::exports(&["cuLaunchKernelEx", function]);
-    let has_clusters = architecture >= HOPPER && has("cuOccupancyMaxActiveClusters");
+    let is_hopper = architecture >= HOPPER;
     LaunchLimits {
-        cluster_blocks: if has_clusters { PORTABLE_CLUSTER } else { 0 },
-        cooperative: is_cooperative && has("cuOccupancyMaxActiveBlocksPerMultiprocessor"),
+        cluster_blocks: if is_hopper { PORTABLE_CLUSTER } else { 0 },
+        cooperative: is_cooperative,
         // Only a graph is sure to overlap the kernels, and its edges have types from CUDA 12.3.
-        programmatic: architecture >= HOPPER && has("cuGraphAddDependencies_v2"),
-        null_pointers: true,
+        programmatic: is_hopper && driver::exports("cuGraphAddDependencies_v2"),
         declared_memory: true,
         ..LaunchLimits::default()
     }

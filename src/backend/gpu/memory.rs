@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::context::Context;
 use crate::backend::Memory;
-use crate::backend::nvidia::driver::{OUT_OF_MEMORY, Raw, cu, is_unsupported};
+use crate::backend::nvidia::driver::{OUT_OF_MEMORY, Raw, cu};
 use crate::error::{Error, Result};
 use crate::util::offload::stalling;
 
@@ -69,7 +69,7 @@ impl Allocator {
 
     /// # Safety
     ///
-    /// That of [`Queue::free`](crate::backend::Queue::free), with `stream` live.
+    /// That of [`OrderedFree::free`](crate::backend::OrderedFree::free), with `stream` live.
     pub(super) unsafe fn free(&'static self, stream: CUstream, memory: Memory) -> Option<Memory> {
         if self.free_stream.is_none() {
             return Some(Memory::new(memory.address(), (memory, self.leaving())));
@@ -107,10 +107,9 @@ impl Allocator {
         self.flush_frees()?;
         let mut pool = null_mut();
         // SAFETY: the pointer is to a local.
-        let found = unsafe { cu!(cuDeviceGetMemPool(&mut pool, device)) };
+        unsafe { cu!(cuDeviceGetMemPool(&mut pool, device)) }?;
         // SAFETY: the pool is live, and only its unused memory is released.
-        let trimmed = found.and_then(|()| unsafe { cu!(cuMemPoolTrimTo(pool, 0)) });
-        trimmed.or_else(|error| if is_unsupported(&error) { Ok(()) } else { Err(error) })
+        unsafe { cu!(cuMemPoolTrimTo(pool, 0)) }
     }
 }
 

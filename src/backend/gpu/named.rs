@@ -3,35 +3,61 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::module::{Entry, Module, Retired};
+use super::Gpu;
+use super::context::Context;
+use super::module::Module;
 use crate::backend::nvidia::image::symbols::{SymbolType, Symbols};
+use crate::backend::{Function, LaunchLimits, LoadedModule, Variables};
 use crate::error::{Error, Result};
 
-/// Its methods need the context entered.
 pub(super) struct NamedModule {
     module: Arc<Module>,
-    pub(super) symbols: Symbols,
+    symbols: Symbols,
+    context: Context,
+    /// The device's limits, which each kernel narrows.
+    limits: LaunchLimits,
 }
 
 impl NamedModule {
-    /// As [`Module::load`].
-    pub(super) fn load(kernel: &str, image: &[u8], retired: &Retired) -> Result<Self> {
-        Ok(Self { module: Module::load(kernel, image, retired)?, symbols: Symbols::read(image) })
+    /// Loads `image` as [`Module::load`] does.
+    pub(super) fn load(gpu: &Gpu, label: &str, image: &[u8]) -> Result<Self> {
+        let _entered = gpu.context.enter()?;
+        Ok(Self {
+            module: Module::load(label, image, &gpu.retired)?,
+            symbols: Symbols::read(image),
+            context: gpu.context,
+            limits: gpu.limits,
+        })
     }
+}
 
-    pub(super) fn entry(&self, name: &str) -> Result<Entry> {
+impl LoadedModule for NamedModule {
+    fn function(&self, name: &str) -> Result<Function> {
+        let _entered = self.context.enter()?;
         match self.module.entry(self.symbols.resolve(SymbolType::Kernel, name)?) {
             Err(Error::EntryNotFound { .. }) => Err(self.symbols.no_entry(name, "")),
-            found => found,
+            entry => entry?.into_function(name, self.limits),
         }
     }
 
-    pub(super) fn writable_variables(&self) -> Option<Vec<u64>> {
+    fn variables(&self) -> Option<&dyn Variables> {
+        Some(self)
+    }
+}
+
+impl Variables for NamedModule {
+    fn is_empty(&self) -> bool {
+        !self.symbols.may_have_variables()
+    }
+
+    fn writable(&self) -> Option<Vec<u64>> {
+        let _entered = self.context.enter().ok()?;
         let address = |symbol| Some(self.module.variable(symbol).ok()??.start);
         self.symbols.writable()?.map(address).collect()
     }
 
-    pub(super) fn variable(&self, name: &str) -> Result<Range<u64>> {
+    fn find(&self, name: &str) -> Result<Range<u64>> {
+        let _entered = self.context.enter()?;
         let found = self.module.variable(self.symbols.resolve(SymbolType::Variable, name)?)?;
         found.ok_or_else(|| Error::VariableNotFound {
             name: name.to_owned(),

@@ -9,16 +9,21 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUevent, CUstream};
 
 use super::blas::Workspace;
-use super::cuda_graph::Version;
 use super::event::{self, OwnedEvent};
 use super::markers::{Found, Marker, Markers, call_back};
 use super::shared::SharedStream;
 use super::streams::{self, for_all_threads, refuse_capturing};
 use super::{Gpu, context, hold, work};
 use crate::backend::nvidia::driver::{Raw, cu};
-use crate::backend::{Hold, Memory, Opaque, Priority, Progress, Queue, SharedQueue, Work};
-use crate::error::Result;
+use crate::backend::{
+    DeviceWaits, DriverCalls, Hold, Memory, Opaque, OrderedFree, Polling, Priority, Progress,
+    Queue, SharedQueue, Timestamp, Timing, Work,
+};
+use crate::error::{Error, Result};
 use crate::util::{offload, threads};
+
+/// An H200 takes this many pending launches on a stream, and blocks the next.
+const DEPTH: usize = 1021;
 
 enum Origin {
     Pooled(Priority),
@@ -97,6 +102,11 @@ impl CudaQueue {
         self.raw.0
     }
 
+    /// Keeps `value` alive until the current submission has passed. Its destructor must call no driver.
+    pub(super) fn keep(&self, value: Opaque) {
+        self.markers.keep(value);
+    }
+
     /// Says that other code uses the stream.
     pub(crate) fn lend(&self) {
         self.shared.is_lent.store(true, Relaxed);
@@ -150,53 +160,16 @@ impl CudaQueue {
 
 // SAFETY: a CUDA stream runs in order, and an event completes after all that came before it.
 unsafe impl Queue for CudaQueue {
-    fn enter(&self, submission: &mut dyn FnMut()) {
-        self.gpu.context.scope(submission);
-    }
-
-    fn begin(&self) -> Result<()> {
-        if !self.is_shared() {
-            return self.record_missing_markers();
-        }
-        let _entered = self.gpu.context.enter()?;
-        self.shared.pause();
-        // SAFETY: the stream is live.
-        unsafe { refuse_capturing(self.raw()) }?;
-        self.record_missing_markers()
-    }
-
-    fn is_shared(&self) -> bool {
-        !matches!(self.origin, Origin::Pooled(_)) || self.has_wrapper()
-    }
-
-    fn as_shared(&self) -> Option<&dyn SharedQueue> {
-        Some(&self.shared)
-    }
-
     fn alloc(&self, bytes: usize) -> Result<Memory> {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the stream is live.
         unsafe { self.gpu.allocator.alloc(self.raw(), bytes) }
     }
 
-    unsafe fn free(&self, memory: Memory) -> Option<Memory> {
-        let Ok(_entered) = self.gpu.context.enter() else { return Some(memory) };
-        // SAFETY: the caller's promise, and the stream is live.
-        unsafe { self.gpu.allocator.free(self.raw(), memory) }
-    }
-
     unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
         unsafe { work::submit(self.gpu, self.raw(), &self.workspace, work) }
-    }
-
-    unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
-        let _entered = self.gpu.context.enter()?;
-        // SAFETY: the caller's promise, and the stream is live.
-        let kept = unsafe { Version::of(graph).launch(self.raw()) }?;
-        kept.into_iter().for_each(|kept| self.markers.keep(kept));
-        Ok(())
     }
 
     fn hold(&self) -> Result<Hold> {
@@ -221,26 +194,32 @@ unsafe impl Queue for CudaQueue {
         }
     }
 
-    /// Records the event before the hold: a driver call after it could block until the gate opens.
-    fn hold_and_mark(&self, _: u64, ring: bool) -> Result<Hold> {
-        let (entered, doorbell) = (self.gpu.context.enter()?, self.markers.progress.doorbell());
-        let marker = self.record()?;
-        if ring {
-            // SAFETY: the stream is live, and a doorbell only signals.
-            unsafe { call_back(self.raw(), move |_| doorbell()) };
-        }
-        drop(entered);
-        // SAFETY: the stream is live, and is not the per-thread one.
-        let held = unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?;
-        self.markers.push(Some(Marker { release: Some(held.0), ..marker }));
-        Ok(Box::new((held, ring.then(|| Ring(doorbell)))))
+    fn polling(&self) -> Option<&dyn Polling> {
+        Some(self)
     }
 
-    fn watch(&self, place: u64) {
-        // Without the callback, the reactor's queries still find the place.
-        let _ = self.gpu.context.enter().and_then(|_entered| self.markers.watch(place));
+    fn driver_calls(&self) -> Option<&dyn DriverCalls> {
+        Some(self)
     }
 
+    fn shared(&self) -> Option<&dyn SharedQueue> {
+        self.shared.is_reachable().then_some(&self.shared)
+    }
+
+    fn device_waits(&self) -> Option<&dyn DeviceWaits> {
+        Some(self)
+    }
+
+    fn timing(&self) -> Option<&dyn Timing> {
+        Some(self)
+    }
+
+    fn ordered_free(&self) -> Option<&dyn OrderedFree> {
+        Some(self)
+    }
+}
+
+impl Polling for CudaQueue {
     fn has_passed(&self, place: u64) -> Result<bool> {
         let passed = match self.markers.find(place) {
             Found::Passed => return Ok(true),
@@ -267,28 +246,82 @@ unsafe impl Queue for CudaQueue {
         }
         Ok(passed)
     }
+}
 
-    fn wait(&self, other: &dyn Queue, place: u64) -> Result<bool> {
-        let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else { return Ok(false) };
+impl DriverCalls for CudaQueue {
+    fn depth(&self) -> usize {
+        DEPTH
+    }
+
+    fn enter(&self, submission: &mut dyn FnMut()) {
+        self.gpu.context.scope(submission);
+    }
+
+    fn begin(&self) -> Result<()> {
+        if !self.shared.is_reachable() {
+            return self.record_missing_markers();
+        }
+        let _entered = self.gpu.context.enter()?;
+        self.shared.pause();
+        // SAFETY: the stream is live.
+        unsafe { refuse_capturing(self.raw()) }?;
+        self.record_missing_markers()
+    }
+
+    /// Records the event before the hold: a driver call after it could block until the gate opens.
+    fn hold_and_mark(&self, _: u64, ring: bool) -> Result<Hold> {
+        let (entered, doorbell) = (self.gpu.context.enter()?, self.markers.progress.doorbell());
+        let marker = self.record()?;
+        if ring {
+            // SAFETY: the stream is live, and a doorbell only signals.
+            unsafe { call_back(self.raw(), move |_| doorbell()) };
+        }
+        drop(entered);
+        // SAFETY: the stream is live, and is not the per-thread one.
+        let held = unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?;
+        self.markers.push(Some(Marker { release: Some(held.0), ..marker }));
+        Ok(Box::new((held, ring.then(|| Ring(doorbell)))))
+    }
+
+    fn watch(&self, place: u64) {
+        // Without the callback, the reactor's queries still find the place.
+        let _ = self.gpu.context.enter().and_then(|_entered| self.markers.watch(place));
+    }
+}
+
+impl DeviceWaits for CudaQueue {
+    fn wait(&self, other: &dyn Queue, place: u64) -> Result<()> {
+        let other = (other as &dyn Any).downcast_ref::<Self>();
+        let other = other.expect("the queue belongs to this device");
         // The default stream and the adopted per-thread stream both queue on the null stream.
         if other.raw == self.raw {
-            return Ok(true);
+            return Ok(());
         }
         let _entered = self.gpu.context.enter()?;
         match other.markers.find(place) {
-            Found::Passed => Ok(true),
+            Found::Passed => Ok(()),
             // SAFETY: the stream is live.
-            Found::Marker(marker) => unsafe { marker.make_wait(self.raw()) }.map(|()| true),
-            Found::Missing => Ok(false),
+            Found::Marker(marker) => unsafe { marker.make_wait(self.raw()) },
+            Found::Missing => Err(Error::unsupported("a wait for a place that has no event")),
         }
     }
+}
 
-    fn timestamp(&self) -> Result<Opaque> {
+impl Timing for CudaQueue {
+    fn timestamp(&self) -> Result<Arc<dyn Timestamp>> {
         let _entered = self.gpu.context.enter()?;
         let event = OwnedEvent::new(self.gpu.context, OwnedEvent::TIMED)?;
         // SAFETY: the stream is live.
         unsafe { event.record(self.raw()) }?;
         Ok(Arc::new(event))
+    }
+}
+
+impl OrderedFree for CudaQueue {
+    unsafe fn free(&self, memory: Memory) -> Option<Memory> {
+        let Ok(_entered) = self.gpu.context.enter() else { return Some(memory) };
+        // SAFETY: the caller's promise, and the stream is live.
+        unsafe { self.gpu.allocator.free(self.raw(), memory) }
     }
 }
 

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::context::Context;
 use super::cuda_graph::{CAPTURE_INVALIDATED, Foreign, Graph};
 use super::streams::{PER_THREAD, refuse_capturing};
-use crate::backend::nvidia::driver::{Raw, cu, is_unsupported};
+use crate::backend::nvidia::driver::{Raw, cu};
 use crate::backend::{CaptureFailure, Opaque, SharedQueue};
 use crate::error::{Error, Result};
 use crate::util::offload::stalling;
@@ -57,6 +57,12 @@ impl SharedStream {
     pub(super) fn new(context: Context, raw: Raw<CUstream>, is_lent: bool) -> Self {
         let (blocking, state) = (OnceLock::new(), Mutex::default());
         Self { context, raw, is_lent: is_lent.into(), blocking, state }
+    }
+
+    /// Whether other code may know the handle.
+    #[inline]
+    pub(super) fn is_reachable(&self) -> bool {
+        self.raw.0.is_null() || self.is_lent.load(Relaxed)
     }
 
     /// Ends the driver's capture, so that the crate can queue real work on the stream.
@@ -152,10 +158,6 @@ fn explain(error: Error) -> Error {
 }
 
 impl SharedQueue for SharedStream {
-    fn is_reachable(&self) -> bool {
-        self.raw.0.is_null() || self.is_lent.load(Relaxed)
-    }
-
     fn watch(&self, failure: &CaptureFailure) -> Result<()> {
         let mut state = self.state.lock();
         self.stop_watching(&mut state);
@@ -164,15 +166,8 @@ impl SharedQueue for SharedStream {
                 what: "capture a stream that another thread is capturing",
             });
         }
-        match self.begin_capture(&mut state) {
-            Ok(()) => state.watchers.push(Arc::clone(failure)),
-            // A driver without graphs must still serve a program that uses no other library.
-            Err(error) if is_unsupported(&error) && !self.is_lent.load(Relaxed) => {}
-            Err(error) => {
-                state.fail_captures(&error);
-                return Err(error);
-            }
-        }
+        self.begin_capture(&mut state).inspect_err(|error| state.fail_captures(error))?;
+        state.watchers.push(Arc::clone(failure));
         Ok(())
     }
 

@@ -130,9 +130,6 @@ pub(super) fn lower<R>(
     match (gpu.builtins.lower(work)?, work) {
         (Some(builtin), _) => launch(builtin.kernel, builtin.config, &builtin.args),
         (None, Work::Copy { to, from }) => make(Call::Copy { to, from }),
-        (None, Work::MatMul { to, left, right, shape }) => {
-            make(Call::MatMul { operands: [to, left, right], gemm: Gemm::plain(*shape) })
-        }
         (None, Work::Gemm { to, left, right, gemm }) => {
             make(Call::MatMul { operands: [to, left, right], gemm: *gemm })
         }

@@ -7,7 +7,7 @@
 use crate::backend::{LaunchConfig, LaunchLimits, Occupancy};
 
 pub(crate) const MULTIPROCESSORS: u32 = 256;
-const WARP: u32 = 32;
+pub(crate) const WARP: u32 = 32;
 
 // What one multiprocessor holds.
 const BLOCKS: u32 = 32;
@@ -19,7 +19,6 @@ pub(crate) fn limits() -> LaunchLimits {
         cluster_blocks: 16,
         cooperative: true,
         programmatic: true,
-        null_pointers: true,
         declared_memory: true,
         ..LaunchLimits::default()
     }

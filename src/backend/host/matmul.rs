@@ -20,7 +20,6 @@ type Routine<T> = unsafe fn(
 pub(crate) unsafe fn multiply(operands: [Region; 3], gemm: &Gemm, workers: &Workers) {
     let [to, ..] = operands;
     let run = match to.element {
-        _ if to.len == 0 || gemm.shape.inner == 0 => zeros,
         ElementType::F16 => halves::<f16>,
         ElementType::Bf16 => halves::<bf16>,
         ElementType::F32 => singles,
@@ -29,11 +28,6 @@ pub(crate) unsafe fn multiply(operands: [Region; 3], gemm: &Gemm, workers: &Work
     };
     // SAFETY: the caller's promise.
     unsafe { run(operands, gemm, workers) }
-}
-
-unsafe fn zeros([to, ..]: [Region; 3], _: &Gemm, _: &Workers) {
-    // SAFETY: the promise of `multiply`.
-    unsafe { to.slice_mut::<u8>() }.fill(0);
 }
 
 unsafe fn singles(operands: [Region; 3], gemm: &Gemm, workers: &Workers) {

@@ -6,4 +6,4 @@ mod queue;
 pub(crate) mod work;
 pub(crate) mod workers;
 
-pub(crate) use queue::{Executor, HostQueue};
+pub(crate) use queue::{Executor, HostGraphs, HostQueue};

@@ -1,5 +1,6 @@
 //! A CPU stream. It occupies a pool thread only while it has work to run.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -8,7 +9,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::backend::{Changes, Hold, HostFn, Memory, Node, Opaque, Progress, Queue, Work};
+use crate::backend::{
+    Changes, GraphExec, Graphs, Hold, HostFn, HostFunctions, Memory, Node, OrderedFree, Progress,
+    Queue, Timestamp, Timing, Work,
+};
 use crate::error::{Error, Result, catch_panic};
 use crate::util::offload;
 
@@ -27,16 +31,11 @@ pub(crate) trait Executor: Send + Sync {
     unsafe fn run(&self, work: &Work<'_>) -> Result<(), String>;
 }
 
-struct Graph {
-    nodes: Arc<[Node]>,
-    changes: Arc<Changes>,
-}
-
 enum Step {
     Work(Work<'static>),
-    Graph(Arc<Graph>),
+    Graph(Arc<HostGraph>),
     Host(HostFn),
-    Timestamp(Arc<OnceLock<Instant>>),
+    Timestamp(Arc<HostTime>),
     Free(Memory),
     Fault(&'static str),
     /// The flag is set, under the lock of the state, when the hold is released.
@@ -80,27 +79,6 @@ impl HostQueue {
             marked: AtomicBool::new(false),
             frees: AtomicUsize::new(0),
         }))
-    }
-
-    /// What [`Queue::replay`] takes.
-    pub(crate) fn graph(nodes: &Arc<[Node]>) -> Opaque {
-        Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::default() })
-    }
-
-    pub(crate) fn update_graph(graph: &Opaque, changes: &Arc<Changes>) -> Opaque {
-        let Graph { nodes, .. } = graph.downcast_ref().expect("this device made the graph");
-        Arc::new(Graph { nodes: Arc::clone(nodes), changes: Arc::clone(changes) })
-    }
-
-    /// The time between two results of [`Queue::timestamp`].
-    pub(crate) fn elapsed_ms(start: &Opaque, end: &Opaque) -> Result<f32> {
-        let time = |stamp: &Opaque| {
-            let time = stamp.downcast_ref::<OnceLock<Instant>>().and_then(OnceLock::get);
-            time.copied().ok_or(Error::NotReady)
-        };
-        let (start, end) = (time(start)?, time(end)?);
-        let seconds = (end - start).as_secs_f64() - (start - end).as_secs_f64();
-        Ok((seconds * 1e3) as f32)
     }
 
     pub(crate) fn fault(&self, message: &'static str) {
@@ -150,7 +128,7 @@ impl Shared {
         let place = *passed + 1;
         let fail = |message| self.progress.fail_until_cleared(place, Error::Fault { message });
         let run = |work: &Work<'_>| {
-            // SAFETY: the caller of `submit` or `replay` promised the work is sound in order.
+            // SAFETY: the caller of `submit` or `launch` promised the work is sound in order.
             catch_panic(|| unsafe { self.executor.run(work) })
                 .map_err(|panic| format!("kernel {:?} panicked: {panic}", work.name()))?
         };
@@ -171,7 +149,7 @@ impl Shared {
                 graph.changes.try_for_each(&graph.nodes, run).unwrap_or_else(fail);
             }
             Step::Host(function) => function(),
-            Step::Timestamp(time) => _ = time.set(Instant::now()),
+            Step::Timestamp(time) => _ = time.0.set(Instant::now()),
             Step::Fault(message) => fail(message.to_owned()),
         });
         caught.unwrap_or_else(|panic| fail(format!("a destructor panicked: {panic}")));
@@ -216,11 +194,6 @@ unsafe impl Queue for HostQueue {
         Ok(())
     }
 
-    unsafe fn replay(&self, graph: &Opaque) -> Result<()> {
-        self.push(Step::Graph(Arc::clone(graph).downcast().expect("this device made the graph")));
-        Ok(())
-    }
-
     fn hold(&self) -> Result<Hold> {
         let released = Arc::new(AtomicBool::new(false));
         self.push(Step::Hold(Arc::clone(&released)));
@@ -234,20 +207,76 @@ unsafe impl Queue for HostQueue {
         self.0.resume(state);
     }
 
-    fn timestamp(&self) -> Result<Opaque> {
-        let time = Arc::new(OnceLock::new());
+    fn timing(&self) -> Option<&dyn Timing> {
+        Some(self)
+    }
+
+    fn host_functions(&self) -> Option<&dyn HostFunctions> {
+        Some(self)
+    }
+
+    fn ordered_free(&self) -> Option<&dyn OrderedFree> {
+        Some(self)
+    }
+}
+
+impl Timing for HostQueue {
+    fn timestamp(&self) -> Result<Arc<dyn Timestamp>> {
+        let time = Arc::new(HostTime(OnceLock::new()));
         self.push(Step::Timestamp(Arc::clone(&time)));
         Ok(time)
     }
+}
 
-    fn run_on_host(&self, function: HostFn) -> Option<HostFn> {
+impl HostFunctions for HostQueue {
+    fn run_on_host(&self, function: HostFn) {
         self.push(Step::Host(function));
-        None
     }
+}
 
+impl OrderedFree for HostQueue {
     unsafe fn free(&self, memory: Memory) -> Option<Memory> {
         self.0.frees.fetch_add(1, Relaxed);
         self.push(Step::Free(memory));
         None
+    }
+}
+
+/// The time at which a queue reached a timestamp, once it has.
+struct HostTime(OnceLock<Instant>);
+
+impl Timestamp for HostTime {
+    fn elapsed_ms(&self, end: &dyn Timestamp) -> Result<f32> {
+        let end = (end as &dyn Any).downcast_ref::<Self>().and_then(|end| end.0.get());
+        let (&start, &end) = self.0.get().zip(end).ok_or(Error::NotReady)?;
+        // Subtracting instants saturates at zero, so one of the two terms is zero.
+        let seconds = (end - start).as_secs_f64() - (start - end).as_secs_f64();
+        Ok((seconds * 1e3) as f32)
+    }
+}
+
+/// Makes graphs that a [`HostQueue`] runs as a single step.
+pub(crate) struct HostGraphs;
+
+struct HostGraph {
+    nodes: Arc<[Node]>,
+    changes: Arc<Changes>,
+}
+
+impl Graphs for HostGraphs {
+    fn instantiate(&self, nodes: &Arc<[Node]>) -> Result<Arc<dyn GraphExec>> {
+        Ok(Arc::new(HostGraph { nodes: Arc::clone(nodes), changes: Arc::default() }))
+    }
+}
+
+impl GraphExec for HostGraph {
+    fn update(&self, changes: &Arc<Changes>) -> Result<Arc<dyn GraphExec>> {
+        Ok(Arc::new(Self { nodes: Arc::clone(&self.nodes), changes: Arc::clone(changes) }))
+    }
+
+    unsafe fn launch(self: Arc<Self>, queue: &dyn Queue) -> Result<()> {
+        let queue = (queue as &dyn Any).downcast_ref::<HostQueue>();
+        queue.expect("the queue belongs to the graph's device").push(Step::Graph(self));
+        Ok(())
     }
 }

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 
 use super::matmul;
 use super::workers::{CHUNK, Workers};
-use crate::backend::{Copy2d, CopyRange, Gemm, Region, Scalar, Work};
+use crate::backend::{Copy2d, CopyRange, Region, Scalar, Work};
 
 /// # Safety
 ///
@@ -30,10 +30,6 @@ pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             workers.for_chunks(to, 4 * CHUNK, |at, to| to.copy_from_slice(&from[at..][..to.len()]));
         }
         // SAFETY: the caller's promise.
-        &Work::MatMul { to, left, right, shape } => unsafe {
-            matmul::multiply([to, left, right], &Gemm::plain(shape), workers);
-        },
-        // SAFETY: as above.
         Work::Gemm { to, left, right, gemm } => unsafe {
             matmul::multiply([*to, *left, *right], gemm, workers);
         },

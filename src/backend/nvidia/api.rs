@@ -62,6 +62,8 @@ pub(crate) struct AccessDescription {
     pub(crate) flags: u32,
 }
 
+// A device does not open without the functions of the first group. The others are needed only by single
+// features, so a driver that lacks one, such as a driver made for tests, fails only the call that needs it.
 functions! {
     pub(crate) struct Api {
         fn cuCtxGetCurrent(*mut CUcontext);

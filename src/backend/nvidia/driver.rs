@@ -34,7 +34,6 @@ const STUB_LIBRARY: u32 = 34;
 const NO_DEVICE: u32 = 100;
 pub(crate) const NOT_FOUND: u32 = 500;
 const NOT_READY: u32 = 600;
-const NOT_SUPPORTED: u32 = 801;
 pub(crate) const INVALID_CLUSTER_SIZE: u32 = 912;
 
 static LIBRARY: OnceLock<(Library, Version)> = OnceLock::new();
@@ -97,12 +96,10 @@ pub(crate) fn version() -> Option<Version> {
     library().ok().map(|(_, version)| version)
 }
 
-/// Whether the driver has all of these optional functions.
-pub(crate) fn exports(functions: &[&str]) -> bool {
+/// Whether the driver has a function that is newer than CUDA 12.0.
+pub(crate) fn exports(name: &str) -> bool {
     // SAFETY: the function is not called.
-    let has =
-        |library: &Library, name| unsafe { library.function::<extern "C" fn()>(name) }.is_ok();
-    library().is_ok_and(|(library, _)| functions.iter().all(|name| has(&library, name)))
+    library().is_ok_and(|(library, _)| unsafe { library.function::<extern "C" fn()>(name) }.is_ok())
 }
 
 /// Loads and starts the driver. No other driver call may come before it has succeeded.
@@ -139,11 +136,6 @@ pub(crate) fn check(call: &'static str, code: u32) -> Result<()> {
 /// Like [`check`], for a query: `CUDA_ERROR_NOT_READY` gives `Ok(false)`.
 pub(crate) fn check_query(call: &'static str, code: u32) -> Result<bool> {
     if code == NOT_READY { Ok(false) } else { check(call, code).map(|()| true) }
-}
-
-/// Whether `error` says that the driver lacks a function, or cannot do it on this GPU.
-pub(crate) fn is_unsupported(error: &Error) -> bool {
-    matches!(error, Error::Unsupported { .. }) || error.code() == Some(NOT_SUPPORTED)
 }
 
 #[cold]

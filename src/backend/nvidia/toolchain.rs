@@ -8,7 +8,7 @@ use super::compiler::includes::Includes;
 use super::compiler::nvrtc::Compiler;
 use super::compiler::{compile, fused};
 use crate::backend::fused::FusedLoop;
-use crate::backend::{Source, Target, Toolchain};
+use crate::backend::{LoopGenerator, Source, Target, Toolchain};
 use crate::error::Result;
 
 pub(crate) const LANGUAGE: &str = "cuda";
@@ -69,14 +69,20 @@ impl Toolchain for CudaToolchain {
         Ok(key.map(|key| key.as_bytes().into()))
     }
 
-    fn generate(&self, fused: &FusedLoop) -> Result<Source> {
-        // Without FMA contraction, products round as on the CPU, however the loops are fused.
-        let options = vec!["--fmad=false".to_owned()];
-        Ok(Source { text: fused::source(fused), options, ..Source::default() })
+    fn loop_generator(&self) -> Option<&dyn LoopGenerator> {
+        Some(self)
     }
 
     fn needs(&self) -> &'static str {
         if self.is_for_ptx { "`cuda` source or `ptx`" } else { "`cuda` source, `ptx` or a `cubin`" }
+    }
+}
+
+impl LoopGenerator for CudaToolchain {
+    fn generate(&self, fused: &FusedLoop) -> Result<Source> {
+        // Without FMA contraction, products round as on the CPU, however the loops are fused.
+        let options = vec!["--fmad=false".to_owned()];
+        Ok(Source { text: fused::source(fused), options, ..Source::default() })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::backend::Memory;
+use crate::backend::{Backend, Memory};
 use crate::completion::Place;
 use crate::device::stream_state::StreamState;
 
@@ -23,6 +23,13 @@ impl Block {
     /// Whether `stream` can use the block without waiting for another stream.
     pub(super) fn suits(&self, stream: &StreamState) -> bool {
         self.uses.iter().all(|place| place.has_passed() || place.is_on(&stream.timeline))
+    }
+
+    /// Frees idle blocks of `backend`'s device memory.
+    pub(crate) fn free_all(blocks: Vec<Self>, backend: &dyn Backend) {
+        if let Some(reclaim) = backend.reclaim() {
+            reclaim.free_spare(blocks.into_iter().map(|block| block.memory).collect());
+        }
     }
 
     /// Frees the block once its uses have passed.

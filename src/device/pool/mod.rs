@@ -19,7 +19,7 @@ use state::{Shared, State};
 
 use super::MemoryStats;
 use super::stream_state::StreamState;
-use crate::backend::{Backend, Memory};
+use crate::backend::{Backend, Memory, Reclaim};
 use crate::completion::Place;
 use crate::error::{Error, Result};
 
@@ -92,7 +92,8 @@ pub(crate) struct Pool(Arc<Shared>);
 impl Pool {
     pub(crate) fn device(backend: &Arc<dyn Backend>) -> Self {
         let pool = Self::new(backend.capacity(), Some(Arc::downgrade(backend)));
-        pool.0.state.lock().spare_timeout = (!backend.stalls_to_free()).then_some(SPARE_TIMEOUT);
+        let stalls_to_free = backend.reclaim().is_some_and(Reclaim::stalls_to_free);
+        pool.0.state.lock().spare_timeout = (!stalls_to_free).then_some(SPARE_TIMEOUT);
         pool
     }
 

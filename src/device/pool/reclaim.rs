@@ -104,9 +104,8 @@ impl Shared {
     }
 
     fn free(&self, blocks: Vec<Block>) {
-        let memory = blocks.into_iter().map(|block| block.memory).collect();
         let Some(backend) = self.backend.as_ref().and_then(Weak::upgrade) else { return };
         // A back end's panic must not end the thread, which would not be started again.
-        let _ = crate::error::catch_panic(|| backend.free_spare(memory));
+        let _ = crate::error::catch_panic(|| Block::free_all(blocks, &*backend));
     }
 }

@@ -1,7 +1,7 @@
 //! A device that a server runs. This back end uses only the public traits.
 
 use std::convert::Infallible;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
@@ -9,7 +9,7 @@ use super::encode::Offered;
 use super::queue::RemoteQueue;
 use super::shared::Shared;
 use crate::backend::{
-    Backend, Code, Function, LaunchLimits, Opaque, Priority, Progress, Queue, QueueOptions,
+    Backend, Function, LaunchLimits, LoadedModule, Loader, Priority, Progress, Queue, QueueOptions,
 };
 use crate::error::{Error, Result};
 use crate::remote::wire;
@@ -20,11 +20,12 @@ pub(crate) struct Remote {
     pub(super) _open: oneshot::Sender<Infallible>,
 }
 
-// SAFETY: pinned memory is `Memory::host`, there is no target, and the device is marked lost only
+// SAFETY: pinned memory is `Memory::host`, and the device is marked lost only
 // after the connection's thread has stopped touching memory.
 unsafe impl Backend for Remote {
     fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
-        let (is_high, limit) = (options.priority == Priority::High, self.shared.welcome.streams);
+        let is_high = options.priority == Priority::High;
+        let limit = self.shared.welcome.streams;
         let stream = self.shared.update(|state| state.open(progress, is_high, limit))?;
         Ok(Box::new(RemoteQueue { shared: Arc::clone(&self.shared), stream }))
     }
@@ -33,7 +34,13 @@ unsafe impl Backend for Remote {
         usize::try_from(self.shared.welcome.memory).unwrap_or(usize::MAX)
     }
 
-    fn load(&self, name: &str, _: Code<'_>) -> Result<Function> {
+    fn loader(&self) -> Option<Loader<'_>> {
+        Some(Loader::Preloaded(self))
+    }
+}
+
+impl LoadedModule for Remote {
+    fn function(&self, name: &str) -> Result<Function> {
         let kernels = &self.shared.welcome.kernels;
         let Some(index) = kernels.iter().position(|kernel| kernel.name == name) else {
             let names: Vec<_> = kernels.iter().map(|kernel| &kernel.name).collect();
@@ -44,19 +51,8 @@ unsafe impl Backend for Remote {
         let sizes = parameters.map(|all| all.sizes.iter().map(|&size| size as usize).collect());
         // Addresses here are the client's own, and a server cannot trust a client to launch only
         // kernels that wait as programmatic ones. So both stay off.
-        let wire::Limits { operands, null_pointers, cooperative, cluster_blocks } =
-            kernels[index].limits.unwrap_or_default();
-        let limits =
-            LaunchLimits { null_pointers, cooperative, cluster_blocks, ..LaunchLimits::default() };
-        let most_operands = wire::MIN_OPERANDS.max(operands as usize);
-        Ok(Function::new(name, sizes, limits, Offered { index, most_operands }))
-    }
-
-    fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {
-        let time = |stamp: &Opaque| {
-            let time = stamp.downcast_ref::<OnceLock<f64>>().and_then(OnceLock::get);
-            time.copied().ok_or(Error::NotReady)
-        };
-        Ok((time(end)? - time(start)?) as f32)
+        let wire::Kernel { cooperative, cluster_blocks, .. } = kernels[index];
+        let limits = LaunchLimits { cooperative, cluster_blocks, ..LaunchLimits::default() };
+        Ok(Function::new(name, sizes, limits, Offered(index)))
     }
 }

@@ -4,21 +4,16 @@ use prost::Message;
 
 use super::heap;
 use super::stream::{Span, Step, Transfer};
-use crate::backend::{Arg, BinaryOp, Distribution, Region, Scalar, Work};
+use crate::backend::{Arg, BinaryOp, Distribution, Gemm, MatMulShape, Region, Scalar, Work};
 use crate::error::{Error, Result};
-use crate::remote::wire::{Opcode, Operand, Value};
+use crate::remote::wire::{MAX_OPERANDS, Opcode, Operand, Value};
 use crate::remote::{element, wire};
 
 /// The largest encoded work, in bytes: twice CUDA's limit on a kernel's parameters.
 const MAX_WORK: usize = 64 << 10;
 
-/// A kernel that the server offers.
-pub(super) struct Offered {
-    /// Its index in [`wire::Welcome::kernels`].
-    pub(super) index: usize,
-    /// The server ends the connection at a launch with more.
-    pub(super) most_operands: usize,
-}
+/// A kernel that the server offers, by its index in [`wire::Welcome::kernels`].
+pub(super) struct Offered(pub(super) usize);
 
 /// Returns `None` if there is nothing to do.
 pub(super) fn step(work: &Work<'_>) -> Result<Option<Step>> {
@@ -43,53 +38,58 @@ fn message(work: &Work<'_>) -> Result<Step> {
         Work::Fill { to, value, .. } => encode(Opcode::Fill, &[Write(to), Scalar(value)], &[]),
         Work::Copy { to, from, .. } => encode(Opcode::Copy, &[Write(to), Read(from)], &[]),
         Work::Launch { ref function, config, ref args, .. } => {
-            let &Offered { index, most_operands } =
-                function.handle().expect("this device loaded the function");
-            if args.len() > most_operands {
-                let reason = format!("the server takes {most_operands}, not {}", args.len());
+            let &Offered(index) = function.handle().expect("this device loaded the function");
+            if args.len() > MAX_OPERANDS {
+                let reason = format!("the server takes {MAX_OPERANDS}, not {}", args.len());
                 return Err(Error::Invalid { what: "number of arguments", reason });
             }
-            let mut shape = [&config.grid[..], &config.block, &[config.shared_bytes]].concat();
-            if config.cooperative || config.cluster.is_some() {
-                shape.push(config.cooperative.into());
-                shape.extend(config.cluster.unwrap_or_default());
-            }
+            let options = [config.shared_bytes, config.cooperative.into()];
+            let cluster = config.cluster.unwrap_or_default();
+            let shape = [&config.grid[..], &config.block, &options, &cluster].concat();
             let numbers = [index as u64].into_iter().chain(shape.into_iter().map(u64::from));
             encode(Opcode::Launch, args, &numbers.collect::<Vec<_>>())
         }
         Work::Random { to, seed, position, distribution, .. } => {
-            let (kind, first, second) = random(distribution);
-            encode(kind, &[Write(to), Scalar(first), Scalar(second)], &[seed, position])
+            let (opcode, first, second) = random(distribution);
+            encode(opcode, &[Write(to), Scalar(first), Scalar(second)], &[seed, position])
         }
         Work::RandomFrom { to, generator, distribution, .. } => {
-            let (kind, first, second) = random(distribution);
-            encode(kind, &[Write(to), Scalar(first), Scalar(second), Write(generator)], &[])
+            let (opcode, first, second) = random(distribution);
+            encode(opcode, &[Write(to), Scalar(first), Scalar(second), Write(generator)], &[])
         }
         Work::Binary { op, to, left, right, .. } => {
-            let kind = match op {
+            let opcode = match op {
                 BinaryOp::Add => Opcode::Add,
                 BinaryOp::Multiply => Opcode::Multiply,
             };
-            encode(kind, &[Write(to), Read(left), Read(right)], &[])
+            encode(opcode, &[Write(to), Read(left), Read(right)], &[])
         }
         Work::Scale { to, from, factor, .. } => {
             encode(Opcode::Scale, &[Write(to), Read(from), Scalar(factor)], &[])
         }
         Work::Sum { to, from, .. } => encode(Opcode::Sum, &[Write(to), Read(from)], &[]),
-        Work::MatMul { to, left, right, shape, .. } => {
-            let numbers = [shape.rows, shape.inner, shape.columns].map(|number| number as u64);
-            encode(Opcode::MatMul, &[Write(to), Read(left), Read(right)], &numbers)
+        Work::Gemm { to, left, right, gemm, .. } => {
+            encode(Opcode::Gemm, &[Write(to), Read(left), Read(right)], &gemm_numbers(&gemm))
         }
-        Work::Gemm { .. }
-        | Work::Copy2d { .. }
-        | Work::CopyRanges { .. }
-        | Work::Foreign { .. } => Err(Error::unsupported(work.name())),
+        Work::Copy2d { .. } | Work::CopyRanges { .. } | Work::Foreign { .. } => {
+            Err(Error::unsupported(work.name()))
+        }
     }?;
     if work.encoded_len() > MAX_WORK {
         let reason = format!("the encoded arguments take more than {MAX_WORK} bytes");
         return Err(Error::Invalid { what: "arguments", reason });
     }
     Ok(Step::Work(work))
+}
+
+fn gemm_numbers(gemm: &Gemm) -> Vec<u64> {
+    let MatMulShape { rows, inner, columns } = gemm.shape;
+    let mut numbers = vec![rows as u64, inner as u64, columns as u64];
+    numbers.extend([gemm.alpha.to_bits(), gemm.beta.to_bits(), gemm.batch as u64]);
+    for layout in [gemm.to, gemm.left, gemm.right] {
+        numbers.extend([layout.is_transposed.into(), layout.leading as u64, layout.stride as u64]);
+    }
+    numbers
 }
 
 fn random(distribution: Distribution) -> (Opcode, Scalar, Scalar) {
@@ -100,9 +100,9 @@ fn random(distribution: Distribution) -> (Opcode, Scalar, Scalar) {
     }
 }
 
-fn encode(kind: Opcode, operands: &[Arg], numbers: &[u64]) -> Result<wire::Work> {
+fn encode(opcode: Opcode, operands: &[Arg], numbers: &[u64]) -> Result<wire::Work> {
     let operands = operands.iter().map(operand).collect::<Result<_>>()?;
-    Ok(wire::Work { kind: kind.into(), operands, numbers: numbers.to_vec() })
+    Ok(wire::Work { opcode: opcode.into(), operands, numbers: numbers.to_vec() })
 }
 
 fn operand(arg: &Arg) -> Result<Operand> {

@@ -153,7 +153,7 @@ impl State {
             let reason = format!("the server allows a client {limit}, the default one included");
             return Err(Error::Invalid { what: "number of streams", reason });
         }
-        let id = self.streams.insert(ClientStream::new(progress, is_high));
+        let id = self.streams.insert(ClientStream::new(progress));
         self.outbox.push_back(Command { id: id as u32, action: Some(Action::Open(is_high)) });
         Ok(id)
     }
@@ -166,6 +166,7 @@ impl State {
     }
 
     pub(super) fn alloc(&mut self, stream: usize, bytes: usize) -> Result<u32> {
+        self.check()?;
         let (id, ticket) = self.heap.alloc(bytes, &mut self.outbox)?;
         self.push(stream, Step::Allocation(ticket));
         Ok(id)

@@ -136,11 +136,10 @@ pub(super) struct ClientStream {
     published: u64,
     /// The server skips this stream's steps.
     faulted: bool,
-    high_priority: bool,
 }
 
 impl ClientStream {
-    pub(super) fn new(progress: Progress, high_priority: bool) -> Self {
+    pub(super) fn new(progress: Progress) -> Self {
         Self {
             progress,
             steps: VecDeque::new(),
@@ -151,7 +150,6 @@ impl ClientStream {
             marked: 0,
             published: 0,
             faulted: false,
-            high_priority,
         }
     }
 
@@ -163,14 +161,14 @@ impl ClientStream {
             let place = self.marked + 1;
             // Up to date, because this thread publishes each fault before it advances again.
             let failed = self.progress.has_failed(place);
-            // A faulted stream is reopened only after its steps in flight have been reported.
-            let limit = if self.faulted { 1 } else { depth };
             let waits = match &step {
                 Step::Mark(_) => false,
                 Step::Hold(released) => released.get().is_none(),
                 Step::Allocation(ticket) => !heap.has_granted(*ticket),
                 _ if failed => false,
-                _ if self.in_flight.len() >= limit => true,
+                // The steps in flight were skipped, and their reports are read as those of a faulted stream.
+                _ if self.faulted => !self.in_flight.is_empty(),
+                _ if self.in_flight.len() >= depth => true,
                 Step::Transfer(span, transfer) => !self.may_start(span.chunk(), *transfer),
                 Step::Work(_) | Step::Timestamp(_) => false,
             };
@@ -184,26 +182,21 @@ impl ClientStream {
                 }
                 Step::Hold(_) | Step::Allocation(_) => None,
                 _ if failed => None,
+                // This place has not failed, so the user has cleared the fault.
+                _ if self.faulted => {
+                    self.faulted = false;
+                    self.steps.push_front(step);
+                    Some((Action::ClearFault(()), Expected::Nothing))
+                }
                 Step::Work(work) => Some((Action::Work(work), Expected::Nothing)),
                 Step::Timestamp(time) => Some((Action::Timestamp(()), Expected::Time(time))),
                 Step::Transfer(span, transfer) => self.transfer(span, transfer, batch),
             };
             if let Some((action, expected)) = command {
-                if self.faulted {
-                    self.reopen(id, batch);
-                }
                 batch.push(Command { id, action: Some(action) });
                 self.in_flight.push_back(InFlight { place, expected });
             }
         }
-    }
-
-    /// Clears a fault on the server. The protocol has no such command, so this replaces the stream.
-    fn reopen(&mut self, id: u32, batch: &mut BatchBuilder) {
-        for action in [Action::Close(()), Action::Open(self.high_priority)] {
-            batch.push(Command { id, action: Some(action) });
-        }
-        (self.reported, self.faulted) = (0, false);
     }
 
     fn may_start(&self, span: Span, transfer: Transfer) -> bool {

@@ -44,12 +44,8 @@ impl Config {
             parameters: kernel.parameter_sizes().map(|sizes| wire::Parameters {
                 sizes: sizes.into_iter().map(|size| size as u32).collect(),
             }),
-            limits: Some(wire::Limits {
-                operands: wire::MAX_OPERANDS as u32,
-                null_pointers: kernel.limits().null_pointers,
-                cooperative: kernel.limits().cooperative,
-                cluster_blocks: kernel.limits().cluster_blocks,
-            }),
+            cooperative: kernel.limits().cooperative,
+            cluster_blocks: kernel.limits().cluster_blocks,
         };
         Welcome {
             version: wire::VERSION,
@@ -58,7 +54,6 @@ impl Config {
             steps: self.steps as u32,
             supports_timing,
             kernels: self.kernels.iter().map(describe).collect(),
-            has_generators: true,
         }
     }
 }

@@ -124,7 +124,7 @@ impl Connection {
                 self.streams.remove(&id);
             }
             Some(step) => return self.step(id, step).await,
-            None => return bad_request!("a command is empty, or of a later version"),
+            None => return bad_request!("a command is empty or unknown"),
         }
         self.permit.set_usage(self.streams.len(), self.memory.allocated as usize);
         Ok(())
@@ -156,10 +156,15 @@ impl Connection {
         let (stream, memory) = (&entry.stream, &self.memory);
         // The step may need memory zeroed, and submitting to a full queue would block the thread.
         memory.zeroing_stream.ready().await?;
+        let clears_fault = matches!(action, Action::ClearFault(()));
+        entry.refused &= !clears_fault;
         let queued = match action {
             _ if entry.refused => Ok(Step::Plain),
             Action::Work(work) => {
                 decode::submit(work, stream, memory, &self.config.kernels).map(|()| Step::Plain)
+            }
+            Action::ClearFault(()) => {
+                stream.clear_fault().map(|()| Step::Plain).map_err(CommandError::from)
             }
             Action::Upload(upload) => entry.upload(upload, memory).await,
             Action::Download(from) => entry.download(from, memory).await,
@@ -176,7 +181,7 @@ impl Connection {
             }
             Err(error) => return Err(error),
         };
-        slot.send(PendingStep { place: stream.state().last(), step });
+        slot.send(PendingStep { place: stream.state().last(), step, clears_fault });
         Ok(())
     }
 

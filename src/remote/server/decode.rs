@@ -6,7 +6,8 @@ use super::config::RegisteredKernel;
 use super::error::{CommandError, CommandResult, bad_request};
 use super::memory::MemoryTable;
 use crate::backend::{
-    Arg, BinaryOp, Distribution, ElementType, LaunchConfig, MatMulShape, Region, Scalar, Work,
+    Arg, BinaryOp, Distribution, ElementType, Gemm, LaunchConfig, MatMulShape, MatrixLayout,
+    Region, Scalar, Work,
 };
 use crate::error::{Error, catch_panic};
 use crate::kernel::List;
@@ -20,15 +21,15 @@ pub(super) fn submit(
     memory: &MemoryTable,
     kernels: &[RegisteredKernel],
 ) -> CommandResult<()> {
-    let Ok(kind) = Opcode::try_from(work.kind) else {
-        return bad_request!("there is no kind of work {}", work.kind);
+    let Ok(opcode) = Opcode::try_from(work.opcode) else {
+        return bad_request!("there is no kind of work {}", work.opcode);
     };
     let list = operands(work.operands, memory)?;
-    if kind == Opcode::Launch {
+    if opcode == Opcode::Launch {
         return launch(&list, &work.numbers, stream, kernels);
     }
-    let Some(work) = built_in(kind, &list.args, &work.numbers) else {
-        return bad_request!("the operands do not suit {kind:?}");
+    let Some(work) = built_in(opcode, &list.args, &work.numbers) else {
+        return bad_request!("the operands do not suit {opcode:?}");
     };
     work.check().map_err(|error| CommandError::BadRequest(error.to_string()))?;
     // SAFETY: `operands` has checked the regions and listed their uses, `check` has checked that
@@ -37,17 +38,17 @@ pub(super) fn submit(
     Ok(())
 }
 
-fn built_in(kind: Opcode, args: &[Arg], numbers: &[u64]) -> Option<Work<'static>> {
+fn built_in(opcode: Opcode, args: &[Arg], numbers: &[u64]) -> Option<Work<'static>> {
     use Arg::{Read, Scalar, Write};
 
-    Some(match (kind, args, numbers) {
+    Some(match (opcode, args, numbers) {
         (Opcode::Fill, &[Write(to), Scalar(value)], []) => Work::Fill { to, value },
         (Opcode::Copy, &[Write(to), Read(from)], []) => Work::Copy { to, from },
         (_, &[Write(to), Scalar(first), Scalar(second)], &[seed, position]) => {
-            Work::Random { to, seed, position, distribution: distribution(kind, first, second)? }
+            Work::Random { to, seed, position, distribution: distribution(opcode, first, second)? }
         }
         (_, &[Write(to), Scalar(first), Scalar(second), Write(generator)], []) => {
-            Work::RandomFrom { to, generator, distribution: distribution(kind, first, second)? }
+            Work::RandomFrom { to, generator, distribution: distribution(opcode, first, second)? }
         }
         (Opcode::Add, &[Write(to), Read(left), Read(right)], []) => {
             Work::Binary { op: BinaryOp::Add, to, left, right }
@@ -59,18 +60,38 @@ fn built_in(kind: Opcode, args: &[Arg], numbers: &[u64]) -> Option<Work<'static>
             Work::Scale { to, from, factor }
         }
         (Opcode::Sum, &[Write(to), Read(from)], []) => Work::Sum { to, from },
-        (Opcode::MatMul, &[Write(to), Read(left), Read(right)], &[rows, inner, columns]) => {
-            let [rows, inner, columns] = [rows, inner, columns].map(usize::try_from);
-            let shape =
-                MatMulShape { rows: rows.ok()?, inner: inner.ok()?, columns: columns.ok()? };
-            Work::MatMul { to, left, right, shape }
+        (Opcode::Gemm, &[Write(to), Read(left), Read(right)], numbers) => {
+            Work::Gemm { to, left, right, gemm: gemm(numbers)? }
         }
         _ => return None,
     })
 }
 
-fn distribution(kind: Opcode, first: Scalar, second: Scalar) -> Option<Distribution> {
-    match kind {
+fn gemm(numbers: &[u64]) -> Option<Gemm> {
+    let (&[rows, inner, columns, alpha, beta, batch], layouts) = numbers.split_first_chunk()?;
+    let (&[to, left, right], []) = layouts.as_chunks() else { return None };
+    // Back ends are promised that no count is zero.
+    let count = |number: u64| usize::try_from(number).ok().filter(|&count| count > 0);
+    let layout = |[is_transposed, leading, stride]: [u64; 3]| {
+        (is_transposed <= 1).then_some(MatrixLayout {
+            is_transposed: is_transposed == 1,
+            leading: count(leading)?,
+            stride: stride.try_into().ok()?,
+        })
+    };
+    Some(Gemm {
+        shape: MatMulShape { rows: count(rows)?, inner: count(inner)?, columns: count(columns)? },
+        alpha: f64::from_bits(alpha),
+        beta: f64::from_bits(beta),
+        batch: count(batch)?,
+        to: layout(to).filter(|layout| !layout.is_transposed)?,
+        left: layout(left)?,
+        right: layout(right)?,
+    })
+}
+
+fn distribution(opcode: Opcode, first: Scalar, second: Scalar) -> Option<Distribution> {
+    match opcode {
         Opcode::Uniform => Some(Distribution::Uniform { low: first, high: second }),
         Opcode::Normal => Some(Distribution::Normal { mean: first, std: second }),
         Opcode::Integers => Some(Distribution::Integers { low: first, high: second }),
@@ -105,14 +126,9 @@ fn launch(
 fn launch_config(numbers: &[u32]) -> Option<(u32, LaunchConfig)> {
     let (&[index, x, y, z, width, height, depth, shared], rest) = numbers.split_first_chunk()?;
     let mut config = LaunchConfig::new([x, y, z], [width, height, depth]).shared_bytes(shared);
-    match *rest {
-        [] => {}
-        [cooperative @ (0 | 1), x, y, z] => {
-            config.cooperative = cooperative == 1;
-            config.cluster = Some([x, y, z]).filter(|size| *size != [0; 3]);
-        }
-        _ => return None,
-    }
+    let &[cooperative @ (0 | 1), x, y, z] = rest else { return None };
+    config.cooperative = cooperative == 1;
+    config.cluster = Some([x, y, z]).filter(|size| *size != [0; 3]);
     Some((index, config))
 }
 
@@ -156,6 +172,9 @@ fn overlap(a: &Region, b: &Region) -> bool {
 
 fn scalar(wire::Scalar { element: code, bits }: wire::Scalar) -> CommandResult<Scalar> {
     let element = element::from_code(code).map_err(CommandError::BadRequest)?;
+    if element.is_structure() {
+        return bad_request!("a scalar cannot be a {element}");
+    }
     let width = if element == ElementType::Bool { 1 } else { 8 * element.size() as u32 };
     if bits.checked_shr(width).is_some_and(|excess| excess != 0) {
         return bad_request!("{bits:#x} is not a value of {element}");
@@ -174,5 +193,6 @@ fn scalar(wire::Scalar { element: code, bits }: wire::Scalar) -> CommandResult<S
         ElementType::Bf16 => Scalar::new(bf16::from_bits(bits as u16)),
         ElementType::F32 => Scalar::new(f32::from_bits(bits as u32)),
         ElementType::F64 => Scalar::new(f64::from_bits(bits)),
+        ElementType::Structure { .. } => unreachable!("it was refused above"),
     })
 }

@@ -7,7 +7,6 @@ use super::error::{CommandError, CommandResult, bad_request};
 use crate::backend::{ElementType, Region, Scalar, Work};
 use crate::completion::Place;
 use crate::device::allocation::{Allocation, Use};
-use crate::element::Item;
 use crate::error::Result;
 use crate::remote::{element, wire};
 use crate::stream::Stream;
@@ -71,7 +70,8 @@ impl MemoryTable {
         if end.is_none_or(|end| end > entry.bytes) {
             return bad_request!("{len} {element} at byte {offset} lie outside allocation {id}");
         }
-        if offset % size != 0 {
+        // The alignment of a structure is not known, and only kernels look inside one.
+        if !element.is_structure() && offset % size != 0 {
             return bad_request!("byte {offset} is not aligned for {element}");
         }
         let allocation = match entry.allocation.get() {
@@ -81,8 +81,8 @@ impl MemoryTable {
                 entry.allocation.get_or_init(|| zeroed)
             }
         };
-        let region = allocation.region(element, (offset / size) as usize, len as usize);
-        let region = Region { structure: Item::ANY_STRUCTURE, ..region };
+        let bytes = allocation.region(ElementType::U8, offset as usize, (len * size) as usize);
+        let region = Region { len: len as usize, element, ..bytes };
         Ok((region, if writes { Use::update(allocation) } else { Use::read(allocation) }))
     }
 

@@ -31,7 +31,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernel::Kernel;
 
-/// A stream's step takes up to three entries of a CUDA queue, which blocks at 1,022.
+/// The highest queue limit. A device with shallow queues gets a lower one.
 const MAX_STEPS: usize = 256;
 
 /// A running server, which serves one device to [`Client`](super::Client)s.
@@ -209,7 +209,9 @@ impl ServerBuilder {
             TcpIncoming::bind(self.address).map_err(bind_error)?.with_nodelay(Some(true));
         let address = incoming.local_addr().map_err(bind_error)?;
         let (usage, (running, mut stopped)) = (Arc::default(), watch::channel(()));
-        let config = Arc::new(self.config.clone());
+        // A step takes up to three entries of a queue, and a full queue would block the runtime.
+        let room = self.config.device.default_stream().state().backlog_limit() as usize;
+        let config = Arc::new(Config { steps: self.config.steps.min(room), ..self.config.clone() });
         let service = Service { config, usage: Arc::clone(&usage), stopped: stopped.clone() };
         let stop = async move { _ = stopped.changed().await };
         let incoming = listener::sockets(incoming, timeout);

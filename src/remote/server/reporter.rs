@@ -25,6 +25,8 @@ pub(super) type Replies = mpsc::Sender<Result<Reply, Status>>;
 pub(super) struct PendingStep {
     pub(super) place: Place,
     pub(super) step: Step,
+    /// Whether the step ends the stream's fault, so that the next failure is reported again.
+    pub(super) clears_fault: bool,
 }
 
 pub(super) enum Step {
@@ -79,7 +81,8 @@ pub(super) async fn run(
     let (mut passed, mut faulted, mut next) = (0, false, None);
     loop {
         let pending = if next.is_some() { next } else { steps.recv().await };
-        let Some(PendingStep { place, step }) = pending else { return };
+        let Some(PendingStep { place, step, clears_fault }) = pending else { return };
+        faulted &= !clears_fault;
         let ended = place.settled(WaitMode::Adaptive).await;
         let outcome = match ended.and_then(|()| outcome(step, &clock)) {
             Err(error @ Error::DeviceLost { .. }) => {

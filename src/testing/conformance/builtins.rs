@@ -4,6 +4,7 @@ use half::{bf16, f16};
 
 use super::{assert_contents, assert_same, checks, cpu_stream};
 use crate::backend::MatMulShape;
+use crate::ops::MatMulOptions;
 use crate::{Buffer, Completion, Device, Element, Event, Generator, Result, ops};
 
 checks! {
@@ -17,6 +18,7 @@ checks! {
         floats_sum,
         integers_sum_exactly,
         matrices_multiply,
+        products_follow_their_layouts_and_factors,
         operations_take_time,
     ],
 }
@@ -129,6 +131,18 @@ async fn matrices_multiply(_: &Device) -> Result<()> {
         (0..inner).map(|k| left[at / columns * inner + k] * right[k * columns + at % columns]).sum()
     });
     assert_contents(&product, &Vec::from_iter(expected)).await
+}
+
+async fn products_follow_their_layouts_and_factors(_: &Device) -> Result<()> {
+    // Both products use [[1, 2], [3, 4]] on the left, which is stored transposed with a gap after each row.
+    let left = Buffer::from_slice(&[1.0f32, 3.0, f32::NAN, 2.0, 4.0]).await?;
+    let right = Buffer::from_slice(&[1.0f32, 0.0, 5.0, 6.0]).await?;
+    let mut products = Buffer::full(5, 1.0f32)?;
+    let options = MatMulOptions::new().transpose_left().leading_dimensions(1, 3, 1);
+    let options = options.alpha(2.0).beta(100.0).batch(2).batch_strides(3, 0, 2);
+    let shape = MatMulShape { rows: 2, inner: 2, columns: 1 };
+    ops::matmul_with(&mut products, &left, &right, shape, options)?;
+    assert_contents(&products, &[102.0, 106.0, 1.0, 134.0, 178.0]).await
 }
 
 async fn operations_take_time(_: &Device) -> Result<()> {

@@ -4,12 +4,16 @@ use half::{bf16, f16};
 
 use super::{assert_contents, assert_held, assert_same, checks, cpu_stream, two_streams};
 use crate::testing::Gate;
-use crate::{Buffer, Copy2d, Device, Element, Error, PinnedBuffer, Result, current_stream};
+use crate::{
+    Buffer, Copy2d, Device, Element, Error, PinnedBuffer, PlainData, Result, current_stream,
+};
 
 checks! {
     required: [
         fills_touch_only_their_range,
+        fills_and_copies_may_be_empty_or_pinned,
         copies_keep_every_byte,
+        structures_are_filled_and_copied,
         rows_and_ranges_leave_their_gaps,
         pinned_memory_is_used_in_stream_order,
         copies_cross_devices,
@@ -42,6 +46,33 @@ async fn fills_touch_only_their_range(_: &Device) -> Result<()> {
     each!(true, -2i8, 2u8, -0x102i16, 0x102u16, -0x102_0304i32, 0x102_0304u32);
     each!(i64::MIN + 1, u64::MAX - 1, f16::PI, bf16::PI, -0.1f32, -0.1f64);
     Ok(())
+}
+
+async fn fills_and_copies_may_be_empty_or_pinned(_: &Device) -> Result<()> {
+    let mut buffer = Buffer::full(3, 1i16)?;
+    let mut pinned = PinnedBuffer::<i16>::zeros(3).await?;
+    pinned.view_mut(1..)?.fill(-2)?;
+    pinned.view_mut(..0)?.fill(9)?;
+    buffer.view_mut(3..)?.fill(9)?;
+    buffer.view_mut(..0)?.copy_from(&pinned.view(..0)?)?;
+    assert_same(&pinned.read().await?, &[0, -2, -2]);
+    assert_contents(&buffer, &[1; 3]).await
+}
+
+async fn structures_are_filled_and_copied(_: &Device) -> Result<()> {
+    #[derive(Clone, Copy, Debug, Default, PartialEq)]
+    #[repr(C)]
+    struct Pixel([u8; 3]);
+    // SAFETY: the structure is an array of bytes.
+    unsafe impl bytemuck::Zeroable for Pixel {}
+    // SAFETY: as above.
+    unsafe impl bytemuck::Pod for Pixel {}
+    impl PlainData for Pixel {}
+
+    let orange = Pixel([255, 165, 0]);
+    let mut pixels = Buffer::<Pixel>::zeros(4)?;
+    pixels.view_mut(1..3)?.copy_from(&Buffer::full(2, orange)?)?;
+    assert_contents(&pixels, &[Pixel::default(), orange, orange, Pixel::default()]).await
 }
 
 async fn copies_keep_every_byte(_: &Device) -> Result<()> {

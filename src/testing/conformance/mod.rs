@@ -79,7 +79,11 @@ pub fn conformance(device: &Device) -> Conformance {
     let mut report = Conformance::default();
     for check in [streams::CHECKS, memory::CHECKS, builtins::CHECKS, kernels::CHECKS].concat() {
         let ((sender, receiver), device) = (mpsc::channel(), device.clone());
-        std::thread::spawn(move || sender.send(catch_panic(|| run(check, &device))));
+        let thread = std::thread::Builder::new();
+        if let Err(error) = thread.spawn(move || sender.send(catch_panic(|| run(check, &device)))) {
+            report.failed.push((check.name, format!("its thread could not start: {error}")));
+            break;
+        }
         match receiver.recv_timeout(PATIENCE) {
             Ok(Ok(Ok(()))) => report.passed.push(check.name),
             Ok(Ok(Err(error @ (Error::Unsupported { .. } | Error::LibraryMissing { .. }))))

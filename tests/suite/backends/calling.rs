@@ -1,14 +1,15 @@
 //! A toy device that calls back. It keeps time, runs closures, and has arithmetic for `f32`.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Instant;
 
 use gpu_futures::backend::{
-    Backend, BinaryOp, Code, Distribution, Function, Hold, HostBody, LaunchLimits, Memory, Opaque,
-    Progress, Queue, QueueOptions, Region, Work,
+    Backend, BinaryOp, ClosureLoader, Distribution, Function, Gemm, Hold, HostBody, LaunchLimits,
+    Loader, MatrixLayout, Memory, Progress, Queue, QueueOptions, Region, Timestamp, Timing, Work,
 };
-use gpu_futures::{Buffer, Device, ElementType, Error, Generator, Result, Stream, Target};
+use gpu_futures::{Buffer, Device, ElementType, Error, Generator, Result, Stream};
 
 use super::stack::Words;
 
@@ -17,7 +18,7 @@ pub struct Calling;
 enum Step {
     Work(Work<'static>),
     Hold(mpsc::Receiver<()>),
-    Timestamp(Arc<OnceLock<Instant>>),
+    Timestamp(Arc<Time>),
     Mark(u64),
 }
 
@@ -35,19 +36,14 @@ unsafe impl Backend for Calling {
         256 << 20
     }
 
-    fn target(&self) -> Option<Target> {
-        Some(Target::Host)
+    fn loader(&self) -> Option<Loader<'_>> {
+        Some(Loader::Closures(self))
     }
+}
 
-    fn load(&self, name: &str, code: Code<'_>) -> Result<Function> {
-        let Code::Host(body) = code else { return Err(Error::unsupported("device code")) };
+impl ClosureLoader for Calling {
+    fn function(&self, name: &str, body: &HostBody) -> Result<Function> {
         Ok(Function::new(name, None, LaunchLimits::default(), body.clone()))
-    }
-
-    fn elapsed_ms(&self, start: &Opaque, end: &Opaque) -> Result<f32> {
-        let [start, end] =
-            [start, end].map(|stamp| *stamp.downcast_ref::<OnceLock<Instant>>().unwrap().wait());
-        Ok(1e3 * ((end - start).as_secs_f32() - (start - end).as_secs_f32()))
     }
 }
 
@@ -63,7 +59,7 @@ unsafe impl Queue for CallingQueue {
             Work::Random { to: floats, .. }
             | Work::Binary { to: floats, .. }
             | Work::Scale { to: floats, .. }
-            | Work::MatMul { to: floats, .. }
+            | Work::Gemm { to: floats, .. }
             | Work::Sum { from: floats, .. } => floats.element == ElementType::F32,
             _ => false,
         };
@@ -84,10 +80,26 @@ unsafe impl Queue for CallingQueue {
         self.0.send(Step::Mark(place)).unwrap();
     }
 
-    fn timestamp(&self) -> Result<Opaque> {
-        let time = Arc::new(OnceLock::new());
+    fn timing(&self) -> Option<&dyn Timing> {
+        Some(self)
+    }
+}
+
+impl Timing for CallingQueue {
+    fn timestamp(&self) -> Result<Arc<dyn Timestamp>> {
+        let time = Arc::new(Time(OnceLock::new()));
         self.0.send(Step::Timestamp(Arc::clone(&time))).unwrap();
         Ok(time)
+    }
+}
+
+struct Time(OnceLock<Instant>);
+
+impl Timestamp for Time {
+    fn elapsed_ms(&self, end: &dyn Timestamp) -> Result<f32> {
+        let start = *self.0.wait();
+        let end = *(end as &dyn Any).downcast_ref::<Self>().unwrap().0.wait();
+        Ok(1e3 * ((end - start).as_secs_f32() - (start - end).as_secs_f32()))
     }
 }
 
@@ -105,7 +117,7 @@ fn drive(steps: mpsc::Receiver<Step>, progress: &Progress) {
                 }
             }
             Step::Hold(released) => _ = released.recv(),
-            Step::Timestamp(time) => _ = time.set(Instant::now()),
+            Step::Timestamp(time) => _ = time.0.set(Instant::now()),
             Step::Mark(marked) => {
                 progress.reach(marked);
                 place = marked + 1;
@@ -157,18 +169,33 @@ fn run(work: &Work<'_>) {
         Work::Scale { to, from, factor, .. } => {
             each(to, &|i| at(from, i) * factor.get::<f32>().unwrap());
         }
-        Work::MatMul { to, left, right, shape, .. } => each(to, &|i| {
-            let (row, column) = (i / shape.columns * shape.inner, i % shape.columns);
-            (0..shape.inner)
-                .map(|k| at(left, row + k) * at(right, k * shape.columns + column))
-                .sum()
-        }),
+        Work::Gemm { to, left, right, gemm, .. } => {
+            multiply(write(to), read(left), read(right), gemm)
+        }
         Work::Sum { to, from, .. } => {
             let partials = write::<f64>(to);
             partials.fill(0.0);
             partials[0] = read::<f32>(from).iter().copied().map(f64::from).sum();
         }
         _ => unreachable!("`submit` refuses the rest"),
+    }
+}
+
+fn multiply(to: &mut [f32], left: &[f32], right: &[f32], gemm: Gemm) {
+    for matrix in 0..gemm.batch {
+        let index = |layout: MatrixLayout, row: usize, column: usize| {
+            let [major, minor] = if layout.is_transposed { [column, row] } else { [row, column] };
+            matrix * layout.stride + major * layout.leading + minor
+        };
+        for row in 0..gemm.shape.rows {
+            for column in 0..gemm.shape.columns {
+                let term = |k| left[index(gemm.left, row, k)] * right[index(gemm.right, k, column)];
+                let sum: f32 = (0..gemm.shape.inner).map(term).sum();
+                let to = &mut to[index(gemm.to, row, column)];
+                let kept = if gemm.beta == 0.0 { 0.0 } else { gemm.beta as f32 * *to };
+                *to = gemm.alpha as f32 * sum + kept;
+            }
+        }
     }
 }
 

@@ -6,9 +6,10 @@ use std::sync::{Arc, RwLock};
 
 use futures::future::try_join_all;
 use gpu_futures::backend::{
-    Backend, Code, Function, LaunchLimits, Progress, Queue, QueueOptions, Source, Toolchain,
+    Backend, Function, ImageLoader, LaunchLimits, LoadedModule, Loader, Progress, Queue,
+    QueueOptions, Source, Toolchain,
 };
-use gpu_futures::{Buffer, Device, Kernel, Result};
+use gpu_futures::{Buffer, Device, Kernel, Result, Target};
 
 use super::calling::Calling;
 use crate::support::{cpu_stream, eventually, isolated_with, poll_once};
@@ -31,11 +32,30 @@ unsafe impl Backend for Slow {
         Calling.capacity()
     }
 
-    fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
-        Some(Arc::new(self.clone()))
+    fn loader(&self) -> Option<Loader<'_>> {
+        Some(Loader::Images(self))
+    }
+}
+
+impl ImageLoader for Slow {
+    fn target(&self) -> Option<Target> {
+        None
     }
 
-    fn load(&self, name: &str, _: Code<'_>) -> Result<Function> {
+    fn toolchain(&self) -> Arc<dyn Toolchain> {
+        Arc::new(self.clone())
+    }
+
+    fn load(&self, _: &str, _: &[u8]) -> Result<Arc<dyn LoadedModule>> {
+        Ok(Arc::new(AnyKernel))
+    }
+}
+
+/// A module that has an empty kernel of every name.
+pub struct AnyKernel;
+
+impl LoadedModule for AnyKernel {
+    fn function(&self, name: &str) -> Result<Function> {
         Ok(Function::new(name, None, LaunchLimits::default(), ()))
     }
 }
@@ -53,6 +73,10 @@ impl Toolchain for Slow {
         self.started.fetch_add(1, SeqCst);
         drop(self.pause.read());
         Ok(source.text.clone().into())
+    }
+
+    fn needs(&self) -> &'static str {
+        "`source`"
     }
 
     fn cache_key(&self, source: &Source) -> Result<Option<Vec<u8>>> {

@@ -1,16 +1,19 @@
 //! Kernels and programs on devices from outside the crate.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use futures::future::try_join_all;
-use gpu_futures::backend::{Backend, Code, Function, LaunchLimits, Progress, Queue, QueueOptions};
+use gpu_futures::backend::{
+    Backend, ImageLoader, LoadedModule, Loader, Progress, Queue, QueueOptions, Toolchain,
+};
 use gpu_futures::program::{Bindings, Compiler, Program};
 use gpu_futures::{
     Buffer, Device, Error, Kernel, LaunchConfig, Module, Result, Target, kernel_cache,
 };
 
 use super::calling::Calling;
+use super::compiles::AnyKernel;
 use super::stack::Stack;
 use crate::program_results::SCHEDULERS;
 use crate::support::{SM_90, isolated_with};
@@ -115,12 +118,12 @@ async fn a_kernel_needs_sound_source_in_the_device_s_language() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_cuda_device_that_knows_no_modules_loads_each_kernel_once() -> Result<()> {
-    static LOADED: Mutex<Vec<(String, Vec<u8>)>> = Mutex::new(Vec::new());
-    struct ByKernel;
+async fn an_outside_device_for_cuda_code_loads_each_image_once() -> Result<()> {
+    static LOADED: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+    struct Outside;
 
     // SAFETY: the queues are those of `Calling`.
-    unsafe impl Backend for ByKernel {
+    unsafe impl Backend for Outside {
         fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
             Calling.queue(options, progress)
         }
@@ -129,25 +132,33 @@ async fn a_cuda_device_that_knows_no_modules_loads_each_kernel_once() -> Result<
             0
         }
 
+        fn loader(&self) -> Option<Loader<'_>> {
+            Some(Loader::Images(self))
+        }
+    }
+
+    impl ImageLoader for Outside {
         fn target(&self) -> Option<Target> {
             Some(SM_90)
         }
 
-        fn load(&self, name: &str, code: Code<'_>) -> Result<Function> {
-            let Code::Cuda(image) = code else { return Err(Error::unsupported("host code")) };
-            LOADED.lock().unwrap().push((name.to_owned(), image.to_vec()));
-            Ok(Function::new(name, None, LaunchLimits::default(), ()))
+        fn toolchain(&self) -> Arc<dyn Toolchain> {
+            gpu_futures::cuda::toolchain(SM_90).unwrap()
+        }
+
+        fn load(&self, _: &str, image: &[u8]) -> Result<Arc<dyn LoadedModule>> {
+            LOADED.lock().unwrap().push(image.to_vec());
+            Ok(Arc::new(AnyKernel))
         }
     }
 
-    let (device, mut live) = (Device::from_backend("by kernel", ByKernel)?, Vec::new());
+    let device = Device::from_backend("outside", Outside)?;
+    let mut live = Vec::new();
     for name in ["a", "b", "a"] {
         live.push(Kernel::builder(name).ptx("code").load(&device).await?);
     }
-    assert_eq!(*LOADED.lock().unwrap(), ["a", "b"].map(|name| (name.to_owned(), b"code".to_vec())));
-
     let module = Module::builder().ptx("module").load(&device).await?;
-    assert_eq!([module.kernel("c")?.name(), module.kernel("c")?.name()], ["c"; 2]);
-    assert_eq!(LOADED.lock().unwrap()[2..], [("c".to_owned(), b"module".to_vec())]);
+    assert_eq!([module.kernel("c")?.name(), module.kernel("d")?.name()], ["c", "d"]);
+    assert_eq!(*LOADED.lock().unwrap(), [&b"code"[..], b"module"]);
     Ok(())
 }

@@ -56,6 +56,15 @@ fn a_device_that_calls_back_conforms() {
 }
 
 #[test]
+fn a_queue_that_could_never_report_is_refused_at_opening() {
+    let error = Device::from_backend("silent", Polled(Some(Flaw::NeverReports))).unwrap_err();
+    assert!(
+        matches!(&error, Error::Invalid { reason, .. } if reason.contains("`Polling`")),
+        "{error}"
+    );
+}
+
+#[test]
 fn the_suite_finds_flaws() {
     for (flaw, check) in [
         (Flaw::CopiesTooLittle, "copies_keep_every_byte"),
@@ -99,7 +108,6 @@ async fn a_back_end_gets_only_the_kinds_of_launch_that_it_has_turned_on() -> Res
         (launch!(plain.cooperative(), &mut x), "cooperative"),
         (launch!(plain.cluster([1; 3]), &mut x), "clusters"),
         (launch!(plain.programmatic(), &mut x), "programmatic"),
-        (launch!(plain, None::<&mut Buffer<u8>>), "null pointers"),
         (launch!(plain, Writes([&mut x])), "addresses"),
         (kernel.occupancy(plain).map(drop), "occupancy"),
         (kernel.attributes().map(drop), "attributes"),
@@ -107,6 +115,7 @@ async fn a_back_end_gets_only_the_kinds_of_launch_that_it_has_turned_on() -> Res
         let error = result.unwrap_err();
         assert!(matches!(error, Error::Unsupported { .. }) && error.to_string().contains(what));
     }
+    launch!(plain, None::<&mut Buffer<u8>>)?;
     launch!(plain, Some(&mut x))?;
     assert_eq!(x.to_vec().await?, [1]);
     Ok(())

@@ -5,7 +5,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, mpsc};
 
-use gpu_futures::backend::{Backend, Hold, Memory, Progress, Queue, QueueOptions, Region, Work};
+use gpu_futures::backend::{
+    Backend, Hold, Memory, Polling, Progress, Queue, QueueOptions, Region, Work,
+};
 use gpu_futures::{Error, Result};
 
 const DEVICE_BIT: u64 = 1 << 62;
@@ -16,6 +18,7 @@ pub enum Flaw {
     CopiesTooLittle,
     FillsTooLittle,
     CannotCopy,
+    NeverReports,
 }
 
 pub struct Polled(pub Option<Flaw>);
@@ -40,10 +43,6 @@ unsafe impl Backend for Polled {
 
     fn capacity(&self) -> usize {
         256 << 20
-    }
-
-    fn is_polled(&self) -> bool {
-        true
     }
 }
 
@@ -104,6 +103,12 @@ unsafe impl Queue for PolledQueue {
         });
     }
 
+    fn polling(&self) -> Option<&dyn Polling> {
+        (self.flaw != Some(Flaw::NeverReports)).then_some(self)
+    }
+}
+
+impl Polling for PolledQueue {
     fn has_passed(&self, place: u64) -> Result<bool> {
         Ok(self.passed.load(Acquire) >= place)
     }

@@ -16,9 +16,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpu_futures::backend::fused::{Binary, FusedLoop, Operation, Origin};
 use gpu_futures::backend::{
-    Arg, Backend, Function, LaunchLimits, Opaque, Progress, Queue, QueueOptions, Source, Toolchain,
+    Arg, Backend, Function, ImageLoader, LaunchLimits, LoadedModule, Loader, LoopGenerator,
+    Progress, Queue, QueueOptions, Source, Toolchain,
 };
-use gpu_futures::{ElementType, Error, LaunchConfig, Result};
+use gpu_futures::{ElementType, Error, LaunchConfig, Result, Target};
 
 use super::calling::{self, Calling};
 
@@ -54,6 +55,16 @@ impl Toolchain for Stack {
         Ok(Some(source.text.clone().into_bytes()))
     }
 
+    fn needs(&self) -> &'static str {
+        "`source` in the stack language"
+    }
+
+    fn loop_generator(&self) -> Option<&dyn LoopGenerator> {
+        Some(self)
+    }
+}
+
+impl LoopGenerator for Stack {
     /// Step `n` ends up as the stack's entry `n`.
     fn generate(&self, fused: &FusedLoop) -> Result<Source> {
         let mut source = Source::default();
@@ -93,18 +104,31 @@ unsafe impl Backend for Stack {
         Calling.capacity()
     }
 
-    fn toolchain(&self) -> Option<Arc<dyn Toolchain>> {
-        Some(Arc::new(self.clone()))
+    fn loader(&self) -> Option<Loader<'_>> {
+        Some(Loader::Images(self))
+    }
+}
+
+impl ImageLoader for Stack {
+    fn target(&self) -> Option<Target> {
+        None
     }
 
-    fn load_module(&self, _: &str, image: &[u8]) -> Result<Opaque> {
+    fn toolchain(&self) -> Arc<dyn Toolchain> {
+        Arc::new(self.clone())
+    }
+
+    fn load(&self, _: &str, image: &[u8]) -> Result<Arc<dyn LoadedModule>> {
         self.loads.fetch_add(1, Relaxed);
-        Ok(Arc::new(String::from_utf8_lossy(image).into_owned()))
+        Ok(Arc::new(Lines(String::from_utf8_lossy(image).into_owned())))
     }
+}
 
-    fn function(&self, module: &Opaque, name: &str) -> Result<Function> {
-        let mut kernels =
-            module.downcast_ref::<String>().unwrap().lines().flat_map(|line| line.split_once(':'));
+struct Lines(String);
+
+impl LoadedModule for Lines {
+    fn function(&self, name: &str) -> Result<Function> {
+        let mut kernels = self.0.lines().flat_map(|line| line.split_once(':'));
         let missing = Error::entry_not_found(name, Vec::new());
         let (_, words) = kernels.find(|(known, _)| *known == name).ok_or(missing)?;
         Ok(Function::new(name, None, LaunchLimits::default(), Words(words.to_owned())))

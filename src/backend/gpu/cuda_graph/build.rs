@@ -12,9 +12,9 @@ use crate::backend::gpu::blas::Workspace;
 use crate::backend::gpu::work::Call;
 use crate::backend::gpu::{Gpu, launch, work};
 use crate::backend::nvidia::api::{EdgeData, KernelNode, LaunchAttribute};
-use crate::backend::nvidia::driver::{INVALID_CLUSTER_SIZE, Raw, cu, is_unsupported};
+use crate::backend::nvidia::driver::{INVALID_CLUSTER_SIZE, Raw, cu};
 use crate::backend::{LaunchConfig, Region, Work};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// From `CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC`, of type `CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC`.
 const PROGRAMMATIC: EdgeData = EdgeData { from_port: 1, to_port: 0, kind: 1, reserved: [0; 5] };
@@ -80,9 +80,7 @@ impl Graph {
             cu!(cuGraphAddKernelNode_v2(node, graph, after, count, kernel))
         });
         // A node has no cluster until after it is added, and a kernel may need one.
-        let needs_capture =
-            |error: &Error| is_unsupported(error) || error.code() == Some(INVALID_CLUSTER_SIZE);
-        if added.as_ref().is_err_and(needs_capture) {
+        if added.as_ref().is_err_and(|error| error.code() == Some(INVALID_CLUSTER_SIZE)) {
             return Ok(None);
         }
         let added = added?;

@@ -1,5 +1,6 @@
 //! A graph that is ready to launch, in each of its versions.
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,9 +13,10 @@ use super::foreign::Foreign;
 use super::handles::{Graph, Instance};
 use crate::backend::gpu::blas::Workspace;
 use crate::backend::gpu::event::OwnedEvent;
+use crate::backend::gpu::queue::CudaQueue;
 use crate::backend::gpu::{Gpu, printf};
-use crate::backend::nvidia::driver::{cu, is_unsupported};
-use crate::backend::{Changes, Node, Opaque, Work, assign_branches};
+use crate::backend::nvidia::driver::cu;
+use crate::backend::{Changes, GraphExec, Node, Opaque, Queue, Work, assign_branches};
 use crate::error::{Error, Result};
 
 /// The most products that run side by side: the number of hardware queues.
@@ -62,50 +64,42 @@ struct Built {
 }
 
 impl Version {
-    /// `nodes` must not be empty. Returns `None` if they must be launched one by one instead.
-    pub(crate) fn new(gpu: &'static Gpu, nodes: &Arc<[Node]>) -> Result<Option<Self>> {
+    /// `nodes` must not be empty.
+    pub(crate) fn new(gpu: &'static Gpu, nodes: &Arc<[Node]>) -> Result<Self> {
         let _entered = gpu.context.enter()?;
-        match Executable::new(gpu, nodes) {
-            Ok(made) => Ok(Some(Self { executable: Arc::new(made), changes: Arc::default() })),
-            Err(error) if is_unsupported(&error) => Ok(None),
-            Err(error) => Err(error),
-        }
+        Ok(Self { executable: Arc::new(Executable::new(gpu, nodes)?), changes: Arc::default() })
     }
+}
 
-    pub(crate) fn of(graph: &Opaque) -> &Self {
-        graph.downcast_ref().expect("this device made the graph")
-    }
-
-    /// Returns `None` if the graph must be built again for `changes`.
-    pub(crate) fn with(&self, changes: &Arc<Changes>) -> Result<Option<Self>> {
+impl GraphExec for Version {
+    fn update(&self, changes: &Arc<Changes>) -> Result<Arc<dyn GraphExec>> {
         let executable = Arc::clone(&self.executable);
         // cuBLAS picks its kernels by its operands' alignment. The driver accepts other kernels in
         // an update, but is reported to launch them in the old kernels' cluster shape.
         let is_realigned = |node: usize| {
-            product_alignments(changes.base(&executable.nodes, node))
-                != product_alignments(&executable.nodes[node].work)
+            product_alignments(&executable.nodes[node].work).is_some_and(|original| {
+                product_alignments(&changes.work(&executable.nodes, node)) != Some(original)
+            })
         };
         let _entered = executable.gpu.context.enter()?;
         let mut state = executable.state.lock();
-        if changes.replaced_nodes(&state.applied).any(is_realigned) {
-            return Ok(None);
+        if changes.differences(&state.applied).any(is_realigned) {
+            return Err(Error::unsupported("an update that changes a matrix's alignment"));
         }
         let applied = executable.apply(&mut state, changes);
         drop(state);
         match applied {
-            Ok(()) => Ok(Some(Self { executable, changes: Arc::clone(changes) })),
+            Ok(()) => Ok(Arc::new(Self { executable, changes: Arc::clone(changes) })),
             Err(error @ Error::DeviceLost { .. }) => Err(error),
-            Err(_) => Ok(None),
+            Err(error) => Err(Error::unsupported(format!("this update of a graph: {error}"))),
         }
     }
 
-    /// Returns what must stay alive until the launch has passed.
-    ///
-    /// # Safety
-    ///
-    /// That of [`Queue::replay`](crate::backend::Queue::replay), with `stream` live and its
-    /// context entered.
-    pub(crate) unsafe fn launch(&self, stream: CUstream) -> Result<Option<Opaque>> {
+    unsafe fn launch(self: Arc<Self>, queue: &dyn Queue) -> Result<()> {
+        let queue = (queue as &dyn Any).downcast_ref::<CudaQueue>();
+        let queue = queue.expect("the queue belongs to the graph's device");
+        let stream = queue.raw();
+        let _entered = self.executable.gpu.context.enter()?;
         let executable = &*self.executable;
         let mut state = executable.state.lock();
         executable.apply(&mut state, &self.changes)?;
@@ -124,12 +118,15 @@ impl Version {
             }
         }
         drop(state);
-        if launched.is_ok() && executable.prints {
-            // SAFETY: the caller's promise.
+        launched?;
+        if executable.prints {
+            // SAFETY: the stream is live, and its context is entered.
             unsafe { printf::flush(stream) };
         }
-        let has_workspaces = executable.workspaces.iter().any(Workspace::is_allocated);
-        launched.map(|()| has_workspaces.then(|| Arc::clone(&executable.workspaces) as Opaque))
+        if executable.workspaces.iter().any(Workspace::is_allocated) {
+            queue.keep(Arc::clone(&executable.workspaces) as Opaque);
+        }
+        Ok(())
     }
 }
 
@@ -182,7 +179,7 @@ impl Executable {
 impl State {
     /// # Safety
     ///
-    /// That of [`Version::launch`].
+    /// That of [`GraphExec::launch`], with `stream` live and its context entered.
     unsafe fn launch(&mut self, nodes: &[Node], stream: CUstream) -> Result<()> {
         // SAFETY: the stream is live.
         self.end.iter().try_for_each(|end| unsafe { end.make_wait(stream) })?;
@@ -216,7 +213,7 @@ impl Built {
             let tail = tails[branch].replace(index).filter(|tail| !after.contains(tail));
             // Products that share a workspace run in turn, and so does what lies between them.
             after.extend(tail.filter(|_| is_shared[branch]));
-            is_shared[branch] |= matches!(work, Work::MatMul { .. } | Work::Gemm { .. });
+            is_shared[branch] |= matches!(work, Work::Gemm { .. });
             after.sort_unstable();
             let in_part = |&earlier: &usize| Some(added[earlier.checked_sub(start)?]);
             let after: Vec<Added> = after.iter().filter_map(in_part).collect();
@@ -233,7 +230,7 @@ fn alone(node: &Node) -> Option<&Foreign> {
 
 /// The alignment of each operand of a matrix product, up to the 256 bytes that cuBLAS looks at.
 fn product_alignments(work: &Work<'_>) -> Option<[u32; 3]> {
-    let (Work::MatMul { to, left, right, .. } | Work::Gemm { to, left, right, .. }) = work else {
+    let Work::Gemm { to, left, right, .. } = work else {
         return None;
     };
     Some([to, left, right].map(|operand| (operand.address | 256).trailing_zeros()))

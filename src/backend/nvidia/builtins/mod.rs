@@ -6,10 +6,9 @@
 use smallvec::SmallVec;
 
 use super::image::ptx::Outline;
-use crate::backend::builtin::partial_sums;
-use crate::backend::sampler::{Sampler, blocks};
 use crate::backend::{
-    Arg, BinaryOp, Copy2d, CopyRange, Distribution, ElementType, LaunchConfig, Region, Scalar, Work,
+    Arg, BinaryOp, Copy2d, CopyRange, Distribution, ElementType, LaunchConfig, Region, Sampler,
+    Scalar, Work,
 };
 use crate::error::{Error, Result};
 
@@ -40,7 +39,7 @@ const FAMILIES: [&str; 9] =
 /// `K` is a loaded kernel.
 pub(crate) struct Builtins<K> {
     /// By family and element type. A kernel whose name has no type works on `u8`.
-    kernels: [[Option<K>; ElementType::ALL.len()]; FAMILIES.len()],
+    kernels: [[Option<K>; ElementType::SCALARS.len()]; FAMILIES.len()],
     /// Enough blocks to keep the device busy. The kernels stride over the rest.
     most_blocks: usize,
 }
@@ -66,7 +65,7 @@ impl<K> Builtins<K> {
                 let (family, element) = name.split_once('_').unwrap_or((name, "u8"));
                 let family = FAMILIES.iter().position(|known| *known == family);
                 let element =
-                    ElementType::ALL.iter().position(|known| known.to_string() == element);
+                    ElementType::SCALARS.iter().position(|known| known.to_string() == element);
                 let (family, element) = family.zip(element).expect("a known family and type");
                 builtins.kernels[family][element] = Some(find(&module, name)?);
             }
@@ -99,12 +98,11 @@ impl<K> Builtins<K> {
                 self.elementwise(BinaryOp::Multiply, to, from, Arg::Null, factor.word())
             }
             Work::Sum { to, from } => {
-                let config = LaunchConfig::for_len(partial_sums(from.len) * BLOCK);
+                // Each block makes one partial sum, which for integers takes two elements.
+                let sums = if from.element.is_float() { to.len } else { to.len / 2 };
+                let config = LaunchConfig::for_len(sums * BLOCK);
                 let pointers = [Arg::Write(to), Arg::Read(from)];
                 self.launch(Family::Sum, from.element, config, pointers, &[from.len as u64])
-            }
-            Work::MatMul { to, shape, .. } if to.len == 0 || shape.inner == 0 => {
-                self.fill(to, Scalar::new(0u8))
             }
             Work::Copy2d { to, from, shape: Copy2d { rows, columns, to_pitch, from_pitch } } => {
                 let [width, to_pitch, from_pitch] =
@@ -115,11 +113,7 @@ impl<K> Builtins<K> {
                 self.launch(Family::Rows, ElementType::U8, config, pointers, &words)
             }
             Work::CopyRanges { to, from, ref ranges } => self.ranges(to, from, ranges),
-            Work::Copy { .. }
-            | Work::MatMul { .. }
-            | Work::Gemm { .. }
-            | Work::Launch { .. }
-            | Work::Foreign { .. } => {
+            Work::Copy { .. } | Work::Gemm { .. } | Work::Launch { .. } | Work::Foreign { .. } => {
                 return Ok(None);
             }
         };
@@ -142,7 +136,7 @@ impl<K> Builtins<K> {
     ) -> Result<BuiltinLaunch<'_, K>> {
         let (family, parameters) = parameters(Sampler::new(distribution, to.element)?);
         let words = [&[to.len as u64, seed, position][..], &parameters].concat();
-        let (config, pointers) = (self.striding(blocks(&to)), [Arg::Write(to), generator]);
+        let (config, pointers) = (self.striding(Sampler::blocks(&to)), [Arg::Write(to), generator]);
         self.launch(family, signless(to.element), config, pointers, &words)
     }
 
@@ -189,8 +183,9 @@ impl<K> Builtins<K> {
         words: &[u64],
     ) -> Result<BuiltinLaunch<'_, K>> {
         let missing = || Error::unsupported(format!("{} of {element}", FAMILIES[family as usize]));
-        let kernel =
-            self.kernels[family as usize][element as usize].as_ref().ok_or_else(missing)?;
+        let column = ElementType::SCALARS.iter().position(|&known| known == element);
+        let kernel = column.and_then(|column| self.kernels[family as usize][column].as_ref());
+        let kernel = kernel.ok_or_else(missing)?;
         let words = words.iter().map(|&word| Arg::Scalar(Scalar::new(word)));
         Ok(BuiltinLaunch { kernel, config, args: pointers.into_iter().chain(words).collect() })
     }

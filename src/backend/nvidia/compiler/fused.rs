@@ -2,7 +2,7 @@
 
 use crate::backend::ElementType::{self, *};
 use crate::backend::Scalar;
-use crate::backend::fused::{self, Binary, FusedLoop, Operation, Origin, Step, Unary};
+use crate::backend::fused::{Binary, FusedLoop, Operation, Origin, Step, Unary};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
 const TOTAL: &str = include_str!("total.cuh");
@@ -45,7 +45,7 @@ impl Parts {
                 match (step.store, step.is_sum()) {
                     (Some(a), true) => {
                         // Unsigned, so that integers wrap.
-                        let wide = if fused::is_float(step.element) { "double" } else { "u64" };
+                        let wide = if step.element.is_float() { "double" } else { "u64" };
                         self.setup += &format!("    {wide} v{v} = 0;\n");
                         self.body += &format!("        v{v} += ({wide}){value};\n");
                         self.totals += &format!("    total(v{v}, a{a} + blockIdx.x);\n");
@@ -131,8 +131,7 @@ fn literal(value: Scalar) -> String {
 
 fn expression(fused: &FusedLoop, operation: Operation, to: ElementType) -> String {
     let from = fused.steps[operation.operands()[0]].element;
-    let (ty, is_float, f) =
-        (type_name(to), fused::is_float(from), if from == F32 { "f" } else { "" });
+    let (ty, is_float, f) = (type_name(to), from.is_float(), if from == F32 { "f" } else { "" });
     let infix = |sign, a, b| {
         if is_float {
             format!("v{a} {sign} v{b}")
@@ -143,7 +142,7 @@ fn expression(fused: &FusedLoop, operation: Operation, to: ElementType) -> Strin
     match operation {
         Operation::Unary(op, a) => match op {
             Unary::Cast if to == Bool || from == Bool => format!("({ty})(v{a} != 0)"),
-            Unary::Cast if is_float && !fused::is_float(to) => format!("saturated<{ty}>(v{a})"),
+            Unary::Cast if is_float && !to.is_float() => format!("saturated<{ty}>(v{a})"),
             Unary::Cast => format!("({ty})v{a}"),
             Unary::Neg if is_float => format!("-v{a}"),
             Unary::Neg => format!("negated(v{a})"),

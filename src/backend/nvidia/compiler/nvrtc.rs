@@ -8,7 +8,7 @@ use std::sync::{Once, OnceLock};
 use super::includes::MAIN_FILE;
 use super::toolkit::Toolkit;
 use crate::backend::nvidia::image::symbols::append_instance;
-use crate::backend::nvidia::library::{Library, MISSING, Releases, Version, functions};
+use crate::backend::nvidia::library::{Library, Releases, Version, functions};
 use crate::backend::nvidia::{driver, exit};
 use crate::backend::{Source, Target};
 use crate::error::{Error, Result};
@@ -33,12 +33,12 @@ functions! {
         fn nvrtcGetPTXSize(Handle, *mut usize);
         fn nvrtcGetPTX(Handle, *mut u8);
         fn nvrtcDestroyProgram(*mut Handle);
-    }
-    optional {
         fn nvrtcAddNameExpression(Handle, *const c_char);
         fn nvrtcGetLoweredName(Handle, *const c_char, *mut *const c_char);
         fn nvrtcGetNumSupportedArchs(*mut c_int);
         fn nvrtcGetSupportedArchs(*mut u32);
+    }
+    optional {
         fn nvrtcSetFlowCallback(Handle, FlowCallback, *mut c_void);
     }
 }
@@ -59,8 +59,8 @@ struct Release {
     toolkit: OnceLock<Toolkit>,
     first_compile: Once,
     identity: String,
-    /// The architectures that this release compiles for, if it can list them.
-    architectures: Option<Vec<u32>>,
+    /// The architectures that this release compiles for.
+    architectures: Vec<u32>,
 }
 
 impl Release {
@@ -73,16 +73,13 @@ impl Release {
         // NVRTC does not report its patch level, so the library's file size is used instead.
         let size = file.iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
         // SAFETY: the pointer is to a local.
-        let architectures = match unsafe { (nvrtc.nvrtcGetNumSupportedArchs)(&mut count) } {
-            MISSING => None,
-            code => {
-                check("nvrtcGetNumSupportedArchs", code)?;
-                let mut all = vec![0; count as usize];
-                // SAFETY: the vector is as long as NVRTC asked.
-                let code = unsafe { (nvrtc.nvrtcGetSupportedArchs)(all.as_mut_ptr()) };
-                check("nvrtcGetSupportedArchs", code).map(|()| Some(all))?
-            }
-        };
+        check("nvrtcGetNumSupportedArchs", unsafe {
+            (nvrtc.nvrtcGetNumSupportedArchs)(&mut count)
+        })?;
+        let mut architectures = vec![0; count as usize];
+        // SAFETY: the vector is as long as NVRTC asked.
+        let code = unsafe { (nvrtc.nvrtcGetSupportedArchs)(architectures.as_mut_ptr()) };
+        check("nvrtcGetSupportedArchs", code)?;
         let (identity, toolkit) = (format!("NVRTC {version}, {size} bytes"), OnceLock::new());
         let first_compile = Once::new();
         Ok((
@@ -93,9 +90,8 @@ impl Release {
 
     /// The architecture to compile for: that of `gpu`, or else the newest earlier one.
     fn nearest(&self, gpu: u32) -> Option<u32> {
-        let Some(known) = &self.architectures else { return Some(gpu) };
         let suits = |&it: &u32| it == gpu || (it < gpu && !TEGRA.contains(&it));
-        known.iter().copied().filter(suits).max()
+        self.architectures.iter().copied().filter(suits).max()
     }
 
     /// The options that keep NVRTC from changing the rest of the process.
@@ -264,10 +260,6 @@ fn pointers(texts: &[CString]) -> Vec<*const c_char> {
 fn check(call: &'static str, code: u32) -> Result<()> {
     match code {
         0 => Ok(()),
-        MISSING => Err(Error::LibraryMissing {
-            library: "NVRTC",
-            reason: format!("it has no function {call}, which template instances need"),
-        }),
         _ => Err(Error::Driver { call, code, message: "NVRTC refused the call".to_owned() }),
     }
 }

@@ -6,16 +6,14 @@ use super::Opaque;
 use crate::error::{Error, Result};
 
 /// Receives the reason why a capture must fail.
-pub(crate) type CaptureFailure = Arc<OnceLock<Error>>;
+pub type CaptureFailure = Arc<OnceLock<Error>>;
 
-/// A queue that other code can reach by its driver's handle. No submission overlaps a call of the
-/// methods that change it.
+/// A queue that other code can reach by its driver's handle. No submission overlaps a call of
+/// these methods.
 pub trait SharedQueue {
-    /// Whether other code may know the handle.
-    fn is_reachable(&self) -> bool;
-
     /// Keeps other code's work from running until [`unwatch`](Self::unwatch), and reports such work
-    /// to `failure`. [`Queue::begin`](super::Queue::begin) pauses this for the crate's own work.
+    /// to `failure`. The queue pauses this for the crate's own work, in
+    /// [`DriverCalls::begin`](super::DriverCalls::begin).
     fn watch(&self, failure: &CaptureFailure) -> Result<()>;
 
     /// Ends the pause after a submission.

@@ -1,0 +1,20 @@
+//! The compiler for CUDA C, for back ends outside the crate.
+
+use std::sync::Arc;
+
+use crate::backend::nvidia::toolchain::CudaToolchain;
+use crate::backend::{Target, Toolchain};
+use crate::error::{Error, Result};
+
+/// The toolchain that compiles CUDA C and programs for `target` with NVRTC. A back end that runs PTX or
+/// cubins returns it from [`ImageLoader::toolchain`](crate::backend::ImageLoader::toolchain).
+///
+/// # Errors
+///
+/// [`Error::Unsupported`] for [`Target::Host`].
+pub fn toolchain(target: Target) -> Result<Arc<dyn Toolchain>> {
+    match target {
+        Target::Host => Err(Error::unsupported("GPU code; name a CUDA target")),
+        Target::Cuda { .. } => Ok(Arc::new(CudaToolchain::new(target))),
+    }
+}

@@ -1,0 +1,77 @@
+//! The streams on which parts of one stream's work run side by side.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Created, Handle, Stream};
+use crate::error::Result;
+use crate::submit;
+
+/// Streams that have forked from a root stream. Dropping this joins them, so that the root also covers
+/// the work of a caller that has failed or was cancelled.
+pub(crate) struct Forks<'a> {
+    root: &'a Stream,
+    streams: SmallVec<[Stream; 3]>,
+}
+
+impl Stream {
+    /// Returns `count` streams whose work follows what is queued here so far.
+    ///
+    /// Each stream keeps its own forks for reuse, so that its backlog and faults affect no other stream.
+    pub(crate) fn fork(&self, count: usize) -> Result<Forks<'_>> {
+        let mut forks = Forks { root: self, streams: SmallVec::new() };
+        if count > 0 {
+            let start = submit::end(self.state())?;
+            for index in 0..count {
+                let fork = self.fork_at(index)?;
+                fork.wait_place(&start)?;
+                forks.streams.push(fork);
+            }
+        }
+        Ok(forks)
+    }
+
+    fn fork_at(&self, index: usize) -> Result<Stream> {
+        loop {
+            let known = self.state().forks.lock().get(index).cloned();
+            if let Some(state) = known {
+                let device = self.device().clone();
+                let created = Created { device, state, lease: None, is_fork: true };
+                return Ok(Self(Handle::Created(Arc::new(created))));
+            }
+            // Creating a stream may call the driver, so the lock is not held meanwhile.
+            let builder = Self::builder(self.device());
+            let fork = builder.priority(self.priority()).wait_mode(self.wait_mode()).build()?;
+            self.state().forks.lock().push(Arc::clone(fork.state()));
+        }
+    }
+}
+
+impl Forks<'_> {
+    /// The root, and then each fork.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Stream> {
+        std::iter::once(self.root).chain(&self.streams)
+    }
+
+    /// The stream of a branch. Branch 0 is the root, and so is any branch that has no fork.
+    pub(crate) fn branch(&self, branch: usize) -> &Stream {
+        self.all().nth(branch).unwrap_or(self.root)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.streams.is_empty()
+    }
+
+    /// Makes the root wait for the forks, which are then no longer used.
+    pub(crate) fn join(&mut self) -> Result<()> {
+        self.streams.drain(..).try_for_each(|fork| self.root.wait_stream(&fork))
+    }
+}
+
+impl Drop for Forks<'_> {
+    fn drop(&mut self) {
+        // A wait fails only if the device is lost or a driver call fails, and a destructor cannot report that.
+        let _ = self.join();
+    }
+}
