@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks the layers of src/.
 
-It fails if files import each other in a circle, if one above the seam names a back end, or if one back
-end imports another.
+It fails if files import each other in a circle, if one above the seam names a back end, if one back
+end imports another, or if a back end uses a part of the seam that outside back ends cannot.
 """
 
 import re
@@ -17,6 +17,7 @@ BELOW_SEAM = BACK_ENDS + [("backend", "host"), ("backend", "nvidia")]
 MAY_NAME_BACK_ENDS = [("cuda",), ("device", "open"), ("device", "workers"), ("testing", "fault")]
 USE = re.compile(r"^ *(pub(?:\([^)]*\))? )?use ([^;]+);", re.MULTILINE)
 INLINE = re.compile(r"(?<!pub\(in )\b(?:crate|super)(?:::\w+)+")
+PRIVATE = re.compile(r"pub\(crate\) (?:unsafe )?(?:fn |const |struct |trait |type )?(\w+)[(<: ]")
 
 Module = tuple[str, ...]
 
@@ -86,6 +87,16 @@ def may_import(module: Module, used: Module) -> bool:
     return is_in(module, BELOW_SEAM)
 
 
+def private_uses() -> Iterator[str]:
+    seam = "".join(code for module, code in CODE.items() if is_in(module, [("backend",)]) and not is_in(module, BELOW_SEAM))
+    if "doc(hidden)" in seam:
+        yield "the seam has a hidden item"
+    for private in set(PRIVATE.findall(seam)) - {"mod", "use"}:
+        for module, code in CODE.items():
+            if is_in(module, BELOW_SEAM) and re.search(rf"(?<!self)(\.|::){private}\b", code):
+                yield f"{'::'.join(module)} uses `{private}`, which is private to the seam"
+
+
 def main() -> None:
     graph = {module: imports(module) for module in CODE}
     name = "::".join
@@ -95,6 +106,7 @@ def main() -> None:
         for used in all_used
         if not may_import(module, used)
     ]
+    problems += private_uses()
     while True:
         try:
             TopologicalSorter(graph).prepare()

@@ -29,10 +29,32 @@
 //! A plain function queues its work at the call, so program order is stream order. An async method
 //! takes its stream at the call too, and starts at its first poll.
 //!
+//! # Manual
+//!
+//! The [`manual`] has a page for each topic. Start with its [guide](manual::guide).
+//!
 //! # Features
 //!
-//! - `emulator` adds a device that runs CUDA kernels without a GPU, and checks them.
-//! - `remote` adds a device on another machine, and its server.
+//! With `default-features = false` the crate has streams, events, guards, completions, buffers,
+//! graphs, launches of PTX and cubins, the CPU device and the [`cuda`] module.
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `compile` | yes | Kernels from CUDA C or other source, and `kernel_cache` |
+//! | `ops` | yes | The `ops` module, and random fills with `Generator` |
+//! | `programs` | yes | The `program` module |
+//! | `recorder` | yes | `trace::Recorder` |
+//! | `conformance` | yes | `testing::conformance`, which tests a back end |
+//! | `parallel` | yes | Several threads for the CPU device's large fills and copies |
+//! | `emulator` | no | A device that runs CUDA kernels without a GPU, and checks them |
+//! | `remote` | no | A device on another machine, and its server |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
+// Some private helpers serve only optional features. A build with all features still reports dead code.
+#![cfg_attr(
+    not(all(feature = "conformance", feature = "programs", feature = "recorder")),
+    allow(dead_code, unused_imports, rustdoc::broken_intra_doc_links)
+)]
 
 pub mod backend;
 mod capture;
@@ -45,11 +67,22 @@ mod error;
 mod event;
 mod graph;
 mod kernel;
+#[cfg(feature = "compile")]
 pub mod kernel_cache;
+// The manual's examples use the default features, and so run as tests only with those.
+#[cfg(any(
+    all(doc, not(doctest)),
+    all(doctest, feature = "conformance", feature = "programs", feature = "recorder")
+))]
+#[cfg_attr(docsrs, doc(auto_cfg = false))]
+pub mod manual;
 mod memory;
 mod number;
+#[cfg(feature = "ops")]
 pub mod ops;
+#[cfg(feature = "programs")]
 pub mod program;
+#[cfg(feature = "ops")]
 mod random;
 #[cfg(feature = "remote")]
 pub mod remote;
@@ -76,37 +109,6 @@ pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};
 pub use kernel::{ArgumentList, Module, ModuleBuilder, Reads, Variable, Writes};
 pub use memory::{Buffer, PinnedBuffer, PinnedMut, PinnedRef, Readable, View, ViewMut, Writable};
 pub use number::{Float, Integer, Number};
+#[cfg(feature = "ops")]
 pub use random::{DeviceGenerator, Generator};
 pub use stream::{Stream, StreamBuilder, StreamLease, StreamPool};
-
-/// Runs the code of the README and of the manual as doctests.
-#[cfg(doctest)]
-mod manual {
-    macro_rules! pages {
-        ($($(#[$condition:meta])? $name:ident $path:literal,)*) => {$(
-            $(#[$condition])?
-            #[doc = include_str!($path)]
-            mod $name {}
-        )*};
-    }
-
-    pages! {
-        readme "../README.md",
-        backends "../docs/backends.md",
-        cudarc "../docs/cudarc.md",
-        current_stream "../docs/current-stream.md",
-        errors "../docs/errors.md",
-        graphs "../docs/graphs.md",
-        guide "../docs/guide.md",
-        kernel_cache "../docs/kernel-cache.md",
-        kernels "../docs/kernels.md",
-        launches "../docs/launches.md",
-        memory "../docs/memory.md",
-        operations "../docs/operations.md",
-        programs "../docs/programs.md",
-        random "../docs/random.md",
-        tracing "../docs/tracing.md",
-        #[cfg(feature = "remote")]
-        remote "../docs/remote.md",
-    }
-}

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::AcqRel;
 use std::task::{Wake, Waker};
 
-use futures::task::AtomicWaker;
+use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use slab::Slab;
 

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use futures::channel::oneshot;
+use tokio::sync::oneshot;
 use tokio::task::coop;
 
 use super::all::All;

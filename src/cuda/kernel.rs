@@ -1,6 +1,6 @@
 //! Giving a kernel or a module its CUDA code.
 
-use crate::backend::nvidia::toolchain::LANGUAGE;
+use crate::backend::nvidia::LANGUAGE;
 use crate::kernel::{KernelBuilder, ModuleBuilder};
 use crate::util::text::clean;
 
@@ -8,6 +8,7 @@ macro_rules! cuda_methods {
     ($($builder:ident),*) => {$(
         impl $builder {
             /// CUDA C++, such as the text of a `.cu` file. Loading it on a GPU needs NVRTC.
+            #[cfg(feature = "compile")]
             pub fn cuda(self, source: impl AsRef<str>) -> Self {
                 self.source(LANGUAGE, source)
             }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::nvidia::toolchain::CudaToolchain;
+use crate::backend::nvidia::CudaToolchain;
 use crate::backend::{Target, Toolchain};
 use crate::error::{Error, Result};
 

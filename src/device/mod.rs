@@ -18,6 +18,7 @@ mod tests;
 pub(crate) mod trace_log;
 pub(crate) mod uses;
 pub(crate) mod variables;
+#[cfg(feature = "parallel")]
 mod workers;
 
 use std::any::Any;
@@ -29,13 +30,12 @@ use std::time::Duration;
 
 pub(crate) use default::default_device;
 pub use default::set_default_device;
-use futures::channel::oneshot;
 pub use memory_stats::MemoryStats;
 use pool::Pool;
 use room::DroppedModules;
 use state::DeviceState;
 use stream_state::{Settings, StreamState};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::backend::{Backend, Loader, Priority, QueueOptions, Reclaim, Target, Toolchain};
 use crate::completion::{self, Place};

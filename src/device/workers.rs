@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use super::Device;
 use crate::backend::HostBody;
 use crate::backend::cpu::Cpu;
+#[cfg(feature = "programs")]
 use crate::backend::cpu::fused::Routine;
 #[cfg(feature = "emulator")]
 use crate::backend::emulator::Emulator;
@@ -14,6 +15,7 @@ use crate::error::{Error, Result};
 
 impl Device {
     /// A loop as a CPU body, which any device that runs on the host can load.
+    #[cfg(feature = "programs")]
     pub(crate) fn host_body(&self, fused: &FusedLoop) -> HostBody {
         static SHARED: LazyLock<Arc<Workers>> = LazyLock::new(Arc::default);
         let workers = self.backend::<Cpu>().map_or(&*SHARED, |cpu| &cpu.workers);

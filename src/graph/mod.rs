@@ -4,6 +4,7 @@ mod dot;
 mod parameter;
 mod pool;
 mod replay;
+#[cfg(feature = "programs")]
 mod template;
 mod update;
 mod version;
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 pub use pool::GraphPool;
 use replay::Replay;
 use smallvec::SmallVec;
+#[cfg(feature = "programs")]
 pub(crate) use template::Template;
 use version::Version;
 

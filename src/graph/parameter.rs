@@ -3,20 +3,23 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::capture;
 use crate::completion::Completion;
 use crate::element::Element;
 use crate::error::Result;
 use crate::kernel::{Argument, List, Push};
 use crate::memory::{Readable, Writable};
 use crate::number::Number;
-use crate::{capture, ops};
+#[cfg(feature = "ops")]
+use crate::ops;
 
 /// A value in captured work that [`Graph::set`](crate::Graph::set) can change.
 ///
 /// Pass `&` of it to a launch, or to a program's `Bindings`, in place of a `T`. The work gets the value that it was made with,
 /// outside a capture too. The launch must be sound for every value that it is set to later.
 ///
-/// ```
+#[cfg_attr(feature = "ops", doc = "```")]
+#[cfg_attr(not(feature = "ops"), doc = "```ignore")]
 /// # use gpu_futures::{Buffer, Device, Parameter, Result, Stream};
 /// # #[tokio::main] async fn main() -> Result<()> {
 /// let (x, mut y) = (Buffer::full(2, 3.0f32)?, Buffer::zeros(2)?);
@@ -59,6 +62,7 @@ impl<T: Number> Parameter<T> {
     }
 
     /// Queues [`ops::scale`], with the parameter as the factor.
+    #[cfg(feature = "ops")]
     pub fn scale(
         &self,
         to: &mut impl Writable<Element = T>,

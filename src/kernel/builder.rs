@@ -1,20 +1,16 @@
 //! Defining a kernel, and loading it on a device.
 
 use std::any::{Any, TypeId};
-use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::code::{DeviceCode, code_methods};
 use super::cpu_body::CpuBody;
-use super::cpu_body::sealed::ArgumentType;
 use super::{Kernel, Module, ModuleBuilder};
-use crate::backend::fused::{FusedLoop, Origin, Step};
-use crate::backend::{ElementType, Target, Toolchain};
+use crate::backend::Target;
 use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::kernel_cache;
+use crate::error::Result;
 use crate::util::offload;
 
 /// The definition of a kernel, which can be loaded on any number of devices. See [`Kernel`].
@@ -24,9 +20,9 @@ use crate::util::offload;
 #[must_use]
 pub struct KernelBuilder {
     /// A lone kernel is a module of one.
-    module: ModuleBuilder,
+    pub(super) module: ModuleBuilder,
     /// The type of the CPU body, and a serial number if that closure captures something.
-    body_identity: Option<(TypeId, Option<u64>)>,
+    pub(super) body_identity: Option<(TypeId, Option<u64>)>,
 }
 
 impl Kernel {
@@ -43,7 +39,7 @@ impl Kernel {
 }
 
 impl KernelBuilder {
-    fn new(name: &str) -> Self {
+    pub(super) fn new(name: &str) -> Self {
         let module =
             ModuleBuilder { lone_kernel: Some(name.trim().to_owned()), ..Module::builder() };
         Self { module, body_identity: None }
@@ -53,7 +49,7 @@ impl KernelBuilder {
         self.module.name()
     }
 
-    fn code(&self) -> &DeviceCode {
+    pub(super) fn code(&self) -> &DeviceCode {
         &self.module.code
     }
 
@@ -104,63 +100,5 @@ impl KernelBuilder {
             .clone()
             .compile_and_load(device.clone(), move |module| module.kernel(&name))
             .await
-    }
-}
-
-/// What programs need of their kernels.
-impl KernelBuilder {
-    /// The kernel of a program's loop, with nothing left to compile.
-    pub(crate) async fn of_loop(fused: &FusedLoop, toolchain: &Arc<dyn Toolchain>) -> Result<Self> {
-        let fused = fused.clone();
-        let owner = Arc::clone(toolchain);
-        let generate = move || {
-            owner.loop_generator().ok_or_else(|| Error::unsupported("programs"))?.generate(&fused)
-        };
-        let source = offload::LOOKUPS.run(generate).await?;
-        let image = kernel_cache::image(toolchain, FusedLoop::NAME, source).await?;
-        let mut builder = Self::new(FusedLoop::NAME);
-        builder.code_mut().set_image(toolchain.language(), image);
-        Ok(builder)
-    }
-
-    /// The kernel of a program's loop, for a device that runs closures.
-    pub(crate) fn of_host_loop(fused: &FusedLoop, device: &Device) -> Self {
-        // The steps name the kernel's arguments in order, and the count of indices comes last.
-        let parameter = |step: &Step| match step.origin {
-            Origin::Load(_) | Origin::Broadcast(_) => Some(ArgumentType::Read(step.element)),
-            Origin::Parameter(_) => Some(ArgumentType::Scalar(step.element)),
-            _ => step.store.map(|_| ArgumentType::Write(step.element)),
-        };
-        let count = ArgumentType::Scalar(ElementType::U64);
-        let signature = fused.steps.iter().filter_map(parameter).chain([count]).collect();
-        let mut builder = Self::new(FusedLoop::NAME);
-        builder.module.host.add_body(FusedLoop::NAME, &[], (device.host_body(fused), signature));
-        builder
-    }
-
-    /// The same kernel, with nothing left for `toolchain` to compile. With none, it is for the host.
-    pub(crate) async fn compiled(&self, toolchain: Option<&Arc<dyn Toolchain>>) -> Result<Self> {
-        let mut code = DeviceCode::default();
-        match toolchain {
-            Some(toolchain) => {
-                let image = self.code().image(toolchain, self.name()).await?;
-                code.set_image(toolchain.language(), image);
-            }
-            None if self.module.host.has_bodies() => {}
-            None => {
-                return Err(Error::NoBody {
-                    kernel: self.name().to_owned(),
-                    needs: "a `cpu` body",
-                });
-            }
-        }
-        let mut compiled = self.clone();
-        compiled.module.code = code;
-        Ok(compiled)
-    }
-
-    /// Everything that decides what the kernel does.
-    pub(crate) fn identity(&self) -> impl Hash {
-        (self.name(), self.code(), self.body_identity)
     }
 }

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use crate::backend::{Source, Target, Toolchain};
 use crate::error::{Error, Result};
+#[cfg(feature = "compile")]
 use crate::kernel_cache;
 use crate::util::offload;
 use crate::util::text::{clean, normal_name};
 
 #[derive(Clone, Debug, Hash)]
 enum Form {
+    #[cfg(feature = "compile")]
     Source(String),
     Image(Arc<[u8]>),
 }
@@ -31,6 +33,7 @@ fn canonical(language: &str) -> String {
 }
 
 impl DeviceCode {
+    #[cfg(feature = "compile")]
     pub(super) fn set_source(&mut self, language: &str, source: &str) {
         self.forms.insert(canonical(language), Form::Source(clean(source)));
     }
@@ -39,6 +42,7 @@ impl DeviceCode {
         self.forms.insert(canonical(language), Form::Image(image));
     }
 
+    #[cfg(feature = "compile")]
     pub(super) fn add_folder(&mut self, folder: &Path) {
         // The parent of a bare file name is empty, which `absolute` refuses.
         self.settings.include_dirs.push(kernel_cache::absolute(Path::new(".").join(folder)));
@@ -62,6 +66,7 @@ impl DeviceCode {
         match self.forms.get(&canonical(toolchain.language())) {
             None => Err(Error::NoBody { kernel: kernel.to_owned(), needs: toolchain.needs() }),
             Some(Form::Image(image)) => Ok(Arc::clone(image)),
+            #[cfg(feature = "compile")]
             Some(Form::Source(text)) => {
                 let instances = self.instances.keys().cloned().collect();
                 let source = Source { text: text.clone(), instances, ..self.settings.clone() };
@@ -82,6 +87,7 @@ impl DeviceCode {
         error
     }
 
+    #[cfg(feature = "compile")]
     pub(super) async fn compile(&self, target: Target, kernel: &str) -> Result<Arc<[u8]>> {
         let toolchain = crate::cuda::toolchain(target)?;
         let (this, kernel) = (self.clone(), kernel.to_owned());
@@ -94,12 +100,14 @@ macro_rules! code_methods {
     () => {
         /// Source for the devices whose [toolchain](crate::backend::Toolchain) has this language,
         /// in any letter case. There can be source in several languages.
+        #[cfg(feature = "compile")]
         pub fn source(mut self, language: &str, source: impl AsRef<str>) -> Self {
             self.code_mut().set_source(language, source.as_ref());
             self
         }
 
         /// A file that the source can `#include` by `name`.
+        #[cfg(feature = "compile")]
         pub fn header(mut self, name: impl Into<String>, source: impl AsRef<str>) -> Self {
             let text = $crate::util::text::clean(source.as_ref());
             self.code_mut().settings.headers.push((name.into(), text));
@@ -108,12 +116,14 @@ macro_rules! code_methods {
 
         /// A folder in which `#include` finds files. Folders are searched in the order given,
         /// before the toolkit's. A relative path starts from the working directory at this call.
+        #[cfg(feature = "compile")]
         pub fn include_dir(mut self, path: impl AsRef<std::path::Path>) -> Self {
             self.code_mut().add_folder(path.as_ref());
             self
         }
 
         /// One option for the compiler, such as NVRTC's `--use_fast_math` or `-DWIDTH=4`.
+        #[cfg(feature = "compile")]
         pub fn option(mut self, option: impl AsRef<str>) -> Self {
             self.code_mut().settings.options.push(option.as_ref().trim().to_owned());
             self
@@ -133,6 +143,7 @@ macro_rules! code_methods {
         /// # Cancel safety
         ///
         /// Starts at the first poll. Once started, it finishes even if the future is dropped.
+        #[cfg(feature = "compile")]
         pub async fn compile(&self, target: Target) -> Result<Arc<[u8]>> {
             self.code().compile(target, self.name()).await
         }

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use crate::backend::{Function, LoadedModule, Loader, Variables};
 use crate::device::{Device, Inner};
 use crate::error::{Error, Result};
+#[cfg(feature = "compile")]
 use crate::kernel_cache;
 use crate::util::fork;
 use crate::util::load_once::LoadOnce;
@@ -33,6 +34,7 @@ impl Image {
         dropped_modules.query();
         dropped_modules.unload_idle();
         let module = device.call(|_| loader.load(label, image))?;
+        #[cfg(feature = "compile")]
         kernel_cache::count_load();
         Ok(Arc::new(Self { module, functions: LoadOnce::default() }))
     }

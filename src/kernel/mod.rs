@@ -7,6 +7,8 @@ mod check;
 mod code;
 mod cpu_body;
 mod cpu_module;
+#[cfg(feature = "programs")]
+mod for_programs;
 mod image;
 mod module;
 mod occupancy;
@@ -41,7 +43,8 @@ use crate::stream::Stream;
 /// A kernel, loaded on one device. This is a cheap handle, and may be dropped while launches of
 /// it are queued.
 ///
-/// ```
+#[cfg_attr(feature = "compile", doc = "```")]
+#[cfg_attr(not(feature = "compile"), doc = "```ignore")]
 /// # use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, Result};
 /// # #[tokio::main] async fn main() -> Result<()> {
 /// let saxpy = Kernel::builder("saxpy")

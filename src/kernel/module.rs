@@ -23,7 +23,8 @@ use crate::util::offload;
 /// This is a cheap handle. The code stays loaded while a kernel, a variable, a graph or queued work
 /// refers to it. Each load has variables of its own.
 ///
-/// ```
+#[cfg_attr(feature = "compile", doc = "```")]
+#[cfg_attr(not(feature = "compile"), doc = "```ignore")]
 /// # use gpu_futures::{Device, LaunchConfig, Module, Result};
 /// # #[tokio::main] async fn main() -> Result<()> {
 /// let module = Module::builder()
@@ -78,6 +79,7 @@ impl ModuleBuilder {
 
     /// Compiles an instance of a kernel or variable template, such as `twice<float>`. The module
     /// then knows it by this spelling.
+    #[cfg(feature = "compile")]
     pub fn instantiate(mut self, name: &str) -> Self {
         self.code.add_instance(name);
         self

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures::channel::oneshot;
-use futures::{StreamExt, TryStreamExt};
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::sync::oneshot;
 
 use super::copy::{direct_copy, snapshot};
 use super::{View, ViewMut};
@@ -197,7 +197,7 @@ async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Resu
 }
 
 async fn in_parallel(chunks: impl Iterator<Item: Future<Output = Result<()>>>) -> Result<()> {
-    futures::stream::iter(chunks).buffer_unordered(THREADS).try_collect().await
+    futures_util::stream::iter(chunks).buffer_unordered(THREADS).try_collect().await
 }
 
 /// A vector that is freed on a helper thread if it is large, since unmapping takes milliseconds.

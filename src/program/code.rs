@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures::future::join_all;
+use futures_util::future::join_all;
 
 use super::ir::Ir;
 use super::plan::{Code, Plan};

@@ -2,6 +2,7 @@
 
 mod builder;
 mod capture;
+#[cfg(feature = "programs")]
 mod forks;
 mod pool;
 
@@ -11,6 +12,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::StreamBuilder;
+#[cfg(feature = "programs")]
 pub(crate) use forks::Forks;
 pub use pool::{StreamLease, StreamPool};
 

@@ -3,6 +3,7 @@
 pub(crate) mod fork;
 pub(crate) mod load_once;
 pub(crate) mod offload;
+#[cfg(feature = "ops")]
 pub(crate) mod philox;
 pub(crate) mod suspension;
 pub(crate) mod text;

@@ -4,6 +4,7 @@
 
 mod borrows;
 mod faults;
+#[cfg(feature = "ops")]
 mod graphs;
 #[path = "../stand_in/harness/mod.rs"]
 mod stand_in;

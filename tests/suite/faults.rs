@@ -3,7 +3,9 @@
 use gpu_futures::testing::{Gate, fault};
 use gpu_futures::{Buffer, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Stream};
 
-use crate::support::{MODES, PATIENCE, Rig, assert_fault, cpu_stream, isolated, poll_once};
+use crate::support::{
+    MODES, PATIENCE, Rig, assert_fault, cpu_stream, isolated, poll_once, with_cuda,
+};
 
 #[tokio::test]
 async fn a_kernel_s_panic_fails_what_follows_it_in_every_mode() {
@@ -93,7 +95,7 @@ async fn a_trap_on_a_gpu_reaches_every_waiter() {
     }
     assert!(matches!(fault(&rig.stream()), Err(Error::Unsupported { .. })));
     let source = r#"extern "C" __global__ void bad() { __trap(); }"#;
-    let kernel = Kernel::builder("bad").cuda(source).load(&rig.device).await.unwrap();
+    let kernel = with_cuda(Kernel::builder("bad"), source).load(&rig.device).await.unwrap();
     let (stream, buffer) = (rig.stream(), Buffer::<u8>::zeros(1).unwrap());
     let gate = Gate::hold(&stream).unwrap();
     // SAFETY: the kernel touches no memory.

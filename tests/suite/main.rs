@@ -1,45 +1,81 @@
 //! One suite for every back end. It runs on `Device::best()`, so the same binary tests a GPU.
 
+#![cfg_attr(
+    not(all(feature = "conformance", feature = "programs", feature = "recorder")),
+    allow(
+        dead_code,
+        unused_imports,
+        reason = "some helpers serve only the tests that are left out"
+    )
+)]
+
 mod accounting;
-mod arguments;
 mod backends;
 mod branches;
 mod buffers;
-mod captured_programs;
 mod copies;
 mod faults;
 mod graphs;
 mod guards;
-mod headers;
-#[cfg(target_os = "linux")]
-mod hosts;
-mod includes;
-mod kernel_cache;
-mod kernels;
-mod launches;
 mod leases;
 #[path = "../common/log.rs"]
 mod log;
-mod markers;
-mod matmul;
-mod modules;
-mod ops;
 mod ordering;
 mod parts;
 mod pool;
-mod program_results;
-mod programs;
-mod published;
-mod random;
-mod real;
-mod recovery;
 mod soak;
-mod sources;
-mod spoiled;
 mod stats;
 mod streams;
 mod support;
 mod survival;
 mod timing;
-mod traces;
 mod waiting;
+
+// The tests of these modules need optional features.
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod arguments;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod captured_programs;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod headers;
+#[cfg(all(
+    feature = "conformance",
+    feature = "programs",
+    feature = "recorder",
+    target_os = "linux"
+))]
+mod hosts;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod includes;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod kernel_cache;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod kernels;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod launches;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod markers;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod matmul;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod modules;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod ops;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod program_results;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod programs;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod published;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod random;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod real;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod recovery;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod sources;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod spoiled;
+#[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
+mod traces;

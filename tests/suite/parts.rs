@@ -8,7 +8,7 @@ use gpu_futures::{
     Buffer, Error, Kernel, LaunchConfig, PinnedBuffer, PlainData, Reads, Result, Writes,
 };
 
-use crate::support::{Rig, assert_fault, cpu_stream, eventually, isolated};
+use crate::support::{Rig, assert_fault, cpu_stream, eventually, isolated, with_cuda};
 
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -98,7 +98,7 @@ async fn one_kernel_takes_the_pool_and_a_page_table() -> Result<()> {
     let body = |_: u64, _: &[u32], from: Reads<Vec<&[i32]>>, mut to: Writes<Vec<&mut [i32]>>| {
         to.0[0].iter_mut().zip(from.0[0]).for_each(|(to, from)| *to = from + 1);
     };
-    let append = Kernel::builder("append").cuda(source).cpu(body).load(&rig.device).await?;
+    let append = with_cuda(Kernel::builder("append"), source).cpu(body).load(&rig.device).await?;
     let [held, free] = rig.streams();
     let mut pages = Buffer::from_vec((0..16).collect::<Vec<i32>>()).await?.into_chunks(4)?;
     let tables = [Buffer::from_slice(&[0u32, 3]).await?, Buffer::from_slice(&[0u32, 1]).await?];
@@ -150,7 +150,7 @@ async fn structures_fill_copy_and_reach_kernels() -> Result<()> {
         extern "C" __global__ void weigh(Slot* slots, Slot by) { slots[threadIdx.x].weight *= by.weight; }"#;
     let body =
         |slots: &mut [Slot], by: Slot| slots.iter_mut().for_each(|it| it.weight *= by.weight);
-    let weigh = Kernel::builder("weigh").cuda(source).cpu(body).load(&rig.device).await?;
+    let weigh = with_cuda(Kernel::builder("weigh"), source).cpu(body).load(&rig.device).await?;
     let slot = Slot { page: 7, offset: 8, weight: 0.5 };
 
     let mut slots = Buffer::<Slot>::zeros(13)?;

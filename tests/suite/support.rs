@@ -7,7 +7,7 @@ use std::process::Command;
 
 pub use common::*;
 use gpu_futures::testing::{Gate, fault};
-use gpu_futures::{Device, Error, Kernel, Result, Stream, Target, WaitMode};
+use gpu_futures::{Device, Error, Kernel, KernelBuilder, Result, Stream, Target, WaitMode};
 use tokio::sync::{Mutex, MutexGuard};
 
 pub const MODES: [WaitMode; 4] =
@@ -69,8 +69,19 @@ impl Rig {
         let body = |input: &[i32], out: &mut [i32], amount: i32, _: u32| {
             out.iter_mut().zip(input).for_each(|(out, input)| *out = input.wrapping_add(amount));
         };
-        Kernel::builder("add").cuda(source).cpu(body).load(&self.device).await.unwrap()
+        with_cuda(Kernel::builder("add").cpu(body), source).load(&self.device).await.unwrap()
     }
+}
+
+#[cfg(feature = "compile")]
+pub fn with_cuda(builder: KernelBuilder, source: &str) -> KernelBuilder {
+    builder.cuda(source)
+}
+
+/// Without a compiler, the tests of kernels run only their CPU bodies.
+#[cfg(not(feature = "compile"))]
+pub fn with_cuda(builder: KernelBuilder, _source: &str) -> KernelBuilder {
+    builder
 }
 
 /// Whether it runs kernels' device code, rather than their CPU bodies.
@@ -86,6 +97,7 @@ pub fn is_gpu(device: &Device) -> bool {
 pub const SM_90: Target = Target::Cuda { major: 9, minor: 0 };
 
 /// Says that the test was skipped, unless NVRTC can be loaded.
+#[cfg(feature = "compile")]
 pub async fn skips_without_nvrtc() -> bool {
     // This cannot compile, so it leaves nothing in the kernel cache.
     let probe = Kernel::builder("probe").cuda("\0").compile(SM_90).await;
@@ -97,6 +109,7 @@ pub async fn skips_without_nvrtc() -> bool {
 }
 
 /// Says that the test was skipped, unless NVRTC can be loaded and is NVIDIA's own.
+#[cfg(feature = "compile")]
 pub async fn skips_without_real_nvrtc() -> bool {
     if std::env::var_os("GPU_FUTURES_STAND_IN").is_some() {
         does_not_apply("it needs NVIDIA's NVRTC, not the stand-in");
@@ -106,6 +119,7 @@ pub async fn skips_without_real_nvrtc() -> bool {
 }
 
 /// Whether NVIDIA's NVRTC can be loaded, and finds NVIDIA's headers.
+#[cfg(feature = "compile")]
 pub async fn has_headers() -> bool {
     // This never compiles, so it leaves nothing in the kernel cache.
     let source = "#if __has_include(<cuda_fp16.h>) && __has_include(<cuda/std/limits>) && \
@@ -115,6 +129,7 @@ pub async fn has_headers() -> bool {
 }
 
 /// Says that the test was skipped, unless [`has_headers`].
+#[cfg(feature = "compile")]
 pub async fn skips_without_headers() -> bool {
     let is_missing = !has_headers().await;
     if is_missing && std::env::var_os("GPU_FUTURES_STAND_IN").is_some() {

@@ -4,7 +4,8 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::backend::host::workers::{CHUNK, Workers};
+use crate::backend::host::CHUNK;
+use crate::backend::host::workers::Workers;
 use crate::backend::{BinaryOp, ElementType, Scalar};
 
 /// The right side of an elementwise operation.

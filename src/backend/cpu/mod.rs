@@ -1,11 +1,17 @@
 //! The CPU device, whose streams run asynchronously on helper threads.
 
+#[cfg(feature = "ops")]
 mod arithmetic;
+#[cfg(feature = "programs")]
 pub(crate) mod fused;
+#[cfg(feature = "programs")]
 mod loops;
+#[cfg(feature = "ops")]
+mod ops;
+#[cfg(feature = "ops")]
 mod random;
+#[cfg(feature = "ops")]
 mod real;
-mod work;
 
 use std::sync::Arc;
 
@@ -70,8 +76,19 @@ impl OccupancyQueries for Cpu {
 
 impl Executor for Workers {
     unsafe fn run(&self, work: &Work<'_>) -> Result<(), String> {
-        // SAFETY: the caller's promise.
-        unsafe { work::run(work, self) };
+        match work {
+            Work::Launch { function, args, .. } => {
+                let body = function.handle::<HostBody>().expect("this device loaded the function");
+                // SAFETY: the caller's promise.
+                unsafe { body.call(args) }
+            }
+            #[cfg(feature = "ops")]
+            // SAFETY: the caller's promise.
+            _ => unsafe { ops::run(work, self) },
+            #[cfg(not(feature = "ops"))]
+            // SAFETY: the caller's promise.
+            _ => unsafe { super::host::work::run(work, self) },
+        }
         Ok(())
     }
 }

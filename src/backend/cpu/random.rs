@@ -8,7 +8,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::real::Real;
-use crate::backend::host::workers::{CHUNK, Workers};
+use crate::backend::host::CHUNK;
+use crate::backend::host::workers::Workers;
 use crate::backend::{ElementType, Sampler};
 use crate::util::philox::{BATCH_BLOCKS, Batch, Philox};
 

@@ -13,7 +13,7 @@ use module::PtxModule;
 pub(crate) use work::Machine;
 
 use super::host::{HostGraphs, HostQueue};
-use super::nvidia::toolchain::CudaToolchain;
+use super::nvidia::CudaToolchain;
 use super::{
     Backend, Function, Graphs, ImageLoader, KernelAttributes, LaunchConfig, LoadedModule, Loader,
     Memory, Occupancy, OccupancyQueries, Progress, Queue, QueueOptions, Target, Toolchain, host,

@@ -32,8 +32,8 @@ use module::{Entry, Unloading};
 use named::NamedModule;
 use queue::CudaQueue;
 
+use super::nvidia::CudaToolchain;
 use super::nvidia::image::inspect;
-use super::nvidia::toolchain::CudaToolchain;
 use super::{
     Backend, Function, GraphExec, Graphs, ImageLoader, KernelAttributes, LaunchConfig,
     LoadedModule, Loader, Memory, Node, Occupancy, OccupancyQueries, Opaque, PeerAccess,

@@ -2,8 +2,10 @@
 
 use bytemuck::Pod;
 
+use super::CHUNK;
+#[cfg(feature = "ops")]
 use super::matmul;
-use super::workers::{CHUNK, Workers};
+use super::workers::Workers;
 use crate::backend::{Copy2d, CopyRange, Region, Scalar, Work};
 
 /// # Safety
@@ -29,6 +31,7 @@ pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             let (to, from) = (write(to), read(from));
             workers.for_chunks(to, 4 * CHUNK, |at, to| to.copy_from_slice(&from[at..][..to.len()]));
         }
+        #[cfg(feature = "ops")]
         // SAFETY: the caller's promise.
         Work::Gemm { to, left, right, gemm } => unsafe {
             matmul::multiply([*to, *left, *right], gemm, workers);

@@ -11,9 +11,6 @@ use crate::error::{Error, Result};
 use crate::util::threads;
 use crate::util::threads::Stack;
 
-/// Elements in one worker's share of a job.
-pub(crate) const CHUNK: usize = 1 << 16;
-
 /// The threads that share the built-in work of one device. Users' kernels never run on them,
 /// since a kernel that blocked would delay other streams.
 #[derive(Default)]

@@ -2,10 +2,15 @@
 
 pub(crate) mod api;
 pub(crate) mod builtins;
+#[cfg_attr(not(feature = "compile"), path = "no_compiler.rs")]
 mod compiler;
 pub(crate) mod driver;
 pub(crate) mod exit;
 pub(crate) mod image;
 pub(crate) mod library;
 mod search;
-pub(crate) mod toolchain;
+
+pub(crate) use compiler::CudaToolchain;
+
+/// The name by which a kernel's CUDA code is told from its code in other languages.
+pub(crate) const LANGUAGE: &str = "cuda";

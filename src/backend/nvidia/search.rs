@@ -73,7 +73,7 @@ fn sites_of(python: &Path) -> Vec<PathBuf> {
     // Several versions may share these prefixes, and the interpreter's real name tells which it is.
     let real = python.canonicalize().unwrap_or_default();
     let Some(version) = real.file_name().and_then(|name| name.to_str()) else { return Vec::new() };
-    let of_user = dirs::home_dir().map(|home| home.join(".local"));
+    let of_user = env::home_dir().map(|home| home.join(".local"));
     let prefixes = of_user.into_iter().chain([prefix.join("local"), prefix.to_owned()]);
     prefixes.flat_map(|prefix| site_packages(&prefix, version)).collect()
 }

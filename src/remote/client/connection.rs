@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use futures::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::oneshot;
 use tonic::client::Grpc;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -111,8 +111,8 @@ impl ConnectOptions {
     }
 }
 
-fn batches(shared: Option<Arc<Shared>>) -> impl futures::Stream<Item = Batch> {
-    futures::stream::poll_fn(move |cx| {
+fn batches(shared: Option<Arc<Shared>>) -> impl futures_util::Stream<Item = Batch> {
+    futures_util::stream::poll_fn(move |cx| {
         shared.as_ref().map_or(Poll::Ready(None), |shared| shared.poll_batch(cx).map(Some))
     })
 }

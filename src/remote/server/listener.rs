@@ -10,8 +10,8 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::StreamExt;
-use futures::task::AtomicWaker;
+use futures_util::StreamExt;
+use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -70,9 +70,9 @@ struct Listener {
 pub(super) fn sockets(
     incoming: TcpIncoming,
     timeout: Duration,
-) -> impl futures::Stream<Item = io::Result<Socket>> {
+) -> impl futures_util::Stream<Item = io::Result<Socket>> {
     let listener = Listener { incoming, timeout, peers: Vec::new() };
-    futures::stream::unfold(listener, async |mut this| Some((Ok(this.accept().await?), this)))
+    futures_util::stream::unfold(listener, async |mut this| Some((Ok(this.accept().await?), this)))
 }
 
 impl Listener {

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use futures::future::{BoxFuture, Ready, ready};
-use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt};
+use futures_util::future::{BoxFuture, Ready, ready};
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 use tokio::sync::{mpsc, watch};
@@ -75,7 +75,7 @@ impl StreamingService<Batch> for Service {
             let task = connection::run(config, permit, request.into_inner(), replies, stopped);
             let keep_alive = peer.map(Peer::keep_alive);
             tokio::spawn(task.instrument(span).map(|()| drop(keep_alive)));
-            Response::new(futures::stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed())
+            Response::new(futures_util::stream::poll_fn(move |cx| receiver.poll_recv(cx)).boxed())
         }))
     }
 }

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use futures::future::LocalBoxFuture;
+use futures_util::future::LocalBoxFuture;
 
 use crate::error::catch_panic;
 use crate::{Buffer, Completion, Device, Element, Error, Result, Stream};

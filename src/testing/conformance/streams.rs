@@ -2,12 +2,14 @@
 
 use std::sync::mpsc;
 
-use futures::channel::oneshot;
+use tokio::sync::oneshot;
 
 use super::{assert_contents, assert_held, checks, cpu_stream, two_streams};
 use crate::testing::{Gate, fault};
-use crate::{Buffer, Device, Error, Event, Priority, Result, Stream, WaitMode};
-use crate::{current_device, current_stream, set_stream};
+use crate::{
+    Buffer, Device, Error, Event, Priority, Result, Stream, WaitMode, current_device,
+    current_stream, set_stream,
+};
 
 checks! {
     required: [
@@ -77,7 +79,7 @@ async fn every_wait_mode_ends(device: &Device) -> Result<()> {
             gate.open();
             Ok(())
         };
-        futures::future::try_join3(stream.completed(), stream.record_event()?, open).await?;
+        futures_util::future::try_join3(stream.completed(), stream.record_event()?, open).await?;
         for value in 0..20 {
             stream.in_scope(|| buffer.fill(value))?.await?;
         }
@@ -176,7 +178,7 @@ async fn values_are_dropped_with_nobody_waiting(device: &Device) -> Result<()> {
     let gate = Gate::hold(&stream)?;
     stream.keep_alive(value)?;
     assert_held(&stream.completed());
-    assert_eq!(dropped.try_recv(), Ok(None));
+    assert_eq!(dropped.try_recv(), Err(oneshot::error::TryRecvError::Empty));
     gate.open();
     let _ = dropped.await;
     Ok(())

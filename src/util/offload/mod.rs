@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures::channel::oneshot;
 use pool::Pool;
 use pool::Width::{OneForEachCore, Threads};
 use task::Task;
+use tokio::sync::oneshot;
 use tracing::Instrument;
 
 use super::fork;
@@ -121,7 +121,10 @@ pub(crate) async fn run_task<T: Send + 'static>(
 }
 
 /// The result of a job, which drops its sender only if it panics.
-pub(crate) async fn received<T>(mut receiver: oneshot::Receiver<Result<T>>) -> Result<T> {
+pub(crate) async fn received<T>(receiver: oneshot::Receiver<Result<T>>) -> Result<T> {
+    // Another executor may poll this inside a tokio task. That task's budget is not renewed meanwhile,
+    // so a wait that depended on the budget would never end.
+    let mut receiver = tokio::task::unconstrained(receiver);
     let panicked = |_| Error::HostPanic { message: "on a helper thread".to_owned() };
     watched(std::future::poll_fn(|cx| {
         fork::check()?;

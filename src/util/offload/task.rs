@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
-use futures::future::BoxFuture;
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::pool::Pool;

@@ -1,8 +1,11 @@
 //! Capture and replay.
 
+#[cfg(feature = "ops")]
 mod random;
+#[cfg(feature = "ops")]
 mod states;
 mod temporaries;
+#[cfg(feature = "ops")]
 mod updates;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -12,8 +12,13 @@ use crate::backend::{
 };
 use crate::error::{Error, Result};
 
-const PTX: &[&str] =
-    &[include_str!("memory.ptx"), include_str!("random.ptx"), include_str!("arithmetic.ptx")];
+const PTX: &[&str] = &[
+    include_str!("memory.ptx"),
+    #[cfg(feature = "ops")]
+    include_str!("random.ptx"),
+    #[cfg(feature = "ops")]
+    include_str!("arithmetic.ptx"),
+];
 
 /// The threads in each block of a built-in kernel.
 const BLOCK: usize = 256;

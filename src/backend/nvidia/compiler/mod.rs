@@ -1,8 +1,11 @@
 //! Compiling CUDA C with NVRTC.
 
-pub(crate) mod compile;
-pub(crate) mod fused;
-pub(crate) mod includes;
+mod compile;
+mod fused;
+mod includes;
 mod nesting;
-pub(crate) mod nvrtc;
+mod nvrtc;
+mod toolchain;
 mod toolkit;
+
+pub(crate) use toolchain::CudaToolchain;

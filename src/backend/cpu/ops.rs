@@ -1,11 +1,13 @@
-//! Running one piece of work on the CPU.
+//! Running random fills and arithmetic on the CPU.
 
 use super::arithmetic::{self, Right};
 use super::random::{self, Piece};
 use crate::backend::host::workers::Workers;
-use crate::backend::{BinaryOp, HostBody, Region, Sampler, Work, host};
+use crate::backend::{BinaryOp, Region, Sampler, Work, host};
 use crate::util::philox::Philox;
 
+/// Runs any work but a launch.
+///
 /// # Safety
 ///
 /// The contract of [`Queue::submit`](crate::backend::Queue::submit) holds, and earlier work ended.
@@ -20,11 +22,6 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
         random::fill(write(to), Piece { philox, position, element, sampler }, workers);
     };
     match work {
-        Work::Launch { function, args, .. } => {
-            let body = function.handle::<HostBody>().expect("this device loaded the function");
-            // SAFETY: the caller's promise.
-            unsafe { body.call(args) }
-        }
         Work::Random { to, seed, position, distribution } => {
             draw(to, *seed, *position, distribution);
         }

@@ -4,14 +4,13 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use super::compiler::includes::Includes;
-use super::compiler::nvrtc::Compiler;
-use super::compiler::{compile, fused};
+use super::includes::Includes;
+use super::nvrtc::Compiler;
+use super::{compile, fused};
 use crate::backend::fused::FusedLoop;
+use crate::backend::nvidia::LANGUAGE;
 use crate::backend::{LoopGenerator, Source, Target, Toolchain};
 use crate::error::Result;
-
-pub(crate) const LANGUAGE: &str = "cuda";
 
 /// The options with which NVRTC notes the source line of each instruction.
 const LINE_OPTIONS: [&str; 4] = ["--generate-line-info", "-lineinfo", "--device-debug", "-G"];

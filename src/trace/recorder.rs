@@ -1,15 +1,4 @@
-//! Seeing what the device did: warnings about slow waits, and a timeline for Perfetto.
-//!
-//! ```
-//! use gpu_futures::{Buffer, trace::Recorder};
-//!
-//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let recorder = Recorder::start(100_000)?;
-//! Buffer::full(1 << 20, 1.0f32)?.to_vec().await?;
-//! let mut json = Vec::new();
-//! recorder.finish(&mut json)?;
-//! # Ok(()) }
-//! ```
+//! A timeline of all streams' work, in Chrome's trace format.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufWriter, Write};
@@ -19,7 +8,6 @@ use std::time::Instant;
 use miniserde::Serialize;
 
 use crate::backend::Timestamp;
-pub use crate::completion::set_slow_wait_age;
 use crate::device::trace_log::{self, Entry, TraceLog, WorkEntry};
 use crate::error::{Error, Result};
 
@@ -30,6 +18,17 @@ const HOST: u32 = 2;
 ///
 /// Each submission is bracketed by two timed events. On CUDA that costs about 4 µs of device time
 /// each, and reduces the overlap between streams. Dropping the recorder discards the recording.
+///
+/// ```
+/// use gpu_futures::{Buffer, trace::Recorder};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let recorder = Recorder::start(100_000)?;
+/// Buffer::full(1 << 20, 1.0f32)?.to_vec().await?;
+/// let mut json = Vec::new();
+/// recorder.finish(&mut json)?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use = "nothing is written until `finish` is called"]
 pub struct Recorder(());
