@@ -57,7 +57,9 @@ impl Bench {
     async fn time<T>(&self, what: &str, mut queue: impl FnMut() -> Result<T>) -> Result<f64> {
         // On a GPU, enough in a row to hide the first launch's latency.
         let repeats = if self.is_gpu { 20 } else { 1 };
-        let (start, end, mut samples) = (Event::timed(), Event::timed(), Vec::new());
+        let start = Event::timed();
+        let end = Event::timed();
+        let mut samples = Vec::new();
         for _ in 0..=rounds(ROUNDS) {
             start.record()?;
             let _results = (0..repeats).map(|_| queue()).collect::<Result<Vec<_>>>()?;
@@ -69,7 +71,8 @@ impl Bench {
     }
 
     async fn random(&self) -> Result<()> {
-        let (mut floats, mut ints) = (Buffer::<f32>::zeros(len())?, Buffer::<i32>::zeros(len())?);
+        let mut floats = Buffer::<f32>::zeros(len())?;
+        let mut ints = Buffer::<i32>::zeros(len())?;
         let mut rng = Generator::new(1);
         let fill = self.time("constant fill", || floats.fill(0.3)).await?;
         let uniform = self.time("uniform", || rng.uniform(&mut floats, 0.0..1.0)).await?;
@@ -99,8 +102,9 @@ impl Bench {
     }
 
     async fn ops(&self) -> Result<()> {
-        let (mut a, mut b, mut to) =
-            (Buffer::<f32>::zeros(len())?, Buffer::zeros(len())?, Buffer::zeros(len())?);
+        let mut a = Buffer::<f32>::zeros(len())?;
+        let mut b = Buffer::zeros(len())?;
+        let mut to = Buffer::zeros(len())?;
         Generator::new(1).fill_nonzero(&mut a)?;
         Generator::new(2).fill_nonzero(&mut b)?;
         // Bandwidths, in buffers read or written per millisecond.
@@ -120,7 +124,8 @@ impl Bench {
 
     async fn matmul(&self) -> Result<()> {
         let side = size(2048);
-        let (mut from, mut to) = (Buffer::<f32>::zeros(side * side)?, Buffer::zeros(side * side)?);
+        let mut from = Buffer::<f32>::zeros(side * side)?;
+        let mut to = Buffer::zeros(side * side)?;
         Generator::new(1).fill_nonzero(&mut from)?;
         let shape = MatMulShape { rows: side, inner: side, columns: side };
         let time = self
@@ -133,7 +138,8 @@ impl Bench {
 
 /// The milliseconds that one thread takes to fill memory that it has touched before.
 fn time_loop(what: &str, draw: impl Fn(&mut StdRng) -> f32) -> f64 {
-    let (mut rng, mut values) = (StdRng::seed_from_u64(1), vec![0.0; len()]);
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut values = vec![0.0; len()];
     let samples = (0..=rounds(ROUNDS)).map(|_| {
         let start = Instant::now();
         values.iter_mut().for_each(|value| *value = draw(&mut rng));

@@ -17,14 +17,17 @@ const WAYS: [&str; 4] = ["pinned upload", "pinned download", "from_vec", "to_vec
 
 /// The seconds of each of `WAYS`.
 async fn ours(stream: &Stream) -> Result<[f64; 4]> {
-    let (mut pinned, mut buffer) = (PinnedBuffer::<u8>::zeros(BYTES).await?, Buffer::zeros(BYTES)?);
+    let mut pinned = PinnedBuffer::<u8>::zeros(BYTES).await?;
+    let mut buffer = Buffer::zeros(BYTES)?;
     let up =
         median_seconds(ROUNDS, async || buffer.copy_from(&pinned).unwrap().await.unwrap()).await;
     let down =
         median_seconds(ROUNDS, async || pinned.copy_from(&buffer).unwrap().await.unwrap()).await;
-    let (mut from_vec, mut to_vec) = (Vec::new(), Vec::new());
+    let mut from_vec = Vec::new();
+    let mut to_vec = Vec::new();
     for _ in 0..rounds(ROUNDS) {
-        let (values, start) = (vec![1u8; BYTES], Instant::now());
+        let values = vec![1u8; BYTES];
+        let start = Instant::now();
         let uploaded = Buffer::from_vec(values).await?;
         stream.await?;
         from_vec.push(start.elapsed().as_secs_f64());
@@ -38,10 +41,12 @@ async fn ours(stream: &Stream) -> Result<[f64; 4]> {
 /// The same through cudarc. As in `to_vec`, a download makes its vector.
 async fn drivers() -> Result<[f64; 4]> {
     let context = CudaContext::new(0)?;
-    let (stream, pageable) = (context.new_stream()?, vec![1u8; BYTES]);
+    let stream = context.new_stream()?;
+    let pageable = vec![1u8; BYTES];
     // SAFETY: the host never reads it. The flags are zero, so that it is not write-combined.
     let mut pinned = unsafe { context.alloc_pinned_with_flags::<u8>(BYTES, 0) }?;
-    let (mut slice, mut kept) = (stream.alloc_zeros::<u8>(BYTES)?, Vec::new());
+    let mut slice = stream.alloc_zeros::<u8>(BYTES)?;
+    let mut kept = Vec::new();
     let finish =
         |queued: std::result::Result<(), _>| queued.and_then(|()| stream.synchronize()).unwrap();
     Ok([
@@ -61,7 +66,9 @@ async fn launches(stream: &Stream) -> Result<(f64, f64)> {
     let tracked =
         idle.clone().cpu(|_: &[u8], _: &[u8], _: &mut [u8]| ()).load(stream.device()).await?;
     let plain = idle.cpu(|_: u64, _: u64, _: u64| ()).load(stream.device()).await?;
-    let (a, b, mut c) = (Buffer::<u8>::zeros(1)?, Buffer::<u8>::zeros(1)?, Buffer::<u8>::zeros(1)?);
+    let a = Buffer::<u8>::zeros(1)?;
+    let b = Buffer::<u8>::zeros(1)?;
+    let mut c = Buffer::<u8>::zeros(1)?;
     let config = LaunchConfig::for_len(1);
     let time = async |launch: &mut dyn FnMut()| {
         let batch = async || {
@@ -83,7 +90,8 @@ async fn launches(stream: &Stream) -> Result<(f64, f64)> {
 async fn main() -> Result<()> {
     let stream = Stream::new(&Device::best()?)?;
     let _guard = stream.enter();
-    let (ours, (tracked, plain)) = (ours(&stream).await?, launches(&stream).await?);
+    let ours = ours(&stream).await?;
+    let (tracked, plain) = launches(&stream).await?;
     for (way, seconds) in WAYS.iter().zip(ours) {
         println!(
             "{way} of 256 MiB on {}: {:.1} GB/s",

@@ -65,8 +65,11 @@ fn values(len: usize) -> Vec<f32> {
 
 async fn saxpy(module: &Module) -> Result<[f64; 2]> {
     const LEN: usize = 1 << 22;
-    let (kernel, x, mut y) = (module.kernel("saxpy")?, values(LEN), values(LEN));
-    let (on_x, mut on_y) = (Buffer::from_slice(&x).await?, Buffer::from_slice(&y).await?);
+    let kernel = module.kernel("saxpy")?;
+    let x = values(LEN);
+    let mut y = values(LEN);
+    let on_x = Buffer::from_slice(&x).await?;
+    let mut on_y = Buffer::from_slice(&y).await?;
     let emulated = median_seconds(ROUNDS, async || {
         let args = (2.0f32, &on_x, &mut on_y, LEN as u32);
         // SAFETY: both buffers have `LEN` elements.
@@ -81,8 +84,11 @@ async fn saxpy(module: &Module) -> Result<[f64; 2]> {
 
 async fn product(module: &Module) -> Result<[f64; 2]> {
     const N: usize = 256;
-    let (kernel, a, mut c) = (module.kernel("product")?, values(N * N), vec![0.0; N * N]);
-    let (on_a, mut on_c) = (Buffer::from_slice(&a).await?, Buffer::<f32>::zeros(N * N)?);
+    let kernel = module.kernel("product")?;
+    let a = values(N * N);
+    let mut c = vec![0.0; N * N];
+    let on_a = Buffer::from_slice(&a).await?;
+    let mut on_c = Buffer::<f32>::zeros(N * N)?;
     let emulated = median_seconds(ROUNDS, async || {
         let config = LaunchConfig::new([N as u32 / 16, N as u32 / 16, 1], [16, 16, 1]);
         // SAFETY: each buffer is a square of `N`, which the tiles divide.

@@ -40,7 +40,8 @@ async fn host_functions() {
             handle.await.unwrap();
         }
     });
-    let (ours, theirs) = (ours.await, theirs.await);
+    let ours = ours.await;
+    let theirs = theirs.await;
     report("launch_host pipelined: rate over spawn_blocking's", theirs / ours, AtLeast(2.0));
 }
 
@@ -98,12 +99,14 @@ async fn guards() {
 
 /// What a launch pays for tracing and the recorder when neither is on: two loads.
 async fn tracing_off() {
-    let (stream, recording) = (cpu_stream(), std::sync::atomic::AtomicBool::new(false));
+    let stream = cpu_stream();
+    let recording = std::sync::atomic::AtomicBool::new(false);
     let is_on = || black_box(&recording).load(std::sync::atomic::Ordering::Relaxed);
     let checks = nanos_each(|| _ = black_box(is_on() || tracing::enabled!(tracing::Level::WARN)));
     let kernel =
         gpu_futures::Kernel::builder("idle").cpu(|| ()).load(stream.device()).await.unwrap();
-    let (_guard, config) = (stream.enter(), gpu_futures::LaunchConfig::for_len(1));
+    let _guard = stream.enter();
+    let config = gpu_futures::LaunchConfig::for_len(1);
     // SAFETY: a CPU body.
     let launch = nanos_each(|| drop(unsafe { kernel.launch(config, ()) }));
     report(
@@ -122,7 +125,8 @@ fn status(field: &str) -> f64 {
 
 async fn waiters() {
     let device = Device::best().unwrap();
-    let (held, other) = (Stream::new(&device).unwrap(), Stream::new(&device).unwrap());
+    let held = Stream::new(&device).unwrap();
+    let other = Stream::new(&device).unwrap();
     let round_trip =
         || median_seconds(500, async || other.launch_host(|| ()).unwrap().await.unwrap());
 
@@ -141,14 +145,17 @@ async fn waiters() {
 
     let alone = round_trip().await;
     for count in [100_000, 1_000_000].map(|count| rounds(count) as u32) {
-        let (gate, before, start) = (Gate::hold(&held).unwrap(), status("VmRSS:"), Instant::now());
+        let gate = Gate::hold(&held).unwrap();
+        let before = status("VmRSS:");
+        let start = Instant::now();
         let tasks: Vec<_> = (0..count).map(|_| tokio::spawn(held.completed())).collect();
         // Tasks start in order, so all of them are waiting once this one has run.
         tokio::spawn(async {}).await.unwrap();
-        let (started, bytes) =
-            (start.elapsed(), (status("VmRSS:") - before) * 1024.0 / f64::from(count));
-        let (beside, threads, start) =
-            (round_trip().await / alone, status("Threads:"), Instant::now());
+        let started = start.elapsed();
+        let bytes = (status("VmRSS:") - before) * 1024.0 / f64::from(count);
+        let beside = round_trip().await / alone;
+        let threads = status("Threads:");
+        let start = Instant::now();
         gate.open();
         for task in tasks {
             task.await.unwrap().unwrap();

@@ -43,12 +43,15 @@ async fn main() -> Result<()> {
 
 async fn fusion(device: &Device) -> Result<()> {
     let len = size(1 << 24);
-    let (builder, compiler) = (Program::builder(), Compiler::new());
-    let (x, y) = (builder.input::<f32>("x", len), builder.input("y", len));
+    let builder = Program::builder();
+    let compiler = Compiler::new();
+    let x = builder.input::<f32>("x", len);
+    let y = builder.input("y", len);
     builder.output("z", ((((x + y) * 0.5 * x + y) * 1.5 * y) + x) * 0.25);
     let executable = compiler.load(compiler.register(&builder.build()?), device).await?;
 
-    let (x, y) = (Buffer::full(len, 1.25f32)?, Buffer::full(len, 0.3f32)?);
+    let x = Buffer::full(len, 1.25f32)?;
+    let y = Buffer::full(len, 0.3f32)?;
     let [mut a, mut b, mut z] = [(); 3].map(|()| Buffer::<f32>::zeros(len).unwrap());
     let mut one_by_one = || {
         ops::add(&mut a, &x, &y)?;
@@ -116,7 +119,8 @@ async fn compare<const WAYS: usize>(
 
 async fn replay(device: &Device) -> Result<()> {
     let kernel = add_kernel(device).await?;
-    let (x, mut z) = (Buffer::full(SMALL, 1.0)?, Buffer::zeros(SMALL)?);
+    let x = Buffer::full(SMALL, 1.0)?;
+    let mut z = Buffer::zeros(SMALL)?;
     let mut hundred = || {
         (1..100).try_for_each(|_| add(&kernel, &x, &x, &mut z).map(drop))?;
         add(&kernel, &x, &x, &mut z)
@@ -141,8 +145,10 @@ async fn update(device: &Device) -> Result<()> {
         y.iter_mut().zip(x).for_each(|(y, x)| *y = a * x + b);
     };
     let kernel = Kernel::builder("affine").cuda(source).cpu(body).load(device).await?;
-    let (x, mut y) = (Buffer::full(SMALL, 1.0f32)?, Buffer::<f32>::zeros(SMALL)?);
-    let (a, b) = (Parameter::new(1.0f32), Parameter::new(0.0f32));
+    let x = Buffer::full(SMALL, 1.0f32)?;
+    let mut y = Buffer::<f32>::zeros(SMALL)?;
+    let a = Parameter::new(1.0f32);
+    let b = Parameter::new(0.0f32);
     let config = LaunchConfig::new([1; 3], [SMALL as u32, 1, 1]);
     // The first `users` kernels take the parameters.
     let mut hundred = |users: usize| {
@@ -158,7 +164,8 @@ async fn update(device: &Device) -> Result<()> {
         (0..100).try_fold(None, launch).map(Option::unwrap)
     };
     let mut capture = |users| device.current_stream().capture(|| hundred(users).map(drop));
-    let (graphs, mut value) = ([capture(2)?, capture(100)?], 0.0);
+    let graphs = [capture(2)?, capture(100)?];
+    let mut value = 0.0;
     let [launched, in_two, in_all] = compare(1, async |way| {
         let Some(graph) = graphs.get(way.wrapping_sub(1)) else { return hundred(0) };
         value += 1.0;
@@ -180,8 +187,9 @@ async fn update(device: &Device) -> Result<()> {
 }
 
 async fn warm(device: &Device) -> Result<()> {
-    let (kernel, builder, compiler) =
-        (add_kernel(device).await?, Program::builder(), Compiler::new());
+    let kernel = add_kernel(device).await?;
+    let builder = Program::builder();
+    let compiler = Compiler::new();
     builder.output("z", builder.input::<f32>("x", SMALL) + builder.input("y", SMALL));
     let key = compiler.register(&builder.build()?);
     let executable = compiler.load(key, device).await?;
@@ -220,7 +228,8 @@ async fn cache(device: &Device) -> Result<()> {
         (0..rounds(15)).map(|n| ADD.replace("+ y[i]", &format!("+ y[i] * {}.0f", salt + n)));
     let kernels: Vec<_> = kernels.map(|source| Kernel::builder("add").cuda(source)).collect();
 
-    let (mut medians, earlier_hits) = ([0.0; 2], kernel_cache::stats().disk_hits);
+    let mut medians = [0.0; 2];
+    let earlier_hits = kernel_cache::stats().disk_hits;
     for median in &mut medians {
         let mut samples = Vec::new();
         for kernel in &kernels {

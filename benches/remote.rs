@@ -32,7 +32,9 @@ const COPY: usize = 256 << 20;
 
 fn main() -> Result<()> {
     let runtime = || tokio::runtime::Runtime::new().unwrap();
-    let (serving, calling, served) = (runtime(), runtime(), Device::best()?);
+    let serving = runtime();
+    let calling = runtime();
+    let served = Device::best()?;
     let empty =
         Kernel::builder("empty").cuda(r#"extern "C" __global__ void empty() {}"#).cpu(|| ());
     let kernel = serving.block_on(empty.load(&served))?;
@@ -60,12 +62,14 @@ fn main() -> Result<()> {
 
 async fn launches(device: &Device, bare: &mut Bare) -> Result<()> {
     let launches = size(100_000);
-    let (kernel, stream) = (Kernel::builder("empty").load(device).await?, device.current_stream());
+    let kernel = Kernel::builder("empty").load(device).await?;
+    let stream = device.current_stream();
     // SAFETY: the server answers for its kernels.
     let launch = || unsafe { kernel.launch(LaunchConfig::for_len(1), ()) }.unwrap();
 
     // In turns, so that both see the same machine.
-    let (mut unary, mut awaited) = (Vec::new(), Vec::new());
+    let mut unary = Vec::new();
+    let mut awaited = Vec::new();
     for _ in 0..rounds(20) {
         for _ in 0..500 {
             let start = Instant::now();
@@ -78,7 +82,8 @@ async fn launches(device: &Device, bare: &mut Bare) -> Result<()> {
             awaited.push(micros(start.elapsed()));
         }
     }
-    let (unary, awaited) = (quantile(&mut unary, 0.5), quantile(&mut awaited, 0.5));
+    let unary = quantile(&mut unary, 0.5);
+    let awaited = quantile(&mut awaited, 0.5);
     let pipelined = median_seconds(5, async || {
         for _ in 0..launches {
             stream.ready().await.unwrap();
@@ -99,7 +104,8 @@ async fn launches(device: &Device, bare: &mut Bare) -> Result<()> {
 }
 
 async fn copies(bare: &mut Bare) -> Result<()> {
-    let (mut host, mut buffer) = (PinnedBuffer::<u8>::zeros(COPY).await?, Buffer::zeros(COPY)?);
+    let mut host = PinnedBuffer::<u8>::zeros(COPY).await?;
+    let mut buffer = Buffer::zeros(COPY)?;
     let data = Bytes::from(vec![1; COPY]);
     let mut seconds = [const { Vec::new() }; 4];
     for _ in 0..rounds(9) {
@@ -157,12 +163,14 @@ impl Bare {
     }
 
     async fn upload(&mut self, data: Bytes) {
-        let (path, codec) = (self.path("/Bare/Upload").await, ProstCodec::<Bytes, ()>::new());
+        let path = self.path("/Bare/Upload").await;
+        let codec = ProstCodec::<Bytes, ()>::new();
         self.0.client_streaming(Request::new(chunks(data)), path, codec).await.unwrap();
     }
 
     async fn download(&mut self) {
-        let (path, codec) = (self.path("/Bare/Download").await, ProstCodec::<(), Bytes>::new());
+        let path = self.path("/Bare/Download").await;
+        let codec = ProstCodec::<(), Bytes>::new();
         let response = self.0.server_streaming(Request::new(()), path, codec).await.unwrap();
         count(response.into_inner()).await;
     }

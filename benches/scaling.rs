@@ -75,7 +75,8 @@ async fn compare(what: &str, size: usize, cost: impl AsyncFn(usize) -> f64) {
 /// The spare blocks have the right size, but are busy on another stream, which is the worst case.
 async fn allocation(spare: usize) -> f64 {
     const CALLS: usize = 200;
-    let (held, own) = (stream(), stream());
+    let held = stream();
+    let own = stream();
     let _gate = Gate::hold(&held).unwrap();
     drop(held.in_scope(|| Vec::from_iter((0..spare).map(|_| Buffer::<u8>::zeros(1024).unwrap()))));
     let mut live = Vec::with_capacity(CALLS);
@@ -85,7 +86,8 @@ async fn allocation(spare: usize) -> f64 {
 
 /// `count` streams that wait for one gate.
 fn held_streams(count: usize) -> (Gate, Vec<Stream>) {
-    let (held, streams) = (stream(), Vec::from_iter((0..count).map(|_| stream())));
+    let held = stream();
+    let streams = Vec::from_iter((0..count).map(|_| stream()));
     let gate = Gate::hold(&held).unwrap();
     streams.iter().for_each(|stream| stream.wait_stream(&held).unwrap());
     (gate, streams)
@@ -104,7 +106,8 @@ async fn read(readers: usize) -> f64 {
 /// The slowest hundredth of the polls that it takes to visit every stream.
 async fn poll(streams: usize) -> f64 {
     let _held = held_streams(streams);
-    let (mut completed, mut context) = (cpu().completed(), Context::from_waker(Waker::noop()));
+    let mut completed = cpu().completed();
+    let mut context = Context::from_waker(Waker::noop());
     let poll = |_| time(|| assert!(Pin::new(&mut completed).poll(&mut context).is_pending()));
     quantile(&mut Vec::from_iter((0..1000).map(poll)), 0.99)
 }
@@ -154,7 +157,8 @@ async fn chained_temporaries(count: usize) -> f64 {
 
 /// Each fork is joined before the next begins, so each follows all earlier ones.
 async fn forks(count: usize) -> f64 {
-    let (mut buffers, forks) = (buffers(count), Vec::from_iter((0..count).map(|_| stream())));
+    let mut buffers = buffers(count);
+    let forks = Vec::from_iter((0..count).map(|_| stream()));
     capture(count, || {
         let root = gpu_futures::current_stream()?;
         forks.iter().zip(&mut buffers).try_for_each(|(fork, buffer)| {
@@ -167,9 +171,11 @@ async fn forks(count: usize) -> f64 {
 
 /// All forks begin behind one node, and are joined at the end.
 async fn parallel_forks(count: usize) -> f64 {
-    let (mut buffers, forks) = (buffers(count), Vec::from_iter((0..count).map(|_| stream())));
+    let mut buffers = buffers(count);
+    let forks = Vec::from_iter((0..count).map(|_| stream()));
     capture(count, || {
-        let (root, mut shared) = (gpu_futures::current_stream()?, Buffer::zeros(8)?);
+        let root = gpu_futures::current_stream()?;
+        let mut shared = Buffer::zeros(8)?;
         for (fork, buffer) in forks.iter().zip(&mut buffers) {
             fork.in_scope(|| buffer.copy_from(&shared))?;
         }
@@ -179,13 +185,15 @@ async fn parallel_forks(count: usize) -> f64 {
 }
 
 async fn growing_graphs(count: usize) -> f64 {
-    let (pool, stream) = (GraphPool::new(&cpu()), stream());
+    let pool = GraphPool::new(&cpu());
+    let stream = stream();
     let graph = |len| pool.capture(&stream, || Buffer::<u8>::zeros(len).map(drop)).unwrap();
     time(|| drop(Vec::from_iter((1..=count).map(graph)))) / count as f64
 }
 
 async fn rebind(count: usize) -> f64 {
-    let (mut old, mut new) = (buffers(count), buffers(count));
+    let mut old = buffers(count);
+    let mut new = buffers(count);
     let fill = || old.iter_mut().try_for_each(|buffer| buffer.fill(1).map(drop));
     let graph = stream().capture(fill).unwrap();
     let rebind = |(old, new): (&Buffer<u8>, &mut Buffer<u8>)| graph.rebind(old, new).unwrap();
@@ -202,10 +210,12 @@ async fn set(count: usize) -> f64 {
 
 /// A held stream inherits a fault and is cleared, again and again, and then runs all of that.
 async fn queued_faults(count: usize) -> f64 {
-    let (source, stream) = (stream(), stream());
+    let source = stream();
+    let stream = stream();
     fault(&source).unwrap();
     source.completed().await.unwrap_err();
-    let (gate, meter) = (Gate::hold(&stream).unwrap(), ProcessTime::now());
+    let gate = Gate::hold(&stream).unwrap();
+    let meter = ProcessTime::now();
     for _ in 0..count {
         stream.wait_stream(&source).unwrap();
         stream.clear_fault().unwrap();
@@ -217,7 +227,8 @@ async fn queued_faults(count: usize) -> f64 {
 
 async fn recorder() {
     for entries in [20_000, 200_000].map(rounds) {
-        let (recorder, mut buffer) = (Recorder::start(entries).unwrap(), Buffer::zeros(1).unwrap());
+        let recorder = Recorder::start(entries).unwrap();
+        let mut buffer = Buffer::zeros(1).unwrap();
         (0..entries).for_each(|_| drop(buffer.fill(1u8).unwrap()));
         cpu().completed().await.unwrap();
         let before = HELD.load(Relaxed);

@@ -44,7 +44,8 @@ async fn all_reduce(mut ranks: Vec<Rank>) -> Result<(Vec<Rank>, Completion)> {
 }
 
 fn queue_all_reduce(ranks: &mut [Rank]) -> gpu_futures::Result<Completion> {
-    let (mut calls, mut members) = (Vec::new(), Vec::new());
+    let mut calls = Vec::new();
+    let mut members = Vec::new();
     for Rank { communicator, stream, values } in ranks {
         let mut call = ForeignCall::new(stream)?;
         // SAFETY: the slice is used only by the group below.

@@ -12,7 +12,8 @@ async fn main() -> Result<()> {
     if let target @ Target::Cuda { .. } = device.target()? {
         println!("target: {target}");
         let idle = Kernel::builder("idle").cuda(r#"extern "C" __global__ void idle() {}"#);
-        let (nvrtc, cublas) = (idle.load(&device).await, ops::prepare_matmul(&device).await);
+        let nvrtc = idle.load(&device).await;
+        let cublas = ops::prepare_matmul(&device).await;
         for (library, outcome) in [("NVRTC", nvrtc.map(drop)), ("cuBLAS", cublas)] {
             println!("{library}: {}", outcome.map_or_else(|e| e.to_string(), |()| "works".into()));
         }

@@ -10,7 +10,9 @@ use gpu_futures::{Buffer, Device};
 const N: usize = 128;
 
 fn square_product() -> GemmConfig<f32> {
-    let (n, transa, transb) = (N as i32, CUBLAS_OP_N, CUBLAS_OP_N);
+    let n = N as i32;
+    let transa = CUBLAS_OP_N;
+    let transb = CUBLAS_OP_N;
     GemmConfig { transa, transb, m: n, n, k: n, alpha: 1.0, lda: n, ldb: n, beta: 0.0, ldc: n }
 }
 

@@ -20,11 +20,13 @@ fn build() -> Result<Program> {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let (device, compiler) = (Device::best()?, Compiler::new());
+    let device = Device::best()?;
+    let compiler = Compiler::new();
     let key = compiler.register(&build()?);
     let start = Instant::now();
     let launches = compiler.load(key, &device).await?.launches();
-    let (target, time) = (device.target()?, start.elapsed());
+    let target = device.target()?;
+    let time = start.elapsed();
     println!("program {key:.16}: {launches} launches for {target}, ready in {time:.1?}");
 
     let mut x = Buffer::<f32>::zeros(LEN)?;
@@ -35,7 +37,8 @@ async fn main() -> Result<()> {
     let is_near = |found: f32, expected: f64| (f64::from(found) / expected - 1.0).abs() < 1e-5;
 
     for scheduler in [Scheduler::Sequential, Scheduler::Parallel, Scheduler::Replay] {
-        let (mut softmax, mut rms) = (Buffer::<f32>::zeros(LEN)?, Buffer::<f32>::zeros(1)?);
+        let mut softmax = Buffer::<f32>::zeros(LEN)?;
+        let mut rms = Buffer::<f32>::zeros(1)?;
         let mut bindings = Bindings::new();
         bindings.input("x", &x).parameter("temperature", 2.0f32);
         bindings.output("softmax", &mut softmax).output("rms", &mut rms);
@@ -46,7 +49,8 @@ async fn main() -> Result<()> {
         }
         let time = start.elapsed() / RUNS;
 
-        let (softmax, rms) = (softmax.to_vec().await?, rms.to_vec().await?[0]);
+        let softmax = softmax.to_vec().await?;
+        let rms = rms.to_vec().await?[0];
         assert!(softmax.iter().zip(&values).all(|(&p, x)| is_near(p, (x / 2.0).exp() / total)));
         assert!(is_near(rms, true_rms));
         println!("{:<10} {time:>8.1?} a run, and correct (rms {rms:.4})", format!("{scheduler:?}"));

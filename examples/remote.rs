@@ -80,7 +80,9 @@ fn file(variable: &str) -> Result<Option<Vec<u8>>> {
 async fn fill_and_check(device: &Device) -> Result<()> {
     const LEN: usize = 512 * 512;
     let _guard = device.default_stream().enter();
-    let (mut buffer, start, end) = (Buffer::<f32>::zeros(LEN)?, Event::timed(), Event::timed());
+    let mut buffer = Buffer::<f32>::zeros(LEN)?;
+    let start = Event::timed();
+    let end = Event::timed();
     start.record()?;
     Generator::new(7).fill_nonzero(&mut buffer)?;
     end.record()?;

@@ -5,7 +5,8 @@ use gpu_futures::{Buffer, Error, Event, Result, current_device};
 #[tokio::main]
 async fn main() -> Result<()> {
     let mut buffer = Buffer::<f32>::zeros(1 << 25)?;
-    let (start, end) = (Event::timed(), Event::timed());
+    let start = Event::timed();
+    let end = Event::timed();
 
     start.record()?;
     for round in 0..10 {

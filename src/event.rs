@@ -109,7 +109,8 @@ impl Event {
         let device = device.get_or_init(|| stream.device().clone());
         device.check_same(stream.device(), "the stream that records the event")?;
 
-        let (state, mode) = (stream.state(), mode.unwrap_or(stream.wait_mode()));
+        let state = stream.state();
+        let mode = mode.unwrap_or(stream.wait_mode());
         let needs_callback =
             mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::is_active();
         let record = if *timing || needs_callback {
@@ -183,7 +184,8 @@ impl Event {
             let completion = record.completion();
             Ok((device.clone(), (completion, record.time.ok_or(Error::TimingDisabled)?)))
         };
-        let ((device, start), (other, end)) = (resolve(self)?, resolve(end)?);
+        let (device, start) = resolve(self)?;
+        let (other, end) = resolve(end)?;
         device.check_same(&other, "the end event")?;
         Ok(Interval { device, ends: [start, end] })
     }

@@ -24,7 +24,8 @@ impl Device {
         let state = &self.inner().state;
         StreamState::all(state).iter().for_each(|stream| stream.last().try_refresh());
         // Locked together, so that a stream which is being dropped counts once.
-        let (timelines, retired) = (state.timelines.lock(), state.retired.lock());
+        let timelines = state.timelines.lock();
+        let retired = state.retired.lock();
         timelines.iter().map(|(_, timeline)| timeline.stats()).fold(*retired, WorkStats::plus)
     }
 

@@ -26,7 +26,8 @@ impl Gpu {
         let context = CudaContext::new(0).unwrap();
         let module = context.load_module(nvrtc::Ptx::from_binary(cubin)).unwrap();
         let spins = SPINS.map(|name| module.load_function(name).unwrap());
-        let (bytes, stream) = (UPLOADS[UPLOADS.len() - 1], context.default_stream());
+        let bytes = UPLOADS[UPLOADS.len() - 1];
+        let stream = context.default_stream();
         // SAFETY: the context is current, and the host never reads this memory.
         let pinned = unsafe { result::malloc_host(bytes, 0) }.unwrap().expose_provenance();
         // SAFETY: as above.
@@ -36,14 +37,16 @@ impl Gpu {
     }
 
     pub fn stream(self: &Arc<Self>) -> Arc<Bare> {
-        let (stream, event) = (self.context.new_stream(), self.context.new_event(None));
+        let stream = self.context.new_stream();
+        let event = self.context.new_event(None);
         let flags = sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
             | sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         let mut sleeping = std::ptr::null_mut();
         // SAFETY: the context is current, and the pointer is to a local.
         unsafe { sys::cuEventCreate(&mut sleeping, flags) }.result().unwrap();
-        let (stream, event, sleeping) =
-            (stream.unwrap(), event.unwrap(), sleeping.expose_provenance());
+        let stream = stream.unwrap();
+        let event = event.unwrap();
+        let sleeping = sleeping.expose_provenance();
         Arc::new(Bare { gpu: Arc::clone(self), stream, event, sleeping })
     }
 
@@ -53,9 +56,10 @@ impl Gpu {
     pub unsafe fn queue(&self, stream: sys::CUstream, job: Job) {
         match job {
             Job::Spin { kernel, blocks, length } => {
-                let (function, mut nanos) =
-                    (self.spins[kernel].cu_function(), length.as_nanos() as u64);
-                let (grid, mut args) = ((blocks, 1, 1), [(&raw mut nanos).cast::<c_void>()]);
+                let function = self.spins[kernel].cu_function();
+                let mut nanos = length.as_nanos() as u64;
+                let grid = (blocks, 1, 1);
+                let mut args = [(&raw mut nanos).cast::<c_void>()];
                 // SAFETY: the caller's promise; the kernel takes one number and touches no memory.
                 unsafe { result::launch_kernel(function, grid, (1, 1, 1), 0, stream, &mut args) }
             }
@@ -120,7 +124,8 @@ impl Bare {
             // SAFETY: it is the box from below, and the driver calls once.
             (unsafe { Box::from_raw(data.cast::<Callback>()) })();
         }
-        let (stream, data) = (self.stream.cu_stream(), Box::into_raw(Box::new(callback)).cast());
+        let stream = self.stream.cu_stream();
+        let data = Box::into_raw(Box::new(callback)).cast();
         // SAFETY: the stream is live, and the callbacks here only send on a channel.
         unsafe { sys::cuLaunchHostFunc(stream, Some(call), data) }.result().unwrap();
     }

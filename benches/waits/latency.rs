@@ -42,8 +42,11 @@ async fn measure(lane: Lane, row: Vec<Round>) -> Cell {
     for round in row.by_ref().take(WARM_UP) {
         lane.round_trip(round).await;
     }
-    let (meter, mut late, mut computed) = (Meter::start(), Vec::new(), Duration::ZERO);
-    let (least, seconds) = (rounds(40), rounds(MILLIS_PER_CELL) as f64 / 1e3);
+    let meter = Meter::start();
+    let mut late = Vec::new();
+    let mut computed = Duration::ZERO;
+    let least = rounds(40);
+    let seconds = rounds(MILLIS_PER_CELL) as f64 / 1e3;
     for round in row {
         let start = Instant::now();
         lane.round_trip(round).await;
@@ -72,7 +75,8 @@ async fn uploads(bench: &Bench) -> Vec<Job> {
         let round = Round::of([job]);
         median_seconds(21, async || lane.round_trip(&round).await).await
     };
-    let (floor, mut uploads) = (seconds(Job::spin(0)).await, Vec::new());
+    let floor = seconds(Job::spin(0)).await;
+    let mut uploads = Vec::new();
     for bytes in UPLOADS {
         let whole = seconds(Job::Upload { bytes, length: Duration::ZERO }).await;
         let length = Duration::from_secs_f64((whole - floor).max(0.0));
@@ -95,7 +99,8 @@ pub async fn run(bench: &Bench) {
         }
         let runs = measure_all(bench, &ways, &row).await;
         for &way in &ways {
-            let (median, p99) = (runs.median(way, |c| c.median), runs.median(way, |c| c.p99));
+            let median = runs.median(way, |c| c.median);
+            let p99 = runs.median(way, |c| c.p99);
             let cores = runs.median(way, |cell| cell.cores);
             println!("{device},{},{work},{median:.1},{p99:.0},{cores:.3}", way.name());
         }
@@ -128,7 +133,8 @@ fn report_targets(work: &str, runs: &Runs<Way, Cell>) {
 
 /// 2 ms of work, while as many threads as there are cores compete for them.
 pub async fn beside_busy_threads(bench: &Bench) {
-    let (stop, ways) = (Arc::new(AtomicBool::new(false)), [Way::DEFAULT, Way::Blocking]);
+    let stop = Arc::new(AtomicBool::new(false));
+    let ways = [Way::DEFAULT, Way::Blocking];
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     for stop in std::iter::repeat_n(Arc::clone(&stop), cores) {
         std::thread::spawn(move || while !stop.load(Relaxed) {});
@@ -136,7 +142,8 @@ pub async fn beside_busy_threads(bench: &Bench) {
     let runs = measure_all(bench, &ways, &[Round::of([Job::spin(2000)])]).await;
     stop.store(true, Relaxed);
     for way in ways {
-        let (median, p99) = (runs.median(way, |c| c.median), runs.median(way, |c| c.p99));
+        let median = runs.median(way, |c| c.median);
+        let p99 = runs.median(way, |c| c.p99);
         println!(
             "2 ms beside {cores} busy threads, {}: {median:.0} us late, p99 {p99:.0}",
             way.name()

@@ -12,9 +12,11 @@ use super::ways::Bench;
 use super::work::THREE_BUFFERS;
 
 pub async fn ignored(bench: &Bench) {
-    let (launches, kernel) = (size(4000), &bench.three_buffers);
+    let launches = size(4000);
+    let kernel = &bench.three_buffers;
     let function = bench.gpu.module.load_function(THREE_BUFFERS).unwrap();
-    let (stream, bare) = (bench.stream(WaitMode::Adaptive), bench.gpu.stream());
+    let stream = bench.stream(WaitMode::Adaptive);
+    let bare = bench.gpu.stream();
     let _guard = stream.enter();
     let [a, b, mut c] = [(); 3].map(|()| Buffer::<f32>::zeros(1).unwrap());
 
@@ -27,7 +29,9 @@ pub async fn ignored(bench: &Bench) {
     };
     let raw = |with_event: bool| {
         bench.gpu.context.bind_to_thread().unwrap();
-        let (function, stream, one) = (function.cu_function(), bare.stream.cu_stream(), (1, 1, 1));
+        let function = function.cu_function();
+        let stream = bare.stream.cu_stream();
+        let one = (1, 1, 1);
         let mut null = 0u64;
         let mut args = [(&raw mut null).cast::<c_void>(); 3];
         for _ in 0..launches {

@@ -15,7 +15,8 @@ pub const STREAMS: usize = 64;
 /// Awaits a second and cores, with a task on each stream.
 async fn rate(bench: &Bench, way: Way, round: &Round) -> (f64, f64) {
     let lanes: Vec<_> = (0..STREAMS).map(|_| (bench.lane(way), round.clone())).collect();
-    let (meter, end) = (Meter::start(), Instant::now() + Duration::from_millis(rounds(500) as u64));
+    let meter = Meter::start();
+    let end = Instant::now() + Duration::from_millis(rounds(500) as u64);
     let tasks = lanes.into_iter().map(|(lane, round)| {
         tokio::spawn(async move {
             let mut count = 0;
@@ -43,7 +44,8 @@ pub async fn fan_out(bench: &Bench) {
     for (work, round, factor) in rows.into_iter().filter(|row| is_row_wanted(row.0)) {
         let runs = Runs::measure(&ways, async |way| rate(bench, way, &round).await).await;
         for &way in &ways {
-            let (name, thousands) = (way.name(), runs.median(way, |(rate, _)| rate / 1e3));
+            let name = way.name();
+            let thousands = runs.median(way, |(rate, _)| rate / 1e3);
             let cores = runs.median(way, |(_, cores)| *cores);
             println!(
                 "64 streams, {work}, {name}: {thousands:.1} thousand a second, {cores:.2} cores"

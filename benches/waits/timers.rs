@@ -19,7 +19,8 @@ const PERIOD: Duration = Duration::from_millis(1);
 async fn heartbeat() -> f64 {
     // tokio rounds deadlines up to its own ticks, so every run must start at the same phase of them.
     sleep(PERIOD).await;
-    let (mut ticks, mut late) = (interval(PERIOD), Vec::new());
+    let mut ticks = interval(PERIOD);
+    let mut late = Vec::new();
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     for _ in 0..rounds(1000) {
         late.push(micros(ticks.tick().await.elapsed()));
@@ -30,7 +31,8 @@ async fn heartbeat() -> f64 {
 pub async fn beside_joined_waits(bench: &Bench) {
     let runs = Runs::measure(&[0, STREAMS], async |streams| {
         let lanes: Vec<_> = (0..streams).map(|_| bench.lane(Way::DEFAULT)).collect();
-        let (mut waits, round) = (JoinSet::new(), Round::of([Job::spin(5000)]));
+        let mut waits = JoinSet::new();
+        let round = Round::of([Job::spin(5000)]);
         waits.spawn(async move {
             while !lanes.is_empty() {
                 join_all(lanes.iter().map(|lane| lane.round_trip(&round))).await;
@@ -46,8 +48,11 @@ pub async fn beside_joined_waits(bench: &Bench) {
 
 /// The share of the timer's ticks that its task sees, and the longest gap in microseconds.
 async fn ticks() -> (f64, f64) {
-    let (start, periods) = (Instant::now(), rounds(500) as u32);
-    let (mut seen, mut longest, mut last) = (0, Duration::ZERO, start);
+    let start = Instant::now();
+    let periods = rounds(500) as u32;
+    let mut seen = 0;
+    let mut longest = Duration::ZERO;
+    let mut last = start;
     while last < start + PERIOD * periods {
         // Not an interval, which makes up for ticks that are less than 5 ms late. tokio rounds
         // this deadline up to its next tick.
@@ -63,7 +68,8 @@ pub async fn beside_short_work(bench: &Bench) {
     let runs = Runs::measure(&ways, async |way| {
         let mut tasks = JoinSet::new();
         for length in (8..=32).cycle().take(STREAMS) {
-            let (lane, round) = (bench.lane(way), Round::of([Job::spin(length)]));
+            let lane = bench.lane(way);
+            let round = Round::of([Job::spin(length)]);
             tasks.spawn(async move {
                 loop {
                     lane.round_trip(&round).await;
@@ -74,8 +80,10 @@ pub async fn beside_short_work(bench: &Bench) {
     });
     let runs = runs.await;
     for way in ways {
-        let (share, gap) = (runs.median(way, |ticks| ticks.0), runs.median(way, |ticks| ticks.1));
-        let (name, percent) = (way.name(), share * 100.0);
+        let share = runs.median(way, |ticks| ticks.0);
+        let gap = runs.median(way, |ticks| ticks.1);
+        let name = way.name();
+        let percent = share * 100.0;
         println!(
             "a timer beside 64 tasks, {name}: {percent:.0}% of its ticks, gaps up to {gap:.0} us"
         );

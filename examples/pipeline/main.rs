@@ -64,9 +64,12 @@ async fn lane(
     source: &Arc<Mutex<Source>>,
     done: &Cell<u64>,
 ) -> Result<(Counts, Duration)> {
-    let (start, mut totals) = (Instant::now(), [0; 256]);
-    let (mut host_bytes, mut bytes) = (PinnedBuffer::zeros(CHUNK).await?, Buffer::zeros(CHUNK)?);
-    let (mut host_counts, mut counts) = (PinnedBuffer::zeros(256).await?, Buffer::zeros(256)?);
+    let start = Instant::now();
+    let mut totals = [0; 256];
+    let mut host_bytes = PinnedBuffer::zeros(CHUNK).await?;
+    let mut bytes = Buffer::zeros(CHUNK)?;
+    let mut host_counts = PinnedBuffer::zeros(256).await?;
+    let mut counts = Buffer::zeros(256)?;
     loop {
         let len;
         (host_bytes, len) = read(Arc::clone(source), host_bytes).await?;
@@ -133,7 +136,9 @@ async fn main() -> Result<()> {
     });
     let timeline = timeline.transpose()?;
 
-    let (start, worst, done) = (Instant::now(), Cell::default(), Cell::new(0));
+    let start = Instant::now();
+    let worst = Cell::default();
+    let done = Cell::new(0);
     let lanes =
         try_join_all(streams.iter().map(|stream| stream.scope(lane(&kernel, &source, &done))));
     let lanes = tokio::select! {

@@ -59,8 +59,8 @@ async fn ask(
 }
 
 async fn client(address: SocketAddr, cases: Arc<[Case]>, seed: u64, end: Instant) -> Result<Tally> {
-    let (client, mut rng) =
-        (Client::builder(TokioExecutor::new()).build_http(), StdRng::seed_from_u64(seed));
+    let client = Client::builder(TokioExecutor::new()).build_http();
+    let mut rng = StdRng::seed_from_u64(seed);
     let mut tally = Tally::default();
     while Instant::now() < end {
         let Case(vector, nearest) = &cases[rng.random_range(0..cases.len())];
@@ -69,8 +69,8 @@ async fn client(address: SocketAddr, cases: Arc<[Case]>, seed: u64, end: Instant
             urgent: rng.random_bool(0.1),
             deadline_ms: rng.random_bool(0.02).then_some(0),
         };
-        let (start, patience) =
-            (Instant::now(), if rng.random_bool(0.01) { Duration::ZERO } else { Duration::MAX });
+        let start = Instant::now();
+        let patience = if rng.random_bool(0.01) { Duration::ZERO } else { Duration::MAX };
         let Ok(response) = tokio::time::timeout(patience, ask(&client, address, &query)).await
         else {
             tally.hung_up += 1;
@@ -104,7 +104,8 @@ pub async fn drive(
     clients: u64,
     time: Duration,
 ) -> Result<()> {
-    let (start, cpu) = (Instant::now(), cpu_time::ProcessTime::now());
+    let start = Instant::now();
+    let cpu = cpu_time::ProcessTime::now();
     let clients = (0..clients)
         .map(|seed| tokio::spawn(client(address, Arc::clone(&cases), seed, start + time)));
     let tallies = try_join_all(clients).await?.into_iter().collect::<Result<Vec<_>>>()?;
@@ -112,8 +113,8 @@ pub async fn drive(
     let answered = total(|tally| tally.answered);
     ensure!(answered > 0, "no request was answered");
 
-    let (rate, cpu) =
-        (answered as f64 / start.elapsed().as_secs_f64(), cpu.elapsed().div_f64(answered as f64));
+    let rate = answered as f64 / start.elapsed().as_secs_f64();
+    let cpu = cpu.elapsed().div_f64(answered as f64);
     println!(
         "{answered} right answers: {rate:.0} a second, {cpu:.0?} of CPU each with the clients'"
     );

@@ -42,8 +42,8 @@ impl Index {
     /// be dropped at any point.
     pub async fn search(&self, queries: &[f32]) -> Result<Vec<u32>> {
         let count = queries.len() / DIMENSIONS;
-        let (queries, mut found) =
-            (Buffer::from_slice(queries).await?, PinnedBuffer::zeros(count).await?);
+        let queries = Buffer::from_slice(queries).await?;
+        let mut found = PinnedBuffer::zeros(count).await?;
         let mut scores = Buffer::zeros(count * ROWS)?;
         ops::matmul(
             &mut scores,

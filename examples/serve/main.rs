@@ -51,7 +51,8 @@ async fn main() -> Result<()> {
         File::create(&path).with_context(|| format!("cannot write {}", path.display()))
     };
     let timeline = options.timeline.map(create).transpose()?;
-    let (device, index) = (current_device()?, Index::new(options.blocking).await?);
+    let device = current_device()?;
+    let index = Index::new(options.blocking).await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port.unwrap_or(0))).await?;
     let address = listener.local_addr()?;
     println!("serving on http://{address}/nearest from {device}");

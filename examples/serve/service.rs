@@ -73,7 +73,8 @@ async fn batch(
 ) -> gpu_futures::Result<()> {
     let mut searches = JoinSet::new();
     loop {
-        let (lease, mut jobs) = (pool.lease().await?, Vec::new());
+        let lease = pool.lease().await?;
+        let mut jobs = Vec::new();
         if queue.recv_many(&mut jobs, BATCH).await == 0 {
             searches.join_all().await;
             return Ok(());
@@ -107,15 +108,16 @@ pub async fn run(
     listener: TcpListener,
     stop: impl Future<Output = ()> + Send + 'static,
 ) -> anyhow::Result<()> {
-    let (device, index) = (index.vectors.device().clone(), Arc::new(index));
+    let device = index.vectors.device().clone();
+    let index = Arc::new(index);
     let lane = |name, priority, streams| {
         let pool =
             StreamPool::new(Stream::builder(&device).name(name).priority(priority), streams)?;
         let (sender, receiver) = mpsc::channel(BACKLOG);
         anyhow::Ok((sender, tokio::spawn(batch(Arc::clone(&index), pool, receiver))))
     };
-    let (normal, urgent) =
-        (lane("normal", Priority::Normal, 2)?, lane("urgent", Priority::High, 1)?);
+    let normal = lane("normal", Priority::Normal, 2)?;
+    let urgent = lane("urgent", Priority::High, 1)?;
 
     let router = Router::new().route("/nearest", post(nearest)).with_state([normal.0, urgent.0]);
     axum::serve(listener, router).with_graceful_shutdown(stop).await?;

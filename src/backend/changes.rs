@@ -10,10 +10,10 @@ use crate::util::trie::Trie;
 /// Where a [`Parameter`](crate::Parameter)'s value is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ParameterUse {
-    pub(crate) id: u64,
-    pub(crate) node: usize,
+    pub id: u64,
+    pub node: usize,
     /// For a launch.
-    pub(crate) argument: usize,
+    pub argument: usize,
 }
 
 /// The scalars and addresses in which an updated graph differs from its [`Node`]s. The default is no
@@ -111,7 +111,8 @@ impl Changes {
                 Work::Launch { function, config, args } => {
                     args[..].clone_into(&mut changed);
                     values.for_each(|(argument, value)| changed[argument] = value.clone());
-                    let (function, args) = (Cow::Borrowed(&**function), Cow::from(&changed));
+                    let function = Cow::Borrowed(&**function);
+                    let args = Cow::from(&changed);
                     run(&Work::Launch { function, config: *config, args })
                 }
                 _ => run(&self.work(nodes, node)),

@@ -69,15 +69,17 @@ fn product(to: &Region, shape: MatMulShape) -> Result<()> {
 }
 
 fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
-    let ([to, ..], batch) = (regions, gemm.batch);
+    let [to, ..] = regions;
+    let batch = gemm.batch;
     product(to, gemm.shape)?;
     if batch > MOST {
         return Err(Error::invalid("batch", format!("{batch} products are more than {MOST}")));
     }
     let names = ["the product", "the left matrix", "the right matrix"];
     for (index, (layout, [rows, columns])) in gemm.stored().into_iter().enumerate() {
-        let (what, region, MatrixLayout { leading, stride, .. }) =
-            (names[index], regions[index], layout);
+        let what = names[index];
+        let region = regions[index];
+        let MatrixLayout { leading, stride, .. } = layout;
         if !(columns..=MOST).contains(&leading) {
             let reason =
                 format!("that of {what} is {leading}, but must be from {columns} to {MOST}");
@@ -86,7 +88,8 @@ fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
         if [batch, rows, columns].contains(&0) {
             continue;
         }
-        let (one, last) = ((rows - 1) * leading + columns, (batch - 1).saturating_mul(stride));
+        let one = (rows - 1) * leading + columns;
+        let last = (batch - 1).saturating_mul(stride);
         if last.saturating_add(one) > region.len {
             return Error::check_len(what, last.saturating_add(one), region.len);
         }
@@ -150,8 +153,11 @@ mod tests {
     /// The public functions cannot build any of this, but a remote peer can.
     #[test]
     fn work_that_types_would_forbid_is_refused() {
-        let (to, from) = (at(0, 4, F32), at(16, 4, F32));
-        let (zero, one, op) = (Scalar::new(0.0f32), Scalar::new(1.0f32), BinaryOp::Add);
+        let to = at(0, 4, F32);
+        let from = at(16, 4, F32);
+        let zero = Scalar::new(0.0f32);
+        let one = Scalar::new(1.0f32);
+        let op = BinaryOp::Add;
         let random = |to, distribution| Work::Random { to, seed: 0, position: 0, distribution };
         let shape = MatMulShape { rows: 2, inner: 2, columns: 2 };
         let layout = MatrixLayout { is_transposed: false, leading: 2, stride: 0 };
@@ -164,7 +170,8 @@ mod tests {
             left: layout,
             right: layout,
         };
-        let (bools, ints) = (at(32, 4, Bool), at(48, 4, I32));
+        let bools = at(32, 4, Bool);
+        let ints = at(48, 4, I32);
 
         let good = [
             Work::Copy { to, from },

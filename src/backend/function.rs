@@ -15,8 +15,8 @@ type Closure = dyn Fn(&[Arg]) + Send + Sync;
 pub struct HostBody(Arc<Closure>);
 
 impl HostBody {
-    /// `body` may rely on the contract of [`call`](Self::call).
-    pub(crate) fn from_closure(body: impl Fn(&[Arg]) + Send + Sync + 'static) -> Self {
+    /// Wraps `body`, which may rely on the contract of [`call`](Self::call).
+    pub fn new(body: impl Fn(&[Arg]) + Send + Sync + 'static) -> Self {
         Self(Arc::new(body))
     }
 
@@ -79,7 +79,7 @@ impl Function {
 
     /// A number that no other live function has.
     #[inline]
-    pub(crate) fn id(&self) -> usize {
+    pub(crate) fn unique_id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
 

@@ -50,7 +50,8 @@ impl Occupancy {
     ) -> Self {
         let unclustered = blocks_per_multiprocessor * multiprocessors;
         let blocks = clusters.map_or(unclustered, |(count, [x, y, z])| count * x * y * z);
-        let (blocks, clusters) = (blocks.min(unclustered), clusters.map(|(count, _)| count));
+        let blocks = blocks.min(unclustered);
+        let clusters = clusters.map(|(count, _)| count);
         Self { blocks_per_multiprocessor, blocks, clusters }
     }
 }

@@ -43,7 +43,8 @@ impl Sampler {
             |scalar| typed(scalar).and_then(|s| s.integer()).ok_or_else(|| mistyped("integer"));
         match *distribution {
             Distribution::Uniform { low, high: bound } => {
-                let (low, high) = (float(low)?, float(bound)?);
+                let low = float(low)?;
+                let high = float(bound)?;
                 let refuse = |why| Error::invalid("range", format!("{low:?}..{high:?} is {why}"));
                 let top = bound.float_below().filter(|_| low.is_finite());
                 let top = top.ok_or_else(|| refuse("not finite"))?;
@@ -56,11 +57,13 @@ impl Sampler {
                 };
                 // Bounds whose distance overflows are large, so halving them is exact.
                 let scale = if distance(low, high).is_finite() { 1.0 } else { 2.0 };
-                let (offset, span) = (low / scale, distance(low / scale, high / scale));
+                let offset = low / scale;
+                let span = distance(low / scale, high / scale);
                 Ok(Self::Uniform { offset, span, scale, top })
             }
             Distribution::Normal { mean, std } => {
-                let (mean, std) = (float(mean)?, float(std)?);
+                let mean = float(mean)?;
+                let std = float(std)?;
                 if !mean.is_finite() {
                     return Err(Error::invalid("mean", format!("{mean:?} is not finite")));
                 }
@@ -72,12 +75,14 @@ impl Sampler {
                 Ok(Self::Normal { mean, std, limit })
             }
             Distribution::Integers { low, high } => {
-                let (low, high) = (integer(low)?, integer(high)?);
+                let low = integer(low)?;
+                let high = integer(high)?;
                 if low > high {
                     return Err(Error::invalid("range", format!("{low}..={high} is empty")));
                 }
                 let words = 1i128 << (128 / Self::per_block(element));
-                let (range, threshold) = ((high - low) as u64, (words % (high - low + 1)) as u64);
+                let range = (high - low) as u64;
+                let threshold = (words % (high - low + 1)) as u64;
                 Ok(Self::Integers { low: low as u64, range, threshold })
             }
         }

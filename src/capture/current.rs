@@ -171,7 +171,8 @@ pub(crate) fn record_graph<'w, 'm>(
     parameters: &[ParameterUse],
     draws: &[Draw],
 ) -> Result<Place> {
-    let (count, uses) = (works.len(), Vec::from_iter(memory.clone().map(Held::as_use)));
+    let count = works.len();
+    let uses = Vec::from_iter(memory.clone().map(Held::as_use));
     let place = record(stream, works, &uses)?;
     with(|Capture { recording, .. }| {
         let start = recording.nodes.len() - count;

@@ -59,7 +59,8 @@ pub(super) fn plan(block_sizes: &[usize], mut requests: Vec<Request>) -> Vec<Slo
 /// For each request, those whose lives overlap its own. Returns `None` if there are too many such pairs.
 fn neighbours(requests: &[Request]) -> Option<Vec<Vec<usize>>> {
     let mut pairs_left = MOST_PAIRS + MOST_PAIRS_EACH * requests.len();
-    let (mut all, mut live) = (vec![Vec::new(); requests.len()], Vec::<usize>::new());
+    let mut all = vec![Vec::new(); requests.len()];
+    let mut live = Vec::<usize>::new();
     for (at, request) in requests.iter().enumerate() {
         live.retain(|&other| requests[other].life.end > request.life.start);
         pairs_left = pairs_left.checked_sub(live.len())?;
@@ -146,7 +147,8 @@ mod tests {
 
     impl Slot {
         fn overlaps(&self, other: &Self) -> bool {
-            let (a, b) = (&self.bytes, &other.bytes);
+            let a = &self.bytes;
+            let b = &other.bytes;
             self.block == other.block && a.start < b.end && b.start < a.end
         }
     }
@@ -164,7 +166,8 @@ mod tests {
     /// at most half more than their peak.
     fn check_random_lives(seed: u64, count: usize, longest: Range<usize>) {
         let mut rng = StdRng::seed_from_u64(seed);
-        let (longest, largest) = (rng.random_range(longest), rng.random_range(1..64));
+        let longest = rng.random_range(longest);
+        let largest = rng.random_range(1..64);
         let draw =
             |at| (ALIGN * rng.random_range(1..=largest), at..at + rng.random_range(1..=longest));
         let all: Vec<_> = (0..count).map(draw).collect();

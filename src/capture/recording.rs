@@ -97,7 +97,8 @@ impl Recording {
 /// Gives each node the `regions` of its temporaries. An address stands for one only during its life.
 fn relocate(nodes: &mut [Node], temporaries: &[Temporary], regions: &[Region]) {
     let moved = temporaries.iter().zip(regions).filter(|(it, _)| it.copied_for.is_empty());
-    let (mut moved, mut live) = (moved.peekable(), BTreeMap::<u64, (&Temporary, &Region)>::new());
+    let mut moved = moved.peekable();
+    let mut live = BTreeMap::<u64, (&Temporary, &Region)>::new();
     // The end of each live one's life, and its address.
     let mut ends = BTreeSet::<(usize, u64)>::new();
     for (index, node) in nodes.iter_mut().enumerate() {
@@ -140,7 +141,8 @@ struct Owners<'a>(BTreeMap<(usize, usize), (usize, &'a Temporary)>);
 impl<'a> Owners<'a> {
     /// Gives `slot` to `owner`, and returns those that had any of it.
     fn take(&mut self, slot: &Slot, owner: &'a Temporary) -> Vec<&'a Temporary> {
-        let (block, Range { start, end }) = (slot.block, slot.bytes.clone());
+        let block = slot.block;
+        let Range { start, end } = slot.bytes.clone();
         let mut earlier = Vec::new();
         while let Some((&(_, from), &(to, theirs))) =
             self.0.range((block, 0)..(block, end)).next_back()
@@ -166,13 +168,15 @@ fn add_copies(
     let mut copies = BTreeMap::<usize, [Vec<Work<'static>>; 2]>::new();
     for (temporary, slot) in temporaries.iter().zip(regions) {
         for used in &temporary.copied_for {
-            let (own, copy) = (used.region, used.region.moved(&temporary.recorded, slot));
+            let own = used.region;
+            let copy = used.region.moved(&temporary.recorded, slot);
             let [before, after] = copies.entry(used.node).or_default();
             before.push(Work::Copy { to: copy, from: own });
             after.extend(used.writes.then_some(Work::Copy { to: own, from: copy }));
         }
     }
-    let (mut all, mut ends) = (Vec::with_capacity(nodes.len()), Vec::with_capacity(nodes.len()));
+    let mut all = Vec::with_capacity(nodes.len());
+    let mut ends = Vec::with_capacity(nodes.len());
     for (index, node) in nodes.into_iter().enumerate() {
         let mut edges: Vec<_> = node.after.iter().map(|&earlier| ends[earlier]).collect();
         let [before, after] = copies.remove(&index).unwrap_or_default();

@@ -157,7 +157,8 @@ impl Capture {
         works: impl IntoIterator<Item = Work<'static>>,
         uses: &[Use<'_>],
     ) -> Place {
-        let (recording, end) = (&mut self.recording, self.streams.entry(stream.id).or_default());
+        let recording = &mut self.recording;
+        let end = self.streams.entry(stream.id).or_default();
         let first = recording.nodes.len();
         works.into_iter().for_each(|work| push(recording, stream.id, end, work));
         if recording.nodes.len() == first {

@@ -78,7 +78,8 @@ impl Temporaries {
         // A submission clears `is_temporary` where it locks a graph's memory.
         allocation.is_in_graph.store(true, Relaxed);
         allocation.is_temporary.store(true, Relaxed);
-        let (bytes, allocation) = (allocation.bytes, Arc::downgrade(allocation));
+        let bytes = allocation.bytes;
+        let allocation = Arc::downgrade(allocation);
         self.serials.insert(allocation.as_ptr(), self.next_serial);
         let live = Live { allocation, bytes, is_exposed: false, foreign_uses: Vec::new() };
         self.live.insert(self.next_serial, live);
@@ -123,7 +124,8 @@ impl Temporaries {
     }
 
     fn end(&mut self, serial: u64, memory: &mut MemoryUses, is_dropped: bool) -> Option<MemoryUse> {
-        let (live, mut slot) = (self.live.remove(&serial)?, self.moved.remove(&serial));
+        let live = self.live.remove(&serial)?;
+        let mut slot = self.moved.remove(&serial);
         self.serials.remove(&live.allocation.as_ptr());
         self.live_bytes -= live.bytes;
         let used = memory.get(&live.allocation.as_ptr())?;
@@ -132,8 +134,9 @@ impl Temporaries {
             slot = Some(Slot { block: self.blocks.len(), bytes: 0..live.bytes });
             self.blocks.push(Arc::clone(&used.allocation));
         }
-        let (recorded, life, ends) =
-            (used.allocation.whole(), used.life.clone(), used.hazards(true));
+        let recorded = used.allocation.whole();
+        let life = used.life.clone();
+        let ends = used.hazards(true);
         let copied_for = if is_temporary { Vec::new() } else { live.foreign_uses };
         if is_temporary || !copied_for.is_empty() {
             self.ended_in_slots.extend(slot.is_some().then_some((life.end, self.ended.len())));

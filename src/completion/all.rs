@@ -73,7 +73,8 @@ impl<T> All<T> {
         mut poll: impl FnMut(&mut T, &Waker) -> Status,
     ) -> Status {
         self.due.task.register(waker);
-        let (count, mut spinners) = (self.due.keys.lock().len().min(BATCH), 0);
+        let count = self.due.keys.lock().len().min(BATCH);
+        let mut spinners = 0;
         for _ in 0..count {
             let key = self.due.keys.lock().pop_front().expect("only a poll removes keys");
             let Some((part, own)) = self.parts.get_mut(key) else { continue };

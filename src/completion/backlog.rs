@@ -217,8 +217,10 @@ impl Backlog {
         let run = self.run(index, &costs);
         // The entry that is least known gives the windows, and the others shift and widen them.
         let entry = &self.entries[run.least_known];
-        let (own, lengths) = (entry.estimate(&costs), entry.lengths(&costs));
-        let (others, margin) = (run.end - own.length, 2.0 * (run.error - own.error));
+        let own = entry.estimate(&costs);
+        let lengths = entry.lengths(&costs);
+        let others = run.end - own.length;
+        let margin = 2.0 * (run.error - own.error);
         let is_known =
             duration(margin) <= longest_spin(duration(others + lengths.mean - run.start));
         let windows = lengths.likely.iter().filter(|_| is_known).map(|likely| {
@@ -242,9 +244,11 @@ impl Backlog {
         let Some(index) = self.index(place) else { return };
         let mut costs = self.costs.lock();
         let run = self.run(index, &costs);
-        let (after, before) = (run.offset(after), run.offset(before));
+        let after = run.offset(after);
+        let before = run.offset(before);
         // Assume an end as far inside the two moments as the forecast was outside them.
-        let (nearest, half) = (run.end.clamp(after, before), (before - after) / 2.0);
+        let nearest = run.end.clamp(after, before);
+        let half = (before - after) / 2.0;
         let end = nearest + (nearest - run.end).clamp(-half, half);
         if end == run.end && half > 2.0 * run.error + BRIEF {
             // The forecast says more than the queries do. A later end may still teach this run.
@@ -266,7 +270,8 @@ impl Backlog {
         run.end = self.free_since.map_or(0.0, |since| run.offset(since));
         let mut largest = 0.0;
         for (index, entry) in self.entries.range(..=last).enumerate() {
-            let (ready, estimate) = (run.offset(entry.ready) + LATENCY, entry.estimate(costs));
+            let ready = run.offset(entry.ready) + LATENCY;
+            let estimate = entry.estimate(costs);
             let start = if entry.is_independent { ready } else { ready.max(run.end) };
             if index == 0 || entry.is_independent || ready > run.end + 2.0 * run.error {
                 (run.first, run.start, run.error, largest) = (index, start, 0.0, 0.0);

@@ -157,7 +157,8 @@ impl Lengths {
         sorted.sort_unstable_by(f64::total_cmp);
         let reach = |shortest: Micros| shortest * (1.0 + 1.0 / 16.0) + 25.0;
         let quorum = sorted.len().div_ceil(3).max(2);
-        let (mut likely, mut rest) = (SmallVec::<[Range<_>; 4]>::new(), &sorted[..]);
+        let mut likely = SmallVec::<[Range<_>; 4]>::new();
+        let mut rest = &sorted[..];
         while let Some(&start) = rest.first() {
             let (alike, later) = rest.split_at(rest.partition_point(|&time| time <= reach(start)));
             if alike.len() < quorum && start >= BRIEF {

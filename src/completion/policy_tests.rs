@@ -45,7 +45,8 @@ impl Stream {
     }
 
     fn of(costs: &Arc<Mutex<Costs>>) -> Self {
-        let (backlog, now) = (Backlog::new(Arc::clone(costs)), Instant::now());
+        let backlog = Backlog::new(Arc::clone(costs));
+        let now = Instant::now();
         Self {
             backlog,
             mode: WaitMode::default(),
@@ -59,7 +60,8 @@ impl Stream {
 
     /// Queues work of about `length` microseconds.
     fn submit(&mut self, kind: CostKey, length: u64) -> u64 {
-        let (place, noise) = (self.ends.len(), self.rng.random_range(0..=length / 500));
+        let place = self.ends.len();
+        let noise = self.rng.random_range(0..=length / 500);
         self.ends.push(self.ends[place - 1].max(self.now + micros(6)) + micros(length + noise));
         self.backlog.push(place as u64, Label::new("work", kind), self.now, self.passed);
         self.now += micros(4);
@@ -82,7 +84,9 @@ impl Stream {
 
     /// Returns how late the wait ended.
     fn wait(&mut self, place: u64) -> Duration {
-        let (since, mut is_asleep, mut alarm) = (self.now, false, None::<Instant>);
+        let since = self.now;
+        let mut is_asleep = false;
+        let mut alarm = None::<Instant>;
         loop {
             self.query(if is_asleep { self.passed + 1 } else { place }, place);
             if self.passed >= place {
@@ -118,7 +122,8 @@ impl Stream {
     /// within, and the cores used, in the second half of the rounds.
     fn measure(mut self, mut round: impl FnMut(&mut Self) -> u64) -> (Duration, f64) {
         let mut half = |stream: &mut Self| {
-            let (start, used) = (stream.now, stream.cpu_time);
+            let start = stream.now;
+            let used = stream.cpu_time;
             let mut once = || {
                 let place = round(stream);
                 stream.wait(place)
@@ -239,7 +244,8 @@ fn a_wrong_guess_costs_at_most_one_interval_and_is_unlearned() {
         assert!(late[0] <= latest && late[29] <= PROMPT, "{before} then {after}: {late:?}");
 
         for hint in [Duration::ZERO, micros(before), Duration::MAX] {
-            let (place, used) = (stream.submit(CostKey::of(1), after), stream.cpu_time);
+            let place = stream.submit(CostKey::of(1), after);
+            let used = stream.cpu_time;
             stream.backlog.set_hint(place, Hint::Takes(hint));
             assert!(stream.wait(place) <= latest, "{hint:?} for {after}");
             assert!(stream.cpu_time - used <= micros(300 + after / 10), "{hint:?} for {after}");
@@ -260,7 +266,8 @@ fn a_wait_of_seconds_costs_little_in_the_sleeping_modes() {
 fn a_wait_that_may_not_spin_sleeps_through_the_expected_end() {
     let mut stream = Stream::new();
     (0..20).for_each(|_| _ = stream.run(CostKey::of(1), 500));
-    let (place, since) = (stream.submit(CostKey::of(1), 500), stream.now);
+    let place = stream.submit(CostKey::of(1), 500);
+    let since = stream.now;
     let forecast = stream.backlog.forecast(place, since);
     assert_eq!(forecast.step(since + micros(495), true), Step::Spin);
     for now in (0..1000).map(|elapsed| since + micros(elapsed)) {

@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn the_oldest_is_the_first_pending_place_on_a_stream_that_is_never_idle() {
-        let (start, mut submitted) = (Instant::now(), Submitted::default());
+        let start = Instant::now();
+        let mut submitted = Submitted::default();
         let at = |place: u64| start + Duration::from_micros(place * 300);
         for place in 1..=5000 {
             let passed = place.max(2000) - 2000;

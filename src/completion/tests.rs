@@ -22,7 +22,8 @@ fn fault() -> Error {
 
 #[test]
 fn one_step_releases_more_than_a_batch() {
-    let (timeline, runs) = (timeline(), Arc::new(AtomicUsize::new(0)));
+    let timeline = timeline();
+    let runs = Arc::new(AtomicUsize::new(0));
     for runs in std::iter::repeat_n(Arc::clone(&runs), 1000) {
         timeline.after(1, move || _ = runs.fetch_add(1, Relaxed));
     }
@@ -77,7 +78,8 @@ fn a_chain_of_actions_needs_no_stack_and_outlasts_a_panic() {
     pair[0].advance(1);
     assert_eq!(pair[1].passed(), LINKS);
 
-    let (passed, runs) = (Place::new(timeline(), 0), Arc::new(AtomicUsize::new(0)));
+    let passed = Place::new(timeline(), 0);
+    let runs = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&runs);
     Place::after_all(vec![passed; LINKS as usize], move || _ = counter.fetch_add(1, Relaxed));
     assert_eq!(runs.load(Relaxed), 1);
@@ -163,11 +165,11 @@ fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
         }
     }
 
-    let (timeline, wakes) =
-        (Timeline::new(Reporting::Polled, Arc::default()), Arc::new(Count(0.into())));
+    let timeline = Timeline::new(Reporting::Polled, Arc::default());
+    let wakes = Arc::new(Count(0.into()));
     timeline.set_source(ThreadLocalSource);
-    let (mut wait, waker) =
-        (Wait::new(Place::new(timeline, 1), WaitMode::Poll), Arc::clone(&wakes).into());
+    let mut wait = Wait::new(Place::new(timeline, 1), WaitMode::Poll);
+    let waker = Arc::clone(&wakes).into();
     assert!(matches!(wait.poll(&waker), Status::Asleep));
     HAS_PASSED.set(true);
     assert!(matches!(wait.poll(&waker), Status::Ready(Ok(()))));
@@ -176,7 +178,8 @@ fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
 
 #[test]
 fn a_cleared_fault_is_kept_only_while_a_place_can_ask_for_it() {
-    let (timeline, mut kept) = (timeline(), Vec::new());
+    let timeline = timeline();
+    let mut kept = Vec::new();
     // In each round one place succeeds, and the next fails.
     for round in 0..10_000 {
         let [good, bad] = [1, 2].map(|at| Place::new(Arc::clone(&timeline), 2 * round + at));

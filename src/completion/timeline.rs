@@ -112,7 +112,8 @@ impl Timeline {
 
     /// As far as is known without a query.
     pub(crate) fn stats(&self) -> WorkStats {
-        let (faults, waits) = (self.state.lock().faults.count, self.waits.load(Relaxed));
+        let faults = self.state.lock().faults.count;
+        let waits = self.waits.load(Relaxed);
         let spun = Duration::from_nanos(self.spun_nanos.load(Relaxed));
         WorkStats {
             waits,
@@ -292,7 +293,9 @@ impl Timeline {
             self.backlog.lock().saw(None, Some(first), asked);
             return Ok(false);
         }
-        let (mut passed, mut pending, mut next) = (first, last + 1, last);
+        let mut passed = first;
+        let mut pending = last + 1;
+        let mut next = last;
         while next > passed {
             // On an error, keep the progress found so far. A later query will report the error.
             if source.has_passed(next).unwrap_or(false) {

@@ -74,7 +74,8 @@ impl State {
 
     /// The last place that anyone waits for.
     pub(super) fn last_wanted(&self) -> Option<u64> {
-        let (task, action) = (self.tasks.keys().next_back(), self.actions.keys().next_back());
+        let task = self.tasks.keys().next_back();
+        let action = self.actions.keys().next_back();
         task.max(action).map(|key| key.0)
     }
 }

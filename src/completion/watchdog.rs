@@ -51,7 +51,8 @@ impl Watchdog {
     /// Logs the warning if it is due. Returns the deadline if the warning is still to come.
     pub(super) fn check(&mut self, place: &Place, since: Instant, now: Instant) -> Option<Instant> {
         if self.overdue.take_if(|overdue| *overdue <= now).is_some() {
-            let (Subject { device, stream, work }, age) = (place.timeline.subject(), now - since);
+            let Subject { device, stream, work } = place.timeline.subject();
+            let age = now - since;
             let _entered = self.span.as_deref().map(Span::enter);
             tracing::warn!(device, stream, work, ?age, "a wait is taking long");
         }

@@ -93,7 +93,8 @@ pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
 /// Returns a check that fails once `fail_pending` has been called for `stream`, even if the stream is
 /// adopted only later. The driver's events know nothing of that call.
 pub(super) fn abort_check(stream: &CudaStream) -> impl Fn() -> Result<()> + use<> {
-    let (key, count) = (key_of(stream), abort_count());
+    let key = key_of(stream);
+    let count = abort_count();
     move || {
         let find = || KNOWN.lock().get(&key)?.timeline.aborted_since(count);
         (abort_count() != count).then(find).flatten().map_or(Ok(()), Err)

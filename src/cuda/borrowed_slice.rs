@@ -89,7 +89,8 @@ fn lend(
     locate: impl FnOnce() -> Located,
 ) -> Result<Arc<Loan>> {
     Loan::refuse_capture()?;
-    let (owner, context) = (adopt_stream(stream)?, stream.context());
+    let owner = adopt_stream(stream)?;
+    let context = stream.context();
     let _entered = gpu(owner.device())?.context.enter()?;
     let mut submission = Submission::begin(owner.state())?;
     let checked = || {

@@ -73,7 +73,8 @@ impl CompletedExt for CudaStream {
             let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
             // SAFETY: as above.
             unsafe { event.record(stream) }?;
-            let (raw, kind) = (event.raw(), self.cu_stream().addr());
+            let raw = event.raw();
+            let kind = self.cu_stream().addr();
             let owner = (event, LastAside(Some(Arc::clone(self.context()))));
             // SAFETY: the owner keeps both alive.
             Ok(unsafe { watch(context, raw, kind, owner, adopted::abort_check(self)) })

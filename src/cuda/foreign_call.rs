@@ -160,7 +160,8 @@ impl<'a> ForeignCall<'a> {
         calls: impl IntoIterator<Item = Self>,
         call: impl FnOnce(&[&Arc<CudaStream>]) -> Result<(), E>,
     ) -> Result<Completion> {
-        let (calls, kind) = (Vec::from_iter(calls), type_name_of_val(&call));
+        let calls = Vec::from_iter(calls);
+        let kind = type_name_of_val(&call);
         for peer in open::open_gpus() {
             for device in calls.iter().map(|call| call.stream.device()).filter(|it| **it != peer) {
                 // Where the driver refuses, NCCL does not write to the peer either.
@@ -187,7 +188,8 @@ impl<'a> ForeignCall<'a> {
         let first = calls.first().ok_or_else(|| Error::invalid("group", "it has no calls"))?;
         let context = gpu(first.stream.device())?.context;
         let streams: Vec<_> = calls.iter().map(|call| call.cudarc).collect();
-        let (mut call, mut outcome) = (Some(call), Ok(()));
+        let mut call = Some(call);
+        let mut outcome = Ok(());
         let mut queue = || {
             let _entered = context.enter().inspect(|_| end_scope())?;
             let call = call.take().expect("it is either recorded or run");

@@ -58,7 +58,8 @@ impl SharedEvent {
     pub unsafe fn import(device: &Device, bytes: [u8; 64]) -> Result<Self> {
         let context = gpu(device)?.context;
         let _entered = context.enter()?;
-        let (mut raw, handle) = (null_mut(), CUipcEventHandle { reserved: bytemuck::cast(bytes) });
+        let mut raw = null_mut();
+        let handle = CUipcEventHandle { reserved: bytemuck::cast(bytes) };
         // SAFETY: the caller's promise, and the pointer is to a local.
         unsafe { cu!(cuIpcOpenEventHandle(&mut raw, handle)) }?;
         // SAFETY: the event was just opened, and destroying it closes the handle.

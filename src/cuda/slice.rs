@@ -43,7 +43,9 @@ pub(super) fn refuse_bool<T: Element>() -> Result<()> {
 /// or if the device's memory limit would be exceeded. The slice is returned with the error.
 #[allow(clippy::result_large_err, reason = "the error hands the slice back")]
 pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, CudaSlice<T>)> {
-    let (owner, len, size) = (Arc::clone(slice.stream()), slice.len(), slice.num_bytes());
+    let owner = Arc::clone(slice.stream());
+    let len = slice.len();
+    let size = slice.num_bytes();
     let mut slice = Some(slice);
     let mut take_over = || {
         let stream = adopt_stream(&owner)?;

@@ -27,7 +27,8 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
     if context.is_primary() {
         return Device::open(&name);
     }
-    let (mut others, key) = (OTHERS.lock(), context.cu_ctx().addr());
+    let mut others = OTHERS.lock();
+    let key = context.cu_ctx().addr();
     if let Some(device) = others.get(&key) {
         return Ok(device.clone());
     }
@@ -96,7 +97,8 @@ fn queue_of(stream: &Stream) -> Result<&CudaQueue> {
 }
 
 pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
-    let (queue, state) = (queue_of(stream)?, stream.state());
+    let queue = queue_of(stream)?;
+    let state = stream.state();
     let is_new = !queue.has_wrapper();
     let wrapper = queue.share()?;
     if is_new {

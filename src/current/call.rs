@@ -28,7 +28,8 @@ impl Call {
         lookup::with(false, |context| {
             let mut stack = context.stack.lock();
             let owner = stack.innermost()?;
-            let (choice, copy) = (stack.latest_of(owner)?.clone(), stack.all().snapshot());
+            let choice = stack.latest_of(owner)?.clone();
+            let copy = stack.all().snapshot();
             Some(Self { context: Arc::downgrade(context), choice, owner, copy })
         })?
     }
@@ -37,7 +38,8 @@ impl Call {
     /// more recent ones, as in `stream.scope(buffer.to_vec())`.
     fn encloses_current_context(&self) -> bool {
         let Some(current) = lookup::with(false, Arc::clone) else { return false };
-        let (address, owner) = (self.context.as_ptr().addr(), self.owner);
+        let address = self.context.as_ptr().addr();
+        let owner = self.owner;
         // A setter or a reset replaces a choice without ending its owner.
         let has_choice = |it: Arc<Context>| it.stack.lock().latest_of(owner) == Some(&self.choice);
         let is_in_force = || self.context.upgrade().is_some_and(has_choice);

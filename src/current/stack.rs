@@ -87,7 +87,8 @@ impl<'a> Choices<'a> {
         let mut stack = Stack::default();
         for (index, entry) in self.entries.iter().enumerate().filter(|(_, it)| !it.is_dropped()) {
             let origin = self.doubt(index).map_or(Origin::Enclosing, Origin::Ambiguous);
-            let (choice, lease) = (entry.choice.clone(), entry.lease.clone());
+            let choice = entry.choice.clone();
+            let lease = entry.lease.clone();
             stack.add(Entry { owner: BASE, choice, origin, lease });
         }
         stack

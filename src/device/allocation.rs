@@ -60,14 +60,16 @@ impl Allocation {
         let admission = pool.admit(bytes)?;
         let Block { memory, size, home, uses } = find(pool)?;
         admission.commit();
-        let (address, uses) = (memory.address(), Uses::new(bytes, uses));
+        let address = memory.address();
+        let uses = Uses::new(bytes, uses);
         let mut this = Self::wrap(device, address, bytes, uses, Owner::Pool { memory, size, home });
         this.is_pinned = is_pinned;
         Ok(Arc::new(this))
     }
 
     fn wrap(device: &Device, address: u64, bytes: usize, uses: Uses, owner: Owner) -> Self {
-        let (device, uses) = (device.clone(), uses.into());
+        let device = device.clone();
+        let uses = uses.into();
         Self {
             device,
             is_pinned: false,
@@ -89,7 +91,8 @@ impl Allocation {
         bytes: usize,
         written: Option<Place>,
     ) -> Arc<Self> {
-        let (address, uses) = (memory.address(), Uses::written_by(bytes, written));
+        let address = memory.address();
+        let uses = Uses::written_by(bytes, written);
         Arc::new(Self::wrap(device, address, bytes, uses, Owner::Unpooled(memory)))
     }
 
@@ -115,7 +118,8 @@ impl Allocation {
     /// handle of `self`, gives it up afterwards, and makes no parts that overlap.
     pub(crate) fn part(self: &Arc<Self>, start: usize, bytes: usize) -> Arc<Self> {
         let whole = if let Owner::Whole(whole) = &self.owner { whole } else { self };
-        let (address, uses) = (self.address + start as u64, self.uses.lock().part(start, bytes));
+        let address = self.address + start as u64;
+        let uses = self.uses.lock().part(start, bytes);
         Arc::new(Self::wrap(&self.device, address, bytes, uses, Owner::Whole(Arc::clone(whole))))
     }
 

@@ -11,7 +11,7 @@ pub(crate) fn label(work: &Work<'_>) -> Label {
     let verb = work.verb();
     let kind = match work {
         Work::Launch { function, config, .. } => {
-            let kind = CostKey::of((function.id(), config.grid, config.block));
+            let kind = CostKey::of((function.unique_id(), config.grid, config.block));
             return Label { name: function.shared_name(), kind };
         }
         Work::Fill { to, .. } => CostKey::sized(verb, to.byte_len()),

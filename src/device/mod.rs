@@ -87,9 +87,11 @@ impl Inner {
         let settings = Settings { name: Some("default".to_owned()), ..Settings::default() };
         let default_stream =
             StreamState::new(&state, settings, |progress| backend.queue(options, progress))?;
-        let (memory, pinned) = (Arc::new(Pool::device(&backend)), Arc::new(Pool::pinned()));
+        let memory = Arc::new(Pool::device(&backend));
+        let pinned = Arc::new(Pool::pinned());
         let dropped_modules = Arc::<DroppedModules>::default();
-        let (pool, modules) = (Arc::downgrade(&memory), Arc::downgrade(&dropped_modules));
+        let pool = Arc::downgrade(&memory);
+        let modules = Arc::downgrade(&dropped_modules);
         state.free_spare.get_or_init(|| {
             Box::new(move |state, patience| {
                 if let Some((pool, modules)) = pool.upgrade().zip(modules.upgrade()) {
@@ -143,7 +145,8 @@ impl Device {
         &self,
         load: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (_permit, device) = (self.0.loads.acquire().await, self.clone());
+        let _permit = self.0.loads.acquire().await;
+        let device = self.clone();
         offload::LOADERS.run(move || load(&device)).await
     }
 
@@ -177,7 +180,9 @@ impl Device {
         if self == other {
             return Ok(());
         }
-        let (what, expected, found) = (what.to_string(), self.to_string(), other.to_string());
+        let what = what.to_string();
+        let expected = self.to_string();
+        let found = other.to_string();
         Err(Error::DeviceMismatch { what, expected, found })
     }
 

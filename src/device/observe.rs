@@ -29,11 +29,12 @@ impl Observed {
     /// Call it with the submit lock held, just before the work is queued.
     #[inline]
     pub(crate) fn start(stream: &StreamState, name: &SmolStr, place: u64) -> Option<Self> {
-        let (is_recorded, depth) =
-            (trace_log::is_on(), place.saturating_sub(stream.timeline.passed()));
+        let is_recorded = trace_log::is_on();
+        let depth = place.saturating_sub(stream.timeline.passed());
         let may_warn = || !stream.has_blocked.load(Relaxed) && may_be_full(stream, depth);
         (is_recorded || may_log(Level::TRACE) || (may_log(Level::WARN) && may_warn())).then(|| {
-            let (name, began) = (name.clone(), Instant::now());
+            let name = name.clone();
+            let began = Instant::now();
             let start = is_recorded.then(|| timestamp(stream)).flatten();
             Self { name, began, depth, start, end: None }
         })
@@ -52,13 +53,16 @@ impl Observed {
     /// Call it with the submit lock released, since a subscriber may do anything.
     pub(crate) fn report(self, state: &StreamState, place: u64) {
         let Self { name, began, depth, start, end } = self;
-        let (device, stream, work) = (&*state.device.name, &*state.title, &*name);
+        let device = &*state.device.name;
+        let stream = &*state.title;
+        let work = &*name;
         tracing::trace!(device, stream, work, place, "submitted");
         if may_be_full(state, depth)
             && began.elapsed() >= BLOCKED
             && !state.has_blocked.swap(true, Relaxed)
         {
-            let (blocked, cure) = (began.elapsed(), "await `Stream::ready` between batches");
+            let blocked = began.elapsed();
+            let cure = "await `Stream::ready` between batches";
             tracing::warn!(
                 device,
                 stream,
@@ -69,7 +73,8 @@ impl Observed {
             );
         }
         if let Some((start, end)) = start.zip(end) {
-            let (track, place) = (state.track(), state.place(place));
+            let track = state.track();
+            let place = state.place(place);
             trace_log::add(Entry::Work(WorkEntry {
                 track,
                 name,

@@ -89,7 +89,8 @@ pub(super) fn add_pinned_pool(device: &Arc<DeviceState>, pool: &Arc<Pool>) {
 /// for up to `patience` until they are idle.
 pub(crate) fn free_pinned_memory(device: &DeviceState, patience: Duration) {
     let backend_type = |device: &DeviceState| (&*device.backend as &dyn Any).type_id();
-    let (known, deadline) = (PINNED_POOLS.lock().clone(), Instant::now() + patience);
+    let known = PINNED_POOLS.lock().clone();
+    let deadline = Instant::now() + patience;
     let live = known.iter().filter_map(|(owner, pool)| owner.upgrade().zip(pool.upgrade()));
     let alike =
         Vec::from_iter(live.filter(|(owner, _)| backend_type(owner) == backend_type(device)));

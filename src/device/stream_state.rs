@@ -80,7 +80,8 @@ impl Source for StreamSource {
 
     fn subject(&self) -> Option<Subject> {
         let stream = self.0.upgrade()?;
-        let (device, stream) = (stream.device.name.clone(), stream.title.to_string());
+        let device = stream.device.name.clone();
+        let stream = stream.title.to_string();
         Some(Subject { device, stream, work: None })
     }
 
@@ -229,7 +230,8 @@ impl StreamState {
         if fork::is_child() {
             return std::mem::forget((Arc::clone(self), owner));
         }
-        let (last, stream) = (self.last(), Arc::clone(self));
+        let last = self.last();
+        let stream = Arc::clone(self);
         last.try_query();
         last.after(move || drop((stream, owner)));
     }
@@ -306,8 +308,8 @@ impl Drop for StreamState {
             && !fork::is_child()
         {
             let stats = WorkStats { in_flight: 0, oldest: None, ..self.timeline.stats() };
-            let (mut timelines, mut retired) =
-                (self.device.timelines.lock(), self.device.retired.lock());
+            let mut timelines = self.device.timelines.lock();
+            let mut retired = self.device.retired.lock();
             timelines.remove(slot);
             *retired = retired.plus(stats);
         }

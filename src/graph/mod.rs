@@ -158,7 +158,8 @@ impl Graph {
             (Arc::clone(&version), arena)
         };
         let stream = self.device().current_stream();
-        let (replay, state) = (&version.replay, stream.state());
+        let replay = &version.replay;
+        let state = stream.state();
         let memory = version.memory.iter().chain(&arena);
         if capture::is_active() {
             let parameters = replay.changes.parameter_uses();

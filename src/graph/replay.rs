@@ -70,8 +70,8 @@ impl Replay {
     /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for,
     /// and this thread is not capturing.
     pub(super) unsafe fn launch(&self, stream: &Stream, uses: &[Use<'_>]) -> Result<Completion> {
-        let (state, label) =
-            (stream.state(), Label::new("graph", CostKey::of(self.nodes.as_ptr())));
+        let state = stream.state();
+        let label = Label::new("graph", CostKey::of(self.nodes.as_ptr()));
         let place = match self.native.as_ref() {
             Some(native) => Submission::run(state, label, uses, |submission| {
                 // SAFETY: the caller's promise; `run` keeps other streams off the memory.

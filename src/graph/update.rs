@@ -61,13 +61,15 @@ impl Graph {
     /// the graph is as it was.
     pub fn rebind<'a>(&self, old: &impl Readable, new: impl Argument<'a>) -> Result<()> {
         let refuse = |reason: &str| Err(Error::invalid("buffer to rebind", reason));
-        let (old, mut list) = (old.as_view(), List::default());
+        let old = old.as_view();
+        let mut list = List::default();
         new.push(&mut list);
         let (&[Arg::Read(given) | Arg::Write(given)], &[new]) = (&list.args[..], &list.uses[..])
         else {
             return refuse("the new one must be `&` or `&mut` of a buffer or a pinned buffer");
         };
-        let (had, old) = (old.region(), old.allocation);
+        let had = old.region();
+        let old = old.allocation;
         self.device().check_same(&old.device, "the old buffer")?;
         self.device().check_same(&new.allocation.device, "the new buffer")?;
         if had.byte_len() != old.bytes || given.byte_len() != new.allocation.bytes {

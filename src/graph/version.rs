@@ -75,9 +75,12 @@ impl Version {
 
     /// Has the work use the start of `to` in place of `from`. After an error nothing has changed.
     pub(super) fn relocate(&mut self, device: &Device, from: &Region, to: &Region) -> Result<()> {
-        let (mut before, mut after, mut changed) = (Vec::new(), Vec::new(), Vec::new());
+        let mut before = Vec::new();
+        let mut after = Vec::new();
+        let mut changed = Vec::new();
         for (node, mut work) in self.works_in(from) {
-            let (had, mut is_changed) = (addresses(&work, node), false);
+            let had = addresses(&work, node);
+            let mut is_changed = false;
             work.for_regions(|region| {
                 if from.covers(region) {
                     (*region, is_changed) = (region.moved(from, to), true);

@@ -89,7 +89,8 @@ impl KernelBuilder {
     ///
     /// Starts at the first poll. If it is dropped, the kernel is still loaded, and then dropped.
     pub async fn load(&self, device: &Device) -> Result<Kernel> {
-        let (this, device) = (self.clone(), device.clone());
+        let this = self.clone();
+        let device = device.clone();
         offload::run_task(async move { this.compile_and_load(&device).await }).await
     }
 

@@ -49,7 +49,8 @@ impl Kernel {
             ));
         }
         if config.shared_bytes > limits.shared_bytes {
-            let (asked, most) = (config.shared_bytes, limits.shared_bytes);
+            let asked = config.shared_bytes;
+            let most = limits.shared_bytes;
             return Err(format!(
                 "a block has {asked} bytes of shared memory, and the limit is {most}"
             ));
@@ -86,7 +87,8 @@ impl Kernel {
             Err(Error::Unsupported { .. }) => return Ok(()),
             answer => answer?,
         };
-        let (asked, most) = (product(config.grid), active.blocks);
+        let asked = product(config.grid);
+        let most = active.blocks;
         let reason = match cluster {
             Some(size) if most == 0 => {
                 format!("the device has no room for a cluster of {size:?} blocks of this size")
@@ -142,7 +144,8 @@ impl Kernel {
             let passed = (1..).zip(args).filter(|(_, arg)| arg.is_parameter());
             for ((number, arg), &size) in passed.zip(sizes) {
                 if arg.bytes().len() != size {
-                    let (given, bytes) = (ArgumentType::of(arg), arg.bytes().len());
+                    let given = ArgumentType::of(arg);
+                    let bytes = arg.bytes().len();
                     return Err(format!(
                         "argument {number} ({given}) takes {bytes} bytes, but must take {size}"
                     ));

@@ -90,7 +90,8 @@ impl DeviceCode {
     #[cfg(feature = "compile")]
     pub(super) async fn compile(&self, target: Target, kernel: &str) -> Result<Arc<[u8]>> {
         let toolchain = crate::cuda::toolchain(target)?;
-        let (this, kernel) = (self.clone(), kernel.to_owned());
+        let this = self.clone();
+        let kernel = kernel.to_owned();
         offload::run_task(async move { this.image(&toolchain, &kernel).await }).await
     }
 }

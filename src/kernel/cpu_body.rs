@@ -277,7 +277,7 @@ macro_rules! body {
                     body($($name),*);
                 }
 
-                let body = HostBody::from_closure(move |args| {
+                let body = HostBody::new(move |args| {
                     let mut _args = args.iter();
                     // SAFETY: the contract of `HostBody::call`.
                     $(let $name = _args.next().and_then(|arg| unsafe { $name::take(arg) });)*

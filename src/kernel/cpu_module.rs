@@ -54,8 +54,8 @@ impl HostCode {
         variables: &[&str],
         body: (HostBody, Vec<ArgumentType>),
     ) {
-        let ((body, signature), variables) =
-            (body, variables.iter().map(|it| normal_name(it)).collect());
+        let (body, signature) = body;
+        let variables = variables.iter().map(|it| normal_name(it)).collect();
         self.bodies.insert(normal_name(name), Body { body, signature, variables });
     }
 
@@ -113,7 +113,8 @@ impl HostCode {
     fn bind(&self, body: &Body, allocations: &BTreeMap<String, Arc<Allocation>>) -> BoundBody {
         let signature = &body.signature[body.signature.len() - body.variables.len()..];
         let bind = |(name, kind): (&String, &ArgumentType)| {
-            let (element, allocation) = (self.variables[name].0, Arc::clone(&allocations[name]));
+            let element = self.variables[name].0;
+            let allocation = Arc::clone(&allocations[name]);
             let region = allocation.region(element, 0, allocation.bytes / element.size());
             if *kind == ArgumentType::Read(element) {
                 (Arg::Read(region), (allocation, Access::Read))
@@ -128,8 +129,7 @@ impl HostCode {
         }
         // SAFETY: the contract of `call` covers the launch's own arguments. The launch also uses
         // each variable as its argument says, and no variable is passed twice.
-        let body =
-            HostBody::from_closure(move |args| unsafe { body.call(&[args, &last].concat()) });
+        let body = HostBody::new(move |args| unsafe { body.call(&[args, &last].concat()) });
         BoundBody { body, variables }
     }
 }

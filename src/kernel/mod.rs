@@ -188,7 +188,8 @@ impl Kernel {
             let what = format_args!("buffer {number} of the launch");
             self.device().check_same(&used.allocation.device, what)?;
         }
-        let (function, args) = (Cow::Borrowed(&self.0.function), Cow::Borrowed(args));
+        let function = Cow::Borrowed(&self.0.function);
+        let args = Cow::Borrowed(args);
         let work = Work::Launch { function, config, args };
         // SAFETY: the caller's promise, and the checks above.
         let submit = |uses: &[Use<'_>]| unsafe { stream.submit(&work, uses) };

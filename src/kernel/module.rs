@@ -199,7 +199,8 @@ impl Module {
     /// [`Error::EntryNotFound`] or [`Error::Ambiguous`], which list the names to choose from.
     /// [`Error::Unsupported`] if a remote device's server does not offer the kernel.
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
-        let (Inner { device, host, form }, name) = (&*self.0, name.trim());
+        let Inner { device, host, form } = &*self.0;
+        let name = name.trim();
         device.inner().state.check()?;
         let (function, variables, _image) = match (form, device.loader()) {
             (Form::Image { image, guards }, _) => {
@@ -235,7 +236,8 @@ impl Module {
     /// [`Error::VariableNotFound`], [`Error::VariableSize`] unless it is a whole number of `T`s, or
     /// [`Error::Unsupported`] on a device without variables, such as a remote one.
     pub fn variable<T: Element>(&self, name: &str) -> Result<Variable<T>> {
-        let (Inner { device, host, form }, name) = (&*self.0, name.trim());
+        let Inner { device, host, form } = &*self.0;
+        let name = name.trim();
         device.inner().state.check()?;
         let storage = match form {
             Form::Image { image, guards } => {

@@ -54,7 +54,8 @@ impl Kernel {
     /// [`Error::Unsupported`] if the device cannot tell.
     pub fn suggested_block_size(&self, mut shared_bytes: impl FnMut(u32) -> u32) -> Result<u32> {
         // Not the driver's own search, whose callback has no user data and which knows one device.
-        let (limits, mut best) = (self.limits(), (0, 0));
+        let limits = self.limits();
+        let mut best = (0, 0);
         let most = limits.threads.min(limits.block[0]);
         let warp = self.queries("occupancy queries")?.warp_size().max(1);
         for threads in (1..=most.div_ceil(warp)).map(|warps| most.min(warps * warp)) {

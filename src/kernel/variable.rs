@@ -84,7 +84,8 @@ impl Guards {
     }
 
     pub(super) fn storage(self: &Arc<Self>, addresses: Range<u64>) -> Storage {
-        let (address, bytes) = (addresses.start, addresses.end.saturating_sub(addresses.start));
+        let address = addresses.start;
+        let bytes = addresses.end.saturating_sub(addresses.start);
         self.writes.lock().look_up(address, !self.is_listed);
         let new =
             || Allocation::for_faults(&self.order.device, &self.writes, Role::Variable(address));

@@ -38,7 +38,8 @@ impl Disk {
         if size > self.limit {
             return None;
         }
-        let (mut file, mut bytes) = (File::open(&path).ok()?, Vec::new());
+        let mut file = File::open(&path).ok()?;
+        let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).ok()?;
         let entry = bytes.strip_prefix(FORMAT).and_then(<[u8]>::split_first_chunk);
         let Some((_, image)) = entry.filter(|(sum, image)| **sum == checksum(key, image)) else {
@@ -85,7 +86,8 @@ impl Disk {
             }
         }
         entries.sort_unstable();
-        let (mut total, mut outcome) = (0u64, Ok(()));
+        let mut total = 0u64;
+        let mut outcome = Ok(());
         for (_, size, path) in entries.into_iter().rev() {
             total = total.saturating_add(size);
             if total > self.limit {
@@ -117,7 +119,9 @@ mod tests {
     #[test]
     fn any_change_to_an_entry_is_a_miss() {
         let folder = tempfile::tempdir().unwrap();
-        let (disk, key, other) = (disk(&folder, 1000), blake3::hash(b"a"), blake3::hash(b"b"));
+        let disk = disk(&folder, 1000);
+        let key = blake3::hash(b"a");
+        let other = blake3::hash(b"b");
         disk.write(&key, b"a image");
         assert_eq!(disk.read(&key).as_deref(), Some(&b"a image"[..]));
 
@@ -138,7 +142,8 @@ mod tests {
     #[test]
     fn the_least_recently_used_and_the_abandoned_go() {
         let folder = tempfile::tempdir().unwrap();
-        let (disk, keys) = (disk(&folder, 2500), [b"a", b"b", b"c"].map(|name| blake3::hash(name)));
+        let disk = disk(&folder, 2500);
+        let keys = [b"a", b"b", b"c"].map(|name| blake3::hash(name));
         let age = |path: &Path, hours| {
             let file = File::options().append(true).create(true).open(path).unwrap();
             file.set_modified(SystemTime::now() - ABANDONED * hours).unwrap();

@@ -21,7 +21,8 @@ use crate::util::offload;
 /// Never held during a compile, or any work on files.
 static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| {
     let disk = Disk { directory: default_directory(), limit: 1 << 30 };
-    let (memory, stats) = (LruCache::unbounded(), Stats::default());
+    let memory = LruCache::unbounded();
+    let stats = Stats::default();
     Mutex::new(Cache { memory, memory_limit: 64 << 20, disk, stats })
 });
 

@@ -22,7 +22,8 @@ pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<
     if let Some(stream) = direct_stream(to.0.allocation, from.allocation) {
         return direct_copy(&stream, to, from).map(|place| stream.state().completion(place));
     }
-    let (down, up) = (from.device().current_stream(), to.device().current_stream());
+    let down = from.device().current_stream();
+    let up = to.device().current_stream();
     capture::refuse("capture a copy between devices")?;
     // The fault of reading a lost device's memory would lose the reader too.
     down.state().device.check()?;
@@ -97,10 +98,12 @@ fn copy_through_host<T: Element>(
     // Two blocks on each side let the copies overlap. Use tracking orders their reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {
         let count = if end.is_host_memory() { 0 } else { from.len.div_ceil(step).min(2) };
-        let (bytes, first_use) = (step * size_of::<T>(), FirstUse::Stream(stream.state()));
+        let bytes = step * size_of::<T>();
+        let first_use = FirstUse::Stream(stream.state());
         (0..count).map(|_| Allocation::pinned_now(stream.device(), bytes, first_use)).collect()
     };
-    let (lower, upper) = (blocks(down, from.allocation)?, blocks(up, to.0.allocation)?);
+    let lower = blocks(down, from.allocation)?;
+    let upper = blocks(up, to.0.allocation)?;
 
     let mut done = Completion::ready(Ok(()));
     for (piece, start) in (0..from.len).step_by(step).enumerate() {

@@ -30,7 +30,8 @@ pub(super) fn fill<T: Element>(
 /// Uploads the first structure, and then doubles what has been filled. Any back end can do that.
 fn repeat<T: Element>(stream: &Stream, to: ViewMut<'_, T>, value: &[u8]) -> Result<Completion> {
     let staged = Allocation::pinned_now(stream.device(), value.len(), FirstUse::Host)?;
-    let (all, from) = (to.region().as_bytes(), staged.region(ElementType::U8, 0, value.len()));
+    let all = to.region().as_bytes();
+    let from = staged.region(ElementType::U8, 0, value.len());
     // SAFETY: the block is idle, and has no other handle.
     unsafe { from.slice_mut::<u8>() }.copy_from_slice(value);
     let mut works = vec![Work::Copy { to: all.narrow(0, from.len), from }];

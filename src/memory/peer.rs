@@ -17,7 +17,8 @@ const PATTERN_BYTES: usize = 1 << 20;
 
 /// Whether `target`'s streams can read `source`'s memory. The first call for a pair blocks.
 pub(super) fn can_read(target: &Device, source: &Device) -> bool {
-    let (reader, owner) = (&target.inner().state, &source.inner().state);
+    let reader = &target.inner().state;
+    let owner = &source.inner().state;
     if !reader.enable_peer(owner) {
         return false;
     }
@@ -41,7 +42,8 @@ pub(super) fn can_read(target: &Device, source: &Device) -> bool {
 /// Returns whether a pattern in `source`'s memory arrives intact in `target`'s.
 fn copy_pattern(target: &Device, source: &Device) -> Result<bool> {
     // New streams have no backlog to wait for.
-    let (reader, owner) = (Stream::new(target)?, Stream::new(source)?);
+    let reader = Stream::new(target)?;
+    let owner = Stream::new(source)?;
     let sent = Allocation::pinned_now(source, PATTERN_BYTES, FirstUse::Host)?;
     let received = Allocation::pinned_now(target, PATTERN_BYTES, FirstUse::Host)?;
     let original = Allocation::on_device(&owner, PATTERN_BYTES)?;

@@ -62,7 +62,8 @@ impl<T: Element> PinnedBuffer<T> {
     /// Starts at the first poll. If the future is dropped, the memory goes to the pool.
     pub fn zeros(len: usize) -> impl Future<Output = Result<Self>> {
         in_callers_context(async move {
-            let (device, bytes) = (current_device()?, byte_len::<T>(len)?);
+            let device = current_device()?;
+            let bytes = byte_len::<T>(len)?;
             fork::check()?;
             Allocation::pinned_backlog(&device).await;
             let zeroed = move |allocation: Arc<Allocation>| {

@@ -24,7 +24,9 @@ pub(super) fn copy_within<T: Element>(
 ) -> Result<Completion> {
     let from = all.0.narrow(from_range)?;
     let to = all.0.narrow(to_start..to_start.saturating_add(from.len))?;
-    let (stream, to, from) = (all.device().current_stream(), to.region(), from.region());
+    let stream = all.device().current_stream();
+    let to = to.region();
+    let from = from.region();
     let distance = to.address.abs_diff(from.address) as usize / to.element.size();
     let len = if distance == 0 { 0 } else { to.len };
     // A piece that is no longer than the distance does not overlap its own target.
@@ -75,7 +77,8 @@ pub(super) fn copy_ranges<T: Element>(
     let start = first_run.first().map_or(0, |range| range.to);
     let overwritten = start..first_run.last().map_or(0, |range| range.to + range.len);
 
-    let (target, source) = (to.region(), from.region());
+    let target = to.region();
+    let source = from.region();
     let batched = |ranges| Work::CopyRanges { to: target, from: source, ranges };
     let works = checked.chunks(CopyRange::MOST).map(Into::into).map(batched).collect();
     let bytes = checked.iter().map(|range| range.len * target.element.size()).sum();

@@ -117,10 +117,14 @@ pub(super) async fn upload_vec<T: Element>(
     if size_of_val(&*values) <= INLINE {
         return upload_slice(stream, to, &values).await;
     }
-    let (len, step) = (values.len(), CHUNK / size_of::<T>());
-    let (values, target) = (Arc::new(DropAside(Some(values))), to.0.allocation);
+    let len = values.len();
+    let step = CHUNK / size_of::<T>();
+    let values = Arc::new(DropAside(Some(values)));
+    let target = to.0.allocation;
     let chunk = |start: usize| {
-        let (values, target, stream) = (Arc::clone(&values), Arc::clone(target), stream.clone());
+        let values = Arc::clone(&values);
+        let target = Arc::clone(target);
+        let stream = stream.clone();
         async move {
             room(&stream).await?;
             // After a cancellation the job may still write, but only to a buffer that is discarded.
@@ -153,7 +157,8 @@ async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Resu
     let step = CHUNK / size_of::<T>();
     let download = Arc::new(Download::<T>::new(from.len)?);
     let writes = || from.allocation.uses.lock().writes;
-    let (writes_before, is_torn) = (writes(), &AtomicBool::new(false));
+    let writes_before = writes();
+    let is_torn = &AtomicBool::new(false);
     let chunk = |start: usize| {
         let download = Arc::clone(&download);
         async move {
@@ -221,7 +226,8 @@ struct Download<T: Element> {
 
 impl<T: Element> Download<T> {
     fn new(len: usize) -> Result<Self> {
-        let (mut values, requested) = (Vec::<T>::new(), len * size_of::<T>());
+        let mut values = Vec::<T>::new();
+        let requested = len * size_of::<T>();
         if requested > Memory::physical() || values.try_reserve_exact(len).is_err() {
             return Err(Error::OutOfMemory {
                 requested,

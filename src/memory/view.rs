@@ -102,7 +102,8 @@ impl<'a, T: Element> View<'a, T> {
     ///
     /// [`Error::Misaligned`] or [`Error::CastSize`].
     pub fn cast<U: Element + Pod>(self) -> Result<View<'a, U>> {
-        let (bytes, element_size) = (self.len * size_of::<T>(), size_of::<U>());
+        let bytes = self.len * size_of::<T>();
+        let element_size = size_of::<U>();
         element::check_aligned::<U>(self.region().address)?;
         if !bytes.is_multiple_of(element_size) {
             return Err(Error::CastSize { bytes, element_size });

@@ -141,7 +141,9 @@ pub fn matmul_with<T: Float>(
     shape: MatMulShape,
     options: MatMulOptions,
 ) -> Result<Completion> {
-    let (to, left, right) = (to.as_view_mut(), left.as_view(), right.as_view());
+    let to = to.as_view_mut();
+    let left = left.as_view();
+    let right = right.as_view();
     let gemm = options.resolve(shape);
     let work = Work::Gemm { to: to.region(), left: left.region(), right: right.region(), gemm };
     let count = [shape.rows, shape.columns].into_iter().fold(gemm.batch, usize::saturating_mul);
@@ -196,7 +198,8 @@ pub async fn prepare_matmul(device: &Device) -> Result<()> {
     let device = device.clone();
     let product = move || {
         Stream::new(&device)?.in_scope(|| {
-            let (mut to, from) = (Buffer::<f32>::zeros(SIDE * SIDE)?, Buffer::zeros(SIDE * SIDE)?);
+            let mut to = Buffer::<f32>::zeros(SIDE * SIDE)?;
+            let from = Buffer::zeros(SIDE * SIDE)?;
             matmul(&mut to, &from, &from, MatMulShape { rows: SIDE, inner: SIDE, columns: SIDE })
         })
     };

@@ -65,7 +65,8 @@ pub fn scale<T: Number>(
     from: &impl Readable<Element = T>,
     factor: T,
 ) -> Result<Completion> {
-    let (to, from) = (to.as_view_mut(), from.as_view());
+    let to = to.as_view_mut();
+    let from = from.as_view();
     let work = Work::Scale { to: to.region(), from: from.region(), factor: Scalar::new(factor) };
     // SAFETY: these are the work's regions, and the target is borrowed mutably.
     unsafe { submit(&work, to.write(), &[from.read()]) }
@@ -77,7 +78,9 @@ fn binary<T: Number>(
     left: &impl Readable<Element = T>,
     right: &impl Readable<Element = T>,
 ) -> Result<Completion> {
-    let (to, left, right) = (to.as_view_mut(), left.as_view(), right.as_view());
+    let to = to.as_view_mut();
+    let left = left.as_view();
+    let right = right.as_view();
     let work = Work::Binary { op, to: to.region(), left: left.region(), right: right.region() };
     // SAFETY: these are the work's regions, and the target is borrowed mutably.
     unsafe { submit(&work, to.write(), &[left.read(), right.read()]) }

@@ -168,7 +168,8 @@ fn check(port: &Port, bound: &Bound<'_>, device: &Device) -> Result<()> {
     }
     let Port { name, .. } = port;
     if role != port.role {
-        let (is, must) = (role.noun(), port.role.noun());
+        let is = role.noun();
+        let must = port.role.noun();
         return Err(wrong(name, format!("it is bound with `{is}`, but must be with `{must}`")));
     }
     if element != port.element {

@@ -109,7 +109,8 @@ impl Compiler {
     ///
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn compile(&self, key: Key, target: Target) -> Result<()> {
-        let (inner, registered) = (Arc::clone(&self.0), self.find(key)?);
+        let inner = Arc::clone(&self.0);
+        let registered = self.find(key)?;
         let toolchain =
             (target != Target::Host).then(|| crate::cuda::toolchain(target)).transpose()?;
         offload::run_task(async move { inner.compile(&registered, toolchain).await.map(drop) })
@@ -129,14 +130,18 @@ impl Compiler {
     ///
     /// Starts at the first poll. Once started, it finishes even if the future is dropped.
     pub async fn load(&self, key: Key, device: &Device) -> Result<Executable> {
-        let (registered, toolchain) = (self.find(key)?, device.toolchain());
+        let registered = self.find(key)?;
+        let toolchain = device.toolchain();
         if toolchain.is_none() {
             device.target()?;
         }
-        let (inner, owner, on) = (Arc::clone(&self.0), Arc::clone(&registered), device.clone());
+        let inner = Arc::clone(&self.0);
+        let owner = Arc::clone(&registered);
+        let on = device.clone();
         let load = async move {
             let kernels = code::load(&inner.compile(&owner, toolchain).await?, &on).await?;
-            let (program, plan) = (owner.program.clone(), Arc::clone(owner.plan()));
+            let program = owner.program.clone();
+            let plan = Arc::clone(owner.plan());
             Executable::new(program, plan, kernels, on, Arc::clone(&inner.graphs))
         };
         let (executable, is_new) = registered.loads.get_or_spawn(device.clone(), load).await?;
@@ -196,7 +201,8 @@ impl Inner {
         toolchain: Option<Arc<dyn Toolchain>>,
     ) -> Result<Arc<[Artifact]>> {
         let target = toolchain.as_ref().map(|it| [it.language().to_owned(), it.target()]);
-        let (owner, planned) = (Arc::clone(registered), Arc::clone(registered));
+        let owner = Arc::clone(registered);
+        let planned = Arc::clone(registered);
         let compile = async move {
             let plan = offload::LOOKUPS.run(move || Ok(Arc::clone(planned.plan()))).await?;
             code::compile(&owner.program.ir, &plan, toolchain.as_ref()).await

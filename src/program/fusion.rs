@@ -83,7 +83,8 @@ fn root(parents: &mut [usize], mut node: usize) -> usize {
 
 /// Splits connected nodes, in ascending order, into groups within the limits.
 fn split(ir: &Ir, nodes: &[usize]) -> Vec<Vec<usize>> {
-    let (mut groups, mut sources) = (Vec::new(), FxHashSet::default());
+    let mut groups = Vec::new();
+    let mut sources = FxHashSet::default();
     let mut group = Vec::new();
     for &node in nodes {
         if group.len() == MOST_NODES || sources.len() >= MOST_SOURCES {

@@ -135,7 +135,8 @@ impl Planner<'_> {
     }
 
     fn add(&mut self, action: Action, args: Vec<Argument<Slot>>) {
-        let (index, mut after) = (self.plan.stages.len(), Vec::new());
+        let index = self.plan.stages.len();
+        let mut after = Vec::new();
         for arg in &args {
             let (Argument::Read(slot) | Argument::Write(slot)) = *arg else { continue };
             after.extend(self.writers.get(&slot));
@@ -185,8 +186,11 @@ impl Planner<'_> {
     }
 
     fn add_fused(&mut self, group: &[usize]) {
-        let (ir, len) = (self.ir, self.ir.span(group[0]));
-        let (mut steps, mut args, mut step_of) = (Vec::new(), Vec::new(), FxHashMap::default());
+        let ir = self.ir;
+        let len = self.ir.span(group[0]);
+        let mut steps = Vec::new();
+        let mut args = Vec::new();
+        let mut step_of = FxHashMap::default();
         let mut pass = |arg| {
             args.push(arg);
             args.len() - 1

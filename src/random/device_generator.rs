@@ -59,7 +59,8 @@ impl DeviceGenerator {
 
     /// Queues a change to the seed and the position of `to`, which graphs see too.
     pub fn set(&mut self, to: &Generator) -> Result<Completion> {
-        let (state, words) = (self.state.as_view_mut(), [to.seed(), to.position(), 0]);
+        let state = self.state.as_view_mut();
+        let words = [to.seed(), to.position(), 0];
         let fills: [_; 3] = std::array::from_fn(|index| Work::Fill {
             to: state.region().narrow(index, 1),
             value: Scalar::new(words[index]),

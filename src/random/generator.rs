@@ -170,7 +170,8 @@ impl Generator {
         to: ViewMut<'_, T>,
         distribution: Distribution,
     ) -> Result<Completion> {
-        let (seed, region) = (self.seed, to.region());
+        let seed = self.seed;
+        let region = to.region();
         self.submit(to, |position| Work::Random { to: region, seed, position, distribution })
     }
 

@@ -132,7 +132,8 @@ impl Stream {
 
     /// Returns a handle of the same stream, whose scopes and guards prolong `lease`.
     pub(crate) fn under_lease(&self, lease: &LeaseHandle) -> Self {
-        let (device, state) = (self.device().clone(), Arc::clone(self.state()));
+        let device = self.device().clone();
+        let state = Arc::clone(self.state());
         let lease = Some(Arc::downgrade(lease));
         Self(Handle::Created(Arc::new(Created { device, state, lease, is_fork: false })))
     }

@@ -75,7 +75,8 @@ impl StreamPool {
         let idle = self.0.idle.lock().pop();
         let healthy = idle.filter(|stream| !stream.state().timeline.is_faulted());
         let stream = healthy.map_or_else(|| self.0.builder.build(), Ok)?;
-        let (pool, permit) = (Arc::clone(&self.0), Some(permit));
+        let pool = Arc::clone(&self.0);
+        let permit = Some(permit);
         let lease: LeaseHandle = Arc::new(Lease { stream: stream.clone(), pool, permit });
         Ok(StreamLease { stream: stream.under_lease(&lease), _lease: lease })
     }
@@ -114,8 +115,9 @@ impl Deref for StreamLease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (stream, pool, permit) =
-            (self.stream.clone(), Arc::clone(&self.pool), self.permit.take());
+        let stream = self.stream.clone();
+        let pool = Arc::clone(&self.pool);
+        let permit = self.permit.take();
         let give_back = |end: Place, stream| {
             end.try_query();
             end.after(move || {

@@ -245,11 +245,13 @@ impl<'a> Submission<'a> {
 
     /// Lets others wait for the place, which the back end has marked.
     fn publish(&mut self) {
-        let (mut label, (end, other)) = (take(&mut self.label), take(&mut self.behind));
+        let mut label = take(&mut self.label);
+        let (end, other) = take(&mut self.behind);
         label.kind = other.map_or(label.kind, |other| label.kind.behind(other));
         let timeline = &self.stream.timeline;
-        let (now, mut backlog, passed) =
-            (Instant::now(), timeline.backlog.lock(), timeline.passed());
+        let now = Instant::now();
+        let mut backlog = timeline.backlog.lock();
+        let passed = timeline.passed();
         backlog.submitted.push(self.number, now, passed);
         backlog.push(self.number, label, end.map_or(now, |end| end.max(now)), passed);
         drop(backlog);
@@ -345,7 +347,8 @@ impl<'a> Submission<'a> {
         self.stream.watch_dependency(self.number, place);
         // A driver call may now wait for the hold, so none is made until its release is arranged.
         let hold = self.queue(|queue| queue.hold())?;
-        let (here, there) = (self.place(), place.clone());
+        let here = self.place();
+        let there = place.clone();
         here.timeline.add_dependency(here.number)?;
         self.stream.last_host_wait.store(self.number, Release);
         let waiter = reason.cause().map(|cause| (cause, Arc::clone(&self.stream.title)));
@@ -437,7 +440,8 @@ impl<'a> Submission<'a> {
 
     /// Marks what is queued so far as a place of its own, and goes on with the next place.
     pub(crate) fn split(&mut self, ring: bool) -> Place {
-        let (place, label) = (self.place(), take(&mut self.label));
+        let place = self.place();
+        let label = take(&mut self.label);
         self.stream.queue.mark(self.number, self.ring || ring);
         self.publish();
         (self.number, self.label) = (self.number + 1, label);
@@ -455,7 +459,9 @@ impl<'a> Submission<'a> {
 
     /// Ends the submission with a hold that the caller releases.
     pub(crate) fn finish_held(mut self) -> Result<Hold> {
-        let (stream, number, ring) = (self.stream, self.number, self.ring);
+        let stream = self.stream;
+        let number = self.number;
+        let ring = self.ring;
         self.observed.iter_mut().for_each(|observed| observed.end(stream));
         let hold = self.queue(|queue| match queue.driver_calls() {
             Some(calls) => calls.hold_and_mark(number, ring),

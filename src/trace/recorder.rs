@@ -54,7 +54,8 @@ impl Recorder {
         // The drop would end a recording that another thread has begun since.
         std::mem::forget(self);
         let log = trace_log::stop().expect("only the recorder stops its log");
-        let (mut writer, mut separator) = (BufWriter::new(writer), "");
+        let mut writer = BufWriter::new(writer);
+        let mut separator = "";
         writer.write_all(br#"{"traceEvents":["#)?;
         events(&log, |event| {
             let separator = std::mem::replace(&mut separator, ",");
@@ -133,7 +134,8 @@ macro_rules! event {
 fn events(log: &TraceLog, mut write: impl FnMut(Event) -> io::Result<()>) -> io::Result<()> {
     let slices = slices(log);
     for &Slice { work, start, duration } in &slices {
-        let (name, stream) = (work.name.to_string(), work.track.id);
+        let name = work.name.to_string();
+        let stream = work.track.id;
         write(event! { ph: "X", name: name, pid: DEVICES, tid: stream, ts: start, dur: duration })?;
     }
     for (id, entry) in log.entries.iter().enumerate() {

@@ -67,7 +67,8 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
         let (slot, is_new) = self.slot(&key);
         let mut is_set = pin!(slot.is_set.notified());
         if is_new {
-            let (map, slot) = (Self(Arc::clone(&self.0)), Arc::clone(&slot));
+            let map = Self(Arc::clone(&self.0));
+            let slot = Arc::clone(&slot);
             let load = AssertUnwindSafe(load).catch_unwind();
             offload::spawn_task(load.map(|loaded| map.publish(key, slot, loaded)));
         }

@@ -60,7 +60,8 @@ impl Philox {
         const WAYS: usize = 2;
 
         let splat = |word: u32| _mm256_set1_epi32(word as i32);
-        let (m0, m1) = (splat(MULTIPLIERS[0]), splat(MULTIPLIERS[1]));
+        let m0 = splat(MULTIPLIERS[0]);
+        let m1 = splat(MULTIPLIERS[1]);
         let mut keys = [[splat(0); 2]; ROUNDS];
         for (key, [k0, k1]) in keys.iter_mut().zip(self.0) {
             *key = [splat(k0), splat(k1)];
@@ -72,7 +73,8 @@ impl Philox {
             };
             for way in &mut ways {
                 let [c0, c1, c2, c3] = *way;
-                let (p0, p1) = (_mm256_mul_epu32(c0, m0), _mm256_mul_epu32(c2, m1));
+                let p0 = _mm256_mul_epu32(c0, m0);
+                let p1 = _mm256_mul_epu32(c2, m1);
                 *way = [mix(p1, c1, k0), p1, mix(p0, c3, k1), p0];
             }
             ways
@@ -92,7 +94,8 @@ impl Philox {
             for ([c0, c1, c2, c3], out) in ways.into_iter().zip(group.as_chunks_mut::<16>().0) {
                 let join =
                     |low, high| _mm256_blend_epi32::<0xAA>(low, _mm256_slli_epi64::<32>(high));
-                let (front, back) = (join(c0, c1), join(c2, c3));
+                let front = join(c0, c1);
+                let back = join(c2, c3);
                 let blocks =
                     [_mm256_unpacklo_epi64(front, back), _mm256_unpackhi_epi64(front, back)];
                 *out = bytemuck::cast(blocks);

@@ -80,7 +80,8 @@ impl Suspension {
         let Some(observer) = OBSERVER.get().filter(|_| !IS_WATCHING.replace(true)) else {
             return poll();
         };
-        let (_outermost, site) = (Outermost, Site::of_poll());
+        let _outermost = Outermost;
+        let site = Site::of_poll();
         // Guards are checked only if the future resumes at the `await` where it suspended. Its owner
         // may instead have moved on, made another guard, and awaited the future again inside that.
         if let Some((innermost, _)) = self.0.take().filter(|(_, suspended)| *suspended == site) {
@@ -103,7 +104,8 @@ impl Clone for Suspension {
 
 /// Awaits `future`, and reports where it suspends and resumes.
 pub(crate) async fn watched<F: Future>(future: F) -> F::Output {
-    let (mut future, mut suspension) = (pin!(future), Suspension::default());
+    let mut future = pin!(future);
+    let mut suspension = Suspension::default();
     poll_fn(|cx| suspension.watch(|| future.as_mut().poll(cx))).await
 }
 

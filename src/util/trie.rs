@@ -86,7 +86,8 @@ mod tests {
     fn a_version_keeps_its_values_and_differs_only_where_it_was_changed() {
         let mut old = Trie::default();
         (0..1000).for_each(|key| old.insert(key, key));
-        let (mut new, changed) = (old.clone(), [0, 1, 8, 9, 73, 999, 1 << 40]);
+        let mut new = old.clone();
+        let changed = [0, 1, 8, 9, 73, 999, 1 << 40];
         changed.into_iter().for_each(|key| new.insert(key, 5000));
         for key in (0..1100).chain([1 << 40]) {
             let before = Some(key).filter(|&key| key < 1000);

@@ -59,7 +59,8 @@ impl IntoFuture for Jobs {
 }
 
 fn lane(gpu: &Arc<Gpu>) -> ways::PeerLane {
-    let (gpu, stream) = (Arc::clone(gpu), CONTEXT.new_stream().unwrap());
+    let gpu = Arc::clone(gpu);
+    let stream = CONTEXT.new_stream().unwrap();
     Box::new(move |jobs| {
         let jobs = Jobs { gpu: Arc::clone(&gpu), jobs };
         let future = DeviceFuture::scheduled(jobs, ExecutionContext::new(Arc::clone(&stream)));

@@ -45,7 +45,9 @@ impl Parts {
 
 impl From<Parts> for Instruction {
     fn from(Parts { op, outputs, inputs }: Parts) -> Self {
-        let (outputs, inputs, location) = (outputs.into(), inputs.into(), Location::default());
+        let outputs = outputs.into();
+        let inputs = inputs.into();
+        let location = Location::default();
         Self { op, guard: None, outputs, inputs, starts_block: false, rank: 0, location }
     }
 }

@@ -132,8 +132,9 @@ impl Format {
         if !a.is_finite() || !b.is_finite() || b == 0.0 {
             return self.narrow(a / b, rounding);
         }
-        let (a, b) = (Exact::of(a).normalized(), Exact::of(b));
-        let is_inexact = a.significand % b.significand != 0;
+        let a = Exact::of(a).normalized();
+        let b = Exact::of(b);
+        let is_inexact = !a.significand.is_multiple_of(b.significand);
         let quotient = Exact {
             is_negative: a.is_negative != b.is_negative,
             significand: (a.significand / b.significand) | u128::from(is_inexact),
@@ -174,7 +175,8 @@ impl Format {
         let Exact { is_negative, significand, exponent } = x.normalized();
         let leading = (exponent + Exact::TOP as i32).max(1 - self.bias());
         let dropped = (leading - i32::from(self.fraction) - exponent).min(127);
-        let (kept, rest) = (significand >> dropped, significand & ((1 << dropped) - 1));
+        let kept = significand >> dropped;
+        let rest = significand & ((1 << dropped) - 1);
         let is_outward = rounding == if is_negative { Rounding::Down } else { Rounding::Up };
         let rounds_up = match (rounding, rest.cmp(&(1 << (dropped - 1)))) {
             (Rounding::NearestEven, Ordering::Equal) => kept & 1 == 1,
@@ -208,7 +210,8 @@ impl Exact {
     }
 
     fn product(a: f64, b: f64) -> Self {
-        let (a, b) = (Self::of(a), Self::of(b));
+        let a = Self::of(a);
+        let b = Self::of(b);
         Self {
             is_negative: a.is_negative != b.is_negative,
             significand: a.significand * b.significand,
@@ -239,7 +242,8 @@ impl Exact {
             (0, 1..) => return other,
             (0, 0) => (self, other),
             _ => {
-                let (a, b) = (self.normalized(), other.normalized());
+                let a = self.normalized();
+                let b = other.normalized();
                 let exponent = a.exponent.max(b.exponent);
                 (a.with_exponent(exponent), b.with_exponent(exponent))
             }

@@ -53,7 +53,8 @@ impl Kernel {
 
         let used = BTreeSet::from_iter(needs().flat_map(|needs| &needs.shared).copied());
         let mut shared = vec![0..0; used.last().map_or(0, |last| last + 1)];
-        let (mut kept, mut declared) = (0, 0u64);
+        let mut kept = 0;
+        let mut declared = 0u64;
         let most = if module.is_specific { MOST_SPECIFIC_SHARED } else { MOST_SHARED };
         for index in used {
             let SharedVariable { bytes, align, .. } = module.decoded.shared[index];
@@ -90,7 +91,9 @@ impl Kernel {
 
 /// The code that a call of `function` may run, with its own first.
 fn reachable(module: &Module, function: usize) -> Result<Vec<&Routine>> {
-    let (mut pending, mut seen, mut routines) = (vec![function], BTreeSet::new(), Vec::new());
+    let mut pending = vec![function];
+    let mut seen = BTreeSet::new();
+    let mut routines = Vec::new();
     let mut pointed_to = &module.decoded.pointed_to[..];
     while let Some(function) = pending.pop() {
         match &module.decoded.functions[function].body {

@@ -32,7 +32,8 @@ async fn ask(server: &Server, client: usize, tokens: usize) -> Answer {
     let start = Instant::now();
     let mut chunks =
         server.stream(json!({ "prompt": prompt, "max_tokens": tokens, "temperature": 0 })).await;
-    let (mut pieces, mut first_token) = (Vec::new(), None);
+    let mut pieces = Vec::new();
+    let mut first_token = None;
     while let Some(chunk) = chunks.next().await {
         first_token.get_or_insert_with(|| start.elapsed());
         pieces.push(chunk["choices"][0]["text"].as_str().unwrap().to_owned());
@@ -80,7 +81,8 @@ async fn measure(name: &str, answers: impl Future<Output = Vec<Answer>>) -> (Vec
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let (is_short, device) = (std::env::args().any(|it| it == "--short"), Device::best()?);
+    let is_short = std::env::args().any(|it| it == "--short");
+    let device = Device::best()?;
     let (checkpoint, _folder) = if is_short {
         let is_on_stand_in = std::env::var_os("GPU_FUTURES_STAND_IN").is_some();
         let shape = if is_on_stand_in { FOR_THE_STAND_IN } else { DISTILGPT2 };
@@ -105,7 +107,8 @@ async fn main() -> anyhow::Result<()> {
     let (alone, single) = measure("1 client", in_turn).await;
     let (together, batched) =
         measure("16 clients", join_all((0..16).map(|it| ask(&server, it, tokens)))).await;
-    let (ratio, what) = (batched / single, "16 clients, times the tokens a second of 1");
+    let ratio = batched / single;
+    let what = "16 clients, times the tokens a second of 1";
     println!("{what}  {ratio:.2}  target >= 3  {}", if ratio >= 3.0 { "met" } else { "MISSED" });
     let same = alone.iter().zip(&together).filter(|(a, b)| a.text == b.text).count();
     println!("{same} of 16 greedy answers are the same alone and in the batch");

@@ -130,7 +130,8 @@ impl Reply {
     }
 
     fn message(&self, choice: Option<(String, Option<Finish>)>, has_usage: bool) -> Value {
-        let (mut message, prompt) = (self.common.clone(), self.generation.prompt_tokens);
+        let mut message = self.common.clone();
+        let prompt = self.generation.prompt_tokens;
         let describe = |(text, finish)| json!({ "index": 0, "text": text, "logprobs": null, "finish_reason": finish });
         message["choices"] = choice.into_iter().map(describe).collect();
         message["usage"] = json!(has_usage.then(|| json!({
@@ -142,7 +143,8 @@ impl Reply {
     }
 
     async fn whole(mut self) -> Result<Value, Refusal> {
-        let (mut text, mut finish) = (String::new(), None);
+        let mut text = String::new();
+        let mut finish = None;
         while let Some(piece) = self.generation.next().await? {
             (text, finish, self.tokens) = (text + &piece.text, piece.finish, self.tokens + 1);
         }

@@ -76,8 +76,10 @@ impl Engine {
         let stream = Stream::builder(&device).name("decode").build()?;
         let model = Model::load(stream.clone(), &checkpoint, total_pages).await?;
         let Checkpoint { name, config, tokenizer, .. } = checkpoint;
-        let (tokenizer, pages) = (Arc::new(tokenizer), Pages::new(total_pages));
-        let ((queue, receiver), room) = (mpsc::unbounded_channel(), Semaphore::new(QUEUE).into());
+        let tokenizer = Arc::new(tokenizer);
+        let pages = Pages::new(total_pages);
+        let (queue, receiver) = mpsc::unbounded_channel();
+        let room = Semaphore::new(QUEUE).into();
         let scheduler = Scheduler {
             model,
             tokenizer: Arc::clone(&tokenizer),
@@ -109,13 +111,15 @@ impl Engine {
     pub fn generate(&self, prompt: Vec<u32>, options: Options) -> Result<Generation, Refusal> {
         self.check(&prompt, &options).map_err(Refusal::Invalid)?;
         let permit = Arc::clone(&self.room).try_acquire_owned().map_err(|_| Refusal::Busy)?;
-        let (prompt_tokens, (reply, pieces)) = (prompt.len(), mpsc::channel(options.max_tokens));
+        let prompt_tokens = prompt.len();
+        let (reply, pieces) = mpsc::channel(options.max_tokens);
         self.queue.send((Job { prompt, options, reply }, permit)).map_err(|_| Refusal::Stopped)?;
         Ok(Generation { prompt_tokens, pieces, has_finished: false })
     }
 
     fn check(&self, prompt: &[u32], options: &Options) -> Result<(), String> {
-        let (len, Options { max_tokens, temperature, stop, .. }) = (prompt.len(), options);
+        let len = prompt.len();
+        let Options { max_tokens, temperature, stop, .. } = options;
         let room = self.config.n_positions.min(self.total_pages * PAGE);
         Err(if prompt.is_empty() {
             "the prompt is empty".to_owned()

@@ -91,11 +91,14 @@ fn attend(
     width: u32,
     size: u32,
 ) {
-    let (width, size) = (width as usize, size as usize);
+    let width = width as usize;
+    let size = size as usize;
     out.fill(0.0);
     for (index, out) in out[..live as usize * width].chunks_mut(size).enumerate() {
-        let (at, head) = (index * size / width, index * size % width);
-        let (row, query) = (&rows[at], &qkv[3 * at * width + head..][..size]);
+        let at = index * size / width;
+        let head = index * size % width;
+        let row = &rows[at];
+        let query = &qkv[3 * at * width + head..][..size];
         let slots = (0..=row.position as usize).map(|it| &cache[slot(tables, row, it, width)..]);
         let dot = |slot: &[f32]| query.iter().zip(&slot[head..]).map(|(q, k)| q * k).sum::<f32>();
         let mut scores: Vec<_> = slots.clone().map(|it| dot(it) / (size as f32).sqrt()).collect();
@@ -127,7 +130,8 @@ fn pick(tokens: &mut [u32], logits: &[f32], samples: &[Sample], vocabulary: u32)
     for ((choice, logits), sample) in
         tokens.iter_mut().zip(logits.chunks(vocabulary as usize)).zip(samples)
     {
-        let (Sample { temperature, noise, .. }, mut best) = (*sample, f32::NEG_INFINITY);
+        let Sample { temperature, noise, .. } = *sample;
+        let mut best = f32::NEG_INFINITY;
         for (token, &logit) in (0..).zip(logits) {
             let score =
                 logit + if temperature > 0.0 { temperature * gumbel(noise, token) } else { 0.0 };

@@ -53,7 +53,8 @@ struct Arguments {
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let (device, checkpoint) = (Device::best()?, Checkpoint::open(&arguments.model).await?);
+    let device = Device::best()?;
+    let checkpoint = Checkpoint::open(&arguments.model).await?;
     let (engine, scheduler) = Engine::start(device, checkpoint, arguments.pages.get()).await?;
     let work = async {
         match &arguments.prompt {

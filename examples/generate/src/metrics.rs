@@ -16,7 +16,8 @@ pub async fn serve(State(engine): State<Arc<Engine>>) -> impl IntoResponse {
 }
 
 fn snapshot(engine: &Engine) -> prometheus::Result<String> {
-    let (registry, device) = (Registry::new(), engine.stream.device());
+    let registry = Registry::new();
+    let device = engine.stream.device();
     let add = |opts: Opts, value: f64| {
         if opts.name.ends_with("_total") {
             registry.register(Box::new(Counter::with_opts(opts).inspect(|it| it.inc_by(value))?))

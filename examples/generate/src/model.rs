@@ -46,7 +46,8 @@ struct Io {
 impl Model {
     /// Loads the model on `stream`, with a KV cache of so many `pages`.
     pub async fn load(stream: Stream, checkpoint: &Checkpoint, pages: usize) -> Result<Self> {
-        let (_guard, config) = (stream.enter(), checkpoint.config.clone());
+        let _guard = stream.enter();
+        let config = checkpoint.config.clone();
         ops::prepare_matmul(stream.device()).await?;
         let module = crate::kernels::module().load(stream.device()).await?;
         let net = Network { weights: Weights::load(checkpoint).await?, module, config: &config };
@@ -70,7 +71,8 @@ impl Model {
     /// Returns a token for each of the step's samples.
     pub async fn run(&mut self, step: &Step) -> Result<Vec<u32>> {
         self.check(step)?;
-        let (_guard, io) = (self.stream.enter(), &mut self.io);
+        let _guard = self.stream.enter();
+        let io = &mut self.io;
         pad(&mut io.rows.write().await?, &step.rows);
         pad(&mut io.tables.write().await?, &step.tables);
         pad(&mut io.samples.write().await?, &step.samples);
@@ -82,7 +84,8 @@ impl Model {
 
     /// The logits of the last step's sample at `index`.
     pub async fn logits(&self, index: usize) -> Result<Vec<f32>> {
-        let (_guard, len) = (self.stream.enter(), self.config.vocab_size);
+        let _guard = self.stream.enter();
+        let len = self.config.vocab_size;
         Ok(self.io.logits.view(index * len..(index + 1) * len)?.to_vec().await?)
     }
 
@@ -126,9 +129,12 @@ impl Network<'_> {
     /// Queues a step of `n` rows. Its buffers are temporaries, so the graphs share their memory.
     fn forward(&self, n: usize, io: &mut Io, caches: &mut [Buffer<f32>]) -> Queued {
         let Config { n_embd, n_head, n_positions, vocab_size, .. } = *self.config;
-        let (width, size, weights) = (n_embd as u32, (n_embd / n_head) as u32, &self.weights);
-        let (rows, tables, samples) =
-            (upload(&io.rows)?, upload(&io.tables)?, upload(&io.samples)?);
+        let width = n_embd as u32;
+        let size = (n_embd / n_head) as u32;
+        let weights = &self.weights;
+        let rows = upload(&io.rows)?;
+        let tables = upload(&io.tables)?;
+        let samples = upload(&io.samples)?;
         let mut x = scratch(n * n_embd)?;
         self.launch(
             "embed",
@@ -149,8 +155,10 @@ impl Network<'_> {
             self.linear_into(&mut x, 1.0, &hidden, &layer.mlp_out, false)?;
         }
 
-        let (n, head) = (n.min(SEQUENCES), weights.head.as_ref().unwrap_or(&weights.tokens));
-        let (mut last, mut tokens) = (scratch(n * n_embd)?, Buffer::<u32>::zeros(SEQUENCES)?);
+        let n = n.min(SEQUENCES);
+        let head = weights.head.as_ref().unwrap_or(&weights.tokens);
+        let mut last = scratch(n * n_embd)?;
+        let mut tokens = Buffer::<u32>::zeros(SEQUENCES)?;
         self.launch("gather", blocks(n), (&mut last, &x, &samples, width))?;
         let last = self.norm(&last, &weights.last_norm)?;
         let shape = MatMulShape { rows: n, inner: n_embd, columns: vocab_size };
@@ -166,7 +174,8 @@ impl Network<'_> {
     }
 
     fn norm(&self, x: &Buffer<f32>, Affine { weight, bias }: &Affine) -> Queued<Buffer<f32>> {
-        let (mut out, epsilon) = (scratch(x.len())?, self.config.layer_norm_epsilon);
+        let mut out = scratch(x.len())?;
+        let epsilon = self.config.layer_norm_epsilon;
         let args = (&mut out, x, weight, bias, bias.len() as u32, epsilon);
         self.launch("layer_norm", blocks(x.len() / bias.len()), args).map(|()| out)
     }
@@ -185,7 +194,8 @@ impl Network<'_> {
         Affine { weight, bias }: &Affine,
         gelu: bool,
     ) -> Queued {
-        let (rows, columns) = (out.len() / bias.len(), bias.len());
+        let rows = out.len() / bias.len();
+        let columns = bias.len();
         let shape = MatMulShape { rows, inner: x.len() / rows, columns };
         ops::matmul_with(out, x, weight, shape, MatMulOptions::new().beta(beta))?;
         self.launch("add_bias", blocks(rows), (out, bias, columns as u32, gelu))

@@ -25,7 +25,8 @@ pub struct Scheduler {
 impl Scheduler {
     /// Runs until the queue's senders are gone, or the device fails.
     pub async fn run(mut self) -> Result<()> {
-        let (mut running, mut waiting) = (Vec::<Sequence<'_>>::new(), VecDeque::new());
+        let mut running = Vec::<Sequence<'_>>::new();
+        let mut waiting = VecDeque::new();
         loop {
             waiting.extend(std::iter::from_fn(|| self.queue.try_recv().ok()));
             waiting.retain(|(job, _)| !job.reply.is_closed());
@@ -45,7 +46,8 @@ impl Scheduler {
             }
 
             // Each sequence gets a row, and the earliest prompts get the rest.
-            let (mut step, mut samples) = (Step::default(), Vec::new());
+            let mut step = Step::default();
+            let mut samples = Vec::new();
             for (later, sequence) in (0..running.len()).rev().zip(&mut running) {
                 let most = ROWS - step.rows.len() - later;
                 samples.push(sequence.add_to(&mut step, most));

@@ -69,13 +69,15 @@ pub struct Sequence<'a> {
 
 impl<'a> Sequence<'a> {
     pub fn new(job: Job, lease: Lease, tokenizer: &'a Tokenizer) -> Self {
-        let (noise, decoder) = (Generator::new(job.options.seed), tokenizer.decode_stream(true));
+        let noise = Generator::new(job.options.seed);
+        let decoder = tokenizer.decode_stream(true);
         Self { job, lease, new: Vec::new(), cached: 0, noise, decoder, unsent: String::new() }
     }
 
     /// Adds from 1 to `most` rows. Returns whether it has also asked for a sample.
     pub fn add_to(&mut self, step: &mut Step, most: usize) -> bool {
-        let (table, tokens) = (step.tables.len() as u32, self.job.prompt.iter().chain(&self.new));
+        let table = step.tables.len() as u32;
+        let tokens = self.job.prompt.iter().chain(&self.new);
         step.tables.extend(&self.lease.table);
         for &token in tokens.skip(self.cached).take(most) {
             step.rows.push(Row { token, position: self.cached as u32, table });
@@ -83,7 +85,8 @@ impl<'a> Sequence<'a> {
         }
         let is_caught_up = self.cached == self.job.prompt.len() + self.new.len();
         if is_caught_up {
-            let (row, temperature) = (step.rows.len() as u32 - 1, self.job.options.temperature);
+            let row = step.rows.len() as u32 - 1;
+            let temperature = self.job.options.temperature;
             step.samples.push(Sample { row, temperature, noise: self.noise.next_u64() });
         }
         is_caught_up
@@ -93,7 +96,8 @@ impl<'a> Sequence<'a> {
     pub fn advance(&mut self, id: u32, is_end: bool) -> bool {
         self.new.push(id);
         self.unsent.extend(self.decoder.step(id).ok().flatten());
-        let (Options { stop, max_tokens, .. }, unsent) = (&self.job.options, &mut self.unsent);
+        let Options { stop, max_tokens, .. } = &self.job.options;
+        let unsent = &mut self.unsent;
         let may_stop = |&at: &usize| stop.iter().any(|stop| stop.starts_with(&unsent[at..]));
         let (end, finish) = match stop.iter().filter_map(|stop| unsent.find(stop)).min() {
             Some(at) => (Some(at), Some(Finish::Stop)),

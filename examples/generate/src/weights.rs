@@ -71,7 +71,8 @@ async fn affine(file: &SafeTensors<'_>, name: &str, shape: &[usize]) -> Result<A
 /// The kernels trust `config.json`, so a tensor of another shape must not reach them.
 async fn upload(file: &SafeTensors<'_>, name: &str, shape: &[usize]) -> Result<Buffer<f32>> {
     let tensor = file.tensor(&format!("transformer.{name}")).or_else(|_| file.tensor(name))?;
-    let (found, data) = (tensor.shape(), tensor.data());
+    let found = tensor.shape();
+    let data = tensor.data();
     ensure!(found == shape, "{name} has the shape {found:?}, but config.json implies {shape:?}");
     let values = match tensor.dtype() {
         Dtype::F32 => pod_collect_to_vec(data),

@@ -66,7 +66,8 @@ impl Routine {
                 operation.operands().iter().for_each(|&operand| last_users[operand] = user);
             }
         }
-        let (mut routine, mut locations) = (Self::default(), Vec::<Location>::new());
+        let mut routine = Self::default();
+        let mut locations = Vec::<Location>::new();
         // The registers of operations, each with the last step that needs its value.
         let mut scratch = Vec::<(usize, usize)>::new();
         for (index, step) in fused.steps.iter().enumerate() {
@@ -121,7 +122,7 @@ impl Routine {
 
     /// The kernel's body. It must be given the arguments of the plan's stage.
     pub(crate) fn into_body(self, workers: Arc<Workers>) -> HostBody {
-        HostBody::from_closure(move |args| {
+        HostBody::new(move |args| {
             let Some(Arg::Scalar(len)) = args.last() else { unreachable!("the length is last") };
             let len = len.get::<u64>().unwrap_or_default() as usize;
             let bytes = len.saturating_mul(self.body.len()).saturating_mul(4);
@@ -137,7 +138,8 @@ impl Routine {
     /// other thread runs the same `block`.
     unsafe fn run(&self, args: &[Arg], len: usize, block: usize) {
         let size = len.div_ceil(fused::blocks(len)).next_multiple_of(TILE);
-        let (start, end) = (len.min(block * size), len.min((block + 1) * size));
+        let start = len.min(block * size);
+        let end = len.min((block + 1) * size);
         REGISTERS.with_borrow_mut(|registers| {
             if registers.len() < self.registers {
                 registers.resize(self.registers, Register([0; TILE]));

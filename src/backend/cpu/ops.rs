@@ -18,7 +18,8 @@ pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
     let write = |to: &Region| unsafe { to.slice_mut::<u8>() };
     let draw = |to: &Region, seed, position, distribution| {
         let sampler = Sampler::new(distribution, to.element).expect("the work was checked");
-        let (philox, element) = (Philox::new(seed), to.element);
+        let philox = Philox::new(seed);
+        let element = to.element;
         random::fill(write(to), Piece { philox, position, element, sampler }, workers);
     };
     match work {

@@ -60,7 +60,8 @@ impl Piece {
     #[inline(always)]
     fn draw(&self, out: &mut [u8], batch: impl Fn(u64, u32, &mut Batch)) {
         let Words(words) = &mut Words([0; BATCH_WORDS]);
-        let (sampler, size) = (&self.sampler, self.element.size());
+        let sampler = &self.sampler;
+        let size = self.element.size();
         let mut position = self.position;
         for out in out.chunks_mut(BATCH_BLOCKS * Sampler::per_block(self.element) * size) {
             batch(position, 0, words);
@@ -85,24 +86,31 @@ fn halves<H: Pod>(out: &mut [u8], words: &Batch, sampler: &Sampler)
 where
     [H]: HalfFloatSliceExt,
 {
-    let (out, mut wide) = (cast_slice_mut::<u8, H>(out), [0.0; BATCH_WORDS]);
+    let out = cast_slice_mut::<u8, H>(out);
+    let mut wide = [0.0; BATCH_WORDS];
     floats::<f32>(&mut wide, words, sampler);
     out.convert_from_f32_slice(&wide[..out.len()]);
 }
 
 #[inline(always)]
 fn floats<R: Real>(out: &mut [R], words: &Batch, sampler: &Sampler) {
-    let (words, real) = (cast_slice::<u32, R::Word>(words), R::from_f64);
+    let words = cast_slice::<u32, R::Word>(words);
+    let real = R::from_f64;
     let min = |value: R, top: R| if value < top { value } else { top };
     match *sampler {
         Sampler::Uniform { offset, span, scale, top } => {
-            let (offset, span, scale, top) = (real(offset), real(span), real(scale), real(top));
+            let offset = real(offset);
+            let span = real(span);
+            let scale = real(scale);
+            let top = real(top);
             for (out, &word) in out.iter_mut().zip(words) {
                 *out = min((offset + R::unit(word) * span) * scale, top);
             }
         }
         Sampler::Normal { mean, std, limit } => {
-            let (mean, std, limit) = (real(mean), real(std), real(limit));
+            let mean = real(mean);
+            let std = real(std);
+            let limit = real(limit);
             let max = |value: R, floor: R| if value > floor { value } else { floor };
             let shape = |z: R| max(min(mean + z * std, limit), -limit);
             // Two short loops rather than one long one let the processor overlap their iterations.
@@ -176,7 +184,8 @@ fn integers<T: Unsigned>(
         return;
     }
     // Redraw whole batches: they cost about a few blocks, and a wide range rejects up to half.
-    let (mut pending, mut attempt) = ([true; BATCH_WORDS], 0);
+    let mut pending = [true; BATCH_WORDS];
+    let mut attempt = 0;
     loop {
         let mut unsettled = false;
         for ((out, pending), &word) in out.iter_mut().zip(&mut pending).zip(cast_slice(words)) {
@@ -202,7 +211,8 @@ mod tests {
     #[test]
     fn the_portable_path_gives_the_bits_of_the_vector_path() {
         fn floats<T: Element>(a: T, b: T) -> Vec<(ElementType, Distribution)> {
-            let (a, b) = (Scalar::new(a), Scalar::new(b));
+            let a = Scalar::new(a);
+            let b = Scalar::new(b);
             let uniform = Distribution::Uniform { low: a, high: b };
             vec![(T::TYPE, uniform), (T::TYPE, Distribution::Normal { mean: a, std: b })]
         }
@@ -230,7 +240,8 @@ mod tests {
             for position in [0, u64::from(u32::MAX) - 6, u64::MAX - 101] {
                 let philox = Philox::new(0x0123_4567_89ab_cdef);
                 let piece = Piece { philox, position, element, sampler };
-                let (mut fastest, mut portable) = (vec![0u64; 20_001], vec![0u64; 20_001]);
+                let mut fastest = vec![0u64; 20_001];
+                let mut portable = vec![0u64; 20_001];
                 let bytes = 20_001 * element.size();
                 piece.fastest(&mut cast_slice_mut(&mut fastest)[..bytes]);
                 piece.portable(&mut cast_slice_mut(&mut portable)[..bytes]);

@@ -27,7 +27,8 @@ pub(super) trait Real:
 
 /// The coefficients of `ln((1 + s) / (1 - s)) / 2s` in `s²`.
 const fn log_series<const N: usize>() -> [f64; N] {
-    let (mut terms, mut k) = ([0.0; N], 0);
+    let mut terms = [0.0; N];
+    let mut k = 0;
     while k < N {
         terms[k] = 1.0 / (2 * k + 1) as f64;
         k += 1;
@@ -37,7 +38,8 @@ const fn log_series<const N: usize>() -> [f64; N] {
 
 /// The coefficients in `x²` of `cos(x)` if `power` is 0, and of `sin(x) / x` if it is 1.
 const fn wave_series<const N: usize>(power: usize) -> [f64; N] {
-    let (mut terms, mut k) = ([1.0; N], 1);
+    let mut terms = [1.0; N];
+    let mut k = 1;
     while k < N {
         terms[k] = -terms[k - 1] / ((2 * k + power - 1) * (2 * k + power)) as f64;
         k += 1;

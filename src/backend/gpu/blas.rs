@@ -53,7 +53,8 @@ static CUBLAS: Releases<Cublas> = Releases::new(
 );
 
 fn load(library: &Library, _: &Path) -> Result<(Version, Cublas)> {
-    let (cublas, mut version) = (Cublas::load(library)?, Version::default());
+    let cublas = Cublas::load(library)?;
+    let mut version = Version::default();
     for (property, part) in [(0, &mut version.major), (1, &mut version.minor)] {
         // SAFETY: the pointer is to a local.
         check("cublasGetProperty", unsafe { (cublas.cublasGetProperty)(property, part) })?;
@@ -64,7 +65,8 @@ fn load(library: &Library, _: &Path) -> Result<(Version, Cublas)> {
 /// The first release that the driver and the GPU can run. From sm_100 on, 12.8 or later is
 /// preferred, since earlier releases have only PTX for those GPUs.
 fn choose(target: Target) -> Result<&'static Cublas> {
-    let (architecture, driver) = (driver::architecture(target), driver::version());
+    let architecture = driver::architecture(target);
+    let driver = driver::version();
     let runs = |(version, _): &(Version, _)| {
         driver.is_some_and(|driver| version.major <= driver.major)
             && (version.major < 13 || architecture >= 75)
@@ -145,7 +147,8 @@ impl Blas {
         [to, left, right]: [&Region; 3],
         gemm: &Gemm,
     ) -> Result<()> {
-        let (single, double) = ([gemm.alpha as f32, gemm.beta as f32], [gemm.alpha, gemm.beta]);
+        let single = [gemm.alpha as f32, gemm.beta as f32];
+        let double = [gemm.alpha, gemm.beta];
         let single = single.each_ref().map(|factor| std::ptr::from_ref(factor).cast());
         let double = double.each_ref().map(|factor| std::ptr::from_ref(factor).cast());
         // The codes of `cudaDataType`.
@@ -162,7 +165,8 @@ impl Blas {
             Some(started) => started,
             None => slot.insert(start(self.target)?),
         };
-        let (handle, (address, bytes)) = (*handle, workspace.get()?);
+        let handle = *handle;
+        let (address, bytes) = workspace.get()?;
         // SAFETY: the handle and the stream are live.
         check("cublasSetStream", unsafe { (cublas.cublasSetStream_v2)(handle, stream) })?;
         // SAFETY: the workspace has `bytes` bytes. (`cublasSetStream` resets the workspace.)
@@ -208,7 +212,8 @@ impl Blas {
 
 /// Creates the handle, which belongs to the current context. Needs the context entered.
 fn start(target: Target) -> Result<Started> {
-    let (cublas, mut handle) = (choose(target)?, null_mut());
+    let cublas = choose(target)?;
+    let mut handle = null_mut();
     // SAFETY: the pointer is to a local.
     let status = stalling(|| unsafe { (cublas.cublasCreate_v2)(&mut handle) });
     exit::run_first();

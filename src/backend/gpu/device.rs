@@ -61,7 +61,8 @@ impl Gpu {
         if ordinal >= count {
             return Err(unavailable(format!("this machine has {count} CUDA device(s)")));
         }
-        let (mut device, mut context) = (0, null_mut());
+        let mut device = 0;
+        let mut context = null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuDeviceGet(&mut device, ordinal as i32)) }?;
         // A context has threads of its own, which must not inherit a pinned caller's core.
@@ -109,7 +110,8 @@ impl Gpu {
         unsafe { cu!(cuDeviceTotalMem_v2(&mut capacity, device)) }?;
         hold::reserve()?;
 
-        let (streams, retired) = (StreamPool::new()?, Retired::default());
+        let streams = StreamPool::new()?;
+        let retired = Retired::default();
         let stalling = || {
             let load = |ptx: &[u8]| Module::load("built-in kernels", ptx, &retired);
             let builtins = Builtins::load(multiprocessors, load, Module::entry)?;

@@ -65,7 +65,8 @@ impl Timestamp for OwnedEvent {
         let end = (end as &dyn Any).downcast_ref::<Self>().ok_or(Error::TimingDisabled)?;
         let _entered = self.context.enter()?;
         let mut elapsed = 0.0;
-        let (start, end) = (self.raw.0, end.raw.0);
+        let start = self.raw.0;
+        let end = end.raw.0;
         // SAFETY: both events are live, and the pointer is to a local.
         match unsafe { cu!(cuEventElapsedTime_v2(&mut elapsed, start, end)) } {
             // SAFETY: as above. A driver before CUDA 12.8 has only this version of the function.

@@ -140,7 +140,8 @@ impl Markers {
     ///
     /// `stream` is live, its context is entered, and `place` has passed by then.
     pub(super) unsafe fn report_behind(self: &Arc<Self>, stream: CUstream, place: u64) {
-        let (report, doorbell) = (self.report(place), self.progress.doorbell());
+        let report = self.report(place);
+        let doorbell = self.progress.doorbell();
         // Wakers may call CUDA, which a callback may not.
         let callback =
             move |is_ok| if is_ok { offload::CALLBACKS.spawn(report) } else { doorbell() };

@@ -74,7 +74,8 @@ impl Module {
         let mut log = vec![0u8; 8192];
         let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values = [log.as_mut_ptr().cast::<c_void>(), without_provenance_mut(log.len())];
-        let (mut raw, image) = (null_mut(), padded.as_ptr().cast());
+        let mut raw = null_mut();
+        let image = padded.as_ptr().cast();
         // SAFETY: both arrays have two entries, and all pointers outlive the call.
         let loaded = stalling(|| unsafe {
             cu!(cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr()))
@@ -93,7 +94,8 @@ impl Module {
 
     pub(super) fn entry(self: &Arc<Self>, name: &str) -> Result<Entry> {
         let missing = || Error::entry_not_found(name, Vec::new());
-        let (symbol, mut raw) = (CString::new(name).map_err(|_| missing())?, null_mut());
+        let symbol = CString::new(name).map_err(|_| missing())?;
+        let mut raw = null_mut();
         // SAFETY: the module is live, and both pointers are to locals.
         match unsafe { cu!(cuModuleGetFunction(&mut raw, self.raw.0, symbol.as_ptr())) } {
             Ok(()) => Ok(Entry {
@@ -110,7 +112,9 @@ impl Module {
     /// The addresses of the variable with this symbol, if there is one.
     pub(super) fn variable(&self, symbol: &str) -> Result<Option<Range<u64>>> {
         let Ok(symbol) = CString::new(symbol) else { return Ok(None) };
-        let (mut start, mut bytes, module) = (0, 0, self.raw.0);
+        let mut start = 0;
+        let mut bytes = 0;
+        let module = self.raw.0;
         // SAFETY: the module is live, and all pointers are to locals.
         match unsafe { cu!(cuModuleGetGlobal_v2(&mut start, &mut bytes, module, symbol.as_ptr())) }
         {
@@ -152,7 +156,8 @@ impl Entry {
     fn parameter_sizes(&self, kernel: &str) -> Result<Option<Vec<usize>>> {
         let mut sizes = Vec::new();
         loop {
-            let (mut offset, mut size) = (0, 0);
+            let mut offset = 0;
+            let mut size = 0;
             // SAFETY: the function is live, and both pointers are to locals.
             match unsafe {
                 cu!(cuFuncGetParamInfo(self.raw.0, sizes.len(), &mut offset, &mut size))

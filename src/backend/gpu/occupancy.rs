@@ -73,7 +73,8 @@ pub(super) fn occupancy(
     config: LaunchConfig,
     multiprocessors: u32,
 ) -> Result<Occupancy> {
-    let (mut blocks, threads) = (0, config.block.iter().product::<u32>() as i32);
+    let mut blocks = 0;
+    let threads = config.block.iter().product::<u32>() as i32;
     let shared = config.shared_bytes as usize;
     // SAFETY: the function is live, and the pointer is to a local.
     unsafe {
@@ -84,7 +85,8 @@ pub(super) fn occupancy(
 }
 
 fn active_clusters(function: CUfunction, config: LaunchConfig, size: [u32; 3]) -> Result<u32> {
-    let (mut count, attributes) = (0, [cluster_attribute(size)]);
+    let mut count = 0;
+    let attributes = [cluster_attribute(size)];
     let launch = Launch::new(&LaunchConfig { grid: size, ..config }, null_mut(), &attributes);
     // SAFETY: the function is live, and both pointers are to locals.
     match unsafe { cu!(cuOccupancyMaxActiveClusters(&mut count, function, &launch)) } {

@@ -30,7 +30,8 @@ impl Gpu {
     }
 
     fn enable_access(&self, peer: &Self) -> Result<bool> {
-        let (_entered, mut is_possible) = (self.context.enter()?, 0);
+        let _entered = self.context.enter()?;
+        let mut is_possible = 0;
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuDeviceCanAccessPeer(&mut is_possible, self.device, peer.device)) }?;
         if is_possible == 0 {

@@ -55,7 +55,8 @@ impl Drop for Ring {
 
 impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
-        let (markers, workspace) = (Markers::new(gpu, progress.clone()), gpu.workspace());
+        let markers = Markers::new(gpu, progress.clone());
+        let workspace = gpu.workspace();
         // The null stream is everybody's, but is lent only once other code is known to use it.
         let is_lent = matches!(origin, Origin::Foreign) && !raw.0.is_null();
         let shared = SharedStream::new(gpu.context, raw, is_lent);
@@ -270,7 +271,8 @@ impl DriverCalls for CudaQueue {
 
     /// Records the event before the hold: a driver call after it could block until the gate opens.
     fn hold_and_mark(&self, _: u64, ring: bool) -> Result<Hold> {
-        let (entered, doorbell) = (self.gpu.context.enter()?, self.markers.progress.doorbell());
+        let entered = self.gpu.context.enter()?;
+        let doorbell = self.markers.progress.doorbell();
         let marker = self.record()?;
         if ring {
             // SAFETY: the stream is live, and a doorbell only signals.

@@ -55,7 +55,8 @@ impl State {
 
 impl SharedStream {
     pub(super) fn new(context: Context, raw: Raw<CUstream>, is_lent: bool) -> Self {
-        let (blocking, state) = (OnceLock::new(), Mutex::default());
+        let blocking = OnceLock::new();
+        let state = Mutex::default();
         Self { context, raw, is_lent: is_lent.into(), blocking, state }
     }
 

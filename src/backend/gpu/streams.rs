@@ -43,7 +43,8 @@ pub(super) struct StreamPool {
 
 impl StreamPool {
     pub(super) fn new() -> Result<Self> {
-        let (mut least, mut highest) = (0, 0);
+        let mut least = 0;
+        let mut highest = 0;
         // SAFETY: both pointers are to locals.
         unsafe { cu!(cuCtxGetStreamPriorityRange(&mut least, &mut highest)) }?;
         Ok(Self { spare: Mutex::default(), highest })
@@ -93,8 +94,8 @@ impl StreamPool {
     }
 
     fn create(&self, priority: Priority) -> Result<Raw<CUstream>> {
-        let (mut raw, level) =
-            (null_mut(), if priority == Priority::High { self.highest } else { 0 });
+        let mut raw = null_mut();
+        let level = if priority == Priority::High { self.highest } else { 0 };
         // SAFETY: the pointer is to a local.
         stalling(|| unsafe { cu!(cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, level)) })?;
         Ok(Raw(raw))

@@ -58,11 +58,13 @@ unsafe fn bands<T: Copy + Sync>(
     // A core does several multiplications in the time that it takes to stream a byte.
     let cost = (batch * rows * columns).saturating_mul(inner) / 4;
     // Each band packs one operand again, so that is the smaller one, and there are few bands.
-    let (splits_rows, side) = (rows >= columns, rows.max(columns));
+    let splits_rows = rows >= columns;
+    let side = rows.max(columns);
     let band = side.div_ceil(workers.count_for(cost).div_ceil(batch)).next_multiple_of(16);
     let count = side.div_ceil(band);
     workers.for_each(batch * count, cost, |index| {
-        let (matrix, start) = (index / count, index % count * band);
+        let matrix = index / count;
+        let start = index % count * band;
         let len = band.min(side - start);
         let (row, m, column, n) =
             if splits_rows { (start, len, 0, columns) } else { (0, rows, start, len) };

@@ -28,7 +28,8 @@ pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             unsafe { fill(to, value, workers) }
         }
         Work::Copy { to, from } => {
-            let (to, from) = (write(to), read(from));
+            let to = write(to);
+            let from = read(from);
             workers.for_chunks(to, 4 * CHUNK, |at, to| to.copy_from_slice(&from[at..][..to.len()]));
         }
         #[cfg(feature = "ops")]
@@ -37,10 +38,12 @@ pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
             matmul::multiply([*to, *left, *right], gemm, workers);
         },
         Work::Copy2d { to, from, shape } => {
-            let (Copy2d { rows, columns, to_pitch, from_pitch }, size) =
-                (*shape, to.element.size());
-            let (to, from) = (write(&to.narrow(0, (rows - 1) * to_pitch + columns)), read(from));
-            let (width, pitch) = (columns * size, to_pitch * size);
+            let Copy2d { rows, columns, to_pitch, from_pitch } = *shape;
+            let size = to.element.size();
+            let to = write(&to.narrow(0, (rows - 1) * to_pitch + columns));
+            let from = read(from);
+            let width = columns * size;
+            let pitch = to_pitch * size;
             let band = (4 * CHUNK).div_ceil(width).min(rows) * pitch;
             workers.for_chunks_costing(rows * width, to, band, |at, to| {
                 for (row, to) in (at / pitch..).zip(to.chunks_mut(pitch)) {

@@ -56,8 +56,8 @@ fn load_library() -> Result<(Library, Version)> {
     let driver = found.iter().flatten().rev().find_map(|&library| {
         type GetVersion = unsafe extern "C" fn(*mut c_int) -> u32;
         // SAFETY: the type is that of `cuda.h`.
-        let (get, mut number) =
-            (unsafe { library.function::<GetVersion>("cuDriverGetVersion") }, 0);
+        let get = unsafe { library.function::<GetVersion>("cuDriverGetVersion") };
+        let mut number = 0;
         // SAFETY: the pointer is to a local, and this call needs no `cuInit`.
         let code = unsafe { get.ok()?(&mut number) };
         let version = Version { major: number / 1000, minor: number % 1000 / 10 };

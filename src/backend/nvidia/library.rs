@@ -39,7 +39,8 @@ impl Library {
     pub(crate) fn open(title: &'static str, file: impl AsRef<OsStr>) -> Option<Self> {
         static OPEN: Mutex<Vec<(OsString, Library)>> = Mutex::new(Vec::new());
 
-        let (_delay, file) = (exit::delay().ok()?, file.as_ref());
+        let _delay = exit::delay().ok()?;
+        let file = file.as_ref();
         let mut open = OPEN.lock();
         if let Some((_, library)) = open.iter().find(|(known, _)| known == file) {
             return Some(*library);

@@ -32,7 +32,9 @@ impl State {
 
     /// The idle blocks to free, given the last drop whose time is up, and whether busy ones remain.
     fn take_unwanted(&mut self, expired: u64) -> (Vec<Block>, bool) {
-        let (mut excess, mut keys, mut has_busy) = (self.excess(), Vec::new(), false);
+        let mut excess = self.excess();
+        let mut keys = Vec::new();
+        let mut has_busy = false;
         for (key, block) in self.spare.oldest_first() {
             let is_expired = key.1.0 <= expired;
             if !is_expired && excess == 0 {
@@ -73,7 +75,9 @@ impl Shared {
     /// A drop reads no clock. Instead, what was spare at one tick and still is at the next expires.
     fn run(&self) {
         let mut state = self.state.lock();
-        let (mut tick, mut drops_at_tick, mut expired) = (Instant::now(), state.spare.drops, 0);
+        let mut tick = Instant::now();
+        let mut drops_at_tick = state.spare.drops;
+        let mut expired = 0;
         let mut pause = PAUSES[0];
         while !state.is_closed {
             let period = state.spare_timeout.unwrap_or(LINGER).max(PAUSES[0]);

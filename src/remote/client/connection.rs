@@ -34,7 +34,8 @@ pub(crate) struct ConnectOptions {
 
 impl ConnectOptions {
     pub(crate) async fn connect(self) -> Result<Remote> {
-        let (lost, (tx, rx)) = (self.unavailable("the I/O thread panicked"), oneshot::channel());
+        let lost = self.unavailable("the I/O thread panicked");
+        let (tx, rx) = oneshot::channel();
         threads::start("gpu-remote", Stack::Ordinary, || self.run(tx)).map_err(threads::refused)?;
         rx.await.unwrap_or(Err(lost))
     }
@@ -93,7 +94,8 @@ impl ConnectOptions {
             token.set_sensitive(true);
             headers.insert_bin(wire::TOKEN_HEADER, token);
         }
-        let (path, codec) = (PathAndQuery::from_static(wire::PATH), ProstCodec::<_, Reply>::new());
+        let path = PathAndQuery::from_static(wire::PATH);
+        let codec = ProstCodec::<_, Reply>::new();
         let mut replies =
             client.streaming(request, path, codec).await.map_err(describe)?.into_inner();
 

@@ -128,6 +128,7 @@ fn region(region: &Region) -> Result<wire::Region> {
         return Err(Error::unsupported("pinned memory in anything but fills and copies"));
     }
     let (memory, offset) = heap::locate(region.address);
-    let (len, element) = (region.len as u64, element::code(region.element));
+    let len = region.len as u64;
+    let element = element::code(region.element);
     Ok(wire::Region { memory, offset, len, element })
 }

@@ -60,7 +60,8 @@ impl Heap {
         let has_address = entry.bytes < MAX_ALLOCATION
             && (self.entries.vacant_key() as u64) < u64::MAX / MAX_ALLOCATION;
         if !has_address || charge(entry.bytes) > self.limit - self.reserved {
-            let (reserved, limit) = (self.reserved, self.limit);
+            let reserved = self.reserved;
+            let limit = self.limit;
             let reason = format!("{reserved} are held, and the server allows a client {limit}");
             return Err(Error::OutOfMemory { requested, reason });
         }

@@ -234,7 +234,8 @@ impl ClientStream {
         let target = || unsafe { &mut *span.pointer() };
         match transfer {
             Transfer::Upload(to) => {
-                let ((memory, offset), borrow) = (heap::locate(to), Arc::new(()));
+                let (memory, offset) = heap::locate(to);
+                let borrow = Arc::new(());
                 let data = Bytes::from_owner(BorrowedSpan { span, _borrow: Arc::clone(&borrow) });
                 self.copy_bytes += span.len;
                 let upload = wire::Upload { memory, offset, data };
@@ -243,7 +244,8 @@ impl ClientStream {
             }
             Transfer::Download(from) => {
                 let (memory, offset) = heap::locate(from);
-                let (len, element) = (span.len as u64, element::code(ElementType::U8));
+                let len = span.len as u64;
+                let element = element::code(ElementType::U8);
                 self.copy_bytes += span.len;
                 let from = wire::Region { memory, offset, len, element };
                 return Some((Action::Download(from), Expected::Download(span)));
@@ -264,7 +266,8 @@ impl ClientStream {
         if count == 0 || count > self.in_flight.len() as u64 {
             return Err("a report covers steps that are not in flight");
         }
-        let (mut last, mut fault) = (report.outcome, None);
+        let mut last = report.outcome;
+        let mut fault = None;
         while self.reported < report.passed
             && let Some(InFlight { place, expected }) = self.in_flight.pop_front()
         {

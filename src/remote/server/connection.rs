@@ -140,7 +140,8 @@ impl Connection {
         let priority = if high_priority { Priority::High } else { Priority::Normal };
         let stream = new_stream(&self.config, priority).await?;
         let (steps, receiver) = mpsc::channel(self.config.steps);
-        let (clock, replies) = (Arc::clone(&self.clock), self.replies.clone());
+        let clock = Arc::clone(&self.clock);
+        let replies = self.replies.clone();
         let reporter = tokio::spawn(reporter::run(id, receiver, clock, replies));
         let window = Arc::new(Semaphore::new(WINDOW));
         self.streams.insert(id, ServerStream { stream, steps, window, refused: false, reporter });
@@ -153,7 +154,8 @@ impl Connection {
         };
         // The reporter stops only when the connection ends, which `run` is about to notice.
         let Ok(slot) = entry.steps.reserve().await else { return Ok(()) };
-        let (stream, memory) = (&entry.stream, &self.memory);
+        let stream = &entry.stream;
+        let memory = &self.memory;
         // The step may need memory zeroed, and submitting to a full queue would block the thread.
         memory.zeroing_stream.ready().await?;
         let clears_fault = matches!(action, Action::ClearFault(()));
@@ -213,7 +215,8 @@ impl ServerStream {
 
     async fn upload(&self, upload: wire::Upload, table: &MemoryTable) -> CommandResult<Step> {
         let wire::Upload { memory, offset, data } = upload;
-        let (len, element) = (data.len() as u64, element::code(ElementType::U8));
+        let len = data.len() as u64;
+        let element = element::code(ElementType::U8);
         let (block, _permit) = self.stage(len).await?;
         let (to, written) = table.resolve(&wire::Region { memory, offset, len, element }, true)?;
         let from = block.region(ElementType::U8, 0, data.len());

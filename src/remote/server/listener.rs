@@ -85,9 +85,11 @@ impl Listener {
             sleep(BACKOFF).await;
         };
         self.evict_if_full().await;
-        let (address, timeout) = (stream.peer_addr().ok(), self.timeout);
+        let address = stream.peer_addr().ok();
+        let timeout = self.timeout;
         let end = Instant::now() + timeout;
-        let (deadline, (guard, waker)) = (Mutex::new(Some(end)), Default::default());
+        let deadline = Mutex::new(Some(end));
+        let (guard, waker) = Default::default();
         let peer = Arc::new(Peer { address, timeout, deadline, guard, waker });
         self.peers.push(Arc::downgrade(&peer));
         Some(Socket { stream, peer, timer: Box::pin(sleep_until(end)) })
@@ -99,7 +101,8 @@ impl Listener {
             let deadline = *peer.upgrade()?.deadline.lock();
             Some((deadline?, index))
         });
-        let (count, oldest) = (deadlines.clone().count(), deadlines.min());
+        let count = deadlines.clone().count();
+        let oldest = deadlines.min();
         if let Some((_, index)) = oldest.filter(|_| count >= MAX_UNAUTHENTICATED) {
             self.peers.remove(index).upgrade().inspect(|p| p.set_deadline(Some(Instant::now())));
             // Let the evicted socket's task run, since that task closes the file handle.

@@ -208,7 +208,8 @@ impl ServerBuilder {
         let incoming =
             TcpIncoming::bind(self.address).map_err(bind_error)?.with_nodelay(Some(true));
         let address = incoming.local_addr().map_err(bind_error)?;
-        let (usage, (running, mut stopped)) = (Arc::default(), watch::channel(()));
+        let usage = Arc::default();
+        let (running, mut stopped) = watch::channel(());
         // A step takes up to three entries of a queue, and a full queue would block the runtime.
         let room = self.config.device.default_stream().state().backlog_limit() as usize;
         let config = Arc::new(Config { steps: self.config.steps.min(room), ..self.config.clone() });

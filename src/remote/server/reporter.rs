@@ -78,7 +78,9 @@ pub(super) async fn run(
     clock: Arc<Clock>,
     replies: Replies,
 ) {
-    let (mut passed, mut faulted, mut next) = (0, false, None);
+    let mut passed = 0;
+    let mut faulted = false;
+    let mut next = None;
     loop {
         let pending = if next.is_some() { next } else { steps.recv().await };
         let Some(PendingStep { place, step, clears_fault }) = pending else { return };

@@ -71,7 +71,8 @@ impl StreamingService<Batch> for Service {
         let log = |status: &Status| tracing::info!(parent: &span, %status, "rejected");
         ready(self.admit(request.metadata()).inspect_err(log).map(|permit| {
             let (replies, mut receiver) = mpsc::channel(BACKLOG);
-            let (config, stopped) = (Arc::clone(&self.config), self.stopped.clone());
+            let config = Arc::clone(&self.config);
+            let stopped = self.stopped.clone();
             let task = connection::run(config, permit, request.into_inner(), replies, stopped);
             let keep_alive = peer.map(Peer::keep_alive);
             tokio::spawn(task.instrument(span).map(|()| drop(keep_alive)));

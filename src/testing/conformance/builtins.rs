@@ -28,7 +28,8 @@ type Fill<T> = fn(&mut Generator, &mut Buffer<T>) -> Result<Completion>;
 /// What two fills in a row give on the current device, and on the CPU.
 async fn drawn<T: Element>(fill: Fill<T>) -> Result<(Vec<T>, Vec<T>)> {
     let draw = async || {
-        let (mut generator, mut values) = (Generator::new(0x0123_4567_89ab_cdef), Vec::new());
+        let mut generator = Generator::new(0x0123_4567_89ab_cdef);
+        let mut values = Vec::new();
         for len in [7, 20_001] {
             let mut buffer = Buffer::zeros(len)?;
             fill(&mut generator, &mut buffer)?;
@@ -90,7 +91,8 @@ fn whole(len: usize) -> Vec<f32> {
 async fn floats_add_multiply_and_scale(_: &Device) -> Result<()> {
     let values = whole(1001);
     let x = Buffer::from_slice(&values).await?;
-    let (mut a, mut b) = (Buffer::zeros(1000)?, Buffer::zeros(1000)?);
+    let mut a = Buffer::zeros(1000)?;
+    let mut b = Buffer::zeros(1000)?;
     ops::add(&mut a, &x.view(1..)?, &x.view(..1000)?)?;
     ops::multiply(&mut b, &a, &x.view(1..)?)?;
     ops::scale(&mut a, &b, 0.5)?;
@@ -99,7 +101,8 @@ async fn floats_add_multiply_and_scale(_: &Device) -> Result<()> {
 }
 
 async fn integer_arithmetic_wraps(_: &Device) -> Result<()> {
-    let (x, mut to) = (Buffer::from_slice(&[i32::MAX, -3]).await?, Buffer::zeros(2)?);
+    let x = Buffer::from_slice(&[i32::MAX, -3]).await?;
+    let mut to = Buffer::zeros(2)?;
     ops::add(&mut to, &x, &x)?;
     assert_eq!(to.to_vec().await?, [-2, -6]);
     ops::multiply(&mut to, &x, &x)?;
@@ -123,8 +126,10 @@ async fn integers_sum_exactly(_: &Device) -> Result<()> {
 async fn matrices_multiply(_: &Device) -> Result<()> {
     let shape @ MatMulShape { rows, inner, columns } =
         MatMulShape { rows: 17, inner: 33, columns: 9 };
-    let (left, right) = (whole(rows * inner), whole(inner * columns));
-    let (a, b) = (Buffer::from_slice(&left).await?, Buffer::from_slice(&right).await?);
+    let left = whole(rows * inner);
+    let right = whole(inner * columns);
+    let a = Buffer::from_slice(&left).await?;
+    let b = Buffer::from_slice(&right).await?;
     let mut product = Buffer::full(rows * columns, f32::NAN)?;
     ops::matmul(&mut product, &a, &b, shape)?;
     let expected = (0..rows * columns).map(|at| {
@@ -147,8 +152,10 @@ async fn products_follow_their_layouts_and_factors(_: &Device) -> Result<()> {
 
 async fn operations_take_time(_: &Device) -> Result<()> {
     const SIDE: usize = 128;
-    let (mut x, mut product) = (Buffer::zeros(SIDE * SIDE)?, Buffer::zeros(SIDE * SIDE)?);
-    let (start, stop) = (Event::timed(), Event::timed());
+    let mut x = Buffer::zeros(SIDE * SIDE)?;
+    let mut product = Buffer::zeros(SIDE * SIDE)?;
+    let start = Event::timed();
+    let stop = Event::timed();
     start.record()?;
     Generator::new(1).normal(&mut x, 0.0f32, 1.0)?;
     ops::matmul(&mut product, &x, &x, MatMulShape { rows: SIDE, inner: SIDE, columns: SIDE })?;

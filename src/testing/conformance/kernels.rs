@@ -21,8 +21,8 @@ async fn kernels_read_and_write_their_arguments(device: &Device) -> Result<()> {
     };
     let kernel = Kernel::builder("offset").cuda(OFFSET).cpu(body).load(device).await?;
     let from = Buffer::from_vec(Vec::from_iter(0..LEN as i32)).await?;
-    let (mut between, mut to) =
-        (Buffer::<i32>::zeros(LEN)?, PinnedBuffer::<i32>::zeros(LEN).await?);
+    let mut between = Buffer::<i32>::zeros(LEN)?;
+    let mut to = PinnedBuffer::<i32>::zeros(LEN).await?;
     let config = LaunchConfig::for_len(LEN);
     // SAFETY: the kernel stays within the first `LEN` elements of both buffers.
     unsafe { kernel.launch(config, (&from, &mut between, 100, LEN as u32)) }?;
@@ -39,7 +39,8 @@ async fn a_panicking_kernel_faults_only_its_stream(device: &Device) -> Result<()
     }
     let body = |_: &mut [u8]| std::panic::resume_unwind(Box::new("on purpose"));
     let kernel = Kernel::builder("panics").cpu(body).load(device).await?;
-    let ((faulted, waiting), mut buffer) = (two_streams(device)?, Buffer::<u8>::zeros(1)?);
+    let (faulted, waiting) = two_streams(device)?;
+    let mut buffer = Buffer::<u8>::zeros(1)?;
     // SAFETY: a CPU body asks for no promise.
     faulted.in_scope(|| unsafe { kernel.launch(LaunchConfig::for_len(1), (&mut buffer,)) })?;
     waiting.wait_stream(&faulted)?;

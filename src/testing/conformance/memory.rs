@@ -32,7 +32,8 @@ fn pattern(len: usize) -> Vec<u8> {
 async fn fills_touch_only_their_range(_: &Device) -> Result<()> {
     async fn fill<T: Element>(value: T) -> Result<()> {
         for (len, range) in [(0, 0..0), (3, 3..3), (3, 1..2), (100_003, 1..100_002)] {
-            let (mut buffer, mut expected) = (Buffer::zeros(len)?, vec![T::default(); len]);
+            let mut buffer = Buffer::zeros(len)?;
+            let mut expected = vec![T::default(); len];
             buffer.view_mut(range.clone())?.fill(value)?;
             expected[range].fill(value);
             assert_same(&buffer.to_vec().await?, &expected);
@@ -78,7 +79,8 @@ async fn structures_are_filled_and_copied(_: &Device) -> Result<()> {
 async fn copies_keep_every_byte(_: &Device) -> Result<()> {
     for len in [2, 1001, (9 << 20) + 5] {
         let mut values = pattern(len);
-        let (from, mut to) = (Buffer::from_vec(values.clone()).await?, Buffer::<u8>::zeros(len)?);
+        let from = Buffer::from_vec(values.clone()).await?;
+        let mut to = Buffer::<u8>::zeros(len)?;
         assert_same(&from.to_vec().await?, &values);
         to.view_mut(..len - 1)?.copy_from(&from.view(1..)?)?;
         to.view_mut(len..)?.copy_from(&from.view(..0)?)?;
@@ -89,7 +91,8 @@ async fn copies_keep_every_byte(_: &Device) -> Result<()> {
 }
 
 async fn rows_and_ranges_leave_their_gaps(_: &Device) -> Result<()> {
-    let (from, mut to) = (Buffer::from_slice(&[1u16, 2, 3, 4, 5]).await?, Buffer::zeros(11)?);
+    let from = Buffer::from_slice(&[1u16, 2, 3, 4, 5]).await?;
+    let mut to = Buffer::zeros(11)?;
     to.copy_2d(&from, Copy2d { rows: 2, columns: 2, to_pitch: 4, from_pitch: 3 })?;
     to.copy_ranges(&from, [(0..1, 10), (3..5, 7)])?;
     assert_contents(&to, &[1, 2, 0, 0, 4, 5, 0, 4, 5, 0, 1]).await
@@ -98,9 +101,10 @@ async fn rows_and_ranges_leave_their_gaps(_: &Device) -> Result<()> {
 async fn pinned_memory_is_used_in_stream_order(_: &Device) -> Result<()> {
     const LEN: usize = 300_001;
     let values = Vec::from_iter(0..LEN as u32);
-    let (from, mut to) = (Buffer::from_slice(&values).await?, Buffer::<u32>::zeros(LEN)?);
-    let (mut first, mut second) =
-        (PinnedBuffer::zeros(LEN).await?, PinnedBuffer::zeros(LEN).await?);
+    let from = Buffer::from_slice(&values).await?;
+    let mut to = Buffer::<u32>::zeros(LEN)?;
+    let mut first = PinnedBuffer::zeros(LEN).await?;
+    let mut second = PinnedBuffer::zeros(LEN).await?;
 
     // A device that reads or writes the host's memory at the call gets every one of these wrong.
     let gate = Gate::hold(&current_stream()?)?;
@@ -115,7 +119,8 @@ async fn pinned_memory_is_used_in_stream_order(_: &Device) -> Result<()> {
 }
 
 async fn copies_cross_devices(_: &Device) -> Result<()> {
-    let (cpu, values) = (cpu_stream()?, pattern((8 << 20) + 3));
+    let cpu = cpu_stream()?;
+    let values = pattern((8 << 20) + 3);
     let from = cpu.scope(Buffer::from_vec(values.clone())).await?;
     let mut back = cpu.in_scope(|| Buffer::zeros(values.len()))?;
     let mut here = Buffer::zeros(values.len())?;
@@ -127,7 +132,8 @@ async fn copies_cross_devices(_: &Device) -> Result<()> {
 
 async fn streams_do_not_race_on_a_buffer(device: &Device) -> Result<()> {
     let (reader, rewriter) = two_streams(device)?;
-    let (mut shared, mut copy) = (Buffer::<u16>::zeros(1000)?, Buffer::<u16>::zeros(1000)?);
+    let mut shared = Buffer::<u16>::zeros(1000)?;
+    let mut copy = Buffer::<u16>::zeros(1000)?;
     // Only with the reader held does the rewrite have nothing but the read to wait for.
     for held in [&current_stream()?, &reader] {
         let gate = Gate::hold(held)?;
@@ -168,7 +174,8 @@ async fn too_large_an_allocation_is_refused(_: &Device) -> Result<()> {
 }
 
 async fn graphs_replay(_: &Device) -> Result<()> {
-    let (mut from, mut to) = (Buffer::full(100, 1u32)?, Buffer::<u32>::zeros(100)?);
+    let mut from = Buffer::full(100, 1u32)?;
+    let mut to = Buffer::<u32>::zeros(100)?;
     let graph = current_stream()?.capture(|| {
         to.copy_from(&from)?;
         from.fill(2).map(drop)

@@ -78,7 +78,8 @@ impl fmt::Display for Conformance {
 pub fn conformance(device: &Device) -> Conformance {
     let mut report = Conformance::default();
     for check in [streams::CHECKS, memory::CHECKS, builtins::CHECKS, kernels::CHECKS].concat() {
-        let ((sender, receiver), device) = (mpsc::channel(), device.clone());
+        let (sender, receiver) = mpsc::channel();
+        let device = device.clone();
         let thread = std::thread::Builder::new();
         if let Err(error) = thread.spawn(move || sender.send(catch_panic(|| run(check, &device)))) {
             report.failed.push((check.name, format!("its thread could not start: {error}")));

@@ -31,7 +31,8 @@ checks! {
 }
 
 async fn nothing_queued_is_complete(device: &Device) -> Result<()> {
-    let (stream, event) = (Stream::new(device)?, Event::new());
+    let stream = Stream::new(device)?;
+    let event = Event::new();
     assert!(stream.query()? && event.query()?);
     stream.synchronize()?;
     stream.wait_event(&event)?;
@@ -53,8 +54,10 @@ async fn streams_and_events_know_their_device(device: &Device) -> Result<()> {
 }
 
 async fn guards_and_setters_steer_work(device: &Device) -> Result<()> {
-    let (outer, inner) = (current_stream()?, Stream::new(device)?);
-    let (gate, event) = (Gate::hold(&inner)?, Event::new());
+    let outer = current_stream()?;
+    let inner = Stream::new(device)?;
+    let gate = Gate::hold(&inner)?;
+    let event = Event::new();
     let buffer = {
         let _guard = inner.enter();
         let buffer = Buffer::full(1, 3u32)?;
@@ -89,8 +92,10 @@ async fn every_wait_mode_ends(device: &Device) -> Result<()> {
 
 async fn a_completion_covers_no_later_work(device: &Device) -> Result<()> {
     let stream = Stream::new(device)?;
-    let (first, before) = (Gate::hold(&stream)?, stream.completed());
-    let (second, after) = (Gate::hold(&stream)?, stream.completed());
+    let first = Gate::hold(&stream)?;
+    let before = stream.completed();
+    let second = Gate::hold(&stream)?;
+    let after = stream.completed();
     let third = Gate::hold(&stream)?;
     third.open();
     assert_held(&before);
@@ -112,7 +117,8 @@ async fn a_held_stream_holds_up_no_other(device: &Device) -> Result<()> {
 }
 
 async fn host_functions_run_in_order(device: &Device) -> Result<()> {
-    let (stream, (sender, order)) = (Stream::new(device)?, mpsc::channel());
+    let stream = Stream::new(device)?;
+    let (sender, order) = mpsc::channel();
     for number in 0..20 {
         let sender = sender.clone();
         stream.launch_host(move || _ = sender.send(number))?;
@@ -126,7 +132,8 @@ async fn host_functions_run_in_order(device: &Device) -> Result<()> {
 }
 
 async fn streams_wait_for_streams_of_any_device(device: &Device) -> Result<()> {
-    let ((a, b), cpu) = (two_streams(device)?, cpu_stream()?);
+    let (a, b) = two_streams(device)?;
+    let cpu = cpu_stream()?;
     for (first, second) in [(&a, &b), (&a, &cpu), (&cpu, &a)] {
         for by_event in [true, false] {
             let gate = Gate::hold(first)?;
@@ -144,7 +151,8 @@ async fn streams_wait_for_streams_of_any_device(device: &Device) -> Result<()> {
 }
 
 async fn a_fault_passes_to_streams_that_wait(device: &Device) -> Result<()> {
-    let ((first, second), cpu) = (two_streams(device)?, cpu_stream()?);
+    let (first, second) = two_streams(device)?;
+    let cpu = cpu_stream()?;
     let gate = Gate::hold(&cpu)?;
     fault(&cpu)?;
     first.wait_stream(&cpu)?;
@@ -165,7 +173,8 @@ async fn a_device_covers_its_dropped_streams(device: &Device) -> Result<()> {
         return Ok(());
     }
     let stream = Stream::new(device)?;
-    let (gate, end) = (Gate::hold(&stream)?, stream.completed());
+    let gate = Gate::hold(&stream)?;
+    let end = stream.completed();
     drop(stream);
     let all = device.completed();
     assert_held(&all);
@@ -174,7 +183,8 @@ async fn a_device_covers_its_dropped_streams(device: &Device) -> Result<()> {
 }
 
 async fn values_are_dropped_with_nobody_waiting(device: &Device) -> Result<()> {
-    let (stream, (value, mut dropped)) = (Stream::new(device)?, oneshot::channel::<()>());
+    let stream = Stream::new(device)?;
+    let (value, mut dropped) = oneshot::channel::<()>();
     let gate = Gate::hold(&stream)?;
     stream.keep_alive(value)?;
     assert_held(&stream.completed());
@@ -186,7 +196,8 @@ async fn values_are_dropped_with_nobody_waiting(device: &Device) -> Result<()> {
 
 async fn a_long_queue_drains(_: &Device) -> Result<()> {
     const COUNT: u32 = 3000;
-    let (stream, mut buffer) = (current_stream()?, Buffer::zeros(COUNT as usize)?);
+    let stream = current_stream()?;
+    let mut buffer = Buffer::zeros(COUNT as usize)?;
     for index in 0..COUNT {
         stream.ready().await?;
         buffer.view_mut(index as usize..)?.fill(index)?;
@@ -197,7 +208,8 @@ async fn a_long_queue_drains(_: &Device) -> Result<()> {
 async fn events_keep_time(device: &Device) -> Result<()> {
     let (stream, other) = two_streams(device)?;
     let sleeping = Event::builder().timing(true).wait_mode(WaitMode::Callback).build();
-    let (start, stop) = (Event::timed(), sleeping);
+    let start = Event::timed();
+    let stop = sleeping;
     start.record_on(&stream)?;
     start.completed().await?;
     let gate = Gate::hold(&other)?;

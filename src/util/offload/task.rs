@@ -21,7 +21,8 @@ impl Task {
     }
 
     fn poll(self: &Arc<Self>) {
-        let (waker, mut slot) = (Waker::from(Arc::clone(self)), self.future.lock());
+        let waker = Waker::from(Arc::clone(self));
+        let mut slot = self.future.lock();
         let Some(future) = &mut *slot else { return };
         let polled = catch_panic(|| future.as_mut().poll(&mut Context::from_waker(&waker)));
         if !polled.is_ok_and(|polled| polled.is_pending()) {

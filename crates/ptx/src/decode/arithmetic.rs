@@ -105,7 +105,8 @@ fn native(opcode: &str, ty: Type, flushes: bool) -> Option<Formula> {
             }
         };
     }
-    let (single, double) = (|bits| f32::from_bits(bits as u32), f64::from_bits);
+    let single = |bits| f32::from_bits(bits as u32);
+    let double = f64::from_bits;
     let of_single = |x: f32| u64::from(if x.is_nan() { 0x7fff_ffff } else { x.to_bits() });
     let of_double = f64::to_bits;
     let flushed = move |bits| single(Format::F32.flush(bits));
@@ -144,7 +145,8 @@ fn sign(opcode: &str, ty: Type, mode: Mode) -> Formula {
 }
 
 fn extremum(is_max: bool, modifiers: &mut Modifiers<'_>, ty: Type, mode: Mode) -> Formula {
-    let (keeps_nan, format) = (modifiers.has("NaN"), mode.format);
+    let keeps_nan = modifiers.has("NaN");
+    let format = mode.format;
     let sign = if modifiers.has("xorsign") && modifiers.has("abs") { format.sign() } else { 0 };
     let one = move |[a, b]: [u64; 2]| {
         let picked = pick(is_max, keeps_nan, format, mode.flush(a) & !sign, mode.flush(b) & !sign);
@@ -155,7 +157,8 @@ fn extremum(is_max: bool, modifiers: &mut Modifiers<'_>, ty: Type, mode: Mode) -
 
 /// The greater or the lesser, with -0 below +0. `None` stands for NaN.
 pub(super) fn pick(is_max: bool, keeps_nan: bool, format: Format, a: u64, b: u64) -> Option<u64> {
-    let (x, y) = (format.widen(a), format.widen(b));
+    let x = format.widen(a);
+    let y = format.widen(b);
     match (x.is_nan(), y.is_nan()) {
         (false, false) => Some(if x.total_cmp(&y).is_gt() == is_max { a } else { b }),
         (true, false) if !keeps_nan => Some(b),

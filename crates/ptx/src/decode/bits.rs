@@ -30,7 +30,8 @@ pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> O
         }),
         "shr" => Formula::new([ty, U32], move |[a, by]| ty.truncate(a).unbounded_shr(by as u32)),
         "shf" => {
-            let (is_left, amount) = (modifiers.one_of(&["l", "r"])? == "l", amount(modifiers)?);
+            let is_left = modifiers.one_of(&["l", "r"])? == "l";
+            let amount = amount(modifiers)?;
             Formula::new([ty, ty, U32], move |[low, high, by]| {
                 if is_left {
                     join(low, high) << amount(by) >> 32
@@ -96,7 +97,8 @@ fn amount(modifiers: &mut Modifiers<'_>) -> Option<impl Fn(u64) -> u32 + use<>> 
 }
 
 fn nth_set_bit(mask: u32, base: u32, offset: i32) -> Option<u32> {
-    let (is_set, skipped) = (|bit: &u32| mask >> bit & 1 != 0, offset.unsigned_abs() as usize);
+    let is_set = |bit: &u32| mask >> bit & 1 != 0;
+    let skipped = offset.unsigned_abs() as usize;
     match offset {
         0 => Some(base).filter(is_set),
         1.. => (base..32).filter(is_set).nth(skipped - 1),
@@ -116,8 +118,8 @@ fn permute(modifiers: &mut Modifiers<'_>, ty: Type) -> Formula {
         _ => None,
     });
     Formula::new([ty; 3], move |[a, b, c]| {
-        let (bytes, selector) =
-            (join(a, b).to_le_bytes(), selectors.map_or(c, |it| it[c as usize % 4]));
+        let bytes = join(a, b).to_le_bytes();
+        let selector = selectors.map_or(c, |it| it[c as usize % 4]);
         let byte = |index: usize| {
             let nibble = selector as usize >> (4 * index);
             let byte = bytes[nibble % 8];

@@ -32,7 +32,8 @@ pub(super) fn decode<'a>(
         routine.results = slots(&function.results, &mut scopes)?;
     }
 
-    let (mut own, mut lines) = (Vec::new(), Lines::default());
+    let mut own = Vec::new();
+    let mut lines = Lines::default();
     for statement in statements {
         match statement {
             Statement::Open => scopes.open(labels.next().unwrap_or_default()),
@@ -64,7 +65,9 @@ pub(super) fn decode<'a>(
 
 /// The labels of each scope, in the order in which they open. A branch may come before its label.
 fn labels<'a>(statements: &'a [Statement<'a>], mut next: usize) -> Result<Vec<Labels<'a>>> {
-    let (mut all, mut outer, mut current) = (vec![Labels::default()], Vec::new(), 0);
+    let mut all = vec![Labels::default()];
+    let mut outer = Vec::new();
+    let mut current = 0;
     for statement in statements {
         match statement {
             Statement::Open => {
@@ -90,7 +93,8 @@ fn slots<'a>(variables: &[Variable<'a>], scopes: &mut Scopes<'a, '_, '_>) -> Res
 }
 
 fn entry<'a>(function: &Function<'a>, scopes: &mut Scopes<'a, '_, '_>) -> Result<Entry> {
-    let (mut entry, mut end) = (Entry::default(), 0u64);
+    let mut entry = Entry::default();
+    let mut end = 0u64;
     for parameter in &function.parameters {
         scopes.line = parameter.line;
         let start = end.next_multiple_of(parameter.align);

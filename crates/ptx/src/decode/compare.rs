@@ -69,7 +69,8 @@ impl Comparison {
                 _ => None,
             }
         });
-        let (relation, flushes) = (modifiers.parse(Relation::parse)?, modifiers.has("ftz"));
+        let relation = modifiers.parse(Relation::parse)?;
+        let flushes = modifiers.has("ftz");
         Some(Self { relation, ty, flushes, combine })
     }
 
@@ -79,7 +80,8 @@ impl Comparison {
 
     /// Compares the numbers that are `shift` bits up.
     fn test(self, [a, b, c]: [u64; 3], shift: u32, is_negated: bool) -> bool {
-        let (a, b) = (a >> shift, b >> shift);
+        let a = a >> shift;
+        let b = b >> shift;
         let order = match self.ty.format() {
             Some(format) => {
                 let mode = Mode { flushes: self.flushes, ..Mode::plain(format) };
@@ -104,7 +106,8 @@ pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> O
             Some(Formula::new([ty, ty, Type::PREDICATE], select).flow(Flow::Select))
         }
         "slct" => {
-            let (by, flushes) = (modifiers.ty()?, modifiers.has("ftz"));
+            let by = modifiers.ty()?;
+            let flushes = modifiers.has("ftz");
             let sign =
                 Comparison { relation: Relation::parse("ge")?, ty: by, flushes, combine: None };
             let select =

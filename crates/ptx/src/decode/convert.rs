@@ -7,8 +7,10 @@ use crate::float::{Format, Rounding};
 use crate::types::{Space, Type};
 
 pub(super) fn cvt(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
-    let (to, from) = (modifiers.ty()?, modifiers.ty()?);
-    let (saturates, flushes) = (modifiers.has("sat"), modifiers.has("ftz"));
+    let to = modifiers.ty()?;
+    let from = modifiers.ty()?;
+    let saturates = modifiers.has("sat");
+    let flushes = modifiers.has("ftz");
     // Only `f32` is ever flushed.
     let mode = |format| Mode { flushes: flushes && format == Format::F32, ..Mode::plain(format) };
     match (to.format(), from.format()) {
@@ -26,13 +28,15 @@ pub(super) fn cvt(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
             Some(Formula::new([from], move |[a]| to.extend(from.extend(a))).flow(flow))
         }
         (Some(format), None) if to.bits >= 16 && format != Format::TF32 => {
-            let (mode, rounding) = (Mode { saturates, ..mode(format) }, modifiers.rounding("")?);
+            let mode = Mode { saturates, ..mode(format) };
+            let rounding = modifiers.rounding("")?;
             Some(Formula::new([from], move |[a]| {
                 mode.finish(format.of_integer(from.integer(a), rounding))
             }))
         }
         (None, Some(format)) if format != Format::TF32 => {
-            let (mode, rounding) = (mode(format), modifiers.rounding("i")?);
+            let mode = mode(format);
+            let rounding = modifiers.rounding("i")?;
             let nan =
                 if from.bits == 64 || to.bits == 64 { to.extend(1 << (to.bits - 1)) } else { 0 };
             Some(Formula::new([from], move |[a]| match mode.read(a) {
@@ -49,7 +53,8 @@ fn between_floats(
     (to, mut target): (Type, Mode),
     (from, source): (Type, Mode),
 ) -> Option<Formula> {
-    let (format, whole) = (target.format, modifiers.rounding("i"));
+    let format = target.format;
+    let whole = modifiers.rounding("i");
     let rounding = modifiers.rounding("").unwrap_or(Rounding::NearestEven);
     let is_finite = modifiers.has("satfinite");
     let limit = if is_finite { format.widen(format.largest()) } else { f64::INFINITY };
@@ -72,7 +77,8 @@ fn between_floats(
 }
 
 pub(super) fn cvta(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
-    let (space, ty) = (modifiers.parse(Space::parse)?, modifiers.ty().filter(|ty| ty.bits == 64)?);
+    let space = modifiers.parse(Space::parse)?;
+    let ty = modifiers.ty().filter(|ty| ty.bits == 64)?;
     let window = if modifiers.has("to") { space.window().wrapping_neg() } else { space.window() };
     Some(Formula::new([ty], move |[address]| address.wrapping_add(window)).flow(Flow::From(0)))
 }

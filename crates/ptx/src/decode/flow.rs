@@ -33,7 +33,8 @@ pub(super) fn order(code: &mut [Instruction], start: usize) {
         });
         next
     };
-    let (mut stack, mut seen) = (vec![(0, pending(code, 0))], vec![false; code.len()]);
+    let mut stack = vec![(0, pending(code, 0))];
+    let mut seen = vec![false; code.len()];
     let mut rank = code.len() as u32;
     seen[0] = true;
     while let Some((at, next)) = stack.last_mut() {
@@ -72,7 +73,9 @@ pub(super) fn share_registers(
     for slot in slots(code, routine) {
         lives[*slot as usize] = Life::Long;
     }
-    let (mut numbers, mut free, mut total) = (vec![None; lives.len()], Vec::new(), 0);
+    let mut numbers = vec![None; lives.len()];
+    let mut free = Vec::new();
+    let mut total = 0;
     let mut fresh = || {
         total += 1;
         total - 1
@@ -102,7 +105,8 @@ pub(super) fn share_registers(
 }
 
 fn lives(code: &[Instruction], count: Register) -> Vec<Life> {
-    let (mut lives, mut current) = (vec![Life::Unseen; count as usize], 0);
+    let mut lives = vec![Life::Unseen; count as usize];
+    let mut current = 0;
     for (at, instruction) in code.iter().enumerate() {
         current += usize::from(instruction.starts_block);
         let read =

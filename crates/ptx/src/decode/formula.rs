@@ -65,7 +65,8 @@ impl Formula {
     }
 
     pub(super) fn of(operands: &[Type], result: Compute) -> Self {
-        let (operands, results) = (operands.to_vec(), vec![result]);
+        let operands = operands.to_vec();
+        let results = vec![result];
         Self { operands, results, flow: Flow::Opaque, reads_carry: false, writes_carry: false }
     }
 

@@ -60,7 +60,8 @@ fn source_name(symbol: &str) -> &str {
 impl<'a> Globals<'a> {
     /// Also returns each function once, as its definition if it has one.
     pub(super) fn new<'u>(unit: &'u Unit<'a>) -> Result<(Self, Vec<&'u Function<'a>>)> {
-        let (mut this, mut functions) = (Self::default(), Vec::<&Function<'_>>::new());
+        let mut this = Self::default();
+        let mut functions = Vec::<&Function<'_>>::new();
         for (name, bytes) in [("reserved", SharedVariable::RESERVED_BYTES), ("dynamic", 0)] {
             this.shared.push(SharedVariable { name: name.to_owned(), bytes, align: 1 });
         }
@@ -120,8 +121,8 @@ impl<'a> Globals<'a> {
         }
         let mut memory = vec![0u8; padded as usize];
         let start = (memory.as_mut_ptr().expose_provenance() as u64).next_multiple_of(align);
-        let (name, is_writable) =
-            (Name::Variable(source_name(name).into()), space == Space::Global);
+        let name = Name::Variable(source_name(name).into());
+        let is_writable = space == Space::Global;
         self.regions.push(Region { name, start, len: bytes, is_writable, is_part: false });
         self.storage.push(Storage { _bytes: memory });
         Ok(Symbol::Global(self.regions.len() - 1))
@@ -146,7 +147,8 @@ impl<'a> Globals<'a> {
         }
         for &(index, bits) in variable.numbers.iter().chain(&addresses) {
             let Symbol::Global(region) = symbol else { return Err(refuse("cannot have a value")) };
-            let (region, size) = (&self.regions[region], variable.ty.bytes());
+            let region = &self.regions[region];
+            let size = variable.ty.bytes();
             let address = region.start + index * size as u64;
             if !region.holds(address, size as u64) {
                 return Err(refuse("has more values than elements"));

@@ -13,7 +13,8 @@ pub(super) fn decode<'a>(
     scopes: &mut Scopes<'a, '_, '_>,
 ) -> Result<Instruction> {
     scopes.line = text.line;
-    let (opcode, operands) = (text.opcode, &text.operands[..]);
+    let opcode = text.opcode;
+    let operands = &text.operands[..];
     let modifiers = &mut Modifiers(text.modifiers.clone());
     let parts = match opcode {
         "mov" => mov(modifiers, operands, scopes),
@@ -71,7 +72,8 @@ fn bind<'a>(
         return Err(scopes.malformed(format!("the instruction takes {} operands", types.len() + 1)));
     };
     let inputs = from.iter().zip(types).map(|(operand, ty)| scopes.input(operand, ty));
-    let (mut inputs, mut outputs) = (inputs.collect::<Result<Vec<_>>>()?, scopes.outputs(to)?);
+    let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let mut outputs = scopes.outputs(to)?;
     inputs.extend(reads_carry.then_some(Operand::Register(scopes.carry)));
     outputs.extend(writes_carry.then_some(scopes.carry));
     if !(1..=results.len()).contains(&outputs.len()) {
@@ -98,18 +100,21 @@ fn mov<'a>(
     let flow = |bits| if (ty.bits, bits) == (64, 32) { Flow::From(0) } else { Flow::Opaque };
     let parts = match operands {
         [to, from @ tree::Operand::Vector(parts)] if fits(parts.len()) => {
-            let (count, part) = (parts.len(), part(parts.len()));
+            let count = parts.len();
+            let part = part(parts.len());
             let pack = compute(move |all: [u64; 4]| {
                 (0..count).map(|at| part.truncate(all[at]) << (at as u32 * part.bits)).sum()
             });
-            let (outputs, inputs) = (scopes.outputs(to)?, scopes.inputs(from, part)?);
+            let outputs = scopes.outputs(to)?;
+            let inputs = scopes.inputs(from, part)?;
             Parts { op: Op::Compute(pack, flow(part.bits)), outputs, inputs }
         }
         [to @ tree::Operand::Vector(parts), from] if fits(parts.len()) => {
             let bits = part(parts.len()).bits;
             let each =
                 (0..parts.len() as u32).map(|at| compute(move |[packed]| packed >> (at * bits)));
-            let (outputs, inputs) = (scopes.outputs(to)?, vec![scopes.input(from, ty)?]);
+            let outputs = scopes.outputs(to)?;
+            let inputs = vec![scopes.input(from, ty)?];
             return Ok(Some(Parts {
                 op: Op::ComputeEach(each.collect(), flow(bits)),
                 outputs,

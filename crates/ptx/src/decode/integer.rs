@@ -6,7 +6,8 @@ use crate::types::Type;
 
 pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> Option<Formula> {
     if let "min" | "max" = opcode {
-        let (is_max, floor) = (opcode == "max", if modifiers.has("relu") { 0 } else { i128::MIN });
+        let is_max = opcode == "max";
+        let floor = if modifiers.has("relu") { 0 } else { i128::MIN };
         let pick = move |[a, b]: [i128; 2]| if is_max { a.max(b) } else { a.min(b) }.max(floor);
         return Some(Formula::new([ty; 2], move |all| {
             ty.map(all, |it| pick(it.map(|it| ty.integer(it))) as u64)
@@ -20,7 +21,8 @@ pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> O
     if writes_carry || matches!(opcode, "addc" | "subc" | "madc") {
         return with_carry(opcode, modifiers, ty, writes_carry);
     }
-    let (int, is_wide) = (move |value| ty.integer(value), ty.bits == 64);
+    let int = move |value| ty.integer(value);
+    let is_wide = ty.bits == 64;
     let pointer = |flow| if is_wide { flow } else { Flow::Opaque };
     Some(match opcode {
         "add" | "sub" if modifiers.has("sat") => {
@@ -71,7 +73,8 @@ fn high(ty: Type, a: u64, b: u64) -> u64 {
 fn product(adds: bool, modifiers: &mut Modifiers<'_>, ty: Type) -> Option<Formula> {
     let low = |a: u64, b: u64| u64::from(a as u32) * u64::from(b as u32);
     let wide = move |a, b| ty.extend(a).wrapping_mul(ty.extend(b));
-    let (two, three) = ([ty; 2], [ty; 3]);
+    let two = [ty; 2];
+    let three = [ty; 3];
     Some(match (modifiers.one_of(&["lo", "hi", "wide"])?, adds) {
         ("wide", _) if ty.bits == 64 => return None,
         ("lo", false) if ty.bits <= 32 => Formula::new(two, move |[a, b]| low(a, b)),
@@ -139,7 +142,9 @@ fn dot_product(has_four: bool, modifiers: &mut Modifiers<'_>, left: Type) -> Opt
 }
 
 fn differences(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
-    let (left, right, adds) = (modifiers.ty()?, modifiers.ty()?, modifiers.has("add"));
+    let left = modifiers.ty()?;
+    let right = modifiers.ty()?;
+    let adds = modifiers.has("add");
     Some(Formula::new([Type::U32; 3], move |[a, b, c]| {
         let each = (0..4).map(|i| field(left, 8, a, i).abs_diff(field(right, 8, b, i)) as u64);
         if adds {

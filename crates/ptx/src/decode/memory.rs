@@ -132,7 +132,9 @@ fn copy<'a>(
         }
         _ => return Ok(None),
     };
-    let (element, count, strength) = (Type::U32, bytes as usize / 4, Strength::Plain);
+    let element = Type::U32;
+    let count = bytes as usize / 4;
+    let strength = Strength::Plain;
     let [mut to, mut from] = [Space::Shared, Space::Global].map(|space| Access {
         space,
         offset: 0,

@@ -42,7 +42,9 @@ pub(super) struct Decoded {
 
 pub(super) fn decode(unit: &Unit<'_>) -> Result<Decoded> {
     let (mut globals, definitions) = Globals::new(unit)?;
-    let (mut code, mut functions, mut entries) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut code = Vec::new();
+    let mut functions = Vec::new();
+    let mut entries = HashMap::new();
     for (index, function) in definitions.into_iter().enumerate() {
         let body = match &function.body {
             None => external(function),

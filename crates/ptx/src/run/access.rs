@@ -50,8 +50,8 @@ impl Turn<'_> {
         let spaces = self.locate(access, base, Touch::Read, mask, addresses)?;
         for (index, &output) in outputs.iter().enumerate() {
             self.set_origin(output, mask, Origin::NONE);
-            let (register, elements) =
-                (self.register(output), Elements::new(access, addresses, index));
+            let register = self.register(output);
+            let elements = Elements::new(access, addresses, index);
             self.load_elements(access, spaces, elements, register)?;
             if access.element.is_signed() {
                 let values = &mut self.warp.registers.values[register];
@@ -72,7 +72,8 @@ impl Turn<'_> {
         let (Space::Parameter, Operand::Constant(base, _)) = (access.space, base) else {
             return None;
         };
-        let (at, size) = (base.wrapping_add(access.offset), access.element.bytes());
+        let at = base.wrapping_add(access.offset);
+        let size = access.element.bytes();
         let is_valid = at.checked_add(size as u64)? <= self.launch.parameter_bytes
             && at & (size as u64 - 1) == 0;
         let Value { bits, origin, .. } = is_valid.then(|| self.parameter_at(at, size))?;
@@ -128,7 +129,8 @@ impl Turn<'_> {
     #[inline]
     fn recognize_pointers(&mut self, ty: Type, register: usize, mask: Mask) {
         if ty.bits == 64 && ty.is_integer() {
-            let (global, registers) = (self.launch.global(), &mut self.warp.registers);
+            let global = self.launch.global();
+            let registers = &mut self.warp.registers;
             for lane in lanes(mask) {
                 let origin = global.origin_of(registers.values[register][lane]);
                 registers.origins[register].set_one(lane, origin);
@@ -185,7 +187,8 @@ impl Turn<'_> {
     ) -> Result<()> {
         let by = self.accessor(access);
         for lane in lanes(mask) {
-            let (index, size) = (elements.at(lane), elements.size);
+            let index = elements.at(lane);
+            let size = elements.size;
             let is_same = self.shared.store(index, size, values[lane]);
             let noted = self.shared.races.write(by, index, size, is_same);
             noted.map_err(|other| self.race(Touch::Write, lane, elements, &other))?;
@@ -205,7 +208,8 @@ impl Turn<'_> {
         self.before_strong_write();
         self.after_strong_read();
         self.read(inputs[inputs.len() - 1], swaps);
-        let (by, mut changes) = (self.accessor(access), false);
+        let by = self.accessor(access);
+        let mut changes = false;
         for index in 0..access.count {
             let elements @ Elements { size, .. } = Elements::new(access, addresses, index);
             self.read(inputs[1 + index], values);
@@ -222,7 +226,8 @@ impl Turn<'_> {
             let output = outputs.get(index).map(|&output| self.register(output));
             for lane in lanes(spaces.shared) {
                 let unwritten = self.note_reads(access, 1 << lane, elements)?;
-                let (at, read) = (elements.at(lane), self.unwritten_at(lane, elements, unwritten));
+                let at = elements.at(lane);
+                let read = self.unwritten_at(lane, elements, unwritten);
                 let noted = self.shared.races.write(by, at, size, false);
                 noted.map_err(|other| self.race(Touch::Update, lane, elements, &other))?;
                 olds[lane] = self.shared.load(at, size);
@@ -253,7 +258,8 @@ impl Turn<'_> {
         inputs: &[Operand],
         mask: Mask,
     ) -> Result<()> {
-        let (mut targets, mut sources) = ([0; WARP], [0; WARP]);
+        let mut targets = [0; WARP];
+        let mut sources = [0; WARP];
         self.locate(to, inputs[0], Touch::Write, mask, &mut targets)?;
         let mut bytes = [[0; 16]; WARP];
         for lane in lanes(mask) {
@@ -286,7 +292,8 @@ impl Turn<'_> {
         let element = Type { bits: 8 * size as u32, ..Type::U64 };
         let access =
             Access { space: Space::Generic, offset, element, count: 1, strength: Strength::Plain };
-        let (base, mut addresses) = (Operand::Constant(pointer.bits, pointer.origin), [0; WARP]);
+        let base = Operand::Constant(pointer.bits, pointer.origin);
+        let mut addresses = [0; WARP];
         let spaces = self.locate(&access, base, Touch::Read, 1 << lane, &mut addresses)?;
         // The register after the frame's last belongs to no call of this lane.
         let spare = self.frame.registers_end;
@@ -323,7 +330,8 @@ impl Turn<'_> {
         elements: Elements<'_>,
         unwritten: Mask,
     ) -> Option<Unwritten> {
-        let (index, size) = (elements.at(lane), elements.size);
+        let index = elements.at(lane);
+        let size = elements.size;
         if unwritten & 1 << lane == 0 {
             return self.shared.has_unwritten().then(|| self.shared.unwritten(index, size))?;
         }

@@ -87,7 +87,8 @@ impl Barriers {
             arrivals.filter(|(_, arrival)| arrival.waits())
         };
         let &(warp, own) = waiters().min_by_key(|(warp, _)| warp).expect("a warp waits");
-        let (number, barrier) = (own.number, &self.all[own.number]);
+        let number = own.number;
+        let barrier = &self.all[own.number];
         let arrived = barrier.arrivals.len() * WARP;
         let expected = arrived + barrier.missing(live) as usize * WARP;
         let others = match waiters().find(|(_, other)| other.number != number) {

@@ -21,7 +21,8 @@ impl Turn<'_> {
         results: &[Slot],
         path: Path,
     ) -> Result<()> {
-        let (functions, lane) = (&self.launch.kernel.module.decoded.functions, first(path.lanes));
+        let functions = &self.launch.kernel.module.decoded.functions;
+        let lane = first(path.lanes);
         let found = function_at(address).and_then(|index| Some((index, functions.get(index)?)));
         let Some((index, Function { name, body })) = found else {
             return Err(self.fault(lane, format!("call of {address:#x}, which is not a function")));

@@ -76,7 +76,8 @@ impl Turn<'_> {
 impl Meeting {
     /// The result for one lane, and the predicate that some operations have as their second.
     fn result(&self, kind: Collective, lane: usize) -> (Value, bool) {
-        let (members, of) = (self.members[lane], |lane: usize| self.values[lane].bits);
+        let members = self.members[lane];
+        let of = |lane: usize| self.values[lane].bits;
         let votes = || select(members, |it| of(it) & 1 != 0);
         let equal = |ty: Type| select(members, |it| ty.truncate(of(it) ^ of(lane)) == 0);
         let (bits, flag) = match kind {
@@ -106,7 +107,9 @@ impl Meeting {
     /// The lane that a shuffle reads, unless that is out of range.
     fn source(&self, shuffle: Shuffle, lane: usize) -> Option<usize> {
         let [selector, bounds] = [0, 1].map(|index| self.selectors[index][lane] as i32);
-        let (lane, selector, segment) = (lane as i32, selector & 31, bounds >> 8 & 31);
+        let lane = lane as i32;
+        let selector = selector & 31;
+        let segment = bounds >> 8 & 31;
         let limit = lane & segment | bounds & 31 & !segment;
         let source = match shuffle {
             Shuffle::Up => lane - selector,

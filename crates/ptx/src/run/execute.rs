@@ -52,7 +52,8 @@ impl Turn<'_> {
         rounds: &mut u32,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let (code, is_alone) = (self.launch.code(), !self.warp.paths.has_ready());
+        let code = self.launch.code();
+        let is_alone = !self.warp.paths.has_ready();
         self.enter(&path);
         loop {
             let instruction = &code[self.at];
@@ -217,7 +218,8 @@ impl Turn<'_> {
 
     /// With no path ready, all must be at one barrier. Otherwise they wait for each other.
     fn arrival(&mut self) -> Result<Arrival> {
-        let (code, paths) = (self.launch.code(), &self.warp.paths.0);
+        let code = self.launch.code();
+        let paths = &self.warp.paths.0;
         let is_aligned = |at: usize| {
             matches!(code[at].op, Op::Control(Control::Barrier(Barrier { is_aligned: true, .. })))
         };

@@ -33,11 +33,13 @@ impl Launch<'_> {
     /// Nothing but kernels writes it meanwhile, or reads it if it is writable. The same holds for
     /// the variables of the kernel's module.
     pub unsafe fn run(&self, threads: usize) -> Result<(), String> {
-        let (entry, block) = (&self.kernel.entry, self.shape.block);
+        let entry = &self.kernel.entry;
+        let block = self.shape.block;
         if let Some(required) = entry.required_block.filter(|&required| required != block) {
             return Err(format!("the block is {block:?}, but must be {required:?}"));
         }
-        let (next, first_faulted) = (AtomicU64::new(0), AtomicU64::new(u64::MAX));
+        let next = AtomicU64::new(0);
+        let first_faulted = AtomicU64::new(u64::MAX);
         let grid = Grid { launch: self, next, first_faulted, faults: Mutex::default() };
         if self.shape.cooperative {
             grid.run_together()
@@ -52,7 +54,8 @@ impl Launch<'_> {
     fn report(&self, block: u64, fault: &Fault) -> String {
         let block = coordinates(block, self.shape.grid);
         let thread = coordinates(fault.thread as u64, self.shape.block);
-        let (message, place) = (&fault.message, self.describe(fault.at));
+        let message = &fault.message;
+        let place = self.describe(fault.at);
         format!("{message}\n  in block {block:?}, thread {thread:?}, at {place}")
     }
 }
@@ -74,7 +77,8 @@ impl Grid<'_> {
 
     /// Runs blocks until none is left. Calls `on_busy` now and then, once the launch has been long.
     fn work(&self, mut on_busy: impl FnMut()) {
-        let (mut block, mut executed) = (Block::new(self.launch), 0u64);
+        let mut block = Block::new(self.launch);
+        let mut executed = 0u64;
         loop {
             let index = self.next.fetch_add(1, Relaxed);
             if index >= self.launch.blocks() || self.first_faulted.load(Relaxed) != u64::MAX {

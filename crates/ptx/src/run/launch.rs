@@ -68,7 +68,8 @@ impl<'a> Launch<'a> {
         let parameter_bytes = kernel.entry.parameters.last().map_or(0, |last| last.end);
         let mut parameters = vec![(0, Origin::NONE); parameter_bytes.div_ceil(8)];
         let first_origin = kernel.module.decoded.regions.end_of_origins();
-        let (mut ranges, mut regions) = (kernel.entry.parameters.iter(), Vec::new());
+        let mut ranges = kernel.entry.parameters.iter();
+        let mut regions = Vec::new();
         let mut pass = |bytes: &[u8], origin| {
             for (at, &byte) in ranges.next().cloned().unwrap_or_default().zip(bytes) {
                 let word = words::insert(parameters[at / 8].0, at as u64, 1, byte.into());

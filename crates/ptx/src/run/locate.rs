@@ -78,7 +78,8 @@ impl Turn<'_> {
         let mut rest = mask;
         while rest != 0 {
             let lane = first(rest);
-            let (origin, address) = (self.origin(base, lane), addresses[lane]);
+            let origin = self.origin(base, lane);
+            let address = addresses[lane];
             let region =
                 match self.launch.global().find(origin, address, size, touch != Touch::Read) {
                     Ok(region) if address & (size - 1) == 0 => region,
@@ -135,7 +136,8 @@ impl Turn<'_> {
     fn locate_shared(&self, request: Request, mask: Mask, addresses: &mut Lanes) -> Result<()> {
         let mut rest = mask;
         while rest != 0 {
-            let (lane, address) = (first(rest), addresses[first(rest)]);
+            let lane = first(rest);
+            let address = addresses[first(rest)];
             let (start, indices) = self.shared.variable(address).unwrap_or_default();
             let found = within(rest, addresses, start, indices.len() as u64, request.size);
             let shift = (indices.start as u64).wrapping_sub(start);
@@ -224,7 +226,8 @@ fn split(access: &Access, mask: Mask, addresses: &mut Lanes) -> Spaces {
 fn within(mask: Mask, addresses: &Lanes, start: u64, len: u64, size: u64) -> Mask {
     let Some(last) = len.checked_sub(size) else { return 0 };
     // The usual answer is all of them, which a loop without comparisons finds faster.
-    let (mut signs, mut low_bits) = (0, 0);
+    let mut signs = 0;
+    let mut low_bits = 0;
     for_lanes(mask, |lane| {
         let offset = addresses[lane].wrapping_sub(start);
         signs |= offset | last.wrapping_sub(offset);

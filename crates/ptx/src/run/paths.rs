@@ -32,8 +32,8 @@ impl Frame {
             None => (0, 0, 0),
         };
         let local = local.next_multiple_of(routine.frame_align);
-        let (registers_end, local_end) =
-            (registers + routine.registers, local + routine.frame_bytes);
+        let registers_end = registers + routine.registers;
+        let local_end = local + routine.frame_bytes;
         Self { caller, function, depth, registers, registers_end, local, local_end }
     }
 

@@ -47,7 +47,8 @@ impl Turn<'_> {
             return Ok(u64::MAX);
         }
         let format = self.string(format, usize::MAX, lane)?;
-        let (mut rest, mut output) = (&format[..], Vec::new());
+        let mut rest = &format[..];
+        let mut output = Vec::new();
         let values = &mut Values { start, offset: 0, count: 0, lane };
         while let Some(at) = rest.iter().position(|&byte| byte == b'%') {
             output.extend(&rest[..at]);
@@ -112,7 +113,8 @@ impl Turn<'_> {
 
     /// `None` if the conversion takes no value.
     fn datum(&mut self, conversion: &Conversion, values: &mut Values) -> Result<Option<Datum>> {
-        let (passed, unused) = (conversion.size.max(4), 64 - 8 * conversion.size);
+        let passed = conversion.size.max(4);
+        let unused = 64 - 8 * conversion.size;
         Ok(Some(match conversion.letter {
             b'd' | b'i' => {
                 Datum::Signed((self.next_value(values, passed)? << unused) as i64 >> unused)
@@ -150,7 +152,8 @@ impl Conversion {
         // The longest `double` has 309 digits before its point.
         let mut output =
             vec![0u8; width.unsigned_abs() as usize + *precision.max(&0) as usize + 400];
-        let (to, len) = (output.as_mut_ptr().cast(), output.len());
+        let to = output.as_mut_ptr().cast();
+        let len = output.len();
         let length = if matches!(datum, Datum::Float(_)) { "" } else { "ll" };
         // C leaves `#` undefined for decimal integers.
         let flags = if b"diu".contains(letter) { flags.replace('#', "") } else { flags.clone() };

@@ -127,7 +127,9 @@ impl Races {
         size: usize,
     ) -> Result<Mask, (usize, Conflict)> {
         let Self { shift, now, started, ordered, .. } = *self;
-        let (cells, mut unusual, mut unwritten) = (&mut self.cells[..], 0, 0);
+        let cells = &mut self.cells[..];
+        let mut unusual = 0;
+        let mut unwritten = 0;
         let parts = || (0..size).step_by(1 << shift);
         let cell_of = |lane, part| (index(lane) as usize + part) >> shift;
         // Most reads are of what the block wrote before its last barrier, and need no other check.

@@ -44,7 +44,8 @@ impl Registers {
 
     #[inline]
     pub(super) fn get(&self, register: usize, lane: usize) -> Value {
-        let (bits, origin) = (self.values[register][lane], self.origins[register].get(lane));
+        let bits = self.values[register][lane];
+        let origin = self.origins[register].get(lane);
         Value { bits, origin, unwritten: self.unwritten(register, lane) }
     }
 

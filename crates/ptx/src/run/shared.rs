@@ -82,7 +82,8 @@ impl Shared {
         let (variable, offset) = SharedVariable::at(address);
         match self.variables.get(variable) {
             Some(indices) if !indices.is_empty() || variable == SharedVariable::DYNAMIC => {
-                let (name, size) = (name(launch, variable), bytes(indices.len() as u64));
+                let name = name(launch, variable);
+                let size = bytes(indices.len() as u64);
                 format!("offset {offset} of {name}, which has {size}")
             }
             _ => format!("address {address:#x}, which is outside the block's shared memory"),

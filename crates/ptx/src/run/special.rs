@@ -19,7 +19,8 @@ impl Position<'_> {
     pub(super) fn read(&self, special: Special, to: &mut Lanes) {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-        let (shape, kernel) = (&self.launch.shape, self.launch.kernel);
+        let shape = &self.launch.shape;
+        let kernel = self.launch.kernel;
         let explicit = || shape.cluster.or(kernel.entry.required_cluster);
         let cluster = || explicit().unwrap_or([1; 3]);
         let within = |axis: usize| self.block[axis] % cluster()[axis];

@@ -35,7 +35,8 @@ impl Warp {
         let threads: [_; WARP] = std::array::from_fn(thread);
         let threads = std::array::from_fn(|axis| threads.map(|it| it[axis].into()));
         let kernel = Rc::new(Frame::new(launch.kernel.function, launch.kernel.routine(), None));
-        let (mut registers, mut local) = (Registers::default(), Local::default());
+        let mut registers = Registers::default();
+        let mut local = Local::default();
         registers.reserve(kernel.registers_end);
         local.reserve(kernel.local_end);
         Self { index, threads, live: 0, paths: Paths::default(), registers, local, kernel }
@@ -43,7 +44,8 @@ impl Warp {
 
     pub(super) fn start(&mut self, launch: &Launch<'_>) {
         self.live = Mask::MAX >> (WARP - (launch.threads() - self.index * WARP).min(WARP));
-        let (at, frame) = (launch.kernel.routine().start, Rc::clone(&self.kernel));
+        let at = launch.kernel.routine().start;
+        let frame = Rc::clone(&self.kernel);
         self.paths.push(Path { lanes: self.live, at, frame, state: State::Ready });
         self.registers.start();
         self.local.start();

@@ -11,7 +11,8 @@ const MOST_BYTES: usize = 32 << 20;
 
 pub(crate) fn parse(image: &[u8]) -> Result<Unit<'_>> {
     let lexer = &mut Lexer::new(text(image)?)?;
-    let (mut unit, mut is_extern) = (Unit { target: header(lexer)?, ..Unit::default() }, false);
+    let mut unit = Unit { target: header(lexer)?, ..Unit::default() };
+    let mut is_extern = false;
     while lexer.token != Token::End {
         let line = lexer.line;
         let directive = lexer.dotted()?.ok_or_else(|| lexer.expected("a directive"))?;
@@ -83,7 +84,9 @@ fn function<'a>(lexer: &mut Lexer<'a>, is_entry: bool) -> Result<Function<'a>> {
         if lexer.eat("(")? { lexer.list(")", parameter) } else { Ok(Vec::new()) }
     };
     let line = lexer.line;
-    let (results, name, parameters) = (parameters(lexer)?, lexer.identifier()?, parameters(lexer)?);
+    let results = parameters(lexer)?;
+    let name = lexer.identifier()?;
+    let parameters = parameters(lexer)?;
     let mut directives = Vec::new();
     while let Some(directive) = lexer.dotted()? {
         match lexer.token {
@@ -98,7 +101,8 @@ fn function<'a>(lexer: &mut Lexer<'a>, is_entry: bool) -> Result<Function<'a>> {
 
 fn body<'a>(lexer: &mut Lexer<'a>) -> Result<Vec<Statement<'a>>> {
     lexer.expect("{")?;
-    let (mut body, mut depth) = (Vec::new(), 0);
+    let mut body = Vec::new();
+    let mut depth = 0;
     loop {
         if lexer.eat("{")? {
             depth += 1;
@@ -178,7 +182,8 @@ fn location<'a>(lexer: &mut Lexer<'a>) -> Result<Statement<'a>> {
     let position = |lexer: &mut Lexer<'_>| -> Result<Position> {
         Ok([lexer.integer()?, lexer.integer()?, lexer.integer()?])
     };
-    let (at, mut inlined_at) = (position(lexer)?, None);
+    let at = position(lexer)?;
+    let mut inlined_at = None;
     while lexer.eat(",")? {
         if lexer.identifier()? == "inlined_at" {
             inlined_at = Some(position(lexer)?);

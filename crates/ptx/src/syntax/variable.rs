@@ -29,7 +29,11 @@ pub(super) fn parameter<'a>(lexer: &mut Lexer<'a>) -> Result<Variable<'a>> {
 
 /// A variable of one element, which has no name yet.
 fn element<'a>(lexer: &mut Lexer<'a>, space: Space) -> Result<Variable<'a>> {
-    let (line, mut ty, mut align, mut width, mut is_pointer) = (lexer.line, None, 1, 1, false);
+    let line = lexer.line;
+    let mut ty = None;
+    let mut align = 1;
+    let mut width = 1;
+    let mut is_pointer = false;
     while let Token::Dotted(word) = lexer.token {
         match word {
             "v2" => width = 2,
@@ -106,7 +110,8 @@ fn initializer<'a>(
     let Some((&len, inner)) = lengths.split_first() else {
         return value(lexer, variable, index).map(|()| 1);
     };
-    let (stride, mut given) = (inner.iter().product::<u64>(), 0);
+    let stride = inner.iter().product::<u64>();
+    let mut given = 0;
     lexer.expect("{")?;
     lexer.list("}", |lexer| {
         if (len > 0 && given == len) || stride == 0 || given * stride > MOST_BYTES {

@@ -24,7 +24,8 @@ fn text(message: &Value) -> &str {
 async fn a_request_gets_the_same_text_alone_in_a_batch_and_streamed() {
     let server = server(1, 20).await;
     let request = |index: usize| {
-        let (prompt, temperature) = ("Ünïcode ".repeat(1 + index % 8), index % 2);
+        let prompt = "Ünïcode ".repeat(1 + index % 8);
+        let temperature = index % 2;
         json!({ "prompt": prompt, "max_tokens": 12, "temperature": temperature, "seed": index })
     };
     let together = join_all((0..20).map(|index| server.complete(request(index)))).await;
@@ -32,7 +33,8 @@ async fn a_request_gets_the_same_text_alone_in_a_batch_and_streamed() {
     for (index, (_, expected)) in together.iter().enumerate() {
         let mut body = request(index);
         body["stream_options"] = json!({ "include_usage": true });
-        let (mut chunks, mut all) = (server.stream(body).await, Vec::new());
+        let mut chunks = server.stream(body).await;
+        let mut all = Vec::new();
         while let Some(chunk) = chunks.next().await {
             all.push(chunk);
         }
@@ -100,11 +102,12 @@ async fn a_bad_request_gets_its_cause_and_disturbs_no_other() {
 #[tokio::test]
 async fn a_full_queue_refuses_and_a_hang_up_frees_its_pages() {
     let server = server(4, 7).await;
-    let (request, gate) =
-        (json!({ "prompt": "a", "max_tokens": 99 }), Gate::hold(&server.engine.stream));
+    let request = json!({ "prompt": "a", "max_tokens": 99 });
+    let gate = Gate::hold(&server.engine.stream);
     let steps =
         async || server.metric(r#"gpu_stream_submissions_total{stream="cpu:4/decode"}"#).await;
-    let (before, mut clients) = (steps().await, vec![server.stream(request.clone()).await]);
+    let before = steps().await;
+    let mut clients = vec![server.stream(request.clone()).await];
     server.until(|engine| engine.free_pages() == 0).await;
     for _ in 0..QUEUE {
         clients.push(server.stream(request.clone()).await);
@@ -121,13 +124,16 @@ async fn a_full_queue_refuses_and_a_hang_up_frees_its_pages() {
 #[tokio::test]
 async fn a_hang_up_leaves_the_queue_from_behind_a_request_that_waits_for_pages() {
     let server = server(7, 7).await;
-    let (engine, stream) = (&server.engine, &server.engine.stream);
+    let engine = &server.engine;
+    let stream = &server.engine.stream;
     let options = || Options { max_tokens: 99, temperature: 0.0, seed: 0, stop: Vec::new() };
     let request = || engine.generate(vec![1], options()).unwrap();
-    let (first_step, before) = (Gate::hold(stream).unwrap(), stream.stats().submissions);
+    let first_step = Gate::hold(stream).unwrap();
+    let before = stream.stats().submissions;
     let _running = request();
     server.until(|_| stream.stats().submissions > before).await;
-    let (_second_step, _waiting) = (Gate::hold(stream).unwrap(), request());
+    let _second_step = Gate::hold(stream).unwrap();
+    let _waiting = request();
     (1..QUEUE).for_each(|_| drop(request()));
 
     drop(first_step);

@@ -10,7 +10,8 @@ use crate::{TINY, random};
 /// Two prompts in pages that lie apart, then new tokens for both, with padding in each step.
 async fn run(device: &Device, checkpoint: &Checkpoint) -> Result<(Vec<u32>, Vec<f32>)> {
     let mut model = Model::load(Stream::new(device)?, checkpoint, 6).await?;
-    let (mut all_tokens, mut logits) = (Vec::new(), Vec::new());
+    let mut all_tokens = Vec::new();
+    let mut logits = Vec::new();
     for [first, second] in [[0..19, 0..3], [19..20, 3..5], [20..21, 5..6]] {
         let row =
             |table| move |position| Row { token: (position * 37 + table) % 301, position, table };
@@ -29,7 +30,8 @@ async fn run(device: &Device, checkpoint: &Checkpoint) -> Result<(Vec<u32>, Vec<
 
 #[tokio::test]
 async fn the_cuda_kernels_agree_with_the_cpu_bodies() -> Result<()> {
-    let (best, (checkpoint, _folder)) = (Device::best()?, random::checkpoint(TINY).await);
+    let best = Device::best()?;
+    let (checkpoint, _folder) = random::checkpoint(TINY).await;
     let device = if best.target()? == Target::Host { Device::open("emulator")? } else { best };
     let (tokens, logits) = match run(&device, &checkpoint).await {
         Err(error) if matches!(error.downcast_ref(), Some(Error::LibraryMissing { .. })) => {
@@ -53,7 +55,9 @@ async fn the_cuda_kernels_agree_with_the_cpu_bodies() -> Result<()> {
 async fn samples_follow_the_softmax_at_their_temperature() -> Result<()> {
     let (checkpoint, _folder) = random::checkpoint(TINY).await;
     let mut model = Model::load(Stream::new(&Device::open("cpu")?)?, &checkpoint, 1).await?;
-    let (mut counts, temperature, draws) = ([0.0; TINY.vocabulary], 0.4, 1600);
+    let mut counts = [0.0; TINY.vocabulary];
+    let temperature = 0.4;
+    let draws = 1600;
     for _ in 0..draws / 16 {
         let rows = (0..16).map(|position| Row { token: 7, position, table: 0 }).collect();
         let samples =

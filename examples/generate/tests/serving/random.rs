@@ -21,8 +21,8 @@ pub struct Shape {
 
 /// Its tokens are the 256 bytes, and then words such as `t300`. None ends a text.
 pub async fn checkpoint(shape: Shape) -> (Checkpoint, TempDir) {
-    let (Shape { vocabulary, positions, width, heads, layers }, folder) =
-        (shape, TempDir::new().unwrap());
+    let Shape { vocabulary, positions, width, heads, layers } = shape;
+    let folder = TempDir::new().unwrap();
     let config = json!({
         "vocab_size": vocabulary, "n_positions": positions, "n_embd": width, "n_head": heads,
         "n_layer": layers, "layer_norm_epsilon": 1e-5,
@@ -62,7 +62,8 @@ pub async fn checkpoint(shape: Shape) -> (Checkpoint, TempDir) {
     let mut rng = StdRng::seed_from_u64(0);
     let mut draw = |(name, shape): &(String, Vec<usize>)| -> Vec<f32> {
         let is_scale = name.contains("ln_") && name.ends_with("weight");
-        let (mean, spread) = (f32::from(is_scale), 2.0 / (width as f32).sqrt());
+        let mean = f32::from(is_scale);
+        let spread = 2.0 / (width as f32).sqrt();
         (0..shape.iter().product()).map(|_| mean + rng.random_range(-spread..spread)).collect()
     };
     let values: Vec<_> = tensors.iter().map(&mut draw).collect();

@@ -49,7 +49,8 @@ impl Graph {
                 self.add_kernel(&kernel, &config, after)?.map_or_else(add_captured, Ok)
             }
             Call::Copy { to, from } => {
-                let (copy, context) = (copy_node(to, from), self.context.raw());
+                let copy = copy_node(to, from);
+                let context = self.context.raw();
                 self.add_node(NodeType::Copy, after, |node, after, count| {
                     // SAFETY: all handles are live, and so is the memory while it is recorded.
                     unsafe {
@@ -73,8 +74,8 @@ impl Graph {
         let overlapped = after
             .last()
             .filter(|last| launch::starts_early(config) && last.kind == NodeType::Kernel);
-        let (graph, after) =
-            (self.raw.0, &after[..after.len() - usize::from(overlapped.is_some())]);
+        let graph = self.raw.0;
+        let after = &after[..after.len() - usize::from(overlapped.is_some())];
         // SAFETY: all handles are live, and the driver copies the arguments.
         let added = self.add_node(NodeType::Kernel, after, |node, after, count| unsafe {
             cu!(cuGraphAddKernelNode_v2(node, graph, after, count, kernel))
@@ -108,7 +109,8 @@ impl Graph {
         after: &[Added],
         add: impl FnOnce(&mut CUgraphNode, *const CUgraphNode, usize) -> Result<()>,
     ) -> Result<Added> {
-        let (mut node, after) = (null_mut(), Vec::from_iter(after.iter().map(|it| it.raw.0)));
+        let mut node = null_mut();
+        let after = Vec::from_iter(after.iter().map(|it| it.raw.0));
         add(&mut node, after.as_ptr(), after.len()).map(|()| Added { raw: Raw(node), kind })
     }
 }
@@ -126,7 +128,8 @@ impl Instance {
         node: Added,
         work: &Work<'_>,
     ) -> Result<()> {
-        let (instance, Added { raw: Raw(node), kind }) = (self.raw.0, node);
+        let instance = self.raw.0;
+        let Added { raw: Raw(node), kind } = node;
         work::lower(gpu, work, |call| match (call, kind) {
             (Call::Kernel { function, config, args }, NodeType::Kernel) => {
                 let kernel = kernel_node(function, &config, args);
@@ -134,7 +137,8 @@ impl Instance {
                 unsafe { cu!(cuGraphExecKernelNodeSetParams_v2(instance, node, &kernel)) }
             }
             (Call::Copy { to, from }, _) => {
-                let (copy, context) = (copy_node(to, from), gpu.context.raw());
+                let copy = copy_node(to, from);
+                let context = gpu.context.raw();
                 // SAFETY: all handles are live, and so is the memory while it is recorded.
                 unsafe { cu!(cuGraphExecMemcpyNodeSetParams(instance, node, &copy, context)) }
             }

@@ -163,7 +163,8 @@ impl Executable {
             let Part { nodes, built } = &mut parts[index];
             let Built { instance, added, .. } =
                 built.as_mut().expect("foreign work is not changed");
-            let (added, work) = (added[node - nodes.start], changes.work(&self.nodes, node));
+            let added = added[node - nodes.start];
+            let work = changes.work(&self.nodes, node);
             // SAFETY: the node is of the graph that is kept beside the instance.
             unsafe {
                 instance.update(self.gpu, &self.workspaces[self.branches[node]], added, &work)
@@ -205,8 +206,10 @@ impl Built {
         branches: &[usize],
         workspaces: &[Workspace],
     ) -> Result<Self> {
-        let (graph, mut added) = (Graph::new(gpu.context)?, Vec::new());
-        let (mut tails, mut is_shared) = ([None; WIDTH], [false; WIDTH]);
+        let graph = Graph::new(gpu.context)?;
+        let mut added = Vec::new();
+        let mut tails = [None; WIDTH];
+        let mut is_shared = [false; WIDTH];
         for ((index, Node { work, after }), &branch) in (start..).zip(nodes).zip(&branches[start..])
         {
             let mut after = after.clone();

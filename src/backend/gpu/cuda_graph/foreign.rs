@@ -30,7 +30,8 @@ impl Foreign {
         if count == 0 {
             return Ok(None);
         }
-        let (mut nodes, mut stands_alone) = (vec![null_mut(); count], false);
+        let mut nodes = vec![null_mut(); count];
+        let mut stands_alone = false;
         // SAFETY: the graph is live, and there is room for `count` nodes.
         unsafe { cu!(cuGraphGetNodes(graph.raw.0, nodes.as_mut_ptr(), &mut count)) }?;
         for node in nodes {

@@ -59,7 +59,8 @@ impl Graph {
     }
 
     pub(super) fn instantiate(&self, allocates: bool) -> Result<Instance> {
-        let (mut raw, flags) = (null_mut(), if allocates { AUTO_FREE_ON_LAUNCH } else { 0 });
+        let mut raw = null_mut();
+        let flags = if allocates { AUTO_FREE_ON_LAUNCH } else { 0 };
         // SAFETY: the graph is live, and the pointer is to a local.
         unsafe { cu!(cuGraphInstantiateWithFlags(&mut raw, self.raw.0, flags)) }?;
         Ok(Instance { raw: Raw(raw), context: self.context })

@@ -141,13 +141,15 @@ impl<K> Builtins<K> {
     ) -> Result<BuiltinLaunch<'_, K>> {
         let (family, parameters) = parameters(Sampler::new(distribution, to.element)?);
         let words = [&[to.len as u64, seed, position][..], &parameters].concat();
-        let (config, pointers) = (self.striding(Sampler::blocks(&to)), [Arg::Write(to), generator]);
+        let config = self.striding(Sampler::blocks(&to));
+        let pointers = [Arg::Write(to), generator];
         self.launch(family, signless(to.element), config, pointers, &words)
     }
 
     /// One launch copies all the ranges, which cost 4 µs each as calls of the driver.
     fn ranges(&self, to: Region, from: Region, all: &[CopyRange]) -> Result<BuiltinLaunch<'_, K>> {
-        let (size, mut table) = (to.element.size(), [[0u64; 3]; CopyRange::MOST]);
+        let size = to.element.size();
+        let mut table = [[0u64; 3]; CopyRange::MOST];
         for (row, range) in table.iter_mut().zip(all) {
             *row = [range.to, range.from, range.len].map(|count| (count * size) as u64);
         }
@@ -172,7 +174,8 @@ impl<K> Builtins<K> {
             BinaryOp::Add => 0,
             BinaryOp::Multiply => 1,
         };
-        let (element, config) = (signless(to.element), self.over_packs(to));
+        let element = signless(to.element);
+        let config = self.over_packs(to);
         let pointers = [Arg::Write(to), Arg::Read(left), right];
         let words = [to.len as u64, multiplies, repeated];
         self.launch(Family::Elementwise, element, config, pointers, &words)

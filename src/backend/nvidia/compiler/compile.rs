@@ -85,7 +85,8 @@ impl Attempts<'_> {
     /// those names in their own ways. No one set of declarations suits both, so the second kind
     /// goes first.
     fn compile_like_nvcc(&mut self, unit: &Source) -> Result<Vec<u8>> {
-        let (mut best, mut prelude) = (self.compile("", unit), String::new());
+        let mut best = self.compile("", unit);
+        let mut prelude = String::new();
         for header in [supplied::IMPLICIT, supplied::IMPLICIT_STD] {
             let Err(Error::Compile { log, .. }) = &best else { break };
             let may_help = match header {

@@ -67,8 +67,12 @@ pub(crate) fn source(fused: &FusedLoop) -> String {
     fused.steps.iter().enumerate().for_each(|(v, step)| parts.add(fused, v, step));
     let Parts { parameters, setup, arrays, body, totals } = parts;
 
-    let (mut inputs, mut packed, mut single) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut aligned, mut loads, mut stores) = (String::new(), String::new(), String::new());
+    let mut inputs = Vec::new();
+    let mut packed = Vec::new();
+    let mut single = Vec::new();
+    let mut aligned = String::new();
+    let mut loads = String::new();
+    let mut stores = String::new();
     for (a, v, ty, is_written) in arrays {
         if is_written {
             inputs.push(format!("{ty}& out{v}"));
@@ -84,7 +88,9 @@ pub(crate) fn source(fused: &FusedLoop) -> String {
     }
     let [inputs, packed, single] = [inputs, packed, single].map(|list| list.join(", "));
     let total = if totals.is_empty() { "" } else { TOTAL };
-    let (name, pack, block) = (FusedLoop::NAME, FusedLoop::PACK, FusedLoop::BLOCK);
+    let name = FusedLoop::NAME;
+    let pack = FusedLoop::PACK;
+    let block = FusedLoop::BLOCK;
     format!(
         r#"#define PACK {pack}
 #define BLOCK {block}
@@ -131,7 +137,9 @@ fn literal(value: Scalar) -> String {
 
 fn expression(fused: &FusedLoop, operation: Operation, to: ElementType) -> String {
     let from = fused.steps[operation.operands()[0]].element;
-    let (ty, is_float, f) = (type_name(to), from.is_float(), if from == F32 { "f" } else { "" });
+    let ty = type_name(to);
+    let is_float = from.is_float();
+    let f = if from == F32 { "f" } else { "" };
     let infix = |sign, a, b| {
         if is_float {
             format!("v{a} {sign} v{b}")

@@ -12,8 +12,10 @@ const ELSE_BYTES: usize = 4 << 10;
 /// and macros are not expanded.
 pub(crate) fn check(text: &str, stack: usize) -> Result<()> {
     // The length of the `else` chain that is under way, inside the innermost bracket and each outer one.
-    let (mut chain, mut outer_chains) = (0, Vec::new());
-    let (mut needed, mut previous_word) = (0, "");
+    let mut chain = 0;
+    let mut outer_chains = Vec::new();
+    let mut needed = 0;
+    let mut previous_word = "";
     for piece in text.split_inclusive(|c| !is_word(c)) {
         let word = piece.trim_end_matches(|c| !is_word(c));
         match word {

@@ -65,7 +65,9 @@ struct Release {
 
 impl Release {
     fn load(library: &Library, opened_as: &Path) -> Result<(Version, Self)> {
-        let (nvrtc, mut version, mut count) = (Nvrtc::load(library)?, Version::default(), 0);
+        let nvrtc = Nvrtc::load(library)?;
+        let mut version = Version::default();
+        let mut count = 0;
         // SAFETY: both pointers are to a local.
         let code = unsafe { (nvrtc.nvrtcVersion)(&mut version.major, &mut version.minor) };
         check("nvrtcVersion", code)?;
@@ -80,7 +82,8 @@ impl Release {
         // SAFETY: the vector is as long as NVRTC asked.
         let code = unsafe { (nvrtc.nvrtcGetSupportedArchs)(architectures.as_mut_ptr()) };
         check("nvrtcGetSupportedArchs", code)?;
-        let (identity, toolkit) = (format!("NVRTC {version}, {size} bytes"), OnceLock::new());
+        let identity = format!("NVRTC {version}, {size} bytes");
+        let toolkit = OnceLock::new();
         let first_compile = Once::new();
         Ok((
             version,
@@ -137,7 +140,8 @@ impl Goal {
 
     fn compiler(self, release: &'static Release, makes_ptx: bool) -> Option<Compiler> {
         let Self { gpu, driver, .. } = self;
-        let (architecture, version) = (release.nearest(gpu)?, release.version);
+        let architecture = release.nearest(gpu)?;
+        let version = release.version;
         // A cubin runs within its major architecture, and loads within its major release.
         let runs = architecture == gpu || (architecture / 10 == gpu / 10 && !TEGRA.contains(&gpu));
         let fits = if makes_ptx {
@@ -152,7 +156,8 @@ impl Goal {
 impl Compiler {
     /// The first release that gives a cubin which the GPU and the driver take, or else PTX.
     pub(crate) fn new(target: Target) -> Result<Self> {
-        let (gpu, driver) = (driver::architecture(target), driver::version());
+        let gpu = driver::architecture(target);
+        let driver = driver::version();
         let first = |driver| Goal { gpu, driver, needs_ptx: false }.compilers().next();
         // Code for a GPU that is not in use here may be meant for another machine.
         let elsewhere = || first(None).filter(|_| !driver::is_open(target));
@@ -199,13 +204,15 @@ impl Compiler {
         let names = source.headers.iter().map(|h| c_string(&h.0)).collect::<Result<Vec<_>>>()?;
         let headers = source.headers.iter().map(|h| c_string(&h.1)).collect::<Result<Vec<_>>>()?;
 
-        let (_delay, nvrtc) = (exit::delay()?, &self.release.nvrtc);
+        let _delay = exit::delay()?;
+        let nvrtc = &self.release.nvrtc;
         let program = Program::new(nvrtc, &c_string(&source.text)?, &headers, &names)?;
         // With `&`, one spelling serves for kernels and for variables.
         let addresses = source.instances.iter().map(|name| c_string(&format!("&{name}")));
         let addresses = addresses.collect::<Result<Vec<_>>>()?;
         addresses.iter().try_for_each(|address| program.add_name(address))?;
-        let (count, texts) = (options.len() as c_int, pointers(&options));
+        let count = options.len() as c_int;
+        let texts = pointers(&options);
         // SAFETY: the program is live, and the count is that of the array.
         let code = unsafe { (nvrtc.nvrtcCompileProgram)(program.handle, count, texts.as_ptr()) };
         // NVRTC registers exit handlers during its first compile.
@@ -281,9 +288,12 @@ impl Program {
         names: &[CString],
     ) -> Result<Self> {
         let mut handle = null_mut();
-        let (count, headers, names) = (headers.len() as c_int, pointers(headers), pointers(names));
+        let count = headers.len() as c_int;
+        let headers = pointers(headers);
+        let names = pointers(names);
         let file = CString::new(MAIN_FILE).expect("the path has no NUL character");
-        let (text, file) = (text.as_ptr(), file.as_ptr());
+        let text = text.as_ptr();
+        let file = file.as_ptr();
         // SAFETY: the count is that of both arrays, and NVRTC copies what they point to.
         check("nvrtcCreateProgram", unsafe {
             (nvrtc.nvrtcCreateProgram)(
@@ -308,7 +318,8 @@ impl Program {
 
     /// The symbol of an expression that was added before the compile.
     fn symbol(&self, expression: &CStr) -> Result<String> {
-        let (mut symbol, lower) = (null(), self.nvrtc.nvrtcGetLoweredName);
+        let mut symbol = null();
+        let lower = self.nvrtc.nvrtcGetLoweredName;
         // SAFETY: the program is live, and the last pointer is to a local.
         check("nvrtcGetLoweredName", unsafe {
             lower(self.handle, expression.as_ptr(), &mut symbol)

@@ -34,7 +34,8 @@ impl Toolkit {
         }
         prefixes.extend(search::prefixes());
 
-        let (mut partial, mut rejected) = (None, Vec::new());
+        let mut partial = None;
+        let mut rejected = Vec::new();
         for (index, prefix) in prefixes.into_iter().enumerate() {
             let is_wheel = prefix.ends_with("cuda_nvrtc");
             let prefix = if is_wheel { prefix.with_file_name("cuda_runtime") } else { prefix };

@@ -52,7 +52,8 @@ fn silent_in_cubin(cubin: &Cubin<'_>) -> Option<HashSet<String>> {
         symbol.and_then(|symbol| symbol_names.get(symbol.st_name as usize)).ok() == Some(VPRINTF)
     };
     let (sections, names) = cubin.section_headers_with_strtab().ok()?;
-    let (mut silent, mut has_caller) = (HashSet::new(), false);
+    let mut silent = HashSet::new();
+    let mut has_caller = false;
     for section in sections? {
         let name = names?.get(section.sh_name as usize).ok()?;
         let Some(kernel) = name.strip_prefix(".nv.info.") else { continue };
@@ -93,7 +94,9 @@ pub(crate) fn foreign_architecture(image: &[u8], gpu: Target) -> Option<Error> {
         Ok(cubin) => (specific_cubin(&cubin)?, 'a'),
         Err(_) => specific_ptx(str::from_utf8(image).ok()?)?,
     };
-    let (major, minor, here) = (number / 10, number % 10, architecture(gpu));
+    let major = number / 10;
+    let minor = number % 10;
+    let here = architecture(gpu);
     let (fits, others) = match suffix {
         'f' => (here / 10 == major && here >= number, " and the later ones of its family"),
         _ => (here == number, ""),

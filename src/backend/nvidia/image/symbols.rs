@@ -136,7 +136,8 @@ impl Symbols {
 /// A name without the words that source and a demangled symbol place differently, as in
 /// `const unsigned* __restrict__` and `unsigned int const*`.
 fn loose_name(name: &str) -> String {
-    let (mut loose, mut previous) = (String::new(), "");
+    let mut loose = String::new();
+    let mut previous = "";
     for piece in name.split_inclusive(|c| !is_word(c)) {
         let (word, rest) = piece.split_at(piece.find(|c| !is_word(c)).unwrap_or(piece.len()));
         match (previous, word) {

@@ -12,7 +12,8 @@ fn value<'a>(option: &'a str, names: [&str; 2], rest: &mut Iter<'a, String>) -> 
 }
 
 pub(crate) fn include_paths(options: &[String]) -> impl Iterator<Item = &str> {
-    let (mut rest, mut paths) = (options.iter(), Vec::new());
+    let mut rest = options.iter();
+    let mut paths = Vec::new();
     while let Some(option) = rest.next() {
         paths.extend(value(option, ["--include-path", "-I"], &mut rest));
     }
@@ -22,7 +23,9 @@ pub(crate) fn include_paths(options: &[String]) -> impl Iterator<Item = &str> {
 /// Returns the `--pre-include` options as directives, and the other options. NVRTC would look for
 /// such a header in the working directory first.
 pub(crate) fn split_pre_includes(options: &[String]) -> (String, Vec<String>) {
-    let (mut rest, mut directives, mut others) = (options.iter(), String::new(), Vec::new());
+    let mut rest = options.iter();
+    let mut directives = String::new();
+    let mut others = Vec::new();
     while let Some(option) = rest.next() {
         match value(option, ["--pre-include", "-include"], &mut rest) {
             // No header has such a name, and replacing these keeps the name inside its directive.

@@ -24,7 +24,8 @@ pub(crate) fn headers(text: &str) -> Vec<Header> {
     // NVIDIA's headers wrap `__has_include` in macros such as `_CCCL_HAS_INCLUDE`.
     let lower = text.to_ascii_lowercase();
     let header = |(start, word): (usize, &str)| {
-        let (before, after) = (&lower[..start], &text[start + word.len()..]);
+        let before = &lower[..start];
+        let after = &text[start + word.len()..];
         let after = after.strip_prefix("_next").unwrap_or(after);
         if before.ends_with("has_") {
             return operand(skip_blanks(after).strip_prefix('(')?);
@@ -38,7 +39,8 @@ pub(crate) fn headers(text: &str) -> Vec<Header> {
 
 fn operand(text: &str) -> Option<Header> {
     let mut chars = skip_blanks(text).lines().next()?.chars();
-    let (first, rest) = (chars.next()?, chars.as_str());
+    let first = chars.next()?;
+    let rest = chars.as_str();
     match first {
         '"' => Some(Header::Quoted(rest.split_once('"')?.0.to_owned())),
         '<' => Some(Header::Bracketed(rest.split_once('>')?.0.to_owned())),
