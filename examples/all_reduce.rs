@@ -18,10 +18,10 @@ struct Rank {
     values: Buffer<f32>,
 }
 
-// SAFETY: NCCL lets any thread use a communicator, if only one does at a time.
+// SAFETY: NCCL lets any thread use a communicator, as long as only one thread does at a time.
 unsafe impl Send for Rank {}
 
-/// Blocks for seconds.
+/// Creates a rank on each device. This blocks the calling thread for seconds.
 fn connect(devices: &[Device]) -> Result<Vec<Rank>> {
     let streams = devices.iter().map(Stream::new).collect::<Result<Vec<_>, _>>()?;
     // SAFETY: no `CudaSlice` is used on these streams.
@@ -36,9 +36,11 @@ fn connect(devices: &[Device]) -> Result<Vec<Rank>> {
     Ok(ranks)
 }
 
-/// Queues replacing each rank's values with their sum over all ranks, and hands the ranks back.
+/// Queues an all-reduce that replaces each rank's values with their sum over all ranks, and returns
+/// the ranks.
 ///
-/// NCCL may block to connect at any message size that is new to it, so no worker makes the call.
+/// NCCL may block to set up connections whenever it sees a new message size, so the call runs on a
+/// blocking thread.
 async fn all_reduce(mut ranks: Vec<Rank>) -> Result<(Vec<Rank>, Completion)> {
     Ok(spawn_blocking(move || queue_all_reduce(&mut ranks).map(|summed| (ranks, summed))).await??)
 }
@@ -57,7 +59,7 @@ fn queue_all_reduce(ranks: &mut [Rank]) -> gpu_futures::Result<Completion> {
         let queued = members.iter_mut().try_for_each(|(communicator, values)| {
             communicator.all_reduce_in_place(values, &ReduceOp::Sum).map(drop)
         });
-        // Even after an error, or this thread's next call would join the group.
+        // End the group even after an error. Otherwise this thread's next NCCL call would join it.
         nccl::group_end().and(queued)
     };
     // SAFETY: each communicator queues on its rank's stream, and touches only what was declared.
@@ -67,14 +69,14 @@ fn queue_all_reduce(ranks: &mut [Rank]) -> gpu_futures::Result<Completion> {
 #[tokio::main]
 async fn main() -> Result<()> {
     let devices: Result<Vec<_>, _> = ["cuda:0", "cuda:1"].into_iter().map(Device::open).collect();
-    // SAFETY: it only loads the library, without which cudarc would panic.
+    // SAFETY: the call only loads the library, without which cudarc would panic.
     let Some(devices) = devices.ok().filter(|_| unsafe { nccl::sys::is_culib_present() }) else {
         println!("skipped: this example needs two GPUs and libnccl.so");
         return Ok(());
     };
     let mut ranks = spawn_blocking(move || connect(&devices)).await??;
 
-    // These run on the default streams. The collective waits for them without being told.
+    // The fills run on the default streams. The collective waits for them automatically.
     ranks[0].values.fill(1.0)?;
     ranks[1].values.fill(2.0)?;
     let (mut ranks, summed) = all_reduce(ranks).await?;
@@ -84,17 +86,18 @@ async fn main() -> Result<()> {
         println!("{} has the sum", rank.values.device());
     }
 
-    // The second rank stays away, as if it had died. Nothing fails: the first just waits.
+    // The second rank does not take part, as if it had died. No error occurs: the first rank just
+    // waits.
     let absent = ranks.split_off(1);
     let (mut ranks, mut stuck) = all_reduce(ranks).await?;
     ensure!(timeout(PATIENCE, &mut stuck).await.is_err(), "it ended without its peer");
-    // An aborted collective ends without an error, so it is failed first.
+    // An aborted collective ends without an error, so mark it as failed before the abort.
     ranks[0].stream.fail_pending("a peer did not answer");
     let values = std::mem::replace(&mut ranks[0].values, Buffer::zeros(0)?);
-    // cudarc aborts a communicator that is dropped, which blocks.
+    // cudarc aborts a communicator when it is dropped, and the abort blocks the thread.
     spawn_blocking(move || drop((ranks, absent))).await?;
     ensure!(stuck.await.is_err(), "the aborted collective succeeded");
-    ensure!(values.to_vec().await.is_err(), "its partial sums can be read");
+    ensure!(values.to_vec().await.is_err(), "the aborted collective's sums are readable");
     println!("gave up on the dead peer after {PATIENCE:?}");
     Ok(())
 }

@@ -11,7 +11,7 @@ async fn main() -> Result<()> {
     let ones = {
         let _guard = stream.enter();
         let ones = Buffer::full(1 << 20, 1.0f32)?;
-        // Stands in for a long kernel.
+        // The sleep stands in for a long kernel.
         stream.launch_host(|| std::thread::sleep(Duration::from_millis(50)))?;
         event.record()?;
         ones

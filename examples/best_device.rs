@@ -1,4 +1,5 @@
-//! Says which device a program gets here, why it passes over a GPU, and which libraries work.
+//! Prints which device a program gets on this machine, why any GPU is skipped, and which libraries
+//! work.
 
 use std::collections::BTreeSet;
 
@@ -22,8 +23,8 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// The crate finds libraries in more places than cudarc does. To let cudarc find the same ones, put
-/// their folders on the library path.
+/// Prints the NVRTC and cuBLAS files that were loaded. This crate searches more folders than cudarc
+/// does. To let cudarc find the same files, put their folders on the library path.
 fn print_library_files() {
     let mappings = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
     let files = mappings.lines().filter_map(|line| Some(&line[line.find('/')?..]));

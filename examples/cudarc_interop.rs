@@ -23,13 +23,13 @@ async fn main() -> Result<()> {
         println!("skipped: this example needs a GPU: {error}");
         return Ok(());
     }
-    // SAFETY: it only loads the library.
+    // SAFETY: the call only loads the library.
     if !unsafe { cudarc::cublas::sys::is_culib_present() } {
         println!("skipped: this example needs cuBLAS on the library path");
         return Ok(());
     }
 
-    // The program as it was, but for the line that waits.
+    // This part is plain cudarc code, except for the line that awaits the stream.
     let stream = CudaContext::new(0)?.new_stream()?;
     let blas = CudaBlas::new(stream.clone())?;
     let ones = stream.clone_htod(&vec![1.0f32; N * N])?;
@@ -38,7 +38,7 @@ async fn main() -> Result<()> {
     unsafe { blas.gemm(square_product(), &ones, &ones, &mut square) }?;
     stream.completed().await?;
 
-    // Going further: cudarc's stream and memory become ours, and cuBLAS works on our buffers.
+    // Next, gpu-futures adopts cudarc's stream and memory, and cuBLAS works on `Buffer`s.
     let adopted = cuda::adopt_stream(&stream)?;
     let square = cuda::from_slice(square).map_err(|(error, _)| error)?;
     let mut fourth = adopted.in_scope(|| Buffer::<f32>::zeros(N * N))?;
@@ -52,7 +52,7 @@ async fn main() -> Result<()> {
     // SAFETY: `blas` queues on the adopted stream, and touches only what was declared.
     unsafe { call.queue(product) }?;
 
-    // This is another stream, which waits for cuBLAS without being told.
+    // The download runs on another stream, which waits for cuBLAS automatically.
     let values = fourth.to_vec().await?;
     ensure!(values == [N.pow(3) as f32; N * N], "the product is wrong");
     println!("every element of the fourth power is {}", values[0]);

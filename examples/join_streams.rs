@@ -1,5 +1,5 @@
-//! Gives each branch of a join a stream of its own. All of them read one buffer, and none has to
-//! be told to wait for the stream that fills it.
+//! Gives each branch of a join its own stream. All branches read one buffer, and each waits
+//! automatically for the stream that fills that buffer.
 
 use futures::future::try_join_all;
 use gpu_futures::{Buffer, Device, Result, Stream, current_stream};

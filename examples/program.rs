@@ -8,7 +8,8 @@ use gpu_futures::{Buffer, Device, Generator, Result, kernel_cache};
 const LEN: usize = 1 << 18;
 const RUNS: u32 = 20;
 
-/// The softmax of `x` at some temperature, and beside it the root mean square of `x`.
+/// Builds a program that computes the softmax of `x` at a given temperature, and the root mean
+/// square of `x`.
 fn build() -> Result<Program> {
     let builder = Program::builder();
     let x = builder.input::<f32>("x", LEN);

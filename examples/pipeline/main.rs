@@ -35,7 +35,7 @@ fn count(bytes: &[u8], counts: &mut [u64]) {
     bytes.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
 }
 
-/// The file, which may be a pipe, and a plain count of what has been read from it.
+/// The file, which may be a pipe, and the host's own byte counts for what has been read from it.
 struct Source {
     file: File,
     expected: Counts,
@@ -91,7 +91,8 @@ async fn lane(
     }
 }
 
-/// Ticks every millisecond for ever, notes its worst lateness, and shows the progress of long runs.
+/// Ticks every millisecond forever, records the worst lateness of a tick, and shows the progress of
+/// long runs.
 async fn heartbeat(worst: &Cell<Duration>, done: &Cell<u64>) -> ! {
     let mut shown = Instant::now();
     loop {

@@ -3,7 +3,8 @@
 use gpu_futures::cuda::cudarc::driver::sys;
 use gpu_futures::{Completion, Result, cuda, current_stream};
 
-/// Blocks one of tokio's spare threads: in the driver on a GPU, and on `done` elsewhere.
+/// Waits on one of tokio's blocking threads: in `cuStreamSynchronize` on a GPU, and in
+/// `done.synchronize()` on other devices.
 pub async fn wait(done: Completion) -> Result<()> {
     let block = move || match cuda::raw_stream(&current_stream()?) {
         // SAFETY: the stream is current, and so alive.

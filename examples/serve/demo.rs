@@ -1,4 +1,5 @@
-//! A bounded load on the service, in which some clients are impatient and all check their answers.
+//! A time-limited load on the service. Some requests time out or disconnect early, and every answer
+//! is checked.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,7 +20,8 @@ use super::service::{Answer, Query};
 /// A query, and the rows that are nearest to it within rounding.
 pub struct Case(Vec<f32>, Vec<u32>);
 
-/// Works out the answers by a plain loop before the load starts, so that checking costs it nothing.
+/// Computes the expected answers with a plain loop before the load starts, so that checking answers
+/// does not slow the load.
 pub fn cases(vectors: &[f32]) -> Arc<[Case]> {
     let mut rng = StdRng::seed_from_u64(2);
     let case = |_| {
@@ -40,7 +42,7 @@ pub fn cases(vectors: &[f32]) -> Arc<[Case]> {
 #[derive(Default)]
 struct Tally {
     answered: usize,
-    /// Of the normal and the urgent lane, in milliseconds: the latest few of each client.
+    /// Each client's latest latencies in milliseconds, for the normal lane and the urgent lane.
     latencies: [Vec<f64>; 2],
     refused: usize,
     timed_out: usize,

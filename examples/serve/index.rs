@@ -10,11 +10,11 @@ pub struct Index {
     /// `DIMENSIONS` by `ROWS`: each vector is a column.
     pub vectors: Buffer<f32>,
     nearest: Kernel,
-    /// Waits as services do without this crate, for comparison.
+    /// Whether to wait on a blocking thread, as services do without this crate, for comparison.
     blocking: bool,
 }
 
-/// The position of the highest score, and of equals the first.
+/// Returns the position of the highest score. A tie goes to the first position.
 pub fn best(scores: &[f32]) -> usize {
     (0..scores.len()).fold(0, |top, row| if scores[row] > scores[top] { row } else { top })
 }
@@ -38,8 +38,8 @@ impl Index {
         Ok(Self { vectors, nearest, blocking })
     }
 
-    /// For each query, the row with the largest inner product. Runs on the current stream, and may
-    /// be dropped at any point.
+    /// Returns, for each query, the row with the largest inner product. The search runs on the
+    /// current stream, and its future may be dropped at any point.
     pub async fn search(&self, queries: &[f32]) -> Result<Vec<u32>> {
         let count = queries.len() / DIMENSIONS;
         let queries = Buffer::from_slice(queries).await?;

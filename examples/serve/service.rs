@@ -65,7 +65,8 @@ async fn nearest(
     }
 }
 
-/// Takes a stream first and requests second, so that batches grow when the device is busy.
+/// Gathers requests into batches, and searches for each batch. A stream is leased before requests
+/// are received, so that batches grow when the device is busy.
 async fn batch(
     index: Arc<Index>,
     pool: StreamPool,
@@ -79,7 +80,7 @@ async fn batch(
             searches.join_all().await;
             return Ok(());
         }
-        // Their clients have timed out or hung up.
+        // Drop the jobs whose clients have timed out or disconnected.
         jobs.retain(|job| !job.reply.is_closed());
         if !jobs.is_empty() {
             let index = Arc::clone(&index);
@@ -94,7 +95,7 @@ async fn answer(index: &Index, mut jobs: Vec<Job>) {
     let all_gone = futures::future::join_all(jobs.iter_mut().map(|job| job.reply.closed()));
     let rows = tokio::select! {
         rows = index.search(&queries) => rows,
-        // The work goes on, and its memory and its stream come back when it ends.
+        // The queued work keeps running. Its memory and its stream are released when it ends.
         _ = all_gone => return,
     };
     for (position, job) in jobs.into_iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Decoded code. Each instruction works on a whole warp, and has no names left to look up.
+//! Decoded code. Each instruction operates on a whole warp, and its names are already resolved.
 
 use std::ops::Range;
 
@@ -14,7 +14,8 @@ pub(crate) type Register = u32;
 pub(crate) const MOST_LOCAL: u64 = 512 << 10;
 /// The most registers that a thread may have in all of its calls.
 pub(crate) const MOST_REGISTERS: usize = 1 << 16;
-/// The local address of a thread's first byte, which is not null.
+/// The address of a thread's first byte of local memory. It is nonzero, so that no local variable
+/// has a null address.
 pub(crate) const LOCAL_START: u64 = 1 << 20;
 
 pub(crate) struct Instruction {
@@ -23,14 +24,14 @@ pub(crate) struct Instruction {
     pub(crate) guard: Option<Operand>,
     pub(crate) outputs: Box<[Register]>,
     pub(crate) inputs: Box<[Operand]>,
-    /// Whether a basic block starts here, so that lanes which have parted may meet.
+    /// Whether a basic block starts here. Diverged lanes may reconverge at such an instruction.
     pub(crate) starts_block: bool,
-    /// Of lanes that have parted, those with the lowest rank run first.
+    /// The scheduling order: among diverged lanes, those at the lowest rank run first.
     pub(crate) rank: u32,
     pub(crate) location: Location,
 }
 
-/// What an opcode and its operands decide of an [`Instruction`].
+/// The fields of an [`Instruction`] that its opcode and operands determine.
 pub(crate) struct Parts {
     pub(crate) op: Op,
     pub(crate) outputs: Vec<Register>,
@@ -55,19 +56,19 @@ impl From<Parts> for Instruction {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Location {
     pub(crate) ptx_line: u32,
-    /// A file's number, and a line.
+    /// The number of the source file, and the line in that file.
     pub(crate) source: Option<[u32; 2]>,
-    /// The outermost call, if that line was inlined.
+    /// The file and line of the outermost call, if the source line was inlined.
     pub(crate) inlined_at: Option<[u32; 2]>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Operand {
     Register(Register),
-    /// The opposite of a predicate.
+    /// The negation of a predicate register.
     Not(Register),
     Constant(u64, Origin),
-    /// The local address that is this far into the function's frame.
+    /// The local address at this offset in the function's frame.
     Frame(u64),
     Special(Special),
 }
@@ -86,7 +87,7 @@ impl Operand {
     }
 }
 
-/// A special register. Those with a number have one for each axis.
+/// A special register. In variants that hold a `usize`, that number is the axis: x, y or z.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Special {
     Thread(usize),
@@ -101,30 +102,33 @@ pub(crate) enum Special {
     BlocksInCluster,
     HasClusters,
     Lane,
-    /// The lanes below this one, this one, and those above it, each if it is wanted.
+    /// A `%lanemask_*` register. The flags say whether the mask includes the lower lanes, the
+    /// current lane and the higher lanes.
     LaneMask([bool; 3]),
     Warp,
     DynamicShared,
     TotalShared,
-    /// Nanoseconds, shifted right.
+    /// The time in nanoseconds, shifted right by this many bits.
     Clock(u32),
-    /// The address of a cooperative launch's barrier, shifted right.
+    /// The address of a cooperative launch's barrier, shifted right by this many bits.
     GridBarrier(u32),
 }
 
-/// Sets the given lanes of a result from those of up to four operands.
+/// A function that computes the masked lanes of a result from the same lanes of up to four
+/// operands.
 pub(crate) type Compute = Box<dyn Fn(Mask, [&Lanes; 4], &mut Lanes) + Send + Sync>;
 
 pub(crate) enum Op {
     Move,
     Compute(Compute, Flow),
-    /// One for each output. The flow is that of the first.
+    /// One function for each output. The flow applies to the first output.
     ComputeEach(Box<[Compute]>, Flow),
-    /// The first input of these three is the address.
+    /// The first input of `Load`, `Store` and `Atomic` is the address.
     Load(Access),
     Store(Access),
     Atomic(Access, Update),
-    /// The inputs are a shared address, a global one, and how many bytes to read. The rest are zeros.
+    /// `cp.async`. The inputs are a shared address, a global address, and the number of bytes to
+    /// read. The rest of the destination is filled with zeros.
     Copy {
         to: Access,
         from: Access,
@@ -132,13 +136,14 @@ pub(crate) enum Op {
     Fence,
     /// A hint that the thread is waiting for another.
     Sleep,
-    /// What has no effect when each operation is done at once and in order, such as a prefetch.
+    /// An instruction, such as a prefetch, that has no effect because the interpreter completes
+    /// each operation immediately and in order.
     Nothing,
     ActiveMask,
     Control(Control),
 }
 
-/// An operation after which its lanes may not go straight on.
+/// An operation after which lanes may jump, wait or exit, instead of running the next instruction.
 pub(crate) enum Control {
     Branch(usize),
     /// The input chooses the target.
@@ -151,18 +156,20 @@ pub(crate) enum Control {
     Return,
     Exit,
     Trap,
-    /// The inputs are the barrier's number, its threads or 0 for all, and a predicate.
+    /// The inputs are the barrier's number, its thread count (0 for the whole block), and a
+    /// predicate.
     Barrier(Barrier),
-    /// The inputs are the lanes that must meet, and then the operands.
+    /// The inputs are the mask of the participating lanes, and then the operands.
     Collective(Collective),
 }
 
-/// How a result follows from its operands, for the checks that track values.
+/// How a result depends on its operands. The checks use this to track pointer origins and unwritten
+/// values.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Flow {
-    /// It is no pointer, whatever they are.
+    /// The result is not a pointer, whatever the operands are.
     Opaque,
-    /// It points where this operand does.
+    /// The result has the same origin as the operand at this index.
     From(usize),
     Sum,
     Difference,
@@ -176,10 +183,10 @@ pub(crate) enum Flow {
 #[derive(Clone, Copy)]
 pub(crate) struct Access {
     pub(crate) space: Space,
-    /// Added to the address.
+    /// A constant that is added to the address.
     pub(crate) offset: u64,
     pub(crate) element: Type,
-    /// The elements of a vector, or 1.
+    /// The number of elements in a vector access, or 1 for a scalar.
     pub(crate) count: usize,
     pub(crate) strength: Strength,
 }
@@ -193,7 +200,7 @@ impl Access {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Strength {
     Plain,
-    /// A plain load of a value that an atomic is about to confirm.
+    /// A non-atomic load whose value a later atomic operation checks, so a stale value is harmless.
     Guess,
     Volatile,
     Atomic,
@@ -205,7 +212,7 @@ pub(crate) struct Update {
     pub(crate) reads: bool,
 }
 
-/// What an [`Update`] makes the new value from.
+/// The inputs from which an [`Update`] computes the new value.
 #[derive(Clone, Copy)]
 pub(crate) struct Operands {
     pub(crate) old: u64,
@@ -220,7 +227,7 @@ pub(crate) struct Operands {
 pub(crate) enum Slot {
     Register(Register),
     Constant(u64),
-    /// Whole 8-byte words of the frame.
+    /// A range of 8-byte words in the frame.
     Frame {
         first: usize,
         words: usize,
@@ -285,7 +292,7 @@ pub(crate) enum Body {
     Code(Routine),
     Printf,
     Assert,
-    /// The kernels that can reach it do not load.
+    /// A function that the interpreter cannot run. Any kernel that may call it fails to load.
     Refused(Refusal),
 }
 
@@ -308,31 +315,33 @@ pub(crate) struct Routine {
 pub struct Entry {
     /// Where each parameter is in parameter space.
     pub parameters: Vec<Range<usize>>,
-    /// The threads that `.maxntid` allows in a block.
+    /// The most threads in a block that `.maxntid` allows.
     pub most_threads: Option<u32>,
-    /// The block that `.reqntid` asks for.
+    /// The block size that `.reqntid` requires.
     pub required_block: Option<[u32; 3]>,
-    /// The registers that `.maxnreg` allows.
+    /// The most registers that `.maxnreg` allows.
     pub most_registers: Option<u32>,
-    /// The cluster that `.reqnctapercluster` asks for.
+    /// The cluster size that `.reqnctapercluster` requires.
     pub required_cluster: Option<[u32; 3]>,
-    /// Whether the kernel has `.explicitcluster`.
+    /// Whether the kernel has `.explicitcluster` or `.reqnctapercluster`.
     pub needs_cluster: bool,
 }
 
-/// What a function asks of the kernels that can reach it.
+/// What a function uses. Linking a kernel combines the needs of all the functions that the kernel
+/// may call.
 #[derive(Default)]
 pub(crate) struct Needs {
     pub(crate) functions: Vec<usize>,
     pub(crate) shared: Vec<usize>,
     pub(crate) calls_pointers: bool,
-    /// The size of its smallest element that may be in shared memory.
+    /// The size of the smallest element that the function may access in shared memory.
     pub(crate) smallest_access: Option<usize>,
-    /// Whether it may order threads through memory: it has a fence, a lock or a polling loop.
+    /// Whether the function may synchronize threads through memory, because it has a fence, a lock
+    /// or a polling loop.
     pub(crate) signals: bool,
 }
 
-/// Functions have addresses where there is no memory.
+/// The address of the first function. No memory is mapped in this range.
 const FUNCTIONS: u64 = 0x7ff4 << 48;
 
 pub(crate) fn function_address(index: usize) -> u64 {
@@ -346,8 +355,8 @@ pub(crate) fn function_at(address: u64) -> Option<usize> {
 
 /// A variable in shared memory.
 ///
-/// Each has a stretch of addresses to itself, which is longer than any block's shared memory. So an
-/// access that leaves one variable does not land in the next.
+/// Each variable has its own range of addresses, which is longer than any block's shared memory. So
+/// an out-of-bounds access to one variable does not land in the next.
 pub(crate) struct SharedVariable {
     pub(crate) name: String,
     pub(crate) bytes: u64,
@@ -355,15 +364,16 @@ pub(crate) struct SharedVariable {
 }
 
 impl SharedVariable {
-    /// The index of the memory that the driver sets aside, which cooperative groups use.
+    /// The index of the shared memory that the driver reserves, which cooperative groups use.
     pub(crate) const RESERVED: usize = 0;
     pub(crate) const RESERVED_BYTES: u64 = 1024;
-    /// The index of all `extern` arrays.
+    /// The index of dynamic shared memory, which all `extern` arrays refer to.
     pub(crate) const DYNAMIC: usize = 1;
-    /// As many as have 32-bit addresses.
+    /// The most variables whose address ranges fit in 32 bits.
     pub(crate) const MOST: usize = (1 << (32 - Self::STRETCH_BITS)) - 1;
     const STRETCH_BITS: u32 = 18;
-    /// Addresses this far before a variable are still reported as its own.
+    /// An address up to this many bytes before a variable is reported as a negative offset from
+    /// that variable.
     const MARGIN: u64 = 16 << 10;
 
     pub(crate) fn address(index: usize) -> u64 {

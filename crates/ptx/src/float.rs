@@ -34,7 +34,7 @@ pub(crate) struct Format {
 }
 
 impl Format {
-    /// It has no infinity, and one NaN of each sign.
+    /// This format has no infinity, and one NaN of each sign.
     pub(crate) const E4M3: Self = Self { exponent: 4, fraction: 3 };
     pub(crate) const E5M2: Self = Self { exponent: 5, fraction: 2 };
     pub(crate) const F16: Self = Self { exponent: 5, fraction: 10 };
@@ -183,7 +183,8 @@ impl Format {
             (Rounding::NearestEven | Rounding::NearestAway, half) => half.is_ge(),
             _ => is_outward && rest != 0,
         };
-        // The leading bit of `kept` adds the last 1 to the exponent, and so does a carry.
+        // `field` is one too low on purpose: adding `kept` adds its leading bit to the exponent. A
+        // carry out of rounding increments the exponent in the same way.
         let field = (leading + self.bias() - 1) as u128;
         let magnitude = (field << self.fraction) + kept + u128::from(rounds_up);
         let is_nearest = matches!(rounding, Rounding::NearestEven | Rounding::NearestAway);
@@ -192,8 +193,9 @@ impl Format {
     }
 }
 
-/// `significand × 2^exponent`. If bits were lost, the lowest one is set, far below those that are
-/// kept. That is all that rounding needs to know of them.
+/// The number `significand × 2^exponent`. If an operation discards nonzero bits, it sets the
+/// significand's lowest bit (the sticky bit), which is far below the bits that rounding keeps.
+/// Rounding needs to know nothing more about the discarded bits.
 #[derive(Clone, Copy)]
 struct Exact {
     is_negative: bool,
@@ -202,7 +204,7 @@ struct Exact {
 }
 
 impl Exact {
-    /// The leading bit of a normalized significand, which leaves room for a carry.
+    /// The position of a normalized significand's leading bit. It leaves room for a carry.
     const TOP: u32 = 125;
 
     fn of(finite: f64) -> Self {

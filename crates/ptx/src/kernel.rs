@@ -1,4 +1,4 @@
-//! An entry point, with all that it can reach.
+//! A kernel: an entry point, linked with all the functions that it may call.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -11,26 +11,29 @@ use super::refusal::{Refusal, Result};
 
 /// The most static shared memory that a kernel may have, as on a GPU.
 const MOST_SHARED: u64 = 48 << 10;
-/// The same for a target such as `sm_90a`.
+/// The limit on static shared memory for an architecture-specific target, such as `sm_90a`.
 const MOST_SPECIFIC_SHARED: u64 = 227 << 10;
 
 /// An entry point that is ready to launch. It keeps its module alive.
 pub struct Kernel {
     /// The kernel's parameters and directives.
     pub entry: Entry,
-    /// The registers of the kernel's own code. They are not those that a GPU's compiler would allocate.
+    /// The number of interpreter registers in the kernel's own code. This is not the number that a
+    /// GPU's compiler would allocate.
     pub registers: u32,
-    /// The local memory of each thread, without that of the functions that it calls.
+    /// The bytes of local memory for each thread, excluding the functions that the kernel calls.
     pub local_bytes: u32,
-    /// The kernel's static shared memory.
+    /// The bytes of static shared memory that the kernel uses.
     pub shared_bytes: u32,
     pub(crate) module: Arc<Module>,
     pub(crate) function: usize,
-    /// Where a block keeps each of the module's shared variables. Dynamic memory follows them all.
+    /// The byte range of each of the module's shared variables in a block's shared memory. Dynamic
+    /// shared memory follows them all.
     pub(crate) shared: Vec<Range<usize>>,
-    /// No access to shared memory is to a part of so many bytes.
+    /// The size of the smallest shared-memory access, which is the granularity of race detection.
     pub(crate) granule: usize,
-    /// Whether its warps may order their accesses by other means than barriers.
+    /// Whether the kernel's warps may synchronize by other means than barriers, such as locks or
+    /// flags.
     pub(crate) signals: bool,
 }
 
@@ -89,7 +92,8 @@ impl Kernel {
     }
 }
 
-/// The code that a call of `function` may run, with its own first.
+/// Returns the routines that a call of `function` may run, starting with the function's own
+/// routine.
 fn reachable(module: &Module, function: usize) -> Result<Vec<&Routine>> {
     let mut pending = vec![function];
     let mut seen = BTreeSet::new();

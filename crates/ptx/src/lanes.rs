@@ -1,11 +1,12 @@
-//! The 32 threads of a warp, side by side.
+//! Values and masks for the 32 lanes of a warp.
 
 pub(crate) const WARP: usize = 32;
 
 /// A set of lanes, with lane 0 in the lowest bit.
 pub(crate) type Mask = u32;
 
-/// A value for each lane. Bits above the width of its type mean nothing: readers drop them.
+/// A value for each lane. Bits above the width of the value's type are unspecified, and readers
+/// discard them.
 pub(crate) type Lanes = [u64; WARP];
 
 /// The lanes of `mask`, in rising order.

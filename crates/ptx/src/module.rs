@@ -12,7 +12,7 @@ use super::syntax;
 /// Decoded code, and the memory of its variables.
 pub struct Module {
     pub(crate) decoded: Decoded,
-    /// Whether its target is one architecture alone, such as `sm_90a`.
+    /// Whether the module's target is architecture-specific, such as `sm_90a`.
     pub(crate) is_specific: bool,
     /// The names of the source files, by number.
     files: HashMap<u32, String>,
@@ -25,11 +25,12 @@ impl fmt::Debug for Module {
 }
 
 impl Module {
-    /// Parses and decodes PTX. An instruction that the interpreter lacks refuses only the
-    /// [kernels](super::Kernel) that can reach it.
+    /// Parses and decodes PTX. An unsupported instruction does not fail the load. Only the
+    /// [kernels](super::Kernel) that can reach that instruction are refused.
     pub fn load(image: &[u8]) -> Result<Self> {
         let unit = syntax::parse(image)?;
-        // NVRTC puts source that is in no file into the working directory.
+        // Only the file name is kept, because NVRTC gives in-memory source a path in the working
+        // directory.
         let name = |path: &str| path.rsplit(['/', '\\']).next().unwrap_or(path).to_owned();
         let files = unit.files.iter().map(|&(number, path)| (number, name(path))).collect();
         Ok(Self { decoded: decode::decode(&unit)?, is_specific: unit.target.ends_with('a'), files })

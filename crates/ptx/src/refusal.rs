@@ -18,9 +18,9 @@ pub struct Refusal {
 /// The kind of a [`Refusal`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// The text is not PTX, or is past a limit. The message is a sentence.
+    /// The text is not PTX, or exceeds a limit. The message is a sentence.
     Malformed,
-    /// A GPU may run the PTX. The message names what the interpreter lacks.
+    /// The PTX may be valid on a GPU. The message names the feature that the interpreter lacks.
     Unsupported,
 }
 
@@ -46,7 +46,7 @@ impl fmt::Display for Refusal {
     }
 }
 
-/// Text from the input, short enough for a message.
+/// Quotes text from the input for a message, and truncates it to 100 characters.
 pub(crate) fn quote(text: &str) -> String {
     match text.char_indices().nth(100) {
         Some((end, _)) => format!("`{}...`", &text[..end]),

@@ -1,7 +1,7 @@
-//! The memory that a kernel may touch, and which part of it a pointer may.
+//! The memory that a kernel may access, and the part of that memory that each pointer may access.
 //!
-//! Pointers are the host's own addresses, so kernels can compare, subtract and store them. Beside
-//! each goes an [`Origin`], which says what it was derived from.
+//! Pointers are the host's own addresses, so kernels can compare, subtract and store them. Each
+//! pointer has an [`Origin`], which says which region the pointer was derived from.
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,8 +17,8 @@ pub struct Region {
     pub len: u64,
     /// Whether the kernel may write the region.
     pub is_writable: bool,
-    /// Whether the region is a part of a larger allocation. A pointer to such a part that is found in
-    /// memory may reach the other parts.
+    /// Whether the region is a part of a larger allocation. A pointer into such a region that the
+    /// kernel loads from memory may also access the allocation's other parts.
     pub is_part: bool,
 }
 
@@ -36,7 +36,7 @@ pub enum Name {
     },
     /// The module's variable of this name.
     Variable(Arc<str>),
-    /// Any other memory, with the words for it.
+    /// Any other memory, with its description.
     Other(&'static str),
 }
 
@@ -64,15 +64,16 @@ impl Region {
     }
 }
 
-/// Where a pointer came from: an index, below a hash of that index.
+/// Where a pointer came from. The low bits hold an index, and the high bits hold a hash of that
+/// index.
 ///
-/// Origins add and subtract as their values do, so `a + (b - a)` has the origin of `b`. The hash
-/// tells a sum that means nothing, such as `a + b`, from an origin.
+/// Origins are added and subtracted along with their values, so `a + (b - a)` has the origin of
+/// `b`. The hash distinguishes a valid origin from a meaningless sum, such as that of `a + b`.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Origin(u32);
 
 impl Origin {
-    /// That of a plain number. As a pointer, it may touch any region.
+    /// The origin of a plain number. A pointer with this origin may access any region.
     pub(crate) const NONE: Self = Self(0);
     const INDEX_BITS: u32 = 20;
 
@@ -102,15 +103,17 @@ impl Origin {
     }
 }
 
-/// Regions, which may overlap, and the origins that stand for them.
+/// A set of regions, which may overlap, and the origins that refer to them.
 ///
-/// The first origins are the regions themselves. The rest are for pointers that were found in
-/// memory, of which only the value is known: one for each boundary, and one for each gap between two.
+/// The first origins refer to one region each. The rest are for pointers that were loaded from
+/// memory, of which only the value is known. There is one such origin for each region boundary, and
+/// one for each gap between two boundaries.
 #[derive(Default)]
 pub(crate) struct Regions {
     all: Vec<Region>,
     first_origin: usize,
-    /// By start: the index of each region, and the furthest end of it and of those before it.
+    /// The regions in order of start address. Each entry has a region's index, and the highest end
+    /// address of that region and all earlier entries.
     sorted: Vec<(usize, u64)>,
     boundaries: Vec<u64>,
 }
@@ -119,7 +122,7 @@ pub(crate) struct Regions {
 #[derive(Clone, Copy)]
 enum Claim<'a> {
     Region(&'a Region),
-    /// Any region that has this address, or ends at it.
+    /// Any region that contains this address, or ends at it.
     Around(u64),
 }
 
@@ -140,12 +143,12 @@ impl Regions {
         Self { sorted: sorted.collect(), all, first_origin, boundaries }
     }
 
-    /// The index after that of the last origin.
+    /// Returns one more than the index of the last origin.
     pub(crate) fn end_of_origins(&self) -> usize {
         self.first_origin + self.all.len() + 2 * self.boundaries.len()
     }
 
-    /// The regions that have `address`, or end at it.
+    /// Returns the regions that contain `address`, or end at it.
     fn around(&self, address: u64) -> impl Iterator<Item = &Region> {
         let after = self.sorted.partition_point(|&(index, _)| self.all[index].start <= address);
         let near = self.sorted[..after].iter().rev().take_while(move |it| it.1 >= address);
@@ -176,14 +179,15 @@ impl Regions {
 pub(crate) struct Global<'a>(pub(crate) [&'a Regions; 2]);
 
 impl<'a> Global<'a> {
-    /// The origin of a value that was found in memory.
+    /// Infers the origin of a value that was loaded from memory.
     #[inline]
     pub(crate) fn origin_of(self, value: u64) -> Origin {
         let [variables, arguments] = self.0;
         arguments.origin_of(value).or_else(|| variables.origin_of(value)).unwrap_or_default()
     }
 
-    /// The region that allows an access. Otherwise, the one that it was meant for, if that is known.
+    /// Returns the region that allows an access. If there is none, the error has the region that
+    /// the access was probably meant for, if that is known.
     pub(crate) fn find(
         self,
         origin: Origin,

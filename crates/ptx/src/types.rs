@@ -10,7 +10,7 @@ pub(crate) enum Space {
     Shared,
     Local,
     Parameter,
-    /// The address says which of the others it is in.
+    /// The address itself determines the state space.
     Generic,
 }
 
@@ -27,8 +27,8 @@ impl Space {
         })
     }
 
-    /// The generic address of this space's address 0. Global and constant memory have the host's
-    /// addresses, and the windows of the others lie where the host has no memory.
+    /// The generic address of this space's address 0. Global and constant memory use the host's
+    /// addresses. The windows of the other spaces lie where the host has no memory.
     pub(crate) fn window(self) -> u64 {
         match self {
             Self::Shared => 0x7ff1 << 48,
@@ -124,7 +124,7 @@ impl Type {
         value & (u64::MAX >> (64 - self.bits))
     }
 
-    /// The bits of one number, extended as its sign asks.
+    /// The bits of one number, sign-extended if the type is signed and zero-extended otherwise.
     #[inline]
     pub(crate) fn extend(self, value: u64) -> u64 {
         let sign = u64::from(self.is_signed()) << (self.bits - 1);
@@ -138,7 +138,7 @@ impl Type {
         if self.is_signed() { (value as i64).into() } else { value.into() }
     }
 
-    /// The bits of the nearest integer that this type has.
+    /// Clamps `value` to this type's range, and returns its bits.
     pub(crate) fn saturate(self, value: i128) -> u64 {
         let least = if self.is_signed() { -1 << (self.bits - 1) } else { 0 };
         value.clamp(least, least + (1 << self.bits) - 1) as u64

@@ -1,6 +1,7 @@
 //! Throughput, latency and leaks of the server, in one run. The clients share its runtime.
 //!
-//! `--short` takes random weights of the same shape, which need no download, and makes fewer requests.
+//! `--short` uses random weights of the same shape, which need no download, and makes fewer
+//! requests.
 
 #[path = "../tests/serving/random.rs"]
 mod random;
@@ -17,7 +18,8 @@ use server::Server;
 
 const DISTILGPT2: random::Shape =
     random::Shape { vocabulary: 50257, positions: 1024, width: 768, heads: 12, layers: 6 };
-/// The stand-in driver interprets each kernel, and only shows that the benchmark runs.
+/// A tiny model for the stand-in driver, which interprets each kernel. Such a run only shows that
+/// the benchmark works.
 const FOR_THE_STAND_IN: random::Shape =
     random::Shape { vocabulary: 300, width: 16, heads: 2, layers: 1, ..DISTILGPT2 };
 
@@ -46,7 +48,7 @@ fn quantile(mut times: Vec<Duration>, q: f64) -> Duration {
     times[((times.len() - 1) as f64 * q) as usize]
 }
 
-/// Runs `work` beside a task that sleeps 1 ms at a time, and prints how much longer its sleeps take.
+/// Runs `work` beside a task that sleeps 1 ms at a time, and prints how late that task wakes.
 async fn beside_a_heartbeat<T>(name: &str, work: impl Future<Output = T>) -> T {
     let (stop, mut stopped) = tokio::sync::oneshot::channel::<()>();
     let heartbeat = tokio::spawn(async move {
@@ -68,7 +70,7 @@ async fn beside_a_heartbeat<T>(name: &str, work: impl Future<Output = T>) -> T {
     output
 }
 
-/// Returns the answers, and the tokens a second.
+/// Returns the answers, and the throughput in tokens per second.
 async fn measure(name: &str, answers: impl Future<Output = Vec<Answer>>) -> (Vec<Answer>, f64) {
     let start = Instant::now();
     let answers = beside_a_heartbeat(name, answers).await;

@@ -1,4 +1,4 @@
-//! `POST /v1/completions`, as OpenAI's clients speak it.
+//! `POST /v1/completions`, compatible with OpenAI's clients.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -33,7 +33,7 @@ pub async fn serve(listener: TcpListener, engine: Arc<Engine>) -> std::io::Resul
         .fallback(only(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(only(StatusCode::METHOD_NOT_ALLOWED))
         .layer(DefaultBodyLimit::max(BODY_LIMIT));
-    // Or each token would wait for the acknowledgement of the one before.
+    // Without `TCP_NODELAY`, each token would wait for the acknowledgement of the previous token.
     let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
     axum::serve(listener, routes.with_state(engine)).await
 }
@@ -65,7 +65,8 @@ enum Stop {
     Several(Vec<String>),
 }
 
-/// Ignoring a parameter that is not implemented would give a wrong answer.
+/// Rejects an unimplemented parameter unless it has its default value, because ignoring the
+/// parameter would give a wrong answer.
 fn check_defaults(others: &Map<String, Value>) -> Result<(), Refusal> {
     let defaults = json!({
         "best_of": 1, "echo": false, "frequency_penalty": 0, "logit_bias": {}, "logprobs": null,
@@ -80,7 +81,8 @@ fn check_defaults(others: &Map<String, Value>) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// A client that hangs up drops this future or its stream, and with it the [`Generation`].
+/// Handles a completion request. If the client disconnects, this future or its response stream is
+/// dropped. That drops the [`Generation`], which cancels the request.
 async fn complete(
     State(engine): State<Arc<Engine>>,
     body: Result<Bytes, BytesRejection>,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use tokenizers::Tokenizer;
 
-/// What is needed of `config.json`.
+/// The fields of `config.json` that the model needs.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Config {
     pub vocab_size: usize,
@@ -34,7 +34,8 @@ impl Checkpoint {
         let config = parse(&config).with_context(|| format!("cannot use {name:?}"))?;
         let mut tokenizer = Tokenizer::from_file(find(name, "tokenizer.json").await?)
             .map_err(|error| anyhow!("cannot read the tokenizer.json of {name:?}: {error}"))?;
-        // A file that was saved for training would cut or pad every prompt.
+        // A tokenizer file that was saved for training would otherwise truncate or pad every
+        // prompt.
         tokenizer.with_padding(None).with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let weights = find(name, "model.safetensors").await?;
         Ok(Self { name: name.to_owned(), config, tokenizer, weights })
@@ -54,7 +55,7 @@ async fn find(name: &str, file: &str) -> Result<PathBuf> {
 
 fn parse(json: &[u8]) -> Result<Config> {
     let all: serde_json::Value = serde_json::from_slice(json).context("config.json is not JSON")?;
-    // Any other value would ask for arithmetic that the kernels do not have.
+    // Any other value of these keys would need arithmetic that the kernels do not implement.
     for (key, only) in [
         ("model_type", "gpt2".into()),
         ("activation_function", "gelu_new".into()),

@@ -67,7 +67,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Also returns the scheduler's task, which ends with the engine, or at a fault.
+    /// Loads the model. Returns the engine and the scheduler's task, which ends when the engine is
+    /// dropped or the device faults.
     pub async fn start(
         device: Device,
         checkpoint: Checkpoint,
@@ -100,7 +101,7 @@ impl Engine {
     }
 
     pub async fn tokenize(&self, text: String) -> Result<Vec<u32>, Refusal> {
-        // A long text takes milliseconds, which a worker must not spend.
+        // Tokenizing a long text takes milliseconds, which is too long to block a tokio worker.
         let tokenizer = Arc::clone(&self.tokenizer);
         let encoded = tokio::task::spawn_blocking(move || tokenizer.encode_fast(text, false)).await;
         let encoded = encoded.map_err(Into::into).and_then(|encoded| encoded);
@@ -124,7 +125,7 @@ impl Engine {
         Err(if prompt.is_empty() {
             "the prompt is empty".to_owned()
         } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= self.config.vocab_size) {
-            format!("the prompt has the token {id}, which the model does not")
+            format!("the prompt has the token {id}, which is not in the model's vocabulary")
         } else if *max_tokens == 0 {
             "the number of new tokens must be at least 1".to_owned()
         } else if len.saturating_add(*max_tokens) > room {

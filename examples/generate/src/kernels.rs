@@ -12,7 +12,7 @@ pub const PAGE: usize = 16;
 pub struct Row {
     pub token: u32,
     pub position: u32,
-    /// Where its sequence's pages start among the page tables.
+    /// The index in the step's page tables at which the pages of this row's sequence start.
     pub table: u32,
 }
 
@@ -21,7 +21,7 @@ pub struct Row {
 #[repr(C)]
 pub struct Sample {
     pub row: u32,
-    /// 0 takes the likeliest.
+    /// A temperature of 0 picks the likeliest token.
     pub temperature: f32,
     pub noise: u64,
 }

@@ -24,16 +24,16 @@ struct Arguments {
     /// model.safetensors.
     #[arg(long, default_value = "distilbert/distilgpt2")]
     model: String,
-    /// The most new tokens.
+    /// The maximum number of new tokens.
     #[arg(long, default_value_t = 64)]
     tokens: usize,
     /// Take the likeliest token each time, instead of sampling.
     #[arg(long, conflicts_with = "temperature")]
     greedy: bool,
-    /// From 0 to 2.
+    /// The sampling temperature, from 0 to 2.
     #[arg(long, default_value_t = 0.8)]
     temperature: f32,
-    /// Repeats a sample. The default is random.
+    /// The seed for sampling, which makes the output repeatable. The default is random.
     #[arg(long)]
     seed: Option<u64>,
     /// Print the ids of the new tokens as the last line.
@@ -42,7 +42,7 @@ struct Arguments {
     /// Serve POST /v1/completions and GET /metrics on loopback.
     #[arg(long, conflicts_with_all = ["prompt", "tokens", "greedy", "temperature", "seed", "ids"])]
     serve: bool,
-    /// 0 takes any free port.
+    /// The port to serve on. 0 picks any free port.
     #[arg(long, default_value_t = 8000)]
     port: u16,
     /// The size of the KV cache, in pages of 16 tokens.
@@ -62,7 +62,7 @@ async fn main() -> Result<()> {
             None => serve(engine, arguments.port).await,
         }
     };
-    // If the device fails, the scheduler's error names the cause, and the other does not.
+    // Check the scheduler first: if the device fails, only the scheduler's error names the cause.
     tokio::select! {
         biased;
         Ok(Err(error)) = scheduler => Err(error),

@@ -1,7 +1,8 @@
 //! GPT-2's forward pass, captured as one graph for each size of step.
 //!
-//! A step is a list of rows, each one token of some sequence. A row attends to the cache, which
-//! has the step's own rows too, so prompts and single new tokens go through the same graph.
+//! A step is a list of rows, and each row is one token of some sequence. A row attends to the KV
+//! cache, which already holds the step's own rows, so prompts and single new tokens go through the
+//! same graph.
 
 use anyhow::{Result, ensure};
 use gpu_futures::ops::{self, MatMulOptions, MatMulShape};
@@ -28,7 +29,8 @@ pub struct Model {
     config: Config,
     pages: usize,
     stream: Stream,
-    /// For 1, 2, 4 and so on up to `ROWS` rows. They own the weights and the cache.
+    /// One graph each for 1, 2, 4 and so on up to `ROWS` rows. The graphs own the weights and the
+    /// cache.
     graphs: Vec<Graph>,
     io: Io,
 }
@@ -44,7 +46,7 @@ struct Io {
 }
 
 impl Model {
-    /// Loads the model on `stream`, with a KV cache of so many `pages`.
+    /// Loads the model on `stream`, with a KV cache of `pages` pages.
     pub async fn load(stream: Stream, checkpoint: &Checkpoint, pages: usize) -> Result<Self> {
         let _guard = stream.enter();
         let config = checkpoint.config.clone();
@@ -89,7 +91,7 @@ impl Model {
         Ok(self.io.logits.view(index * len..(index + 1) * len)?.to_vec().await?)
     }
 
-    /// The kernels index by these numbers unchecked.
+    /// Validates a step's indices, because the kernels use them without bounds checks.
     fn check(&self, Step { rows, tables, samples }: &Step) -> Result<()> {
         let is_sound = |&Row { token, position, table }: &Row| {
             (token as usize) < self.config.vocab_size
@@ -105,7 +107,7 @@ impl Model {
         let are_rows = samples.iter().all(|sample| (sample.row as usize) < rows.len());
         ensure!(
             samples.len() <= SEQUENCES.min(rows.len()) && are_rows,
-            "a step has a stray sample"
+            "a step has a sample out of range"
         );
         Ok(())
     }
@@ -202,8 +204,9 @@ impl Network<'_> {
     }
 
     fn launch<'a>(&self, name: &str, config: LaunchConfig, args: impl Arguments<'a>) -> Queued {
-        // SAFETY: this file passes each kernel the buffers of its rows, the weights have the shapes
-        // of the configuration, and `Model::check` sees every index that a launch reads.
+        // SAFETY: this file passes each kernel buffers that are sized for its rows, the weights
+        // have the shapes in the configuration, and `Model::check` validates every index that a
+        // launch reads.
         unsafe { self.module.kernel(name)?.launch(config, args) }.map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! Sharing out the pages of the KV cache.
+//! Allocating the pages of the KV cache.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 

@@ -11,7 +11,7 @@ use crate::model::{Model, ROWS, SEQUENCES, Step};
 use crate::pages::Pages;
 use crate::sequence::{Job, Sequence};
 
-/// A job, with its place in the queue.
+/// A job, with the permit that counts it against the queue's limit.
 pub type Waiting = (Job, OwnedSemaphorePermit);
 
 pub struct Scheduler {
@@ -31,7 +31,7 @@ impl Scheduler {
             waiting.extend(std::iter::from_fn(|| self.queue.try_recv().ok()));
             waiting.retain(|(job, _)| !job.reply.is_closed());
             running.retain(|sequence| !sequence.job.reply.is_closed());
-            // A job takes all of its pages now, so none that has begun ever waits for one.
+            // A job takes all of its pages when it starts, so a running job never waits for a page.
             while running.len() < SEQUENCES
                 && let Some(lease) =
                     waiting.front().and_then(|(job, _)| self.pages.take(job.pages()))
@@ -45,7 +45,7 @@ impl Scheduler {
                 continue;
             }
 
-            // Each sequence gets a row, and the earliest prompts get the rest.
+            // Each sequence gets one row, and the earliest prompts get the remaining rows.
             let mut step = Step::default();
             let mut samples = Vec::new();
             for (later, sequence) in (0..running.len()).rev().zip(&mut running) {

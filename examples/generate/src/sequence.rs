@@ -11,14 +11,15 @@ use crate::pages::Lease;
 
 pub struct Options {
     pub max_tokens: usize,
-    /// 0 is greedy.
+    /// A temperature of 0 picks the likeliest token.
     pub temperature: f32,
     pub seed: u64,
-    /// The text ends before the first of these.
+    /// The text ends before the first occurrence of any of these strings.
     pub stop: Vec<String>,
 }
 
-/// A new token. Text that may be part of a character, or of a stop, comes with a later one.
+/// A new token and its text. Text that may be an incomplete character, or the start of a stop
+/// string, is sent with a later token.
 #[derive(Debug)]
 pub struct Piece {
     pub id: u32,
@@ -36,7 +37,7 @@ pub enum Finish {
 pub struct Job {
     pub prompt: Vec<u32>,
     pub options: Options,
-    /// It has room for every piece, so a slow client holds up nobody.
+    /// The channel has room for every piece, so a slow client does not delay other requests.
     pub reply: mpsc::Sender<Piece>,
 }
 
@@ -61,7 +62,8 @@ pub struct Sequence<'a> {
     new: Vec<u32>,
     /// How many tokens are in the cache.
     cached: usize,
-    /// Its own, so that its samples do not depend on the rest of the batch.
+    /// Each sequence has its own generator, so that its samples do not depend on the rest of the
+    /// batch.
     noise: Generator,
     decoder: Decoder<'a>,
     unsent: String,
@@ -74,7 +76,7 @@ impl<'a> Sequence<'a> {
         Self { job, lease, new: Vec::new(), cached: 0, noise, decoder, unsent: String::new() }
     }
 
-    /// Adds from 1 to `most` rows. Returns whether it has also asked for a sample.
+    /// Adds from 1 to `most` rows to `step`. Returns whether a sample was added too.
     pub fn add_to(&mut self, step: &mut Step, most: usize) -> bool {
         let table = step.tables.len() as u32;
         let tokens = self.job.prompt.iter().chain(&self.new);

@@ -27,7 +27,7 @@ pub struct Weights {
     pub positions: Buffer<f32>,
     pub layers: Vec<Layer>,
     pub last_norm: Affine,
-    /// `None` if the logits are made with `tokens`.
+    /// The output projection, or `None` if the logits are computed with the `tokens` embedding.
     pub head: Option<Buffer<f32>>,
 }
 
@@ -68,7 +68,8 @@ async fn affine(file: &SafeTensors<'_>, name: &str, shape: &[usize]) -> Result<A
     Ok(Affine { weight, bias })
 }
 
-/// The kernels trust `config.json`, so a tensor of another shape must not reach them.
+/// Uploads a tensor as `f32`. The shape is checked first, because the kernels rely on the sizes in
+/// `config.json`.
 async fn upload(file: &SafeTensors<'_>, name: &str, shape: &[usize]) -> Result<Buffer<f32>> {
     let tensor = file.tensor(&format!("transformer.{name}")).or_else(|_| file.tensor(name))?;
     let found = tensor.shape();

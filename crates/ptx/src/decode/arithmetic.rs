@@ -5,7 +5,7 @@ use crate::code::Compute;
 use crate::float::{Format, Rounding};
 use crate::types::Type;
 
-/// What an instruction's modifiers ask of its operands and its result.
+/// How an instruction's modifiers affect its operands and its result.
 #[derive(Clone, Copy)]
 pub(super) struct Mode {
     pub(super) format: Format,
@@ -13,7 +13,7 @@ pub(super) struct Mode {
     pub(super) flushes: bool,
     /// Clamps the result to `0..=1`.
     pub(super) saturates: bool,
-    /// Clamps it to `0..`.
+    /// Clamps the result to `0..`.
     pub(super) is_relu: bool,
 }
 
@@ -86,7 +86,8 @@ pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> O
     Some(Formula::of(&[ty; 3][..operands], compute(move |all| ty.map(all, one))))
 }
 
-/// The operations that the host has itself.
+/// Returns a formula that uses the host's own `f32` or `f64` arithmetic, if the host has the
+/// operation.
 fn native(opcode: &str, ty: Type, flushes: bool) -> Option<Formula> {
     macro_rules! operations {
         ($read:ident, $write:ident) => {
@@ -119,7 +120,8 @@ fn native(opcode: &str, ty: Type, flushes: bool) -> Option<Formula> {
     })
 }
 
-/// Compiles `f` for processors that have a fused multiply-add too. Without, each lane is a call.
+/// Like `compute`, but uses the processor's fused multiply-add instruction if there is one. Without
+/// that instruction, each lane makes a function call.
 fn with_fma(f: impl Fn([u64; 3]) -> u64 + Send + Sync + 'static) -> Compute {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("fma") {
@@ -155,7 +157,7 @@ fn extremum(is_max: bool, modifiers: &mut Modifiers<'_>, ty: Type, mode: Mode) -
     Formula::new([ty; 2], move |all| ty.map(all, one))
 }
 
-/// The greater or the lesser, with -0 below +0. `None` stands for NaN.
+/// Returns the greater or the lesser of `a` and `b`, with -0 below +0. `None` stands for NaN.
 pub(super) fn pick(is_max: bool, keeps_nan: bool, format: Format, a: u64, b: u64) -> Option<u64> {
     let x = format.widen(a);
     let y = format.widen(b);
@@ -183,7 +185,8 @@ fn test(modifiers: &mut Modifiers<'_>, ty: Type, format: Format) -> Option<Formu
     Some(Formula::new([ty], move |[a]| holds(format.widen(a), format.is_subnormal(a)).into()))
 }
 
-/// The true value in `f64`, rounded to the nearest. That is within the error that PTX allows.
+/// Decodes an `.approx` instruction. The result is computed in `f64` and rounded to the nearest,
+/// which is within the error that PTX allows.
 fn approximation(opcode: &str, ty: Type, mode: Mode) -> Option<Formula> {
     let result = move |x| mode.finish(mode.format.narrow(x, mode.rounding));
     let f: fn(f64) -> f64 = match opcode {
@@ -197,14 +200,15 @@ fn approximation(opcode: &str, ty: Type, mode: Mode) -> Option<Formula> {
         "tanh" => f64::tanh,
         "div" if mode.format == Format::F32 => {
             return Some(Formula::new([ty; 2], move |[a, b]| match (mode.read(a), mode.read(b)) {
-                // It multiplies by the reciprocal, which has underflowed.
+                // A GPU multiplies by the reciprocal of `b`, which underflows to zero here.
                 (a, b) if b.abs() > 2f64.powi(126) => result(a * 0f64.copysign(b)),
                 (a, b) => result(a / b),
             }));
         }
         _ => return None,
     };
-    // These two are defined on the upper words alone.
+    // `rcp.approx.ftz.f64` and `rsqrt.approx.ftz.f64` use only the upper 32 bits of the operand and
+    // of the result.
     let is_coarse = mode.format == Format::F64 && mode.flushes;
     let kept = if is_coarse { u64::MAX << 32 } else { u64::MAX };
     Some(Formula::new([ty], move |all| ty.map(all, |[a]| result(f(mode.read(a & kept))) & kept)))

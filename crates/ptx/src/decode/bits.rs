@@ -90,7 +90,8 @@ fn ones(count: u32) -> u64 {
     !u64::MAX.unbounded_shl(count)
 }
 
-/// How an operand becomes a number of bits, up to 32.
+/// Returns a function that wraps or clamps an operand to a bit count of at most 32, as the modifier
+/// specifies.
 fn amount(modifiers: &mut Modifiers<'_>) -> Option<impl Fn(u64) -> u32 + use<>> {
     let wraps = modifiers.one_of(&["wrap", "clamp"])? == "wrap";
     Some(move |value| if wraps { value as u32 % 32 } else { (value as u32).min(32) })
@@ -107,7 +108,7 @@ fn nth_set_bit(mask: u32, base: u32, offset: i32) -> Option<u32> {
 }
 
 fn permute(modifiers: &mut Modifiers<'_>, ty: Type) -> Formula {
-    // Each mode stands for a choice among four selectors.
+    // Each mode has four fixed selectors, and the low two bits of `c` choose one.
     let selectors = modifiers.parse(|mode| match mode {
         "f4e" => Some([0x3210, 0x4321, 0x5432, 0x6543]),
         "b4e" => Some([0x5670, 0x6701, 0x7012, 0x0123]),

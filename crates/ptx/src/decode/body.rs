@@ -11,7 +11,7 @@ use crate::code::{
 use crate::refusal::{Refusal, Result};
 use crate::syntax::tree::{Function, Position, Statement, Variable};
 
-/// As on a GPU of compute capability 7.0 or later.
+/// The limit on a kernel's parameters, as on a GPU of compute capability 7.0 or later.
 const MOST_PARAMETER_BYTES: u64 = 32_764;
 
 /// Appends the function's instructions to `code`.
@@ -63,7 +63,8 @@ pub(super) fn decode<'a>(
     Ok(Routine { frame_bytes, frame_align, needs, ..routine })
 }
 
-/// The labels of each scope, in the order in which they open. A branch may come before its label.
+/// Collects the labels of each scope, in the order in which the scopes open. This is done before
+/// decoding, because a branch may come before its label.
 fn labels<'a>(statements: &'a [Statement<'a>], mut next: usize) -> Result<Vec<Labels<'a>>> {
     let mut all = vec![Labels::default()];
     let mut outer = Vec::new();
@@ -134,11 +135,11 @@ fn entry<'a>(function: &Function<'a>, scopes: &mut Scopes<'a, '_, '_>) -> Result
     Ok(entry)
 }
 
-/// Follows `.loc` directives.
+/// Tracks the current source location through `.loc` directives.
 #[derive(Default)]
 struct Lines {
     current: Location,
-    /// For each position in inlined code, the outermost call that it was last seen under.
+    /// Maps each position in inlined code to the outermost call that it was last inlined into.
     outermost: HashMap<Position, Position>,
 }
 
@@ -146,7 +147,8 @@ impl Lines {
     fn move_to(&mut self, at: Position, inlined_at: Option<Position>) {
         let call = inlined_at.map(|call| self.outermost.get(&call).copied().unwrap_or(call));
         self.outermost.extend(call.map(|call| (at, call)));
-        // Line 0 marks code that the compiler has moved or merged. The last line is the best guess.
+        // Line 0 marks code that the compiler has moved or merged. The previous line is kept as the
+        // best guess.
         if at[1] != 0 {
             let line = |[file, line, _column]: Position| [file, line];
             self.current.source = Some(line(at));

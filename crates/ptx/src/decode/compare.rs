@@ -43,7 +43,7 @@ impl Relation {
         }
     }
 
-    /// Has no branches, so that it vectorizes.
+    /// Compares two integers without branching, so that the loop over lanes vectorizes.
     #[inline]
     fn of_integers<T: Ord>(self, a: T, b: T) -> bool {
         (self.less & (a < b)) | (self.equal & (a == b)) | (self.greater & (a > b))
@@ -78,7 +78,8 @@ impl Comparison {
         [self.ty; 2].into_iter().chain(self.combine.map(|_| Type::PREDICATE)).collect()
     }
 
-    /// Compares the numbers that are `shift` bits up.
+    /// Compares `a` and `b` after shifting both right by `shift` bits, and combines the outcome
+    /// with the predicate `c`.
     fn test(self, [a, b, c]: [u64; 3], shift: u32, is_negated: bool) -> bool {
         let a = a >> shift;
         let b = b >> shift;
@@ -132,7 +133,8 @@ fn set_predicates(comparison: Comparison) -> Formula {
         _ => compute(move |all| comparison.test(all, 0, false).into()),
     };
     let mut formula = Formula::of(&comparison.operands(), first);
-    // The second result is for the upper halves, or else is the opposite of the first.
+    // For a packed pair, the second result compares the upper halves. Otherwise it uses the negated
+    // comparison.
     let shift = if ty.is_pair { ty.bits } else { 0 };
     formula.results.push(compute(move |all| comparison.test(all, shift, !ty.is_pair).into()));
     formula

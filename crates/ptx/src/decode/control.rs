@@ -1,4 +1,4 @@
-//! Branches, calls, barriers and the operations of a warp.
+//! Branches, calls, barriers and warp-level operations.
 
 use super::formula::Modifiers;
 use super::globals::Symbol;
@@ -11,7 +11,7 @@ use crate::refusal::Result;
 use crate::syntax::tree;
 use crate::types::Type;
 
-/// `None` for an instruction that the interpreter lacks.
+/// Returns `None` for an instruction that the interpreter does not support.
 pub(super) fn decode<'a>(
     opcode: &str,
     modifiers: &mut Modifiers<'_>,
@@ -20,7 +20,7 @@ pub(super) fn decode<'a>(
 ) -> Result<Option<Parts>> {
     let control = |control| Parts::bare(Op::Control(control));
     if let "bra" | "brx" | "call" | "ret" = opcode {
-        // A promise that the lanes agree, which changes nothing.
+        // `.uni` only promises that the lanes do not diverge, so it is accepted and ignored.
         modifiers.has("uni");
     }
     Ok(Some(match (opcode, operands) {
@@ -34,7 +34,7 @@ pub(super) fn decode<'a>(
         ("exit", []) => control(Control::Exit),
         ("trap" | "brkpt", []) => control(Control::Trap),
         ("nanosleep", [_]) if modifiers.has("u32") => Parts::bare(Op::Sleep),
-        // A launch never starts before the previous one has ended.
+        // A launch never starts before the previous launch has ended, so there is nothing to do.
         ("griddepcontrol", []) if modifiers.one_of(&["wait", "launch_dependents"]).is_some() => {
             Parts::bare(Op::Nothing)
         }
@@ -51,7 +51,7 @@ pub(super) fn decode<'a>(
     }))
 }
 
-/// `call (results), function, (arguments), prototype;` of which only the function must be there.
+/// Decodes `call (results), function, (arguments), prototype;`. Only `function` is required.
 fn call<'a>(operands: &[tree::Operand<'a>], scopes: &mut Scopes<'a, '_, '_>) -> Result<Parts> {
     let (results, operands) = match operands {
         [tree::Operand::List(results), rest @ ..] => (&results[..], rest),
@@ -139,12 +139,12 @@ fn collective<'a>(
     }
     let inputs = operands.iter().map(|operand| scopes.input(operand, Type::U32));
     let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
-    // The mask is written last.
+    // The mask is the last operand in PTX, but the first input of a decoded instruction.
     inputs.rotate_right(1);
     Ok(Some(Parts { op: Op::Control(Control::Collective(collective)), outputs, inputs }))
 }
 
-/// Also returns how many operands it has besides the mask.
+/// Returns the operation, and the number of its input operands besides the mask.
 fn parse_collective(opcode: &str, modifiers: &mut Modifiers<'_>) -> Option<(Collective, usize)> {
     modifiers.one_of(&["sync"])?;
     let ty = modifiers.ty();

@@ -58,7 +58,7 @@ fn between_floats(
     let rounding = modifiers.rounding("").unwrap_or(Rounding::NearestEven);
     let is_finite = modifiers.has("satfinite");
     let limit = if is_finite { format.widen(format.largest()) } else { f64::INFINITY };
-    // A `tf32` is kept as the `f32` of the same value.
+    // A `tf32` is stored as the `f32` of the same value.
     let shift = if format == Format::TF32 { 13 } else { 0 };
     target.is_relu = modifiers.has("relu");
     let convert = move |bits| {

@@ -1,4 +1,5 @@
-//! What follows from a function's basic blocks. `start` is the index that `code[0]` will have.
+//! Control-flow analysis of one function: the scheduling order, and register reuse. In this file,
+//! `start` is the index that `code[0]` will have in the module's code.
 
 use crate::code::{Control, Instruction, Op, Operand, Register, Routine, Slot};
 
@@ -15,8 +16,8 @@ fn successors(code: &[Instruction], start: usize, at: usize) -> Vec<usize> {
 
 /// Marks the basic blocks, and ranks them in reverse postorder.
 ///
-/// The point where two branches join then ranks after both, wherever the compiler has put them. So
-/// the lanes that get there first wait for the others, and the warp goes on whole.
+/// The point where two branches join then ranks after both branches, wherever the compiler has put
+/// them. So the lanes that arrive first wait for the others, and the warp reconverges.
 pub(super) fn order(code: &mut [Instruction], start: usize) {
     for at in 0..code.len() {
         let next = successors(code, start, at);
@@ -24,7 +25,8 @@ pub(super) fn order(code: &mut [Instruction], start: usize) {
             next.into_iter().for_each(|target| code[target].starts_block = true);
         }
     }
-    // What is visited first ranks last. That should be a loop's exit, which is later in the text.
+    // The successor that is visited first ranks last. A loop's exit should rank last, and it comes
+    // later in the text, so later successors are visited first.
     let pending = |code: &[Instruction], at| {
         let mut next = successors(code, start, at);
         next.sort_by_key(|&next| match code[next].op {
@@ -53,7 +55,8 @@ pub(super) fn order(code: &mut [Instruction], start: usize) {
 #[derive(Clone, Copy)]
 enum Life {
     Unseen,
-    /// It is set before it is read, and is dead after instruction `last` of the same block.
+    /// The register is written before it is read, and is dead after instruction `last` of the same
+    /// basic block.
     Brief {
         block: usize,
         last: usize,
@@ -61,9 +64,11 @@ enum Life {
     Long,
 }
 
-/// Renumbers the registers so that brief ones take turns, and returns how many there are then.
+/// Renumbers the registers so that short-lived registers reuse numbers, and returns the new
+/// register count.
 ///
-/// Compilers use a new register for each value, and each takes 384 bytes in a warp.
+/// This saves memory: compilers use a new register for each value, and each register takes 384
+/// bytes in a warp.
 pub(super) fn share_registers(
     code: &mut [Instruction],
     count: Register,

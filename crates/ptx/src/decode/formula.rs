@@ -1,12 +1,12 @@
-//! What the decoders of arithmetic are given, and what they make.
+//! The input (`Modifiers`) and the output (`Formula`) of the arithmetic decoders.
 
 use crate::code::{Compute, Flow};
 use crate::float::Rounding;
 use crate::lanes::for_lanes;
 use crate::types::Type;
 
-/// The modifiers of an instruction that no decoder has taken yet. One that is left over refuses the
-/// instruction, so none is ever ignored by accident.
+/// The modifiers of an instruction that no decoder has consumed yet. An instruction with a leftover
+/// modifier is refused, so no modifier is ignored by accident.
 pub(super) struct Modifiers<'a>(pub(super) Vec<&'a str>);
 
 impl<'a> Modifiers<'a> {
@@ -29,7 +29,7 @@ impl<'a> Modifiers<'a> {
         self.parse(|name| Type::parse(name).filter(|ty| ty.bits <= 64))
     }
 
-    /// `.rn` and its kin, followed by `suffix`.
+    /// Takes a rounding modifier, such as `.rn`, that is followed by `suffix`.
     pub(super) fn rounding(&mut self, suffix: &str) -> Option<Rounding> {
         self.parse(|name| match name.strip_suffix(suffix)? {
             "rn" => Some(Rounding::NearestEven),
@@ -44,14 +44,14 @@ impl<'a> Modifiers<'a> {
 
 /// An instruction whose results are functions of its operands.
 pub(super) struct Formula {
-    /// The type of each operand that is written out.
+    /// The type of each input operand in the PTX text, which excludes the carry flag.
     pub(super) operands: Vec<Type>,
-    /// One for each result. Any but the first may be left out of the instruction.
+    /// One function for each result. An instruction may omit any result but the first.
     pub(super) results: Vec<Compute>,
     pub(super) flow: Flow,
     /// Whether the carry flag is the last operand.
     pub(super) reads_carry: bool,
-    /// Whether it is the last result.
+    /// Whether the carry flag is the last result.
     pub(super) writes_carry: bool,
 }
 

@@ -43,7 +43,7 @@ pub(super) fn defined_twice(line: u32, name: &str) -> Refusal {
 
 /// The last name in a C++ symbol, such as the `tile` of `_ZZ7productPfE4tile`, for reports.
 fn source_name(symbol: &str) -> &str {
-    // What is within a function or a namespace may end with a number or an `E`.
+    // The symbol of a variable in a function or a namespace may end with a number or an `E`.
     let numbered = symbol.rsplit_once('_').filter(|(_, it)| it.parse::<u8>().is_ok());
     let stems = [Some(symbol), symbol.strip_suffix('E'), numbered.map(|(stem, _)| stem)];
     let mut stems = stems.into_iter().flatten().filter(|_| symbol.starts_with("_Z"));
@@ -58,7 +58,8 @@ fn source_name(symbol: &str) -> &str {
 }
 
 impl<'a> Globals<'a> {
-    /// Also returns each function once, as its definition if it has one.
+    /// Allocates and initializes the module's variables. Also returns one entry for each function:
+    /// its definition if there is one, and otherwise its declaration.
     pub(super) fn new<'u>(unit: &'u Unit<'a>) -> Result<(Self, Vec<&'u Function<'a>>)> {
         let mut this = Self::default();
         let mut functions = Vec::<&Function<'_>>::new();
@@ -93,7 +94,8 @@ impl<'a> Globals<'a> {
                 });
             }
         }
-        // Only now, since a value may be the address of a later variable.
+        // Initialization comes after all allocation, because an initial value may be the address of
+        // a later variable.
         for variable in own {
             this.initialize(variable, this.symbols[variable.name])?;
         }
@@ -105,18 +107,20 @@ impl<'a> Globals<'a> {
         let &Variable { line, name, bytes, align, space, .. } = variable;
         if space == Space::Shared {
             if self.shared.len() == SharedVariable::MOST {
-                // The reserved and the dynamic memory are not the module's.
+                // The entries for reserved and dynamic shared memory are not the module's
+                // variables.
                 let most = SharedVariable::MOST - 2;
                 return Err(Refusal::malformed(line, format!("over {most} shared variables")));
             }
             self.shared.push(SharedVariable { name: source_name(name).to_owned(), bytes, align });
             return Ok(Symbol::Shared(self.shared.len() - 1));
         }
-        // The spare bytes also keep the end of one variable from being the start of another.
+        // The padding allows for alignment. It also keeps the end address of one variable from
+        // being the start address of another.
         let padded = bytes + align;
         self.bytes += padded;
         if self.bytes > MOST_BYTES {
-            let message = format!("the variables pass the limit of {} GiB", MOST_BYTES >> 30);
+            let message = format!("the variables exceed the limit of {} GiB", MOST_BYTES >> 30);
             return Err(Refusal::malformed(line, message));
         }
         let mut memory = vec![0u8; padded as usize];
@@ -140,7 +144,7 @@ impl<'a> Globals<'a> {
                     self.pointed_to.insert(index);
                     function_address(index)
                 }
-                _ => return Err(refuse("starts as the address of nothing in global memory")),
+                _ => return Err(refuse("must point to a global variable or a function")),
             };
             let masked = address.wrapping_add(pointer.offset) & pointer.mask;
             addresses.push((pointer.index, masked >> pointer.mask.trailing_zeros()));

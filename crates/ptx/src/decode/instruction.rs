@@ -34,7 +34,8 @@ pub(super) fn decode<'a>(
                 text.guard.as_ref().map(|it| scopes.input(it, Type::PREDICATE)).transpose()?;
             Ok(Instruction { guard, ..parts.into() })
         }
-        // With a modifier left over, the operands may be right for an instruction that is unknown.
+        // An error in the operands is reported only if no modifier is left over. Otherwise the
+        // operands may be valid for an instruction that the interpreter does not support.
         Err(refusal) if modifiers.0.is_empty() => Err(refusal),
         _ => {
             let name = [&[opcode], &text.modifiers[..]].concat().join(".");
@@ -60,7 +61,7 @@ fn formula(opcode: &str, modifiers: &mut Modifiers<'_>) -> Option<Formula> {
     formula.filter(|_| modifiers.0.is_empty())
 }
 
-/// Gives a formula the registers and the operands of an instruction.
+/// Binds a formula to an instruction's output registers and input operands.
 fn bind<'a>(
     formula: Formula,
     operands: &[tree::Operand<'a>],
@@ -96,7 +97,8 @@ fn mov<'a>(
     let Some(ty) = modifiers.ty() else { return Ok(None) };
     let part = |count: usize| Type::new(TypeClass::Bits, ty.bits / count as u32);
     let fits = |count: usize| matches!(count, 1 | 2 | 4) && ty.bits as usize >= 8 * count;
-    // A pointer is shuffled as two halves, of which the low one carries its origin.
+    // A pointer goes through a warp shuffle as two 32-bit halves. The low half carries the
+    // pointer's origin.
     let flow = |bits| if (ty.bits, bits) == (64, 32) { Flow::From(0) } else { Flow::Opaque };
     let parts = match operands {
         [to, from @ tree::Operand::Vector(parts)] if fits(parts.len()) => {

@@ -1,4 +1,5 @@
-//! Integer arithmetic. The forms that index arrays have closures of their own, for speed.
+//! Integer arithmetic. The instructions that compute array indices have specialized closures, for
+//! speed.
 
 use super::formula::{Formula, Modifiers, compute};
 use crate::code::Flow;
@@ -43,7 +44,7 @@ pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> O
                 _ => Formula::new([ty; 3], move |[a, b, c]| product(a, b).wrapping_add(c)),
             }
         }
-        // PTX leaves the result of a division by zero open.
+        // PTX leaves the result of a division by zero unspecified.
         "div" | "rem" => {
             let is_div = opcode == "div";
             Formula::new([ty; 2], move |[a, b]| {
@@ -123,7 +124,8 @@ fn with_carry(
     Some(Formula { reads_carry, writes_carry, ..formula })
 }
 
-/// Field `index` of a register that holds numbers of `bits` bits, signed as `ty` is.
+/// Extracts field `index` from a register of packed `bits`-bit integers. The field is signed if
+/// `ty` is signed.
 fn field(ty: Type, bits: u32, value: u64, index: u32) -> i128 {
     Type { bits, ..ty }.integer(value >> (bits * index))
 }

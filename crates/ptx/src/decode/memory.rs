@@ -12,14 +12,15 @@ use crate::types::{Space, Type, TypeClass};
 const SCOPES: [&str; 5] = ["cta", "cluster", "gpu", "gl", "sys"];
 const ORDERINGS: [&str; 5] = ["relaxed", "acquire", "release", "acq_rel", "sc"];
 
-/// `None` for an instruction that the interpreter lacks.
+/// Returns `None` for an instruction that the interpreter does not support.
 pub(super) fn decode<'a>(
     opcode: &str,
     modifiers: &mut Modifiers<'_>,
     operands: &[tree::Operand<'a>],
     scopes: &mut Scopes<'a, '_, '_>,
 ) -> Result<Option<Parts>> {
-    // Every strong access is sequentially consistent here, whatever it asks for.
+    // The scope is ignored. The interpreter makes every strong access sequentially consistent,
+    // whatever scope and ordering the instruction specifies.
     modifiers.one_of(&SCOPES);
     let ordering = modifiers.one_of(&ORDERINGS);
     scopes.needs.signals |= ordering.is_some_and(|it| it != "relaxed");
@@ -63,7 +64,7 @@ pub(super) fn decode<'a>(
     let outputs = to.map(|to| scopes.outputs(to)).transpose()?.unwrap_or_default();
     let (op, stored) = match update {
         Some((name, update)) => {
-            // These are what locks are made of.
+            // Locks are built from `cas` and `exch`.
             scopes.needs.signals |= matches!(name, "cas" | "exch");
             (Op::Atomic(access, update), count + usize::from(name == "cas"))
         }
@@ -107,7 +108,8 @@ fn locate<'a>(
     Ok(base)
 }
 
-/// `cp.async`, which may finish at any time before its wait. Here it finishes at once.
+/// Decodes `cp.async`. On a GPU the copy may finish at any time before its wait. In the interpreter
+/// it finishes immediately.
 fn copy<'a>(
     modifiers: &mut Modifiers<'_>,
     operands: &[tree::Operand<'a>],
@@ -146,7 +148,7 @@ fn copy<'a>(
     Ok(Some(Parts { op: Op::Copy { to, from }, outputs: Vec::new(), inputs }))
 }
 
-/// The operation of an atomic, with its name.
+/// Returns the name and the operation of an atomic instruction.
 fn update<'a>(modifiers: &mut Modifiers<'a>, ty: Type) -> Option<(&'a str, Update)> {
     const NAMES: [&str; 10] =
         ["add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"];
@@ -176,7 +178,8 @@ fn update<'a>(modifiers: &mut Modifiers<'a>, ty: Type) -> Option<(&'a str, Updat
 
 fn add_floats(ty: Type, operands: Operands) -> u64 {
     let format = ty.format().unwrap_or(Format::F32);
-    // As on a GPU, where the two memories have different adders.
+    // As on a GPU, an `f32` atomic add flushes subnormals in global memory, but not in shared
+    // memory.
     let mode = Mode { flushes: format == Format::F32 && operands.is_global, ..Mode::plain(format) };
     ty.map([operands.old, operands.value], |[a, b]| {
         mode.finish(format.multiply_add(mode.read(a), 1.0, mode.read(b), Rounding::NearestEven))

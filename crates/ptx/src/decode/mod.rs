@@ -1,4 +1,5 @@
-//! From the tree to code: names become indices and addresses, and opcodes become closures.
+//! Turns the syntax tree into code: names become indices and addresses, and opcodes become
+//! closures.
 
 mod arithmetic;
 mod bits;
@@ -27,10 +28,10 @@ use super::regions::Regions;
 use super::syntax::tree::{self, Unit};
 
 pub(super) struct Decoded {
-    /// That of all functions.
+    /// The instructions of all functions.
     pub(super) code: Vec<Instruction>,
     pub(super) functions: Vec<Function>,
-    /// The function of each kernel, and its line.
+    /// Maps each kernel's name to its function index and its PTX line.
     pub(super) entries: HashMap<String, (usize, u32)>,
     /// The functions whose addresses are taken.
     pub(super) pointed_to: Vec<usize>,
@@ -78,7 +79,8 @@ pub(super) fn decode(unit: &Unit<'_>) -> Result<Decoded> {
     })
 }
 
-/// A function that is declared and not defined, which a driver would have to supply.
+/// Returns the body for a function that is declared but not defined, which a driver would have to
+/// supply.
 fn external(function: &tree::Function<'_>) -> Body {
     match function.name {
         "vprintf" if !function.is_entry => Body::Printf,

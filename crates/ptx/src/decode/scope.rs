@@ -23,20 +23,21 @@ pub(super) enum Binding {
     Symbol(Symbol),
 }
 
-/// What a pair of braces declares.
+/// The declarations within one pair of braces.
 #[derive(Default)]
 struct Scope<'a> {
     names: HashMap<&'a str, Binding>,
-    /// `%r<8>` by its prefix. A register gets an index at its first use, so the count costs nothing.
+    /// Maps the prefix of a declaration such as `%r<8>` to its count. A register gets an index at
+    /// its first use, so a large count costs nothing.
     ranges: HashMap<&'a str, u64>,
-    /// The names and the prefixes of its predicates.
+    /// The names of the scope's predicate registers, and the prefixes of its predicate ranges.
     predicates: HashSet<&'a str>,
     labels: Labels<'a>,
     /// The end of the frame when the scope opened.
     frame_start: u64,
 }
 
-/// The labels of one scope, which are known from its start.
+/// The labels of one scope. They are collected before the scope is decoded.
 #[derive(Default)]
 pub(super) struct Labels<'a> {
     /// The index of the instruction at each label.
@@ -51,7 +52,7 @@ pub(super) struct Scopes<'a, 'g, 'u> {
     pub(super) line: u32,
     pub(super) is_entry: bool,
     pub(super) registers: Register,
-    /// The carry flag of `add.cc` and its kin.
+    /// The register that holds the carry flag of `add.cc` and similar instructions.
     pub(super) carry: Register,
     frame_end: u64,
     pub(super) frame_bytes: u64,
@@ -169,7 +170,8 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         found.copied().ok_or_else(|| self.undeclared(name))
     }
 
-    /// A list serves one instruction, so that the code is no larger than its text.
+    /// Removes a list of branch targets, and resolves its labels. Only one instruction may use each
+    /// list, so that the decoded code is no larger than the PTX text.
     pub(super) fn take_targets(&mut self, name: &str) -> Result<Box<[usize]>> {
         let found = self.open.iter_mut().rev().find_map(|scope| scope.labels.lists.remove(name));
         let missing =
@@ -177,7 +179,7 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         found.ok_or_else(missing)?.iter().map(|label| self.label(label)).collect()
     }
 
-    /// A register to write. `_` is one that nothing reads.
+    /// Resolves a register's name. `_` gives a fresh register that nothing reads.
     pub(super) fn register(&mut self, name: &'a str) -> Result<Register> {
         match self.find(name) {
             _ if name == "_" => Ok(self.fresh_register()),
@@ -223,7 +225,8 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         }
     }
 
-    /// What is in a register, or the address of anything else.
+    /// Resolves a name to an operand: the value of a register, or the address of a variable or a
+    /// function.
     pub(super) fn value(&mut self, name: &'a str, offset: u64) -> Result<Operand> {
         let address = |start: u64| Operand::number(start.wrapping_add(offset));
         Ok(match self.find(name) {
@@ -268,7 +271,8 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         })
     }
 
-    /// The space that a variable is in. A register may point into any.
+    /// Returns the state space of a variable. Returns `None` for a register, which may point into
+    /// any space.
     pub(super) fn space_of(&mut self, name: &'a str) -> Option<Space> {
         match self.find(name)? {
             Binding::Frame { .. } => Some(Space::Local),
@@ -279,7 +283,7 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         }
     }
 
-    /// A parameter or a result, of a function or of a call.
+    /// Resolves the name of a parameter or a result, in a function's signature or in a call.
     pub(super) fn slot(&mut self, name: &'a str) -> Result<Slot> {
         match self.find(name) {
             Some(Binding::Frame { offset, bytes }) => {

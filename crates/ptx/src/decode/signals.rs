@@ -6,7 +6,8 @@ use crate::types::Space;
 /// How many instructions an idiom may span.
 const REACH: usize = 96;
 
-/// `start` is the index that `code[0]` will have.
+/// Marks the loads that an atomic operation confirms, and records polling loops and the smallest
+/// shared access in `needs`. `start` is the index that `code[0]` will have.
 pub(super) fn inspect(code: &mut [Instruction], start: usize, needs: &mut Needs) {
     for at in 0..code.len() {
         let (before, rest) = code.split_at_mut(at);
@@ -32,8 +33,9 @@ pub(super) fn inspect(code: &mut [Instruction], start: usize, needs: &mut Needs)
     }
 }
 
-/// Whether this is the load of `old = *p; do { .. } while (atomicCAS(p, old, new) != old)`, or of
-/// `if (x > *p) atomicMax(p, x)`. A stale value does no harm there.
+/// Whether `load` is the read of `*p` in
+/// `old = *p; do { .. } while (atomicCAS(p, old, new) != old)` or in `if (x > *p) atomicMax(p, x)`.
+/// A stale value is harmless in those idioms.
 fn is_confirmed(load: &Instruction, after: &[Instruction]) -> bool {
     let Op::Load(loaded) = &load.op else { return false };
     let is_barrier = |it: &Instruction| matches!(it.op, Op::Control(Control::Barrier(_)));
@@ -55,7 +57,7 @@ fn is_polling(body: &[Instruction]) -> bool {
         op => matches!(op, Op::Atomic(..)) && !it.outputs.is_empty(),
     };
     let works = |it: &Instruction| matches!(it.op, Op::Store(_) | Op::Control(Control::Barrier(_)));
-    // A loop that moves an address is walking an array.
+    // A loop that changes the address register is iterating over an array, not polling.
     let moves = |address: &Instruction| {
         let register = address.inputs[0].register();
         register.is_some_and(|register| body.iter().any(|it| it.outputs.contains(&register)))

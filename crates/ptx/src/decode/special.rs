@@ -2,7 +2,7 @@
 
 use crate::code::{Operand, SharedVariable, Special};
 
-/// `%tid.x` and the like.
+/// Resolves a special register that has an axis, such as `%tid.x`.
 pub(super) fn along(name: &str, axis: &str) -> Option<Operand> {
     let register = match name {
         "%tid" => Special::Thread,
@@ -36,7 +36,8 @@ pub(super) fn named(name: &str) -> Option<Operand> {
         "%total_smem_size" => Special::TotalShared,
         "%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo" => Special::Clock(0),
         "%clock_hi" | "%globaltimer_hi" => Special::Clock(32),
-        // Where the driver leaves it for `cooperative_groups::this_grid`.
+        // The driver passes the address of the grid's barrier in these two registers, for
+        // `cooperative_groups::this_grid`.
         "%envreg1" => Special::GridBarrier(32),
         "%envreg2" => Special::GridBarrier(0),
         "WARP_SZ" => return number(32),

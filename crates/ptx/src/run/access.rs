@@ -66,7 +66,8 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// The value of a valid load of a parameter by its name, which is the same in all lanes.
+    /// The fast path for loading a kernel parameter by name, which gives the same value in all
+    /// lanes. Returns `None` for any other load, and for one that is out of bounds or misaligned.
     #[inline]
     fn parameter(&self, access: &Access, base: Operand) -> Option<(u64, Origin)> {
         let (Space::Parameter, Operand::Constant(base, _)) = (access.space, base) else {
@@ -125,7 +126,8 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Global and shared memory keep no origins, so a pointer from there is known by its value.
+    /// Infers the origins of loaded pointers from their values, because global and shared memory do
+    /// not store origins.
     #[inline]
     fn recognize_pointers(&mut self, ty: Type, register: usize, mask: Mask) {
         if ty.bits == 64 && ty.is_integer() {
@@ -250,7 +252,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// `cp.async`.
+    /// Executes `cp.async`.
     pub(super) fn copy_to_shared(
         &mut self,
         to: &Access,
@@ -295,7 +297,8 @@ impl Turn<'_> {
         let base = Operand::Constant(pointer.bits, pointer.origin);
         let mut addresses = [0; WARP];
         let spaces = self.locate(&access, base, Touch::Read, 1 << lane, &mut addresses)?;
-        // The register after the frame's last belongs to no call of this lane.
+        // The register after the frame's last register is free as a temporary, because none of this
+        // lane's calls uses it.
         let spare = self.frame.registers_end;
         self.warp.registers.reserve(spare + 1);
         self.warp.registers.set(spare, lane, Value::default());
@@ -308,7 +311,8 @@ impl Turn<'_> {
     fn accessor(&self, access: &Access) -> Accessor {
         let is_atomic = match access.strength {
             Strength::Plain => false,
-            // Without a flag or a lock, `volatile` does not make up for a barrier.
+            // A `volatile` access counts as atomic only in a kernel that has flags or locks.
+            // Elsewhere, `volatile` is no substitute for a barrier.
             Strength::Volatile => self.launch.kernel.signals,
             Strength::Guess | Strength::Atomic => true,
         };
@@ -323,7 +327,8 @@ impl Turn<'_> {
         noted.map_err(|(lane, other)| self.race(Touch::Read, lane, elements, &other))
     }
 
-    /// The unwritten read behind a lane's element. It is this one for the lanes of `unwritten`.
+    /// Returns the read of unwritten memory that a lane's element derives from, if any. For the
+    /// lanes in `unwritten`, that is the current instruction's read.
     fn unwritten_at(
         &self,
         lane: usize,

@@ -13,7 +13,7 @@ pub(super) const BARRIERS: usize = 16;
 pub(super) struct Arrival {
     pub(super) number: usize,
     pub(super) kind: BarrierKind,
-    /// How many warps must arrive. With `None`, all that have not exited.
+    /// How many warps must arrive. `None` means all the warps that have not exited.
     pub(super) expected: Option<u32>,
     pub(super) lanes: Mask,
     /// The lanes whose predicate is true.
@@ -29,7 +29,7 @@ impl Arrival {
 
 #[derive(Default)]
 struct Barrier {
-    /// With the index of its warp.
+    /// Each arrival, with the index of its warp.
     arrivals: Vec<(usize, Arrival)>,
     waiting: Mask,
     clock: Clock,
@@ -38,7 +38,7 @@ struct Barrier {
 #[derive(Default)]
 pub(super) struct Barriers {
     all: [Barrier; BARRIERS],
-    /// Those that have arrivals.
+    /// The barriers that have arrivals.
     in_use: Mask,
 }
 
@@ -66,7 +66,8 @@ impl Barriers {
         self.in_use |= 1 << arrival.number;
     }
 
-    /// Resets a barrier that is complete. Returns the warps that waited, and its reduction's result.
+    /// Finds a complete barrier, and resets it. Returns the warps that waited at it, and the result
+    /// of its reduction.
     pub(super) fn pass(&mut self, live: Mask, races: &mut Races) -> Option<(Mask, u64)> {
         let number = lanes(self.in_use).find(|&number| self.all[number].missing(live) == 0)?;
         let barrier = &self.all[number];
@@ -80,7 +81,7 @@ impl Barriers {
         Some(passed)
     }
 
-    /// The fault for when all of the `live` warps wait.
+    /// Returns the fault to report when all of the `live` warps are waiting at barriers.
     pub(super) fn deadlock(&self, launch: &Launch<'_>, live: Mask) -> Box<Fault> {
         let waiters = || {
             let arrivals = self.all.iter().flat_map(|barrier| &barrier.arrivals);
@@ -107,7 +108,7 @@ impl Barriers {
 }
 
 impl Barrier {
-    /// How many more warps must arrive. At least one has.
+    /// Returns how many more warps must arrive. The barrier must have at least one arrival.
     fn missing(&self, live: Mask) -> u32 {
         let expected = self.arrivals[0].1.expected.unwrap_or(live.count_ones());
         expected.saturating_sub(self.arrivals.len() as u32)

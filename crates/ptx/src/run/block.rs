@@ -1,4 +1,4 @@
-//! A block in flight. Its memory is used again for the next block on the same thread.
+//! A running block. A host thread reuses the block's memory for the next block that it runs.
 
 use super::barrier::Barriers;
 use super::execute::Stop;
@@ -16,7 +16,7 @@ pub(super) struct Block<'a> {
     live: Mask,
     barriers: Barriers,
     shared: Shared,
-    /// What is left of the budget.
+    /// How many more instructions the block may execute.
     allowance: u64,
     scratch: Box<Scratch>,
 }
@@ -88,8 +88,9 @@ impl<'a> Block<'a> {
         turn.run(&mut self.allowance, &mut self.scratch)
     }
 
-    /// `reader` has read what nobody had written. If another warp is about to write it, that is a
-    /// race, and the better thing to report.
+    /// Gives the other warps a turn after the warp `reader` has read unwritten memory. If one of
+    /// them then writes that memory, the real bug is a race, which is the more useful fault to
+    /// report.
     fn look_for_race(&mut self, reader: usize) -> Result<()> {
         for warp in lanes(self.runnable() & !(1 << reader)) {
             match self.turn(warp) {

@@ -91,7 +91,8 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// `path` is in a call.
+    /// Passes a function's results to its caller, and resumes the lanes of `path` there. The path
+    /// must be inside a call.
     pub(super) fn return_from(&mut self, path: &Path) {
         let (caller, at) = path.frame.caller.clone().expect("the path is in a call");
         let body = &self.launch.kernel.module.decoded.functions[path.frame.function].body;

@@ -1,7 +1,7 @@
 //! Shuffles, votes and the other operations among a warp's lanes.
 //!
-//! The lanes of a mask may come to one from different instructions. It completes once all of them
-//! that have not exited are waiting for the same kind.
+//! The lanes of a mask may reach an operation at different instructions. The operation completes
+//! once all the mask's lanes that have not exited are waiting for the same kind of operation.
 
 use super::paths::{Path, State};
 use super::registers::Value;
@@ -16,12 +16,12 @@ struct Meeting {
     present: Mask,
     members: [Mask; WARP],
     values: [Value; WARP],
-    /// A shuffle's lane, and its bounds.
+    /// A shuffle's lane operand, and its clamp and segment operand.
     selectors: [Lanes; 2],
 }
 
 impl Turn<'_> {
-    /// Completes all operations that have their lanes.
+    /// Completes every operation whose lanes have all arrived.
     pub(super) fn complete_collectives(&mut self) {
         let mut seen = 0;
         while let Some((kind, lanes)) = self.warp.paths.0.iter().find_map(|path| match path.state {
@@ -32,7 +32,8 @@ impl Turn<'_> {
         }
     }
 
-    /// Returns the lanes that were waiting for this kind.
+    /// Completes the operations of this kind whose lanes have all arrived. Returns all the lanes
+    /// that were waiting for this kind.
     fn complete(&mut self, kind: Collective) -> Mask {
         let is_waiting = |path: &mut Path| path.state == State::Collective(kind);
         let waiting = Vec::from_iter(self.warp.paths.0.extract_if(.., is_waiting));
@@ -74,7 +75,8 @@ impl Turn<'_> {
 }
 
 impl Meeting {
-    /// The result for one lane, and the predicate that some operations have as their second.
+    /// Returns the result for one lane, and the predicate that some operations have as a second
+    /// result.
     fn result(&self, kind: Collective, lane: usize) -> (Value, bool) {
         let members = self.members[lane];
         let of = |lane: usize| self.values[lane].bits;
@@ -83,7 +85,7 @@ impl Meeting {
         let (bits, flag) = match kind {
             Collective::Shuffle(shuffle) => {
                 let source = self.source(shuffle, lane);
-                // A lane that takes no part has no defined value. It gives 0 here.
+                // The value from a non-participating source lane is undefined. Here it is 0.
                 return (self.values[source.unwrap_or(lane)], source.is_some());
             }
             Collective::Sync => (0, false),
@@ -104,7 +106,7 @@ impl Meeting {
         (Value { bits, unwritten, ..Value::default() }, flag)
     }
 
-    /// The lane that a shuffle reads, unless that is out of range.
+    /// Returns the lane that a shuffle reads, or `None` if that lane is out of range.
     fn source(&self, shuffle: Shuffle, lane: usize) -> Option<usize> {
         let [selector, bounds] = [0, 1].map(|index| self.selectors[index][lane] as i32);
         let lane = lane as i32;

@@ -5,7 +5,8 @@ use crate::code::{Compute, Flow, Operand, Register};
 use crate::lanes::{Lanes, Mask, for_lanes, lanes};
 use crate::regions::Origin;
 
-/// What `and` leaves of a pointer is an offset, such as its misalignment, if it is below this.
+/// If `and` on a pointer gives less than this, the result is treated as an offset, such as the
+/// pointer's misalignment, and not as a pointer.
 const LEAST_POINTER: u64 = 1 << 20;
 
 impl Turn<'_> {
@@ -27,7 +28,8 @@ impl Turn<'_> {
         mask: Mask,
         scratch: &mut Scratch,
     ) {
-        // Other registers than the output are read where they are.
+        // Input registers are read in place. Other operands, and a register that is also the
+        // output, are copied to scratch space first.
         for (&input, scratch) in inputs.iter().zip(&mut *scratch) {
             if !matches!(input, Operand::Register(register) if register != output) {
                 self.read(input, scratch);
@@ -66,7 +68,8 @@ impl Turn<'_> {
         self.warp.registers.origins[register].set(mask, self.warp.live, origin);
     }
 
-    /// Gives `output`, which has its new value, the origin that follows from those of `inputs`.
+    /// Derives the origin of `output` from the origins of `inputs`. `output` must already have its
+    /// new value.
     #[inline]
     pub(super) fn derive_origin(
         &mut self,

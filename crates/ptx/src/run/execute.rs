@@ -9,24 +9,25 @@ use super::turn::{Scratch, Turn};
 use crate::code::{Barrier, Control, Instruction, Op, Operand};
 use crate::lanes::{Mask, WARP, first, lanes, select};
 
-/// A turn ends after this many rounds of loops, so that the other warps and blocks get on too.
+/// A turn ends after this many loop iterations, so that other warps and blocks make progress too.
 const ROUNDS: u32 = 4096;
 /// A loop that has polled memory this often lets the warp's other paths run.
 const POLLS: u32 = 4;
-/// In a block. A barrier for more would collect arrivals without end.
+/// The most threads in a block. A barrier that expects more would collect arrivals forever.
 const MOST_THREADS: usize = 1024;
 
 /// Why a turn has ended.
 pub(super) enum Stop {
     /// The warp can go on.
     Paused,
-    /// All of its lanes are at a barrier.
+    /// All of the warp's lanes are at a barrier.
     Arrived(Arrival),
     Exited,
 }
 
 impl Turn<'_> {
-    /// `allowance` counts down the instructions that the block may still execute.
+    /// Runs the warp for one turn. `allowance` counts down the instructions that the block may
+    /// still execute.
     pub(super) fn run(&mut self, allowance: &mut u64, scratch: &mut Scratch) -> Result<Stop> {
         let mut rounds = 0;
         while let Some(path) = self.warp.paths.take_next(self.launch.code()) {
@@ -44,7 +45,7 @@ impl Turn<'_> {
         }
     }
 
-    /// Runs `path` until it parts, waits, ends, or may meet another.
+    /// Runs `path` until it diverges, waits, ends, or may reconverge with another path.
     fn follow(
         &mut self,
         path: Path,
@@ -98,7 +99,8 @@ impl Turn<'_> {
         Fault::new(Cause::Budget, self.thread(first(lanes)), self.at, message)
     }
 
-    /// Counts a round if `target` starts one, and returns the state that the path arrives in.
+    /// Counts a loop iteration if the jump to `target` is a back edge. Returns the path's state
+    /// after the jump.
     #[inline]
     fn jump(&mut self, target: usize, rounds: &mut u32) -> State {
         let code = self.launch.code();
@@ -147,7 +149,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Sends the lanes of `path` on from the current instruction.
+    /// Executes the current control instruction for the lanes of `path`.
     fn control(
         &mut self,
         control: &Control,
@@ -216,7 +218,8 @@ impl Turn<'_> {
         Ok(Arrival { number, kind: barrier.kind, expected, lanes, votes, at: self.at })
     }
 
-    /// With no path ready, all must be at one barrier. Otherwise they wait for each other.
+    /// Combines the warp's paths into one barrier arrival, once no path is ready. If the paths are
+    /// not all at the same barrier, they are deadlocked, and this returns a fault.
     fn arrival(&mut self) -> Result<Arrival> {
         let code = self.launch.code();
         let paths = &self.warp.paths.0;
@@ -255,7 +258,8 @@ impl Turn<'_> {
         Ok(whole)
     }
 
-    /// The fault for a path that waits for lanes which wait elsewhere.
+    /// Returns the fault for a path whose warp-level operation needs lanes that are waiting
+    /// elsewhere.
     fn stuck(&mut self, own: Path) -> Box<Fault> {
         self.enter(&own);
         let lane = first(own.lanes);

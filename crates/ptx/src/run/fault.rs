@@ -11,13 +11,14 @@ pub(super) struct Fault {
     pub(super) message: String,
 }
 
-/// The faults that may be only the result of another, and those that explain them.
+/// Distinguishes the faults that may be mere symptoms from the faults that explain them, so that
+/// the root cause is reported.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cause {
     /// A missing barrier may be why the memory has not been written yet.
     Unwritten,
     Race,
-    /// The block may be waiting for one that has faulted.
+    /// The block ran out of instructions, perhaps while waiting for a block that has faulted.
     Budget,
     Other,
 }
@@ -33,7 +34,7 @@ impl Fault {
 #[derive(Clone, Copy)]
 pub(super) struct Unwritten {
     pub(super) at: u32,
-    /// Of the first byte, in the block's shared memory.
+    /// The index of the first byte in the block's shared memory.
     pub(super) index: u32,
     pub(super) thread: u16,
     pub(super) bytes: u8,

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use crate::lanes::{Lanes, Mask, for_lanes};
 
-/// Evaluates `$body` with `$cell` as a function from an address to the atomic of `$size` bytes there.
+/// Evaluates `$body` with `$cell` bound to a function that maps an address to the atomic integer of
+/// `$size` bytes at that address.
 macro_rules! with_size {
     ($size:expr, |$cell:ident| $body:expr) => {
         match $size {
@@ -29,7 +30,7 @@ macro_rules! with_size {
 ///
 /// # Safety
 ///
-/// Each of them is aligned, and within a region of a running launch.
+/// Each of these elements is aligned, and lies within a region of a running launch.
 #[inline]
 pub(super) unsafe fn load(mask: Mask, addresses: &Lanes, offset: u64, size: usize, to: &mut Lanes) {
     with_size!(size, |cell| for_lanes(mask, |lane| {
@@ -39,7 +40,7 @@ pub(super) unsafe fn load(mask: Mask, addresses: &Lanes, offset: u64, size: usiz
 
 /// # Safety
 ///
-/// That of [`load`], and the regions are writable.
+/// The conditions of [`load`] hold, and the regions are writable.
 #[inline]
 pub(super) unsafe fn store(mask: Mask, addresses: &Lanes, offset: u64, size: usize, from: &Lanes) {
     with_size!(size, |cell| for_lanes(mask, |lane| {
@@ -47,11 +48,11 @@ pub(super) unsafe fn store(mask: Mask, addresses: &Lanes, offset: u64, size: usi
     }));
 }
 
-/// Replaces an element with `f` of it, and returns the old one.
+/// Atomically replaces an element with `f(element)`, and returns the old value.
 ///
 /// # Safety
 ///
-/// That of [`store`], for one element.
+/// The conditions of [`store`] hold for this one element.
 #[inline]
 pub(super) unsafe fn update(address: u64, size: usize, f: impl Fn(u64) -> u64) -> u64 {
     with_size!(size, |cell| {

@@ -11,7 +11,7 @@ use super::launch::{Launch, coordinates};
 
 /// After this many instructions, a launch is long enough to pay for starting more threads.
 const WORTH_SHARING: u64 = 10_000;
-/// How many more instructions a block may execute once a later one has faulted. The earliest
+/// How many more instructions a block may execute once a later block has faulted. The earliest
 /// block's fault is reported, so that the message does not depend on the timing of threads.
 const GRACE: u64 = 1 << 22;
 
@@ -24,14 +24,14 @@ struct Grid<'a> {
 }
 
 impl Launch<'_> {
-    /// Runs the launch on this thread and up to `threads - 1` others. An error tells of a fault, and
-    /// is worded to follow the kernel's name and a colon.
+    /// Runs the launch on this thread and up to `threads - 1` others. An error describes a fault,
+    /// and is worded to follow the kernel's name and a colon.
     ///
     /// # Safety
     ///
-    /// Each region is memory of the host that stays allocated and initialized during the call.
-    /// Nothing but kernels writes it meanwhile, or reads it if it is writable. The same holds for
-    /// the variables of the kernel's module.
+    /// Each region is host memory that stays allocated and initialized during the call. During the
+    /// call, only kernels may write a region, and only kernels may read a writable region. The same
+    /// holds for the variables of the kernel's module.
     pub unsafe fn run(&self, threads: usize) -> Result<(), String> {
         let entry = &self.kernel.entry;
         let block = self.shape.block;
@@ -68,14 +68,15 @@ impl Grid<'_> {
                 let left = self.launch.blocks().saturating_sub(self.next.load(Relaxed));
                 for _ in 0..std::mem::take(&mut helpers).min(left) {
                     let builder = thread::Builder::new().name("gpu-emulator".to_owned());
-                    // If the system has no thread to give, the others do the work.
+                    // If a thread cannot be spawned, the other threads do its share of the work.
                     let _ = builder.spawn_scoped(scope, || self.work(|| ()));
                 }
             });
         });
     }
 
-    /// Runs blocks until none is left. Calls `on_busy` now and then, once the launch has been long.
+    /// Runs blocks until none is left. Calls `on_busy` periodically once this thread has executed
+    /// more than `WORTH_SHARING` instructions.
     fn work(&self, mut on_busy: impl FnMut()) {
         let mut block = Block::new(self.launch);
         let mut executed = 0u64;

@@ -11,13 +11,13 @@ use crate::regions::{Global, Name, Origin, Region, Regions};
 /// How many threads a launch has, and how they are grouped.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
-    /// The blocks in each dimension.
+    /// The number of blocks in each dimension.
     pub grid: [u32; 3],
-    /// The threads of a block in each dimension.
+    /// The number of threads in each dimension of a block.
     pub block: [u32; 3],
-    /// The dynamic shared memory of each block.
+    /// The bytes of dynamic shared memory for each block.
     pub shared_bytes: u32,
-    /// The blocks of a cluster in each dimension, if the launch has clusters.
+    /// The number of blocks in each dimension of a cluster, if the launch has clusters.
     pub cluster: Option<[u32; 3]>,
     /// Whether all blocks run at once.
     pub cooperative: bool,
@@ -38,14 +38,14 @@ pub enum Argument<'a> {
 pub struct Launch<'a> {
     pub(super) kernel: &'a Kernel,
     pub(super) shape: Shape,
-    /// How many instructions the warps of one block may execute together.
+    /// How many instructions the warps of one block may execute in total.
     pub(super) budget: u64,
     pub(super) print: &'a (dyn Fn(&[u8]) + Sync),
     /// The words of parameter space.
     pub(super) parameters: Vec<(u64, Origin)>,
     pub(super) parameter_bytes: u64,
     arguments: Regions,
-    /// What the driver provides for `cooperative_groups::grid_group::sync`.
+    /// The word of memory that the driver provides for `cooperative_groups::grid_group::sync`.
     grid_barrier: Option<Box<AtomicU64>>,
 }
 
@@ -56,8 +56,9 @@ impl fmt::Debug for Launch<'_> {
 }
 
 impl<'a> Launch<'a> {
-    /// `arguments` must have the sizes of the kernel's parameters. `budget` is how many instructions the
-    /// warps of one block may execute together. `print` gets the output of each `printf`.
+    /// `arguments` must have the sizes of the kernel's parameters. `budget` is how many
+    /// instructions the warps of one block may execute in total. `print` gets the output of each
+    /// `printf`.
     pub fn new<'b>(
         kernel: &'a Kernel,
         shape: Shape,
@@ -114,7 +115,7 @@ impl<'a> Launch<'a> {
         Global([&self.kernel.module.decoded.regions, &self.arguments])
     }
 
-    /// Null unless the launch is cooperative.
+    /// Returns the address of the grid's barrier, which is null unless the launch is cooperative.
     pub(super) fn grid_barrier(&self) -> u64 {
         self.grid_barrier.as_deref().map_or(0, address_of)
     }
@@ -137,7 +138,7 @@ fn address_of(word: &AtomicU64) -> u64 {
     word.as_ptr().expose_provenance() as u64
 }
 
-/// The coordinates of a block or a thread. x runs fastest.
+/// Converts the linear index of a block or a thread to coordinates. x varies fastest.
 pub(super) fn coordinates(index: u64, sizes: [u32; 3]) -> [u32; 3] {
     let [x, y, _] = sizes.map(u64::from);
     [index % x, index / x % y, index / x / y].map(|it| it as u32)

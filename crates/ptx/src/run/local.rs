@@ -13,7 +13,7 @@ pub(super) struct Local {
     /// The first word of each lane, then the second, and so on.
     words: Vec<u64>,
     origins: Vec<Origin>,
-    /// By lane and byte.
+    /// The bytes whose values derive from unwritten shared memory, keyed by lane and byte offset.
     unwritten: HashMap<(usize, u64), Unwritten>,
 }
 

@@ -1,4 +1,4 @@
-//! Finding the memory that an access is to, or why it may not be made.
+//! Resolving the addresses of an access, and reporting invalid accesses.
 
 use super::fault::{Fault, Result, bytes};
 use super::turn::Turn;
@@ -7,7 +7,7 @@ use crate::lanes::{Lanes, Mask, first, for_lanes, lanes, select};
 use crate::regions::{Name, Region};
 use crate::types::Space;
 
-/// Addresses below this come from a null pointer, if their origin is not known.
+/// An address below this, with no known origin, is reported as an offset from a null pointer.
 const NULL_PAGE: u64 = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +28,7 @@ impl Touch {
     }
 }
 
-/// The lanes whose access is to each space. Only a generic access has several.
+/// For each state space, the lanes that access it. Only a generic access can span several spaces.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Spaces {
     pub(super) global: Mask,
@@ -198,10 +198,12 @@ fn misaligned(size: u64) -> String {
     format!("which is misaligned: the address must be a multiple of {size}")
 }
 
-/// Adds the access's offset, and turns generic addresses into those of their spaces.
+/// Adds the access's offset to each address, converts generic addresses to addresses within their
+/// state spaces, and returns the lanes of each space.
 #[inline]
 fn split(access: &Access, mask: Mask, addresses: &mut Lanes) -> Spaces {
-    // An address in one of the small spaces may be in a 32-bit register.
+    // A shared, local or parameter address may be in a 32-bit register, whose upper bits are
+    // unspecified.
     let is_wide = matches!(access.space, Space::Global | Space::Constant | Space::Generic);
     let kept = if is_wide { u64::MAX } else { u32::MAX.into() };
     addresses.iter_mut().for_each(|address| *address = address.wrapping_add(access.offset) & kept);
@@ -221,11 +223,12 @@ fn split(access: &Access, mask: Mask, addresses: &mut Lanes) -> Spaces {
     }
 }
 
-/// The lanes of `mask` whose `size` bytes are aligned, and among the `len` from `start`.
+/// Returns the lanes of `mask` whose access of `size` bytes is aligned, and lies within the `len`
+/// bytes at `start`.
 #[inline]
 fn within(mask: Mask, addresses: &Lanes, start: u64, len: u64, size: u64) -> Mask {
     let Some(last) = len.checked_sub(size) else { return 0 };
-    // The usual answer is all of them, which a loop without comparisons finds faster.
+    // Usually all lanes qualify, which a loop without comparisons can confirm faster.
     let mut signs = 0;
     let mut low_bits = 0;
     for_lanes(mask, |lane| {

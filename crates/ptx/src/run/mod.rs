@@ -1,7 +1,7 @@
 //! Running a kernel.
 //!
-//! Threads of the host take the blocks of the `grid` in order. A `block` gives its warps turns, and
-//! a turn (`execute`) lasts until the warp waits for something.
+//! Host threads take the launch's blocks in order (`grid`). A block runs its warps in turns
+//! (`block`), and a turn lasts until the warp waits for something (`execute`).
 
 mod access;
 mod barrier;

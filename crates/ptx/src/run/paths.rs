@@ -1,4 +1,5 @@
-//! Where a warp's lanes are. Those at the same instruction of the same call form a path.
+//! Divergence within a warp. The lanes that are at the same instruction of the same call form a
+//! path.
 
 use std::cmp::Reverse;
 use std::rc::Rc;
@@ -9,14 +10,14 @@ use crate::lanes::Mask;
 
 /// A call that has not returned, or the kernel itself.
 pub(super) struct Frame {
-    /// The caller, and the index of its instruction.
+    /// The caller's frame, and the index of the call instruction.
     pub(super) caller: Option<(Rc<Frame>, usize)>,
     pub(super) function: usize,
     pub(super) depth: usize,
-    /// The index of its register 0.
+    /// The index of the frame's register 0 among the warp's registers.
     pub(super) registers: usize,
     pub(super) registers_end: usize,
-    /// The offset of its local memory.
+    /// The offset of the frame in each thread's local memory.
     pub(super) local: u64,
     pub(super) local_end: u64,
 }
@@ -37,7 +38,7 @@ impl Frame {
         Self { caller, function, depth, registers, registers_end, local, local_end }
     }
 
-    /// Whether the same calls led to both.
+    /// Whether the same chain of call instructions led to both frames.
     fn is_like(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
             || matches!((&self.caller, &other.caller), (Some(a), Some(b)) if a.1 == b.1 && a.0.is_like(&b.0))
@@ -47,7 +48,7 @@ impl Frame {
 #[derive(Clone)]
 pub(super) struct Path {
     pub(super) lanes: Mask,
-    /// The index of the instruction that it executes next, or waits at.
+    /// The index of the instruction that the path executes next, or waits at.
     pub(super) at: usize,
     pub(super) frame: Rc<Frame>,
     pub(super) state: State,
@@ -56,14 +57,15 @@ pub(super) struct Path {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
     Ready,
-    /// It seems to be polling memory, perhaps for another path's write. So the others go first.
+    /// The path seems to be polling memory, perhaps for another path's write, so the other paths
+    /// run first.
     Polling,
     Collective(Collective),
     Barrier(Arrival),
 }
 
 impl Path {
-    /// Some of its lanes, ready at another instruction.
+    /// Returns a ready path for `lanes` at instruction `at`, in the same frame.
     pub(super) fn part(&self, lanes: Mask, at: usize) -> Self {
         Self { lanes, at, frame: Rc::clone(&self.frame), state: State::Ready }
     }
@@ -84,7 +86,8 @@ impl Paths {
         self.0.iter().any(|path| path.state == State::Ready)
     }
 
-    /// Takes the ready path that is furthest behind, joined with the others that are at its place.
+    /// Removes the ready path that is furthest behind, and merges into it the other ready paths at
+    /// the same instruction of the same call.
     pub(super) fn take_next(&mut self, code: &[Instruction]) -> Option<Path> {
         let ready = self.0.iter().enumerate().filter(|(_, path)| path.state == State::Ready);
         let (index, _) = ready.min_by_key(|(_, it)| (Reverse(it.frame.depth), code[it.at].rank))?;

@@ -14,13 +14,13 @@ unsafe extern "C" {
     fn snprintf(to: *mut c_char, len: usize, format: *const c_char, ...) -> c_int;
 }
 
-/// The likes of `%-8.3f`.
+/// A conversion specification, such as `%-8.3f`.
 struct Conversion {
     flags: String,
     width: i32,
-    /// Negative if there is none.
+    /// The precision, which is negative if none is given.
     precision: i32,
-    /// The bytes of an integer.
+    /// The size of an integer argument, in bytes.
     size: usize,
     letter: u8,
 }
@@ -32,7 +32,7 @@ enum Datum {
     Text(Vec<u8>),
 }
 
-/// The values of one call, each aligned to its size.
+/// A cursor over the arguments of one `printf` call. Each argument is aligned to its size.
 struct Values {
     start: Value,
     offset: u64,
@@ -41,7 +41,7 @@ struct Values {
 }
 
 impl Turn<'_> {
-    /// Returns the number of values, as CUDA's does.
+    /// Prints for one lane. Returns the number of arguments read, as CUDA's `printf` does.
     pub(super) fn printf(&mut self, format: Value, start: Value, lane: usize) -> Result<u64> {
         if format.bits == 0 {
             return Ok(u64::MAX);
@@ -69,7 +69,7 @@ impl Turn<'_> {
         Ok(values.count)
     }
 
-    /// The bytes of a C string, or its first `most`.
+    /// Reads a C string, up to `most` bytes.
     pub(super) fn string(&mut self, pointer: Value, most: usize, lane: usize) -> Result<Vec<u8>> {
         let mut text = Vec::new();
         while text.len() < most.min(MOST_BYTES) {
@@ -111,7 +111,7 @@ impl Turn<'_> {
         Ok(Conversion { flags, width, precision, size, letter })
     }
 
-    /// `None` if the conversion takes no value.
+    /// Reads the argument of a conversion. Returns `None` if the conversion takes no argument.
     fn datum(&mut self, conversion: &Conversion, values: &mut Values) -> Result<Option<Datum>> {
         let passed = conversion.size.max(4);
         let unused = 64 - 8 * conversion.size;
@@ -161,11 +161,11 @@ impl Conversion {
             CString::new(format!("%{flags}*.*{length}{}", *letter as char)).unwrap_or_default();
         let format = format.as_ptr();
         let written = match datum {
-            // SAFETY: the format takes two `int`s and a `long long`, and `len` is the buffer's.
+            // SAFETY: the format takes two `int`s and a `long long`, and `to` has `len` bytes.
             Datum::Signed(n) => unsafe {
                 snprintf(to, len, format, *width, *precision, n as c_longlong)
             },
-            // SAFETY: as above, for an unsigned one.
+            // SAFETY: as above, for an `unsigned long long`.
             Datum::Unsigned(n) => unsafe { snprintf(to, len, format, *width, *precision, n) },
             // SAFETY: as above, for a `double`.
             Datum::Float(x) => unsafe { snprintf(to, len, format, *width, *precision, x) },

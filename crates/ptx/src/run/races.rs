@@ -1,14 +1,16 @@
-//! Which warps have touched each part of shared memory, and what orders them.
+//! Race detection in shared memory: which warps have accessed each cell, and how those accesses are
+//! ordered.
 //!
-//! Time is a count that rises at each barrier or signal. A cell keeps one time for all of its readers
-//! since the last barrier of the whole block: the earliest. So among warps that are ordered by other
-//! means a race may be missed, but none is reported wrongly.
+//! Time is a counter that rises at each barrier or signal. For all the reads of a cell since the
+//! last block-wide barrier, the cell keeps only the earliest time. So a race may be missed among
+//! warps that synchronize by other means, but no false race is reported.
 
 use std::ops::Range;
 
 use crate::lanes::{Mask, WARP, lanes, select};
 
-/// For each warp, a time before which its accesses are ordered before the clock's owner.
+/// A vector clock. For each warp it holds a time, and that warp's accesses before that time happen
+/// before whatever the clock's owner does next.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Clock([u64; WARP]);
 
@@ -18,11 +20,11 @@ impl Clock {
     }
 }
 
-/// The accesses of one kind.
+/// A summary of a cell's reads, writes or atomic updates.
 #[derive(Clone, Copy, Default)]
 struct Stamp {
     warps: Mask,
-    /// The time and the instruction of the first.
+    /// The time of the first access. `at` is the instruction that made that access.
     time: u64,
     at: u32,
 }
@@ -54,12 +56,13 @@ pub(super) struct Races {
     /// A cell stands for `1 << shift` bytes.
     shift: u32,
     now: u64,
-    /// When the block started. Older stamps are another block's.
+    /// When the block started. Older stamps were left by a previous block.
     started: u64,
-    /// When the whole block last passed a barrier. Older stamps are ordered before all else.
+    /// When the whole block last passed a barrier. Accesses with older stamps cannot race.
     ordered: u64,
     clocks: Vec<Clock>,
-    /// One for all flags and locks, which orders more than they do.
+    /// The single clock that all flags and locks share. It orders more accesses than they really
+    /// do, so some races may be missed.
     signals: Clock,
 }
 
@@ -76,7 +79,7 @@ impl Races {
         }
     }
 
-    /// Starts a block, in which only `written` has a value.
+    /// Starts a block in which only the bytes of `written` are initialized.
     pub(super) fn start(&mut self, written: Range<usize>) {
         self.order_all();
         self.started = self.now;
@@ -90,7 +93,8 @@ impl Races {
         self.ordered = self.now;
     }
 
-    /// Orders what `warp` has done, and has waited for, before whoever acquires `clock`.
+    /// Orders the past accesses of `warp`, and the accesses that it has synchronized with, before
+    /// any warp that acquires `clock`.
     pub(super) fn release(&mut self, warp: usize, clock: &mut Clock) {
         self.now += 1;
         clock.merge(&self.clocks[warp]);
@@ -116,8 +120,8 @@ impl Races {
         index as usize >> self.shift..((index as usize + size - 1) >> self.shift) + 1
     }
 
-    /// Notes each lane's read of `size` bytes, and returns the lanes that read unwritten ones. An
-    /// error has the lane of the race.
+    /// Records each lane's read of `size` bytes, and returns the lanes that read unwritten bytes.
+    /// On a race, the error has the racing lane.
     #[inline]
     pub(super) fn read(
         &mut self,
@@ -132,7 +136,8 @@ impl Races {
         let mut unwritten = 0;
         let parts = || (0..size).step_by(1 << shift);
         let cell_of = |lane, part| (index(lane) as usize + part) >> shift;
-        // Most reads are of what the block wrote before its last barrier, and need no other check.
+        // Most reads are of data that the block wrote before its last barrier, and need no other
+        // check.
         for part in parts() {
             unusual |= select(mask, |lane| {
                 let cell = &mut cells[cell_of(lane, part)];
@@ -152,14 +157,15 @@ impl Races {
     }
 
     fn check_read(&self, by: Accessor, cell: &Cell) -> Result<(), Conflict> {
-        // Several warps have written only if they wrote the same value.
+        // A warp that is among the cell's writers does not race with the other writers, because a
+        // cell has several writers only if they all wrote the same value.
         if cell.write.warps & 1 << by.warp == 0 {
             self.check(by, &cell.write, "wrote")?;
         }
         if by.is_atomic { Ok(()) } else { self.check(by, &cell.atomic, "atomically changed") }
     }
 
-    /// Notes a write. `is_same` says that it stores what is there already.
+    /// Records a write. `is_same` says that the write stores the value that is already there.
     #[inline]
     pub(super) fn write(
         &mut self,
@@ -170,7 +176,8 @@ impl Races {
     ) -> Result<(), Conflict> {
         for cell in self.cells_of(index, size) {
             let Cell { write, atomic, read } = self.cells[cell];
-            // As in `if (found) flag = 1;`, where the order of the warps does not matter.
+            // Several warps may write the same value, as in `if (found) flag = 1;`, because their
+            // order does not matter.
             if is_same && !by.is_atomic && write.time >= self.ordered && atomic.time < self.ordered
             {
                 self.cells[cell].write.warps |= 1 << by.warp;

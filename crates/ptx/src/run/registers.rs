@@ -9,23 +9,24 @@ use crate::regions::Origin;
 pub(super) struct Value {
     pub(super) bits: u64,
     pub(super) origin: Origin,
-    /// The read of unwritten shared memory that it was computed from, if any.
+    /// The read of unwritten shared memory that the value was computed from, if any.
     pub(super) unwritten: Option<Unwritten>,
 }
 
-/// Each call has its registers after its caller's. Lanes in different calls may share an index, so
-/// a write never touches other lanes than its own.
+/// The registers of a warp. Each call's registers follow its caller's. Lanes in different calls may
+/// share an index, so a write must change only the lanes that execute it.
 #[derive(Default)]
 pub(super) struct Registers {
     pub(super) values: Vec<Lanes>,
     pub(super) origins: Vec<Origins>,
-    /// Empty until the warp first gets such a value.
+    /// For each register and lane, the read of unwritten memory that the value derives from. This
+    /// is empty until the warp first gets such a value.
     unwritten: Vec<[Option<Unwritten>; WARP]>,
 }
 
 #[derive(Clone)]
 pub(super) struct Origins {
-    /// The origin of all live lanes, if they have one. They nearly always do.
+    /// The origin that all live lanes share, if they share one. They nearly always do.
     common: Option<Origin>,
     each: [Origin; WARP],
 }
@@ -88,7 +89,7 @@ impl Origins {
         self.common.unwrap_or(self.each[lane])
     }
 
-    /// Gives the lanes of `mask` one origin. `live` is all those that have not exited.
+    /// Gives the lanes of `mask` one origin. `live` is the lanes that have not exited.
     #[inline]
     pub(super) fn set(&mut self, mask: Mask, live: Mask, origin: Origin) {
         if mask == live {

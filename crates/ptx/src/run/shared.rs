@@ -1,4 +1,5 @@
-//! A block's shared memory. An *index* is a position in it, where an address is what a kernel has.
+//! A block's shared memory. An *index* is a byte offset into that memory, whereas an *address* is
+//! the pointer value that a kernel sees.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -12,10 +13,11 @@ use crate::lanes::WARP;
 
 pub(super) struct Shared {
     words: Vec<u64>,
-    /// The indices of each of the module's variables. Those that the kernel cannot name are empty.
+    /// The indices of each of the module's shared variables. The range is empty for a variable that
+    /// the kernel does not refer to.
     variables: Vec<Range<usize>>,
     pub(super) races: Races,
-    /// The bytes that were written, but with what came from unwritten ones.
+    /// The bytes that were written with values derived from unwritten memory.
     unwritten: HashMap<u64, Unwritten>,
 }
 
@@ -31,7 +33,7 @@ impl Shared {
     }
 
     pub(super) fn start(&mut self) {
-        // Cooperative groups rely on the driver to zero it.
+        // Cooperative groups rely on the driver to zero the reserved memory.
         let reserved = self.variables[SharedVariable::RESERVED].clone();
         self.words[reserved.start / 8..reserved.end / 8].fill(0);
         self.races.start(reserved);
@@ -77,7 +79,8 @@ impl Shared {
         }
     }
 
-    /// Where an address is, and the size of what it belongs to.
+    /// Describes an address for a report, with the name and the size of the variable that the
+    /// address belongs to.
     pub(super) fn describe_address(&self, launch: &Launch<'_>, address: u64) -> String {
         let (variable, offset) = SharedVariable::at(address);
         match self.variables.get(variable) {

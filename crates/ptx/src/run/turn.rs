@@ -1,4 +1,4 @@
-//! A warp, and all that it can reach while it runs.
+//! A warp, and the state that the warp can access during its turn.
 
 use std::rc::Rc;
 
@@ -17,7 +17,7 @@ use crate::regions::Origin;
 pub(super) type Scratch = [Lanes; 4];
 
 pub(super) struct Warp {
-    /// Within its block.
+    /// The warp's index within its block.
     pub(super) index: usize,
     /// `%tid`, for each axis.
     threads: [Lanes; 3],
@@ -69,11 +69,12 @@ pub(super) struct Turn<'a> {
     block: [u32; 3],
     pub(super) shared: &'a mut Shared,
     pub(super) warp: &'a mut Warp,
-    /// The call that operands are read in.
+    /// The current frame, in which operands are resolved.
     pub(super) frame: Rc<Frame>,
     /// The index of the instruction that is executing.
     pub(super) at: usize,
-    /// How often the running path has looked at memory as a thread that waits for another does.
+    /// How many times the running path has acted as if polling for another thread: by a volatile or
+    /// atomic load, an atomic operation that changed nothing, or a sleep.
     pub(super) polls: u32,
 }
 
@@ -140,7 +141,7 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// The origin of an operand, if all lanes are known to have the same.
+    /// The origin of an operand, if all lanes are known to have the same origin.
     #[inline]
     pub(super) fn common_origin(&self, operand: Operand) -> Option<Origin> {
         match operand {

@@ -1,7 +1,7 @@
 //! Following the values that were read from unwritten shared memory.
 //!
-//! Correct kernels make such reads and drop the value, as in the last tile of a block-wide scan. So
-//! a read is reported once its value has an effect: on global memory, an address or a branch.
+//! Correct kernels make such reads and discard the value, as in the last tile of a block-wide scan.
+//! So a read is reported only once its value affects global memory, an address or a branch.
 
 use super::fault::{Cause, Fault, Result, Unwritten, bytes};
 use super::turn::Turn;
@@ -9,7 +9,9 @@ use crate::code::{Control, Flow, Instruction, Op, Operand};
 use crate::lanes::{Mask, lanes};
 
 impl Turn<'_> {
-    /// Runs before `instruction`, which the lanes of `mask` execute among those of `path`.
+    /// Checks the inputs of `instruction` for unwritten values, and propagates those values to its
+    /// outputs. This runs before the instruction. `path` is the path's lanes, and `mask` is the
+    /// lanes that pass the guard.
     #[cold]
     pub(super) fn track_unwritten(
         &mut self,
@@ -59,7 +61,8 @@ impl Turn<'_> {
         }
     }
 
-    /// `effect` says what the value does.
+    /// Returns a fault if an operand derives from unwritten memory in any lane of `mask`. `effect`
+    /// says, for the message, how the value is used.
     pub(super) fn require_written(
         &self,
         operands: &[Operand],

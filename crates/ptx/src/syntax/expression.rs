@@ -31,14 +31,14 @@ pub(super) fn operand<'a>(lexer: &mut Lexer<'a>, depth: usize) -> Result<Operand
     })
 }
 
-/// What is added to a name, if anything.
+/// Parses the offset after a name. Returns 0 if there is none.
 pub(super) fn offset(lexer: &mut Lexer<'_>) -> Result<u64> {
     if !matches!(lexer.token, Token::Sign("+" | "-")) {
         return Ok(0);
     }
     match constant(lexer)? {
         Number::Integer(offset) => Ok(offset),
-        _ => Err(lexer.error("an offset must be whole")),
+        _ => Err(lexer.error("an offset must be an integer")),
     }
 }
 
@@ -46,7 +46,7 @@ pub(super) fn constant(lexer: &mut Lexer<'_>) -> Result<Number> {
     binary(lexer, 0, 0)
 }
 
-/// An expression whose operators are at `level` or tighter.
+/// Parses an expression whose operators have the precedence `level` or a tighter one.
 fn binary(lexer: &mut Lexer<'_>, level: usize, depth: usize) -> Result<Number> {
     let mut left = unary(lexer, depth)?;
     while let Token::Sign(sign) = lexer.token

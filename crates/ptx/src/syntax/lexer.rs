@@ -12,7 +12,7 @@ pub(super) enum Token<'a> {
     /// A directive or a modifier, without its dot.
     Dotted(&'a str),
     Number(&'a str),
-    /// Without its quotes.
+    /// A string literal, without its quotes.
     Text(&'a str),
     Sign(&'a str),
     End,
@@ -22,7 +22,7 @@ pub(super) struct Lexer<'a> {
     rest: &'a str,
     /// The next token.
     pub(super) token: Token<'a>,
-    /// The line that it is on.
+    /// The line that the next token is on.
     pub(super) line: u32,
 }
 
@@ -155,7 +155,7 @@ impl<'a> Lexer<'a> {
         let line = self.line;
         let integer =
             if let Number::Integer(n) = self.number()? { n.try_into().ok() } else { None };
-        integer.ok_or_else(|| Refusal::malformed(line, "this number is too large, or not whole"))
+        integer.ok_or_else(|| Refusal::malformed(line, "this is too large, or not an integer"))
     }
 
     /// One or more items with commas between them.

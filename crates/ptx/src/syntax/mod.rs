@@ -1,4 +1,4 @@
-//! From text to a tree. Nothing here knows what an instruction means.
+//! Parses PTX text into a syntax tree. This module does not interpret instructions.
 
 mod expression;
 mod lexer;

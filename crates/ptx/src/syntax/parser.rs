@@ -20,7 +20,7 @@ pub(crate) fn parse(image: &[u8]) -> Result<Unit<'_>> {
             ("visible" | "weak" | "common" | "extern", _) => {}
             ("entry" | "func", _) => unit.functions.push(function(lexer, directive == "entry")?),
             ("file", _) => unit.files.push(file(lexer)?),
-            // Data for debuggers.
+            // Sections hold only data for debuggers.
             ("section", _) => lexer.skip_past("}")?,
             ("pragma", _) => lexer.skip_past(";")?,
             ("address_size", _) => match lexer.integer()? {
@@ -41,11 +41,11 @@ pub(crate) fn parse(image: &[u8]) -> Result<Unit<'_>> {
 fn text(image: &[u8]) -> Result<&str> {
     let line_at = |at: usize| 1 + image[..at].iter().filter(|&&it| it == b'\n').count() as u32;
     if image.len() > MOST_BYTES {
-        let message = format!("the text passes the limit of {} MiB", MOST_BYTES >> 20);
+        let message = format!("the text exceeds the limit of {} MiB", MOST_BYTES >> 20);
         return Err(Refusal::malformed(line_at(MOST_BYTES), message));
     }
     let text = str::from_utf8(image)
-        .map_err(|error| Refusal::malformed(line_at(error.valid_up_to()), "this is not text"))?;
+        .map_err(|error| Refusal::malformed(line_at(error.valid_up_to()), "this is not UTF-8"))?;
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches('\0'))
 }
 
@@ -53,7 +53,8 @@ fn unknown(line: u32, directive: &str) -> Refusal {
     Refusal::unsupported(line, format!("the directive {}", quote(&format!(".{directive}"))))
 }
 
-/// Returns the target. Any will do, since each instruction is accepted or refused by itself.
+/// Parses the header, and returns the target. Any target is accepted, because each instruction is
+/// accepted or refused individually.
 fn header<'a>(lexer: &mut Lexer<'a>) -> Result<&'a str> {
     let directive = |lexer: &mut Lexer<'_>, name| {
         if lexer.token == Token::Dotted(name) {
@@ -72,7 +73,7 @@ fn file<'a>(lexer: &mut Lexer<'a>) -> Result<(u32, &'a str)> {
     let number = lexer.integer()?;
     let Token::Text(path) = lexer.token else { return Err(lexer.expected("a file's name")) };
     lexer.advance()?;
-    // Its time and size.
+    // Skip the file's timestamp and size.
     while lexer.eat(",")? {
         lexer.number()?;
     }
@@ -146,7 +147,8 @@ fn statement<'a>(lexer: &mut Lexer<'a>, body: &mut Vec<Statement<'a>>) -> Result
         return Ok(());
     }
     match lexer.token {
-        // A call is checked against the function that it reaches.
+        // These declarations are skipped, because each call is checked at run time against the
+        // function that it reaches.
         Token::Dotted("callprototype" | "calltargets") => lexer.skip_past(";")?,
         Token::Dotted("branchtargets") => {
             lexer.advance()?;

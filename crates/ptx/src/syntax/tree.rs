@@ -5,7 +5,7 @@ use crate::types::{Space, Type};
 
 #[derive(Default)]
 pub(crate) struct Unit<'a> {
-    /// Such as `sm_90`.
+    /// The target architecture, such as `sm_90`.
     pub(crate) target: &'a str,
     pub(crate) variables: Vec<Variable<'a>>,
     pub(crate) functions: Vec<Function<'a>>,
@@ -20,17 +20,17 @@ pub(crate) struct Variable<'a> {
     pub(crate) space: Space,
     pub(crate) ty: Type,
     pub(crate) align: u64,
-    /// It is 0 for an array of unknown length.
+    /// The size in bytes, which is 0 for an array of unknown length.
     pub(crate) bytes: u64,
     /// The 8 of `%r<8>`, which declares `%r0` to `%r7`.
     pub(crate) count: Option<u64>,
     pub(crate) is_extern: bool,
-    /// The index and the bits of each element that starts as a number other than 0.
+    /// The index and the bits of each element that is initialized to a nonzero number.
     pub(crate) numbers: Vec<(u64, u64)>,
     pub(crate) pointers: Vec<Pointer<'a>>,
 }
 
-/// An element that starts as an address, or as one byte of an address.
+/// An element that is initialized to an address, or to one byte of an address.
 #[derive(Clone)]
 pub(crate) struct Pointer<'a> {
     pub(crate) index: u64,
@@ -45,7 +45,7 @@ pub(crate) struct Function<'a> {
     pub(crate) is_entry: bool,
     pub(crate) results: Vec<Variable<'a>>,
     pub(crate) parameters: Vec<Variable<'a>>,
-    /// The likes of `.maxntid 256, 1, 1`.
+    /// Directives such as `.maxntid 256, 1, 1`.
     pub(crate) directives: Vec<(&'a str, Vec<u32>)>,
     /// `None` for a declaration.
     pub(crate) body: Option<Vec<Statement<'a>>>,
@@ -92,7 +92,7 @@ pub(crate) enum Operand<'a> {
     Not(&'a str),
     /// `a|b`
     Both(&'a str, &'a str),
-    /// `[a]`. Only textures have several.
+    /// `[a]`. Only texture instructions have several operands in the brackets.
     Address(Vec<Operand<'a>>),
     /// `{a, b}`
     Vector(Vec<Operand<'a>>),
@@ -108,7 +108,7 @@ pub(crate) enum Number {
 }
 
 impl Number {
-    /// Its bits as an operand of type `ty`.
+    /// Returns the number's bits as an operand of type `ty`.
     pub(crate) fn bits(self, ty: Type) -> u64 {
         let rounding = Rounding::NearestEven;
         match (self, ty.format()) {

@@ -9,7 +9,7 @@ use crate::types::{Space, Type};
 const MOST_ALIGN: u64 = 4096;
 const MOST_BYTES: u64 = 1 << 40;
 
-/// All that follows the state space, up to and including the semicolon.
+/// Parses everything after the state space, up to and including the semicolon.
 pub(super) fn declarations<'a>(lexer: &mut Lexer<'a>, space: Space) -> Result<Vec<Variable<'a>>> {
     let element = element(lexer, space)?;
     let variables = lexer.commas(|lexer| declarator(lexer, element.clone()))?;
@@ -27,7 +27,7 @@ pub(super) fn parameter<'a>(lexer: &mut Lexer<'a>) -> Result<Variable<'a>> {
     declarator(lexer, element)
 }
 
-/// A variable of one element, which has no name yet.
+/// Parses a declaration's type and alignment, and returns an unnamed variable of one element.
 fn element<'a>(lexer: &mut Lexer<'a>, space: Space) -> Result<Variable<'a>> {
     let line = lexer.line;
     let mut ty = None;
@@ -47,7 +47,7 @@ fn element<'a>(lexer: &mut Lexer<'a>, space: Space) -> Result<Variable<'a>> {
         lexer.advance()?;
         match word {
             "attribute" => lexer.skip_past(")")?,
-            // This is the alignment of what it points to.
+            // After `.ptr`, the alignment is that of the pointee, so it is ignored.
             "align" if is_pointer => _ = lexer.number()?,
             "align" => align = lexer.integer()?,
             _ => {}
@@ -139,7 +139,8 @@ fn value<'a>(lexer: &mut Lexer<'a>, variable: &mut Variable<'a>, index: u64) -> 
     Ok(())
 }
 
-/// `name+4` or `generic(name)+4`. They are the same for the spaces that can be named here.
+/// Parses `name+4` or `generic(name)+4`. The two are equal for the state spaces that an initializer
+/// can name.
 fn pointer<'a>(lexer: &mut Lexer<'a>, index: u64, mask: u64) -> Result<Pointer<'a>> {
     let mut symbol = lexer.identifier()?;
     if symbol == "generic" && lexer.eat("(")? {

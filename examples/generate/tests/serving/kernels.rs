@@ -1,4 +1,4 @@
-//! The CUDA kernels against their CPU bodies, on a GPU or else on the emulator.
+//! Compares the CUDA kernels with their CPU bodies, on a GPU or else on the emulator.
 
 use anyhow::Result;
 use generate::checkpoint::Checkpoint;
@@ -7,7 +7,8 @@ use gpu_futures::{Device, Error, Stream, Target};
 
 use crate::{TINY, random};
 
-/// Two prompts in pages that lie apart, then new tokens for both, with padding in each step.
+/// Runs two prompts in non-adjacent pages, and then new tokens for both, with padding rows in each
+/// step.
 async fn run(device: &Device, checkpoint: &Checkpoint) -> Result<(Vec<u32>, Vec<f32>)> {
     let mut model = Model::load(Stream::new(device)?, checkpoint, 6).await?;
     let mut all_tokens = Vec::new();
@@ -35,7 +36,7 @@ async fn the_cuda_kernels_agree_with_the_cpu_bodies() -> Result<()> {
     let device = if best.target()? == Target::Host { Device::open("emulator")? } else { best };
     let (tokens, logits) = match run(&device, &checkpoint).await {
         Err(error) if matches!(error.downcast_ref(), Some(Error::LibraryMissing { .. })) => {
-            // CI must not pass without it.
+            // CI must fail, not skip, if the library is missing.
             anyhow::ensure!(std::env::var_os("GPU_FUTURES_FULL_SIZE").is_none(), error);
             eprintln!("skipped the CUDA kernels: {error}");
             return Ok(());

@@ -19,7 +19,8 @@ pub struct Shape {
     pub layers: usize,
 }
 
-/// Its tokens are the 256 bytes, and then words such as `t300`. None ends a text.
+/// Writes and opens a random checkpoint. Its tokens are the 256 bytes, and then words such as
+/// `t300`. It has no end-of-text token.
 pub async fn checkpoint(shape: Shape) -> (Checkpoint, TempDir) {
     let Shape { vocabulary, positions, width, heads, layers } = shape;
     let folder = TempDir::new().unwrap();

@@ -15,7 +15,7 @@ use hyper_util::rt::TokioExecutor;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
-/// Only turns a hang into a failure.
+/// This timeout exists only to turn a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Server {
@@ -77,8 +77,8 @@ impl Server {
         tokio::time::timeout(PATIENCE, wait).await.unwrap();
     }
 
-    /// Makes `count` requests from 16 clients, hangs up on every third at some point of its way,
-    /// and checks that every page and all memory come back.
+    /// Makes `count` requests from 16 clients, disconnects from every third request at varying
+    /// stages, and checks that every page and all memory are freed.
     pub async fn churn(&self, count: usize) {
         let memory =
             async || (self.metric("gpu_memory_bytes").await, self.metric("gpu_pinned_bytes").await);
@@ -102,14 +102,14 @@ impl Server {
     }
 }
 
-/// Dropping this hangs up.
+/// A streamed response. Dropping it disconnects the client.
 pub struct Chunks {
     body: BodyDataStream,
     unread: Vec<u8>,
 }
 
 impl Chunks {
-    /// `None` at `[DONE]`.
+    /// Returns the next chunk, or `None` at `[DONE]`.
     pub async fn next(&mut self) -> Option<Value> {
         loop {
             if let Some(end) = self.unread.windows(2).position(|bytes| bytes == b"\n\n") {
