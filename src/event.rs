@@ -20,8 +20,8 @@ use crate::{capture, submit};
 
 /// A point in a stream's work, which is itself a future.
 ///
-/// Clones are the same event: recording one moves them all. An event that was never recorded is
-/// complete.
+/// Clones refer to the same event, so recording one clone records all of them. An event that was
+/// never recorded is complete.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Event, Result};
@@ -35,14 +35,15 @@ use crate::{capture, submit};
 /// # Ok(()) }
 /// ```
 ///
-/// A pending handle keeps waiting for the record that was the latest at its first poll, until it is
-/// ready or this same handle records again. A clone does not inherit that wait.
+/// Once polled, a handle keeps waiting for the record that was the latest at its first poll, until
+/// that record completes or the same handle is recorded again. A clone does not inherit that wait.
 ///
 /// # Cancel safety
 ///
 /// Dropping or leaking an event ends the wait, not the work.
 pub struct Event {
     shared: Arc<Shared>,
+    /// The completion that this handle is waiting for, if its last poll was pending.
     latch: Option<Completion>,
     /// Whether this handle has recorded again since `latch` was set.
     moved: AtomicBool,
@@ -133,7 +134,8 @@ impl Event {
         self.shared.latest.lock().clone()
     }
 
-    /// The latest record as of this call. Recording again does not move it.
+    /// Returns the completion of the latest record. Recording the event again does not affect that
+    /// completion.
     pub fn completed(&self) -> Completion {
         self.latest().map_or(Completion::ready(Ok(())), |record| record.completion())
     }
@@ -148,13 +150,13 @@ impl Event {
         self.completed().synchronize()
     }
 
-    /// The device's time from this event to `end` in milliseconds, which is negative if `end`
-    /// came first. Never blocks.
+    /// The device's time from this event to `end` in milliseconds, which is negative if `end` came
+    /// first. This never blocks.
     ///
     /// # Errors
     ///
-    /// [`Error::TimingDisabled`], [`Error::NotRecorded`] or [`Error::DeviceMismatch`], and only
-    /// then [`Error::NotReady`] while either event is pending.
+    /// [`Error::TimingDisabled`], [`Error::NotRecorded`] or [`Error::DeviceMismatch`]. If none of
+    /// those applies, [`Error::NotReady`] while either event is pending.
     pub fn elapsed_ms(&self, end: &Event) -> Result<f32> {
         self.interval(end)?.elapsed_ms()
     }
@@ -163,7 +165,8 @@ impl Event {
     ///
     /// # Cancel safety
     ///
-    /// Times the records that are the latest at this call. Dropping the future ends only the wait.
+    /// The future measures the records that are the latest at this call. Dropping the future ends
+    /// only the wait.
     pub fn await_elapsed_ms(&self, end: &Event) -> impl Future<Output = Result<f32>> + use<> {
         let interval = self.interval(end);
         async move {

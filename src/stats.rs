@@ -7,8 +7,9 @@ use crate::stream::Stream;
 use crate::util::fork;
 
 impl Stream {
-    /// The counters of this stream. This queries the device, but waits for no work and queues none.
-    /// Other libraries' work is seen only through the crate's submissions behind it.
+    /// The counters of this stream. This queries the device, but neither waits for work nor queues
+    /// any. Other libraries' work is not counted, and shows only by delaying this crate's later
+    /// submissions.
     pub fn stats(&self) -> WorkStats {
         // In a forked child, a thread that no longer exists may hold the locks.
         if fork::is_child() { WorkStats::default() } else { stats(self.state()) }
@@ -23,7 +24,7 @@ impl Device {
         }
         let state = &self.inner().state;
         StreamState::all(state).iter().for_each(|stream| stream.last().try_refresh());
-        // Locked together, so that a stream which is being dropped counts once.
+        // Hold both locks, so that a stream which is being dropped is counted exactly once.
         let timelines = state.timelines.lock();
         let retired = state.retired.lock();
         timelines.iter().map(|(_, timeline)| timeline.stats()).fold(*retired, WorkStats::plus)

@@ -14,7 +14,8 @@ struct Deferred {
 }
 
 thread_local! {
-    /// `Some` while an action runs. Has no destructor, so thread-local destructors can use it.
+    /// `Some` while an action runs. This variable has no destructor, so that the destructors of
+    /// other thread-locals can use it.
     static DEFERRED: RefCell<ManuallyDrop<Option<Deferred>>> =
         const { RefCell::new(ManuallyDrop::new(None)) };
 }

@@ -1,4 +1,5 @@
-//! One wait for many. Each part has a waker of its own, so that a poll visits only those that woke.
+//! A wait for several parts at once. Each part has its own waker, so that a poll visits only the
+//! parts that were woken.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::error::Error;
 const BATCH: usize = 32;
 
 pub(super) struct All<T> {
-    /// Those that have not succeeded yet.
+    /// The parts that have not succeeded yet.
     parts: Slab<(T, Arc<PartWaker>)>,
     due: Arc<Due>,
     failure: Option<Error>,
@@ -66,7 +67,8 @@ impl<T> All<T> {
         self.parts.iter().map(|(_, (part, _))| part)
     }
 
-    /// Ends at the first failure, even if other parts are pending.
+    /// Polls up to `BATCH` of the parts that are due. The wait ends at the first failure, even if
+    /// other parts are pending.
     pub(super) fn poll(
         &mut self,
         waker: &Waker,

@@ -1,7 +1,9 @@
-//! A stream's recent submissions, and when each should end. Like the policy, it reads no clock.
+//! A stream's recent submissions, and when each should end. Like `policy`, this module reads no
+//! clock.
 //!
-//! The host sees only a few of them end, and only between two queries. So the forecast adds up the
-//! [`Costs`] of all the work since the last end that was seen, and they all learn from the next.
+//! The host observes the ends of only a few submissions, and knows only that each end lies between
+//! two queries. So a forecast adds up the [`Costs`] of all the work since the last observed end,
+//! and the next observed end corrects all of those costs.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,17 +17,19 @@ use super::cost::{CostKey, Costs, Estimate, Lengths, Micros};
 use super::policy::{BRIEF, Forecast, Window, longest_spin, micros};
 use super::stats::Submitted;
 
-/// More than a CUDA queue holds. Work beyond this has no name and no forecast.
+/// The most entries in a backlog, which is more than a CUDA queue holds. Further submissions have
+/// no name and no forecast.
 pub(crate) const ENTRIES: usize = 1024;
-/// The most entries that a submission adds up for another stream, or keeps on an idle one.
+/// Limits how many entries `expected_end` adds up for another stream's submission, and how many
+/// `push` keeps when the stream is idle.
 const FEW_ENTRIES: usize = 64;
-/// From a submission to an idle device until its start.
+/// How long an idle device takes to start work after its submission.
 const LATENCY: Micros = 5.0;
 
-/// What a submission is.
+/// A submission's name and kind of work.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Label {
-    /// For logs. Empty if the submission only waits or marks.
+    /// The name in logs. It is empty if the submission only waits or marks a place.
     pub(crate) name: SmolStr,
     pub(crate) kind: CostKey,
 }
@@ -37,26 +41,27 @@ impl Label {
     }
 }
 
-/// What a caller has said of the work at a place.
+/// A caller's estimate for the work at a place.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Hint {
-    /// That submission alone takes this long.
+    /// The submission takes this long, not counting its time in the queue.
     Takes(Duration),
-    /// It ends this long after this moment, whatever is queued before it.
+    /// The submission ends this long after the given instant, whatever is queued before it.
     EndsIn(Duration, Instant),
 }
 
 struct Entry {
     place: u64,
     label: Label,
-    /// When it could start, if its own stream were idle.
+    /// When the work could start if its own stream were idle.
     ready: Instant,
     hint: Option<f32>,
-    /// Whether its end does not depend on earlier entries: they had passed, or `hint` includes them.
+    /// Whether this entry's end is independent of earlier entries, because they had passed when it
+    /// was submitted, or because `hint` includes them.
     is_independent: bool,
 }
 
-/// A place ended between two moments.
+/// An observation that `place` ended between the instants `after` and `before`.
 #[derive(Clone, Copy)]
 struct Ended {
     place: u64,
@@ -64,10 +69,10 @@ struct Ended {
     before: Instant,
 }
 
-/// The sum of some entries that may have run back to back. Times count from `origin`.
+/// The total of consecutive entries that may have run back to back. Times count from `origin`.
 struct Run {
     origin: Instant,
-    /// The indices of its first and last entries, and of the one with the largest error.
+    /// The indices of the run's first entry, its last entry, and its entry with the largest error.
     first: usize,
     last: usize,
     least_known: usize,
@@ -110,16 +115,18 @@ impl Entry {
 
 pub(crate) struct Backlog {
     costs: Arc<Mutex<Costs>>,
-    /// By place. An entry stays after its place has passed, until its end has been accounted for.
+    /// The entries, sorted by place. An entry stays after its place has passed, until its end has
+    /// been accounted for.
     entries: VecDeque<Entry>,
     /// When the work before `entries` ended.
     free_since: Option<Instant>,
-    /// A place that was last seen pending, and when.
+    /// The place that a query last found pending, and the time of that query.
     pending: Option<(u64, Instant)>,
-    /// Learned from later, so that the task does not wait for that.
+    /// An observed end that has not been applied to the costs yet. Applying it is deferred, so that
+    /// it does not delay the waiting task.
     unlearned: Option<Ended>,
     forecast: Option<(u64, Forecast)>,
-    /// It is here so that a submission takes only one lock.
+    /// The submission times are kept in the backlog so that a submission takes only one lock.
     pub(crate) submitted: Submitted,
 }
 
@@ -171,7 +178,8 @@ impl Backlog {
         names.find(|name| !name.is_empty())
     }
 
-    /// Notes what queries at `now` found: a place that has passed, and one that has not.
+    /// Notes the results of queries at `now`: the place `passed` has passed, and the place
+    /// `pending` has not.
     pub(crate) fn saw(&mut self, passed: Option<u64>, pending: Option<u64>, now: Instant) {
         if let Some(place) = passed
             && let Some((_, after)) = self.pending.take_if(|(pending, _)| *pending <= place)
@@ -181,6 +189,7 @@ impl Backlog {
         self.pending = pending.map(|place| (place, now)).or(self.pending);
     }
 
+    /// Notes that `place` ended between `after` and `before`.
     pub(crate) fn ended(&mut self, place: u64, after: Instant, before: Instant) {
         self.learn();
         self.unlearned = Some(Ended { place, after, before: before.max(after) });
@@ -191,7 +200,8 @@ impl Backlog {
         self.costs.lock().wake.note(sleep, late);
     }
 
-    /// When `place` should end if that is well known, and otherwise what kind of work it is.
+    /// Returns when `place` should end. If the forecast is too uncertain, returns the kind of the
+    /// work instead.
     pub(crate) fn expected_end(&self, place: u64) -> Result<Instant, CostKey> {
         let index = self.index(place).ok_or(CostKey::default())?;
         let run = (index < FEW_ENTRIES).then(|| self.run(index, &self.costs.lock()));
@@ -199,7 +209,7 @@ impl Backlog {
         known.map(|run| run.instant(run.end)).ok_or(self.entries[index].label.kind)
     }
 
-    /// `since` is when the wait for `place` began.
+    /// Returns the forecast for `place`, and caches it. `since` is when the wait for `place` began.
     pub(crate) fn forecast(&mut self, place: u64, since: Instant) -> &Forecast {
         self.learn();
         let cached = self.forecast.take().filter(|(of, _)| *of == place);
@@ -215,7 +225,8 @@ impl Backlog {
         };
         let costs = self.costs.lock();
         let run = self.run(index, &costs);
-        // The entry that is least known gives the windows, and the others shift and widen them.
+        // The windows come from the likely lengths of the entry with the largest error. The other
+        // entries shift the windows by their lengths, and widen them by their errors.
         let entry = &self.entries[run.least_known];
         let own = entry.estimate(&costs);
         let lengths = entry.lengths(&costs);
@@ -239,6 +250,8 @@ impl Backlog {
         Forecast { start, length, windows, is_steady: lengths.is_steady }
     }
 
+    /// Corrects the costs with the end in `unlearned`, and removes the entries that this accounts
+    /// for.
     fn learn(&mut self) {
         let Some(Ended { place, after, before }) = self.unlearned.take() else { return };
         let Some(index) = self.index(place) else { return };
@@ -246,12 +259,14 @@ impl Backlog {
         let run = self.run(index, &costs);
         let after = run.offset(after);
         let before = run.offset(before);
-        // Assume an end as far inside the two moments as the forecast was outside them.
+        // If the forecast lies outside `after..before`, assume that the work ended as far inside
+        // that range as the forecast is outside it, but not beyond the middle.
         let nearest = run.end.clamp(after, before);
         let half = (before - after) / 2.0;
         let end = nearest + (nearest - run.end).clamp(-half, half);
         if end == run.end && half > 2.0 * run.error + BRIEF {
-            // The forecast says more than the queries do. A later end may still teach this run.
+            // The forecast fits the queries and is more precise than they are, so there is nothing
+            // to learn. Keep the run's entries, since a later end may still correct their costs.
             self.entries.drain(..run.first);
             return;
         }
@@ -262,7 +277,8 @@ impl Backlog {
         (self.free_since, self.forecast) = (Some(run.instant(end)), None);
     }
 
-    /// Adds up the entries up to the index `last`, since the device was last certain to be idle.
+    /// Adds up the entries up to the index `last`. The sum starts at the last entry before which
+    /// the stream was certain to be idle.
     fn run(&self, last: usize, costs: &Costs) -> Run {
         let origin = self.entries[0].ready.min(self.entries[last].ready);
         let mut run =
@@ -300,7 +316,8 @@ impl Backlog {
 
 impl Drop for Backlog {
     fn drop(&mut self) {
-        // A stream that served one request still teaches the next.
+        // Apply the last observation, so that later streams benefit even from a stream that served
+        // only one request.
         if !crate::util::fork::is_child() {
             self.learn();
         }

@@ -13,14 +13,16 @@ use super::policy::{BRIEF, WakeCosts};
 pub(crate) const KINDS: usize = 4096;
 const HISTORY: usize = 12;
 
-/// A time that can be scaled, averaged and negative.
+/// A time in microseconds. Unlike a `Duration`, it can be negative and is easy to scale and
+/// average.
 pub(crate) type Micros = f64;
 
-/// Work that should always take about as long, such as one kernel at one shape.
+/// Identifies a kind of work that should always take about the same time, such as one kernel at one
+/// launch shape.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct CostKey {
     key: u64,
-    /// How much more than the key's cost this work should take.
+    /// The fraction by which this work should exceed the cost that is stored under `key`.
     excess: f32,
 }
 
@@ -30,13 +32,14 @@ impl CostKey {
         Self { key: FxBuildHasher.hash_one(what), excess: 0.0 }
     }
 
-    /// Work whose time is proportional to `amount`. Amounts between two powers of two share a cost.
+    /// Returns a key for work whose time is proportional to `amount`. All amounts between two
+    /// consecutive powers of two share one stored cost, which is scaled for each amount.
     pub(crate) fn sized(what: impl Hash, amount: usize) -> Self {
         let (amount, class) = (amount.max(1), amount.max(1).ilog2());
         Self { excess: amount as f32 / (1usize << class) as f32 - 1.0, ..Self::of((what, class)) }
     }
 
-    /// The same work, together with its wait for `other` on another stream.
+    /// Returns a key for this work plus its wait for `other` on another stream.
     pub(crate) fn behind(self, other: Self) -> Self {
         Self { key: Self::of((self.key, other.key)).key, ..self }
     }
@@ -49,29 +52,30 @@ impl CostKey {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Estimate {
     pub(crate) length: Micros,
-    /// How far off `length` has lately been. Never zero.
+    /// The typical error of `length` in recent runs. It is never zero.
     pub(crate) error: Micros,
 }
 
 impl Estimate {
-    /// So unsure that it takes most of the blame for a wrong forecast.
+    /// The estimate for a new kind of work. Its error is so large that this kind receives most of
+    /// the correction when a forecast is wrong.
     const UNKNOWN: Self = Self { length: 0.0, error: 1000.0 };
 }
 
 /// The lengths that one piece of work is likely to have.
 pub(crate) struct Lengths {
-    /// Sorted, and empty if the lengths follow no pattern.
+    /// The likely ranges, sorted. The list is empty if the lengths follow no pattern.
     pub(crate) likely: SmallVec<[Range<Micros>; 4]>,
-    /// A little under the shortest so far, or zero while there are few.
+    /// Three quarters of the shortest recent length, or zero until `HISTORY` lengths are known.
     pub(crate) least: Micros,
     pub(crate) mean: Micros,
-    /// Whether the latest lengths were all likely ones.
+    /// Whether the last three lengths were all likely ones.
     pub(crate) is_steady: bool,
 }
 
 struct Cost {
     estimate: Estimate,
-    /// Oldest first.
+    /// The recent lengths, oldest first.
     recent: SmallVec<[f32; HISTORY]>,
     /// The number of the update that last changed this cost.
     update: u64,
@@ -99,15 +103,17 @@ impl Costs {
         })
     }
 
-    /// Notes that each of `kinds` took longer than its estimate, by `errors` times its error. So
-    /// work that is timed only as a whole is charged to the kinds that are least well known.
+    /// Notes that each of `kinds` took longer than its estimate, by `errors` times the estimate's
+    /// error. So when only the total time of several kinds is known, most of the correction goes to
+    /// the kinds whose estimates are least certain.
     pub(crate) fn learn(&mut self, kinds: impl Iterator<Item = CostKey>, errors: f64) {
         self.update += 1;
         for kind in kinds {
             let new = || Cost { estimate: Estimate::UNKNOWN, recent: SmallVec::new(), update: 0 };
             let cost = self.kinds.get_or_insert_mut(kind.key, new);
             if std::mem::replace(&mut cost.update, self.update) != self.update {
-                // An unknown estimate is not scaled.
+                // `estimate` does not scale `Estimate::UNKNOWN`, so the first correction is for the
+                // actual amount. Divide it by the scale before storing it.
                 cost.correct(if cost.recent.is_empty() { errors / kind.scale() } else { errors });
             }
             if self.kinds.len() > KINDS {
@@ -132,6 +138,8 @@ impl Costs {
 }
 
 impl Cost {
+    /// Moves the estimated length by `errors` times its error, updates the error, and adds the new
+    /// length to the history.
     fn correct(&mut self, errors: f64) {
         let Estimate { length, error } = &mut self.estimate;
         let miss = (*error * errors).max(-*length);
@@ -150,8 +158,9 @@ impl Cost {
 }
 
 impl Lengths {
-    /// Finds the ranges that each hold a third of `recent`, since a kernel's arguments may choose
-    /// among a few lengths. One brief length is enough, as spinning for that costs little.
+    /// Finds the narrow ranges that each contain at least a third of `recent`. There may be
+    /// several, since a kernel's arguments may select among a few lengths. A single length under
+    /// `BRIEF` also forms a range, because spinning for that long costs little.
     fn of(recent: &[Micros]) -> Self {
         let mut sorted = SmallVec::<[_; HISTORY]>::from_slice(recent);
         sorted.sort_unstable_by(f64::total_cmp);
@@ -173,7 +182,8 @@ impl Lengths {
             likely.iter().any(|range| (range.start..=reach(range.start)).contains(time))
         };
         let is_steady = recent.iter().rev().take(3).all(|time| is_likely(&time));
-        // Among random lengths, a few are alike by chance.
+        // A few random lengths can be similar by chance. So if the latest lengths do not all fit
+        // the ranges, and fewer than half of all lengths do, keep only the brief ranges.
         if !is_steady && recent.iter().filter(is_likely).count() * 2 < recent.len() {
             likely.retain(|range| range.start < BRIEF);
         }

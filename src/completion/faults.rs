@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use crate::error::Error;
 
-/// How many streams a fault's message lists as reached: the first ones, and the last.
+/// The most streams that a fault's message lists as having inherited the fault. If there are more,
+/// the message lists the first ones and the last one.
 const TOLD_STEPS: usize = 8;
-/// A stream keeps this many of its latest faults whether or not a [`Claim`] is left, since a place is
-/// briefly only a number before it gets its claim.
+/// A stream keeps this many of its latest faults even if they have no [`Claim`]. Code briefly holds
+/// only a place's number before it creates the `Place` with its claim, and the fault must not be
+/// forgotten in between.
 const KEPT_FAULTS: usize = 64;
 
 /// An error, and the streams that have inherited it, in order.
@@ -54,26 +56,31 @@ impl Fault {
     }
 }
 
-/// Keeps the fault between two clears from being forgotten. Each place between them has a clone, since
-/// a completion or a buffer may ask for its outcome at any later time.
+/// A reference count that keeps the fault between two clears from being forgotten. Each `Place`
+/// between those clears holds a clone, since a completion or a buffer may ask for the place's
+/// outcome at any later time.
 #[derive(Clone, Default)]
 pub(super) struct Claim(Arc<()>);
 
+/// A fault, which covers the places from `first` up to the span's key in `Faults::spans`.
 struct Span {
     first: u64,
     fault: Fault,
-    /// The fault before a stream's first clear has no claim and is never forgotten. So a stream that is
-    /// never cleared needs no claims.
+    /// `None` for the fault before a stream's first clear, which is never forgotten. So a stream
+    /// that is never cleared needs no claims.
     claim: Option<Claim>,
 }
 
-/// A fault covers the places from its own to the next clear, even if reported after that clear.
+/// The faults of one timeline. A fault covers the places from its own up to the next clear, even if
+/// the fault is reported after that clear.
 #[derive(Default)]
 pub(super) struct Faults {
-    /// By the place at which each was cleared, or `u64::MAX`. There is at most one between two clears.
+    /// The faults, keyed by the last place before the clear that ends each, or by `u64::MAX` if no
+    /// clear has followed. There is at most one fault between two clears.
     spans: BTreeMap<u64, Span>,
-    /// The clears that have not passed, in order, each with the claim of the places up to it. A fault may
-    /// still precede them.
+    /// The clears whose places have not passed, in order, since a fault may still be reported
+    /// before them. Each is paired with the claim of the places between the previous clear and
+    /// itself.
     clears: VecDeque<(u64, Option<Claim>)>,
     /// The claim of the places after the last clear.
     claim: Option<Claim>,
@@ -83,14 +90,16 @@ pub(super) struct Faults {
     pub(super) unwoken: Vec<RangeInclusive<u64>>,
     /// [`record_all_from`](Self::record_all_from) has failed every pending place up to this one.
     all_failed_to: u64,
-    /// Unclaimed spans are removed each time that there are this many spans.
+    /// `clear` removes the unclaimed spans when there are at least this many spans.
     prune_at: usize,
-    /// How many faults there have been. One that only moves an earlier one does not count.
+    /// How many faults there have been. A fault that replaces a known one, by starting at an
+    /// earlier place, is not counted again.
     pub(super) count: u64,
 }
 
 impl Faults {
-    /// The last place that fails together with `place`, and the claim of those places.
+    /// Returns the last place that a fault at `place` would cover, and the claim of the covered
+    /// places.
     fn next_clear(&self, place: u64) -> (u64, &Option<Claim>) {
         let next = self.clears.get(self.clears.partition_point(|(clear, _)| *clear < place));
         next.map_or((u64::MAX, &self.claim), |(clear, claim)| (*clear, claim))
@@ -100,7 +109,8 @@ impl Faults {
         self.span_at(place).map_or_else(|| self.next_clear(place).1, |span| &span.claim).clone()
     }
 
-    /// Returns the last place that the fault covers.
+    /// Records a fault from `first` on, unless a fault already covers that place. Returns the last
+    /// place before the next clear, or `u64::MAX` if there is no such clear.
     pub(super) fn record(&mut self, first: u64, fault: Fault) -> u64 {
         let (last, claim) = self.next_clear(first);
         let is_known = self.lasting_at(first).is_some()
@@ -113,7 +123,8 @@ impl Faults {
         last
     }
 
-    /// Fails `first` and all later places, also those that follow a clear which has not passed.
+    /// Fails `first` and all later places, including the places after any clear that has not
+    /// passed.
     pub(super) fn record_all_from(&mut self, first: u64, fault: &Fault) {
         let mut next = first.max(self.all_failed_to + 1);
         loop {
@@ -137,7 +148,8 @@ impl Faults {
         self.lasting.clone().map(|(_, fault)| fault.into_error())
     }
 
-    /// Stops faults at or before `last`, the latest place, from failing later places.
+    /// Stops faults at or before `last` from failing later places. `last` must be the latest place
+    /// that was submitted.
     pub(super) fn clear(&mut self, last: u64, passed: u64) {
         self.clears.push_back((last, self.claim.replace(Claim::default())));
         self.clears.drain(..self.clears.partition_point(|(clear, _)| *clear <= passed));
@@ -149,8 +161,8 @@ impl Faults {
         }
     }
 
-    /// Removes the older spans that no place refers to. One that has not passed stays, since its entry
-    /// in `clears` has a claim.
+    /// Removes the spans that no `Place` claims, except the latest `KEPT_FAULTS`. A span that has
+    /// not passed also stays, since its entry in `clears` holds a claim.
     fn forget_unclaimed(&mut self) {
         let Some(&newest) = self.spans.keys().nth_back(KEPT_FAULTS) else { return };
         let is_claimed =

@@ -66,18 +66,19 @@ impl Completion {
     }
 
     pub(crate) fn all(completions: impl Iterator<Item = Self>) -> Self {
-        // A poll visits few parts. Without those known to be idle, one poll finds an idle device so.
+        // One poll visits only a limited number of parts. Leave out the streams that are known to
+        // be idle, so that the first poll on an idle device is ready.
         let is_idle = |part: &Self| matches!(&part.0, Parts::Through(it) if it.place.succeeded());
         Self::of(Parts::All(Box::new(All::new(completions.filter(|part| !is_idle(part))))))
     }
 
-    /// Says how long the work will take, so that an [adaptive](WaitMode::Adaptive) wait wakes on
-    /// time. The crate learns the length of work that repeats, so this is for work whose length
-    /// depends on its arguments or data, and for other libraries' work.
+    /// Gives an estimate of how long the work will take, so that an [adaptive](WaitMode::Adaptive)
+    /// wait wakes on time. The crate learns the length of work that repeats, so use this for work
+    /// whose length depends on its arguments or data, and for other libraries' work.
     ///
-    /// For a launch, copy or other submission, `time` is that of the work alone, without its time
-    /// in the queue. It also helps waits for later work, so the completion need not be awaited.
-    /// For the completion of a stream, event or device, `time` counts from this call.
+    /// For a launch, copy or other submission, `time` is the length of that work alone, without its
+    /// time in the queue. The estimate also helps waits for later work, so this completion need not
+    /// be awaited. For the completion of a stream, event or device, `time` counts from this call.
     ///
     /// A wrong estimate changes no result. It delays the wake-up by about a millisecond at most,
     /// or by a hundredth of a long wait.
@@ -200,7 +201,7 @@ impl Parts {
                 budget.made_progress();
                 return Poll::Ready(result);
             }
-            // Unlike a plain wake, this lets tokio serve its timers and sockets first.
+            // Unlike `wake_by_ref`, `yield_now` lets tokio serve its timers and sockets first.
             Status::Spinning => _ = pin!(tokio::task::yield_now()).poll(cx),
             Status::Asleep => {}
         }

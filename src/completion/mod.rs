@@ -39,7 +39,7 @@ pub use watchdog::set_slow_wait_age;
 use crate::backend::{Progress, Report};
 use crate::error::Error;
 
-/// The handle through which a back end reports to `timeline`.
+/// Returns the handle through which a back end reports to `timeline`.
 pub(crate) fn progress(timeline: &Arc<Timeline>) -> Progress {
     Progress::reporting_to(Arc::clone(timeline), || reactor().ring())
 }
@@ -63,7 +63,8 @@ impl Report for Arc<Timeline> {
     }
 }
 
-/// Logs a back end's error unless the stream has already failed. Adds the stream's name to a fault.
+/// Logs a back end's error, unless the stream is already faulted. Returns the error, with the
+/// stream's name added if it is an `Error::Fault`.
 pub(crate) fn with_stream_name(timeline: &Timeline, error: Error) -> Error {
     let subject = timeline.subject();
     if !timeline.is_faulted() {

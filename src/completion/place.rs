@@ -12,7 +12,7 @@ use crate::util::{fork, offload};
 #[derive(Clone)]
 pub(crate) struct Place {
     pub(crate) timeline: Arc<Timeline>,
-    /// Change it only through [`move_to`](Self::move_to), which keeps the claim right.
+    /// Change the number only through [`move_to`](Self::move_to), which also updates the claim.
     pub(crate) number: u64,
     claim: Option<Claim>,
 }
@@ -23,7 +23,8 @@ impl Place {
         Self { claim: timeline.claim(number), timeline, number }
     }
 
-    /// Becomes `other`, which is on the same timeline. This spares a clone's reference count.
+    /// Makes this place equal to `other`, which must be on the same timeline. Unlike a clone, this
+    /// does not change the timeline's reference count.
     #[inline]
     pub(crate) fn move_to(&mut self, other: &Self) {
         self.number = other.number;
@@ -77,10 +78,10 @@ impl Place {
         if query_may_block() && !fork::is_child() { self.outcome() } else { self.query() }
     }
 
-    /// Finds how far the device has got towards this place, if that cannot block.
+    /// Queries the device's progress up to this place, unless the query could block.
     pub(crate) fn try_refresh(&self) {
         if !query_may_block() {
-            // An error is the next waiter's to report.
+            // An error is ignored here, because the next waiter repeats the query and reports it.
             let _ = self.timeline.refresh(0, self.number);
         }
     }
@@ -94,7 +95,7 @@ impl Place {
         }
     }
 
-    /// Like [`after`](Self::after), once all of `places` have passed.
+    /// Like [`after`](Self::after), but runs `action` once all of `places` have passed.
     pub(crate) fn after_all(mut places: Vec<Self>, action: impl FnOnce() + Send + 'static) {
         match places.pop() {
             Some(place) => place.after(|| Self::after_all(places, action)),
@@ -109,7 +110,8 @@ impl Place {
     }
 }
 
-/// An action must not block in the driver, since the next action may release a hold.
+/// Whether this thread must avoid a query, because the query could block. An action always avoids
+/// queries: the driver may wait for a hold that only the next action releases.
 fn query_may_block() -> bool {
     offload::is_stalling() || actions::is_running()
 }

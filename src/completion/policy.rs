@@ -17,7 +17,8 @@ pub(crate) const fn micros(n: u64) -> Duration {
 /// Work of this many microseconds ends before a thread could go to sleep and wake again.
 pub(crate) const BRIEF: f64 = 50.0;
 pub(crate) const MIN_POLL_INTERVAL: Duration = micros(25);
-/// A long wait may exceed this, and its interval is then still under a hundredth of the time so far.
+/// The longest poll interval of most waits. A long wait may use a longer interval, which is still
+/// under a hundredth of the time waited so far.
 pub(crate) const MAX_POLL_INTERVAL: Duration = micros(1000);
 /// How often a `Callback` wait queries the device, in case a fault prevents the callback.
 const FAULT_CHECK: Duration = micros(10_000);
@@ -29,7 +30,8 @@ pub(crate) enum Step {
     Sleep {
         /// The time until the reactor's next query.
         interval: Duration,
-        /// How much later that query may come, if the reactor serves other streams then too.
+        /// How much that query may be delayed, so that the reactor can query other streams in the
+        /// same wake-up.
         slack: Duration,
         /// When the task should be woken to spin.
         alarm: Option<Instant>,
@@ -48,10 +50,11 @@ pub(crate) struct Window {
 /// When some work should end.
 #[derive(Debug)]
 pub(crate) struct Forecast {
-    /// When the work could start or, without windows, end. On average it ends `length` later.
+    /// With windows, this is when the work could start. Without windows, it is the earliest time at
+    /// which the work could end. On average, the work ends `length` after `start`.
     pub(crate) start: Instant,
     pub(crate) length: Duration,
-    /// Sorted by start.
+    /// The ranges in which the work is likely to end, sorted by their start.
     pub(crate) windows: SmallVec<[Window; 3]>,
     /// Whether the work is unlikely to end outside the windows, so that queries there can be rare.
     pub(crate) is_steady: bool,
@@ -61,14 +64,15 @@ fn sleep(interval: Duration) -> Step {
     Step::Sleep { interval, slack: interval, alarm: None }
 }
 
-/// The interval for work of unknown length, which has taken `elapsed` so far.
+/// Returns the poll interval for work of unknown length, which has taken `elapsed` so far.
 fn backoff(elapsed: Duration) -> Duration {
     let longest = (elapsed / 128).clamp(MAX_POLL_INTERVAL, MAX_POLL_INTERVAL * 4);
     (elapsed / 28).clamp(MIN_POLL_INTERVAL, longest)
 }
 
 impl WaitMode {
-    /// The next step of a wait that is `elapsed` old, unless that depends on a forecast.
+    /// Returns the next step of a wait that has lasted `elapsed`, or `None` if the step depends on
+    /// a forecast.
     pub(crate) fn step(self, elapsed: Duration) -> Option<Step> {
         match self {
             Self::Adaptive => None,
@@ -80,11 +84,12 @@ impl WaitMode {
 }
 
 impl Forecast {
-    /// The next step of an adaptive wait. Without `may_spin`, it sleeps during the windows too.
+    /// Returns the next step of an adaptive wait. Unless `may_spin` is set, the wait also sleeps
+    /// during the windows.
     pub(crate) fn step(&self, now: Instant, may_spin: bool) -> Step {
         let elapsed = now.saturating_duration_since(self.start);
-        // Lateness grows with the interval, and CPU time with the length divided by the interval. The
-        // square root of the length balances the two.
+        // Lateness grows with the interval, and CPU time grows with the length divided by the
+        // interval. An interval of the square root of the length balances the two.
         let short = if elapsed < self.length * 3 && self.length < Duration::from_millis(500) {
             micros((self.length.as_micros() as u64).isqrt()).max(MIN_POLL_INTERVAL)
         } else {
@@ -100,7 +105,8 @@ impl Forecast {
             return if may_spin { Step::Spin } else { sleep(short) };
         }
         let (interval, slack) = if self.is_steady {
-            // One query is likely to be enough, so it can wait longer for other streams' queries.
+            // The first query in the window is likely to find the work finished, so the query may
+            // be delayed for longer to share a wake-up with other streams.
             (backoff(elapsed).max(MAX_POLL_INTERVAL), short * 2)
         } else {
             (short, short)
@@ -108,7 +114,8 @@ impl Forecast {
         Step::Sleep { interval: interval.min(until - now), slack, alarm: may_spin.then_some(alarm) }
     }
 
-    /// Whether the work was about to end when the wait began at `since`, and still may be.
+    /// Whether `now` is in or before a window that starts less than `BRIEF` after `since`, the
+    /// start of the wait.
     pub(crate) fn is_brief(&self, since: Instant, now: Instant) -> bool {
         self.window(now).is_some_and(|window| window.start < since + micros(BRIEF as u64))
     }
@@ -118,12 +125,14 @@ impl Forecast {
     }
 }
 
-/// The most that a wait for work of this length spends spinning, before the end or after it.
+/// Returns the longest time that a wait for work of this length spins on either side of the
+/// expected end.
 pub(crate) fn longest_spin(length: Duration) -> Duration {
     micros(70) + length / 16
 }
 
-/// How late a task runs after an alarm, for three lengths of sleep. Longer ones wake more slowly.
+/// How late a task runs after an alarm, for short, medium and long sleeps. A thread wakes more
+/// slowly from a longer sleep.
 #[derive(Debug)]
 pub(crate) struct WakeCosts([Duration; 3]);
 
@@ -143,8 +152,11 @@ impl WakeCosts {
         self.0[Self::class(sleep)].min(longest_spin(sleep))
     }
 
-    /// Notes that a task ran `late` after the alarm that ended its `sleep`. The two steps balance
-    /// where one wake-up in seven is later, and a long preemption counts as one of those.
+    /// Notes that a task ran `late` after the alarm that ended its `sleep`.
+    ///
+    /// The estimate rises by an eighth or falls by a fiftieth, so it settles where one wake-up in
+    /// seven is later than the estimate. A long preemption moves it no more than any other late
+    /// wake-up.
     pub(crate) fn note(&mut self, sleep: Duration, late: Duration) {
         let cost = &mut self.0[Self::class(sleep)];
         *cost = if late > *cost { *cost + *cost / 8 } else { *cost - *cost / 50 };

@@ -1,4 +1,5 @@
-//! The policy against a simulated clock, with the costs measured on an H200's 16-core host.
+//! Tests of the wait policy against a simulated clock, with the costs measured on an H200's 16-core
+//! host.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -73,7 +74,7 @@ impl Stream {
         self.submit(CostKey::of(length), length)
     }
 
-    /// As the timeline's search between two places.
+    /// Simulates `Timeline::search` between two places.
     fn query(&mut self, first: u64, last: u64) {
         let ended = (self.ends.partition_point(|&end| end <= self.now) as u64 - 1).min(last);
         let passed = Some(ended).filter(|&ended| ended >= first);
@@ -82,7 +83,7 @@ impl Stream {
         self.passed = passed.unwrap_or(self.passed);
     }
 
-    /// Returns how late the wait ended.
+    /// Simulates a wait for `place`, and returns how long after the work the wait ended.
     fn wait(&mut self, place: u64) -> Duration {
         let since = self.now;
         let mut is_asleep = false;
@@ -118,8 +119,8 @@ impl Stream {
         self.wait(place)
     }
 
-    /// Awaits what `round` queues, many times. Returns the lateness that nine waits in ten stay
-    /// within, and the cores used, in the second half of the rounds.
+    /// Calls `round` many times, and awaits the place that it returns. Returns the 90th percentile
+    /// of the lateness and the number of cores used, both for the second half of the rounds.
     fn measure(mut self, mut round: impl FnMut(&mut Self) -> u64) -> (Duration, f64) {
         let mut half = |stream: &mut Self| {
             let start = stream.now;

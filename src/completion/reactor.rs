@@ -12,20 +12,23 @@ use crate::error::Result;
 /// With more streams than this awaited at once, the reactor is busy: adaptive waits do not spin,
 /// since spinning for one stream would delay the others.
 const MAX_STREAMS_FOR_SPINNING: usize = 4;
-/// Waits older than this end too rarely to count towards `MAX_STREAMS_FOR_SPINNING`.
+/// Waits older than this do not count towards `MAX_STREAMS_FOR_SPINNING`, since such long waits end
+/// too rarely to matter.
 const YOUNG: Duration = Duration::from_millis(50);
 
 /// A timeline, as the reactor sees it.
 pub(crate) trait Watch: Send + Sync + 'static {
-    /// Queries the device if a query is due or a device has `rung`, and wakes the tasks whose work
-    /// has ended.
+    /// Queries the device if a query is due or `rung` says that a doorbell has rung. Then wakes the
+    /// tasks whose work has ended.
     fn poll(self: &Arc<Self>, rung: bool) -> Polled;
 }
 
 pub(crate) struct Polled {
-    /// When to poll again. `None` once nobody waits, and the reactor then drops its handle.
+    /// When to poll again. It is `None` once nobody waits, and the reactor then drops its handle to
+    /// the timeline.
     pub(crate) due: Option<Instant>,
-    /// When the earliest task began to wait, even if this poll woke it. `None` if pushed.
+    /// When the earliest task began to wait, even if this poll woke that task. It is `None` if no
+    /// task waits, or if the back end pushes its progress.
     pub(crate) since: Option<Instant>,
 }
 
@@ -59,9 +62,11 @@ impl<T: Watch> Reactor<T> {
         self.is_busy.load(Relaxed)
     }
 
-    /// Rounds `due` up by about `slack` when busy, so that one wake-up serves many streams.
+    /// If the reactor is busy, rounds `due` up to a multiple of about `slack`, so that one wake-up
+    /// serves many streams.
     pub(crate) fn align(&self, due: Instant, slack: Duration) -> Instant {
-        // After the shortest interval, a busy reactor has other streams to query anyway.
+        // Rounding gains nothing for the shortest interval, since a busy reactor is awake for other
+        // streams by then anyway.
         if !self.is_busy() || slack <= MIN_POLL_INTERVAL {
             return due;
         }
@@ -78,7 +83,8 @@ impl<T: Watch> Reactor<T> {
         self.start_with(&mut inbox)
     }
 
-    /// Starts the thread ahead of the first wait, which then cannot fail for want of it.
+    /// Starts the reactor thread before the first wait, so that no wait fails because the thread
+    /// cannot be started.
     pub(crate) fn start(&'static self) -> Result<()> {
         self.start_with(&mut self.inbox.lock())
     }
@@ -92,7 +98,8 @@ impl<T: Watch> Reactor<T> {
         Ok(())
     }
 
-    /// Schedules an immediate check. Runs no foreign code, so a CUDA callback may call this.
+    /// Schedules an immediate query of every timeline. This runs no user code and calls no driver,
+    /// so a CUDA callback may call it.
     pub(crate) fn ring(&self) {
         let mut inbox = self.inbox.lock();
         inbox.rung = true;

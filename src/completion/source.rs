@@ -1,4 +1,4 @@
-//! What a timeline asks of its stream or event.
+//! The interface through which a timeline queries its stream or event.
 
 use std::any::Any;
 use std::time::Instant;
@@ -26,7 +26,7 @@ pub(crate) trait Source: Any + Send + Sync {
 pub(crate) struct Subject {
     pub(crate) device: String,
     pub(crate) stream: String,
-    /// The earliest work that has not passed, which the timeline fills in.
+    /// The name of the earliest work that has not passed. The timeline sets this field.
     pub(crate) work: Option<String>,
 }
 

@@ -5,22 +5,25 @@ use std::pin::pin;
 use std::task::{Context, RawWaker, RawWakerVTable, Waker};
 use std::time::{Duration, Instant};
 
-/// The longest that one poll spins, and how long a thread's waits spin before one of them yields.
+/// The longest that one poll spins. Once a thread's waits have spun for this long in total, they
+/// stop spinning until the thread has yielded.
 pub(super) const SLICE: Duration = Duration::from_micros(40);
-/// A wait that yielded longer ago than this may have been leaked, or moved to another thread.
+/// How long a wait that has yielded keeps the thread's other waits from spinning. The time is
+/// limited because the wait may have been leaked, or moved to another thread.
 const RECENT: Duration = Duration::from_micros(500);
 
 /// Identifies a wait by its timeline's address and its start time.
 pub(super) type Spinner = (usize, Option<Instant>);
 
 thread_local! {
-    /// How long waits have spun on this thread since its executor last had a turn.
+    /// How long waits have spun on this thread since it last yielded to its executor.
     static SPUN: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     /// The last wait that yielded on this thread and still wants to spin, and when it yielded.
     static YIELDED: Cell<Option<(Spinner, Instant)>> = const { Cell::new(None) };
 }
 
-/// Whether `wait` may spin inside its poll. If not it yields, and queries once in each poll.
+/// Whether `wait` may spin inside its poll. A wait that may not spin queries once in each poll, and
+/// then yields.
 pub(super) fn is_allowed(wait: Spinner, now: Instant) -> bool {
     let is_shared = YIELDED.get().is_some_and(|(other, at)| other != wait && now < at + RECENT);
     !is_shared && SPUN.get() < SLICE
@@ -37,8 +40,9 @@ pub(super) fn renew() {
 
 /// Calls [`renew`] once tokio has served its timers and sockets, or at once outside tokio.
 ///
-/// Returning `Pending` is not enough: another branch of a `select!` may keep the task running.
-/// Spending tokio's budget would end that too, but would hang an executor nested in the task.
+/// Renewing whenever a wait returns `Pending` would be too early, since another branch of a
+/// `select!` may keep the task running. Using up tokio's cooperative budget would force the task to
+/// yield, but would hang an executor that is nested in the task.
 pub(super) fn renew_after_yield() {
     static RENEW: RawWakerVTable =
         RawWakerVTable::new(|data| RawWaker::new(data, &RENEW), |_| renew(), |_| renew(), |_| ());

@@ -1,9 +1,9 @@
-//! Counters of a stream's work, for those who run a service.
+//! Counters of a stream's work, for monitoring.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// Submissions that are closer together than this share one time.
+/// Submissions that are closer together than this are recorded with the same time.
 const PRECISION: Duration = Duration::from_millis(1);
 
 /// A snapshot of a stream's work, or of a device's. The counts only rise, except `in_flight`.
@@ -22,13 +22,13 @@ const PRECISION: Duration = Duration::from_millis(1);
 pub struct WorkStats {
     /// How many launches, copies, graphs, allocations and other entries have been queued.
     pub submissions: u64,
-    /// How many of them have not ended.
+    /// How many submissions have not ended.
     pub in_flight: u64,
-    /// How long ago the earliest of those was queued, within a millisecond.
+    /// How long ago the earliest submission in flight was queued, to within a millisecond.
     pub oldest: Option<Duration>,
     /// How many waits have found their work pending.
     pub waits: u64,
-    /// How long they have spun for it inside their polls.
+    /// How long those waits have spun inside their polls, in total.
     pub spun: Duration,
     /// How many times a stream has faulted, by its own work or by work that it depended on.
     pub faults: u64,
@@ -51,7 +51,8 @@ impl WorkStats {
 #[derive(Default)]
 pub(crate) struct Submitted {
     last: u64,
-    /// Each time is also that of the places up to the next entry's.
+    /// Places and their submission times. Each time also applies to the following places, up to the
+    /// next entry.
     times: VecDeque<(u64, Instant)>,
 }
 
@@ -68,6 +69,7 @@ impl Submitted {
         }
     }
 
+    /// Returns the index in `times` that applies to the first place after `passed`.
     fn index_after(&self, passed: u64) -> usize {
         self.times.partition_point(|&(place, _)| place - 1 <= passed).saturating_sub(1)
     }

@@ -1,5 +1,5 @@
-//! What the waiting code needs from the system. `tests/loom` swaps this file for loom's models,
-//! and keeps the rest.
+//! The locks, clock and threads that this module uses. `tests/loom` replaces this file with loom's
+//! models, and compiles the module's other files unchanged.
 
 pub(crate) use std::hint::spin_loop;
 use std::sync::Arc;
@@ -25,6 +25,7 @@ pub(crate) fn now() -> Instant {
     Instant::now()
 }
 
+/// Drops `handle`. If it is the last handle, the destructor runs on a helper thread.
 pub(crate) fn drop_aside<T: Send + 'static>(handle: Arc<T>) {
     offload::drop_if_last(Some(handle));
 }

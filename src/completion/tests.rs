@@ -47,10 +47,10 @@ fn a_loss_keeps_successes_and_passes_up_to_the_first_dependency() {
 
 #[test]
 fn work_that_ends_between_the_query_and_the_registration_is_seen() {
-    // A wait clones its waker at just that moment.
+    // A wait clones its waker between the query and the registration, so the clone ends the work.
     static ADVANCE_ON_CLONE: RawWakerVTable = RawWakerVTable::new(
         |data| {
-            // SAFETY: it points to the timeline below, which outlives the waker.
+            // SAFETY: `data` points to the timeline below, which outlives the waker.
             unsafe { &*data.cast::<Arc<Timeline>>() }.advance(1);
             RawWaker::new(data, &ADVANCE_ON_CLONE)
         },
@@ -93,8 +93,9 @@ fn no_clear_ends_a_fault_that_lasts() {
     assert_eq!((timeline.outcome(2), timeline.clear(2)), (Some(Err(fault())), Err(fault())));
 }
 
-/// A device whose work ends at every third query of one thread, which takes at least `QUERY`. The
-/// reactor never sees it end, or a wait could finish without having spun.
+/// A device that reports finished work at every third query from one thread. Each query takes at
+/// least `QUERY`. The reactor's queries always find the work pending, since otherwise a wait could
+/// finish without having spun.
 struct Brief(ThreadId, AtomicUsize);
 
 const QUERY: Duration = Duration::from_micros(5);
@@ -117,7 +118,8 @@ async fn loop_over_brief_work(mode: WaitMode, waits: &AtomicUsize) {
     }
 }
 
-/// A slower machine only spins for longer in each wait, and so yields sooner.
+/// The bound also holds on a slow machine, where each wait spins for longer and the task therefore
+/// yields after fewer waits.
 #[tokio::test]
 async fn waits_that_end_within_their_spins_still_yield() {
     let most = SLICE.div_duration_f64(QUERY) as usize + 1;
@@ -136,13 +138,14 @@ async fn waits_that_end_within_their_spins_still_yield() {
 async fn a_task_that_goes_on_running_spins_no_more_and_keeps_its_budget() {
     let place = Place::new(timeline(), 1);
     let mut never = Completion::new(place, WaitMode::Spin);
-    // Late enough that the wait's own yield does not count.
+    // Ask about a time one second ahead, so that the wait's recent yield does not affect the
+    // answer.
     let may_spin = || spin::is_allowed((0, None), Instant::now() + Duration::from_secs(1));
     for _ in 0..200 {
         assert!(futures::poll!(&mut never).is_pending());
         assert!(!may_spin());
     }
-    // Without it, an executor nested in this task would never be woken again.
+    // Without any tokio budget, an executor nested in this task would never be woken again.
     assert!(tokio::task::coop::has_budget_remaining());
     tokio::task::yield_now().await;
     assert!(may_spin());
@@ -156,7 +159,8 @@ fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
             self.0.fetch_add(1, Relaxed);
         }
     }
-    /// Finished for the thread that has said so, and so never for the reactor.
+    /// Reports finished work only to a thread that has set `HAS_PASSED`, and so never to the
+    /// reactor.
     struct ThreadLocalSource;
     thread_local!(static HAS_PASSED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
     impl Source for ThreadLocalSource {

@@ -22,9 +22,11 @@ use super::wait_mode::WaitMode;
 use super::waiters::{Action, Key, State, Task};
 use crate::error::{Error, Result, catch_panic};
 
-/// The most waiters taken under the lock at once, and woken by the reactor before it moves on.
+/// The most tasks, and the most actions, that are removed under one lock. The reactor releases one
+/// such batch before it moves on to the next timeline.
 const BATCH: usize = 256;
-/// How often the reactor checks a pushed timeline, which it keeps only to wake an overdue task.
+/// How often the reactor checks a [`Reporting::Pushed`] timeline. The reactor watches such a
+/// timeline only to wake a task whose slow-wait warning is due.
 const OVERDUE_CHECK: Duration = Duration::from_millis(100);
 
 pub(crate) fn reactor() -> &'static Reactor<Timeline> {
@@ -37,7 +39,8 @@ pub(crate) fn reactor() -> &'static Reactor<Timeline> {
 /// Counts the calls of [`Timeline::fail_pending`] in the process.
 static ABORTS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
 
-/// What [`Timeline::aborted_since`] takes, to ask about the time from now on.
+/// Returns how many times `fail_pending` has been called in the process. Pass the count to
+/// [`Timeline::aborted_since`] to find out about later calls.
 pub(crate) fn abort_count() -> u64 {
     ABORTS.load(Acquire)
 }
@@ -45,23 +48,28 @@ pub(crate) fn abort_count() -> u64 {
 pub(crate) struct Timeline {
     /// The device is finished with the memory of all places up to this one, failed or not.
     passed: AtomicU64,
-    /// No place after this one has failed. Stored before `passed` advances over a failed place.
+    /// An upper bound on the failed places. It is stored before `passed` advances over a failed
+    /// place.
     last_failed: AtomicU64,
     /// The last place before the latest [`clear`](Self::clear).
     cleared: AtomicU64,
-    /// Whether there has been a clear, which may have been at place 0. Until then no place needs a claim.
+    /// Whether `clear` was ever called. `cleared` cannot show that, since a clear may be at place
+    /// 0. Before the first clear, no place needs a claim.
     was_cleared: std::sync::atomic::AtomicBool,
-    /// These two only count, so loom does not model them.
+    /// `waits` and `spun_nanos` are only statistics, so loom does not model them.
     pub(super) waits: std::sync::atomic::AtomicU64,
     pub(super) spun_nanos: std::sync::atomic::AtomicU64,
-    /// The latest call of `fail_pending`: the count before it, and its error.
+    /// The value of `ABORTS` before the latest call of `fail_pending`, and that call's error.
     last_abort: parking_lot::Mutex<Option<(u64, Error)>>,
-    /// A stream learns this from its queue, which is made after the timeline.
+    /// This is set after construction, because it depends on the stream's queue, which is created
+    /// after the timeline.
     reporting: OnceLock<Reporting>,
     source: OnceLock<Box<dyn Source>>,
-    /// Locked after `state`, never before it. It decides only timing, so loom does not model it.
+    /// When both locks are held, `state` must be locked first. The backlog affects only timing, so
+    /// loom does not model it.
     pub(crate) backlog: parking_lot::Mutex<Backlog>,
-    /// Never held while waking, dropping a waker, running an action or querying the source.
+    /// This lock is never held while waking a task, dropping a waker, running an action or querying
+    /// the source.
     state: Mutex<State>,
 }
 
@@ -72,7 +80,8 @@ impl Timeline {
         timeline
     }
 
-    /// A timeline that counts as pushed until [`set_reporting`](Self::set_reporting) is called.
+    /// Creates a timeline that reports `Reporting::Pushed` until
+    /// [`set_reporting`](Self::set_reporting) is called.
     pub(crate) fn without_reporting(costs: Arc<parking_lot::Mutex<Costs>>) -> Arc<Self> {
         Arc::new(Self {
             passed: AtomicU64::new(0),
@@ -110,7 +119,7 @@ impl Timeline {
         Subject { work: self.backlog.lock().name_after(self.passed()).map(Into::into), ..subject }
     }
 
-    /// As far as is known without a query.
+    /// Returns the counters without querying the device, so finished work may count as in flight.
     pub(crate) fn stats(&self) -> WorkStats {
         let faults = self.state.lock().faults.count;
         let waits = self.waits.load(Relaxed);
@@ -139,7 +148,8 @@ impl Timeline {
         self.cleared.load(Acquire)
     }
 
-    /// What keeps the outcome of `place` known.
+    /// Returns the claim that keeps a fault at `place` from being forgotten, if the place needs
+    /// one.
     #[inline]
     pub(super) fn claim(&self, place: u64) -> Option<Claim> {
         self.was_cleared.load(Acquire).then(|| self.state.lock().faults.claim(place))?
@@ -195,8 +205,8 @@ impl Timeline {
         self.change_faults(|faults, next| faults.record_all_from(next, &error.into()));
     }
 
-    /// The error of a `fail_pending` that came after [`abort_count`] gave `count`. It is for waits that
-    /// have no place on this timeline.
+    /// Returns the error of the latest `fail_pending`, if that call came after [`abort_count`]
+    /// returned `count`. Waits that have no place on this timeline use this to see the failure.
     pub(crate) fn aborted_since(&self, count: u64) -> Option<Error> {
         self.last_abort
             .lock()
@@ -210,7 +220,8 @@ impl Timeline {
         self.change_faults(|faults, next| faults.record_lasting(from.max(next), error.into()));
     }
 
-    /// Stops faults at or before `last`, the latest place, from failing later places.
+    /// Stops faults at or before `last` from failing later places. `last` must be the latest place
+    /// that was submitted.
     pub(crate) fn clear(self: &Arc<Self>, last: u64) -> Result<()> {
         self.change_faults(|faults, next| {
             faults.lasting().map_or(Ok(()), Err)?;
@@ -221,7 +232,8 @@ impl Timeline {
         })
     }
 
-    /// `change` is given the first place that has not passed.
+    /// Applies `change` to the faults, and then wakes the tasks whose places have failed. `change`
+    /// also receives the first place that has not passed.
     fn change_faults<T>(self: &Arc<Self>, change: impl FnOnce(&mut Faults, u64) -> T) -> T {
         let mut state = self.state.lock();
         let value = change(&mut state.faults, self.passed().saturating_add(1));
@@ -231,7 +243,8 @@ impl Timeline {
         value
     }
 
-    /// Fails all pending places. The device must never access memory again.
+    /// Marks the device as lost: all pending places fail for good, and pass as soon as their
+    /// dependencies allow. Call this only if the device will never access memory again.
     pub(crate) fn lose(self: &Arc<Self>, error: Error) {
         self.fail_for_good(0, error);
         let mut state = self.state.lock();
@@ -239,8 +252,11 @@ impl Timeline {
         self.settle(state);
     }
 
-    /// Keeps `place`, the latest, from passing on device loss until `remove_dependency`. A buffer's
-    /// latest use stands for its earlier uses, which may still be running on another device.
+    /// Keeps `place` from passing on device loss until `remove_dependency` is called. `place` must
+    /// be the latest place.
+    ///
+    /// A buffer records only its latest use, which waits for the earlier uses. Those may still be
+    /// running on another device, so the latest use must not pass before them.
     pub(crate) fn add_dependency(&self, place: u64) -> Result<()> {
         let mut state = self.state.lock();
         if let Some(error) = state.faults.lasting().filter(|_| state.lost) {
@@ -258,6 +274,7 @@ impl Timeline {
         self.settle(state);
     }
 
+    /// If the device is lost, passes every place before the first one that has a dependency.
     fn settle(self: &Arc<Self>, state: MutexGuard<'_, State>) {
         if state.lost {
             // Earlier places must pass, since the awaited work may itself be waiting for them.
@@ -279,7 +296,11 @@ impl Timeline {
         Ok(())
     }
 
-    /// Bisects, since a query of finished work costs five times one of pending work.
+    /// Queries the source for the last place in `first..=last` that has passed, and raises `passed`
+    /// to it. Returns whether there was progress. Wakes no task and runs no action.
+    ///
+    /// The search bisects, since a query of finished work costs five times as much as a query of
+    /// pending work.
     fn search(&self, first: u64, last: u64) -> Result<bool> {
         let (Reporting::Polled, Some(source)) = (self.reporting(), self.source.get()) else {
             return Ok(false);
@@ -310,7 +331,8 @@ impl Timeline {
         Ok(true)
     }
 
-    /// Runs ready actions and wakes ready tasks, up to `BATCH` each. Returns `true` if at a limit.
+    /// Runs up to `BATCH` ready actions and wakes up to `BATCH` ready tasks. Returns `true` if
+    /// either limit was reached, so that more may be ready.
     fn release_batch(self: &Arc<Self>) -> bool {
         let mut actions = SmallVec::<[_; 4]>::new();
         let mut wakers = SmallVec::<[_; 4]>::new();
@@ -356,13 +378,15 @@ impl Timeline {
         self.schedule(state);
     }
 
-    /// Whether a waiter for `place` is, or would be, the earliest.
+    /// Whether the task with `key` is the earliest waiter. Without a key, whether a new task that
+    /// waits for `place` would be the earliest.
     pub(crate) fn is_first(&self, place: u64, key: Option<Key>) -> bool {
         let key = key.unwrap_or((place, u64::MAX));
         self.state.lock().tasks.first_key_value().is_none_or(|(first, _)| key <= *first)
     }
 
-    /// Adds or updates a waiter. Returns `false`, and adds none, if `place` has an outcome.
+    /// Adds or updates a waiter. If `place` has already passed or failed, returns `false` and
+    /// changes nothing.
     pub(crate) fn register(
         self: &Arc<Self>,
         place: u64,
@@ -386,7 +410,8 @@ impl Timeline {
         drop(waker);
     }
 
-    /// Removes a waiter. Returns when it was woken, if it was.
+    /// Removes a waiter. If the timeline has already removed and woken the waiter, returns the time
+    /// of the timeline's latest wake-up.
     pub(crate) fn deregister(self: &Arc<Self>, key: Key) -> Option<Instant> {
         let mut state = self.state.lock();
         let Some(removed) = state.tasks.remove(&key) else { return state.woke_at };
@@ -408,13 +433,14 @@ impl Timeline {
         }
     }
 
-    /// The next step of the earliest wait, which began at `since`.
+    /// Returns the next step of the earliest wait, which began at `since`.
     pub(crate) fn step(&self, place: u64, mode: WaitMode, since: Instant, now: Instant) -> Step {
         mode.step(now.saturating_duration_since(since)).unwrap_or_else(|| {
             self.backlog.lock().forecast(place, since).step(now, !reactor().is_busy())
         })
     }
 
+    /// Returns when the reactor should next check this timeline, or `None` if it need not.
     fn next_poll(&self, state: &State) -> Option<Instant> {
         let task = state.tasks.first_key_value();
         if self.reporting() == Reporting::Pushed {
@@ -449,13 +475,15 @@ impl Watch for Timeline {
         let last = state.last_wanted();
         drop(state);
 
-        // Work that nobody waits for is queried too, since its progress corrects the forecast.
+        // The search includes earlier places that nobody waits for, since their progress corrects
+        // the forecast.
         let answer = catch_panic(|| last.map(|last| self.search(0, last)));
         let more = self.release_batch();
 
         let mut state = self.state.lock();
         let now = now();
-        // If the query failed or panicked, wake the task to repeat it and get the failure.
+        // If the query failed or panicked, wake the task, so that the task repeats the query and
+        // gets the failure itself.
         let must_ask =
             matches!(answer, Err(_) | Ok(Some(Err(_)))) || self.reporting() == Reporting::ByWaiter;
         let to_wake = state.tasks.iter_mut().next().and_then(|(key, task)| {
@@ -463,7 +491,8 @@ impl Watch for Timeline {
                 && self.step(key.0, task.mode, task.since, now) == Step::Spin;
             let starts = !std::mem::replace(&mut task.spinning, spins) && spins;
             let is_overdue = task.overdue.take_if(|overdue| *overdue <= now).is_some();
-            // Cloning the waker would run foreign code under the lock. The task registers again.
+            // Take the waker, since cloning it would run the executor's code under the lock. The
+            // task registers a new waker when it is polled.
             (starts || must_ask || is_overdue).then(|| task.take_waker())
         });
         state.due = if more { Some(now) } else { self.next_poll(&state) };

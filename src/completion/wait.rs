@@ -46,7 +46,8 @@ impl Wait {
             return Status::Ready(fork::check());
         }
         self.time_alarm();
-        // Drop the waker, or a query would wake this running task and have it polled once more.
+        // Drop the registered waker first. Otherwise the query could wake this task while it is
+        // running, and cause a needless extra poll.
         self.key.inspect(|&key| self.place.timeline.take_waker(key));
         let status = match self.place.try_query() {
             Some(outcome) => Status::Ready(outcome),
@@ -58,6 +59,7 @@ impl Wait {
         status
     }
 
+    /// If the alarm is due, records how late this poll is, so that later alarms can allow for that.
     fn time_alarm(&mut self) {
         if let Some((alarm, since)) = self.alarm.take().zip(self.since)
             && let Some(late) = now().checked_duration_since(alarm)
@@ -105,7 +107,8 @@ impl Wait {
     fn should_spin(&mut self, since: Instant, now: Instant) -> bool {
         let Place { timeline, number, .. } = &self.place;
         if timeline.reporting() == Reporting::Pushed && self.mode == WaitMode::Adaptive {
-            // A pushed device wakes its waiters itself, and may need this core for its work.
+            // A device that pushes its progress wakes its waiters itself, and may need this core
+            // for its work. So spin only for brief work.
             return threads::cores() > 1
                 && timeline.backlog.lock().forecast(*number, since).is_brief(since, now);
         }
@@ -118,7 +121,8 @@ impl Wait {
         }
     }
 
-    /// Returns how long it spun, too.
+    /// Queries in a loop for at most `SLICE`, if this thread's waits may spin. Returns the outcome,
+    /// if there is one, and the time spent spinning.
     fn spin(&self, start: Instant) -> (Option<Result<()>>, Duration) {
         let mut spun = Duration::ZERO;
         if !spin::is_allowed(self.spinner(), start) {
@@ -147,7 +151,7 @@ impl Wait {
         std::mem::take(&mut self.watchdog).finish(outcome);
         timeline.waited(since);
         let woken = self.key.take().and_then(|key| timeline.deregister(key));
-        // On a polled device, the queries themselves time the work.
+        // Record when the work ended. On a polled device, the queries have recorded that already.
         if timeline.reporting() == Reporting::Pushed && self.mode == WaitMode::Adaptive {
             let ended = woken.unwrap_or_else(now);
             timeline.backlog.lock().ended(*number, ended, ended);

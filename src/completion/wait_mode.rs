@@ -5,9 +5,9 @@
 #[non_exhaustive]
 pub enum WaitMode {
     /// Sleeps until just before the work is expected to end, then spins briefly. The crate learns
-    /// how long each kernel, copy and graph takes, or can be
-    /// [told](crate::Completion::with_estimate). Work of unknown length is waited for as by
-    /// [`Poll`](Self::Poll).
+    /// how long each kernel, copy and graph takes, or you can give it an
+    /// [estimate](crate::Completion::with_estimate). For work of unknown length, this mode behaves
+    /// like [`Poll`](Self::Poll).
     #[default]
     Adaptive,
     /// Spins for the whole wait, yielding to other tasks in between. Costs a core.

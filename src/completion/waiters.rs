@@ -1,4 +1,4 @@
-//! The tasks and actions that wait for a timeline, under its lock.
+//! The tasks and actions that wait for a timeline. The timeline's lock protects this state.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::task::Waker;
@@ -34,16 +34,17 @@ pub(super) struct Action {
 #[derive(Default)]
 pub(super) struct State {
     pub(super) faults: Faults,
-    /// Woken once their place has passed or failed.
+    /// The tasks to wake once their place has passed or failed.
     pub(super) tasks: BTreeMap<Key, Task>,
-    /// Run once their place has passed.
+    /// The actions to run once their place has passed.
     pub(super) actions: BTreeMap<Key, Action>,
     next_id: u64,
-    /// When the reactor next checks this timeline. `Some` exactly while the reactor has a handle.
+    /// When the reactor next checks this timeline. It is `Some` exactly while the reactor holds a
+    /// handle to the timeline.
     pub(super) due: Option<Instant>,
-    /// When a task was last woken by progress.
+    /// When the timeline last woke a task or ran an action because a place had passed or failed.
     pub(super) woke_at: Option<Instant>,
-    /// The places that wait for another timeline's work which has not passed, in order.
+    /// This timeline's places that wait for unfinished work of another timeline, in order.
     pub(super) dependencies: VecDeque<u64>,
     pub(super) lost: bool,
 }
@@ -54,8 +55,9 @@ impl State {
         (place, self.next_id)
     }
 
-    /// A waiter in a long queue is not waiting for long work. So its age counts from the progress
-    /// that made it the earliest.
+    /// Returns the instant from which a waiter's age counts: the later of `since` and the latest
+    /// wake-up. The poll interval grows with the age, and time spent queued behind other work does
+    /// not mean that the waiter's own work is long.
     pub(super) fn since_progress(&self, since: Instant) -> Instant {
         self.woke_at.map_or(since, |woke_at| woke_at.max(since))
     }

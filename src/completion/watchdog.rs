@@ -22,13 +22,14 @@ pub fn set_slow_wait_age(age: Option<Duration>) {
         .store(age.and_then(|age| age.as_micros().try_into().ok()).unwrap_or(u64::MAX), Relaxed);
 }
 
-/// Whether any subscriber may want events of `level`. Unlike `enabled!`, this asks none of them.
+/// Whether any subscriber may want events of `level`. Unlike `enabled!`, this calls no subscriber.
 #[inline]
 pub(crate) fn may_log(level: Level) -> bool {
     level <= STATIC_MAX_LEVEL && level <= LevelFilter::current()
 }
 
-/// The tracing state of a pending wait. Without a span of its own, it logs in that of the poll.
+/// The tracing state of a pending wait. If the wait has no span of its own, its events go to the
+/// span that is current during the poll.
 #[derive(Default)]
 pub(super) struct Watchdog {
     span: Option<Box<Span>>,

@@ -1,7 +1,8 @@
 //! Makes the future of an async method use the streams that were current at the call.
 //!
-//! The body of an `async fn` runs at the first poll. In `stream.in_scope(|| buffer.to_vec()).await`
-//! the caller's choice has ended by then, so the future takes a copy of the context along.
+//! The body of an `async fn` runs at the first poll. In
+//! `stream.in_scope(|| buffer.to_vec()).await`, the caller's choice has ended by then, so the
+//! future keeps a copy of the context.
 
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
@@ -14,7 +15,7 @@ use super::lookup::{self, Context};
 use super::stack::Stack;
 use crate::util::suspension::Suspension;
 
-/// The context of a call in which something was chosen.
+/// The context in which an async method was called, if a device or stream was chosen there.
 struct Call {
     context: Weak<Context>,
     /// The innermost choice, and its owner.
@@ -34,13 +35,14 @@ impl Call {
         })?
     }
 
-    /// Whether the current context is the call's own or lies inside it. Its choices are then the
-    /// more recent ones, as in `stream.scope(buffer.to_vec())`.
+    /// Whether the current context is the call's own context or is nested inside it. If so, the
+    /// current choices are more recent than the copy and take precedence, as in
+    /// `stream.scope(buffer.to_vec())`.
     fn encloses_current_context(&self) -> bool {
         let Some(current) = lookup::with(false, Arc::clone) else { return false };
         let address = self.context.as_ptr().addr();
         let owner = self.owner;
-        // A setter or a reset replaces a choice without ending its owner.
+        // Compare the choice too, since a setter or a reset replaces a choice but keeps its owner.
         let has_choice = |it: Arc<Context>| it.stack.lock().latest_of(owner) == Some(&self.choice);
         let is_in_force = || self.context.upgrade().is_some_and(has_choice);
         match current.scope_made_under {
@@ -55,9 +57,10 @@ impl Call {
 struct InCallersContext<F> {
     #[pin]
     future: F,
-    /// The first poll takes this.
+    /// `None` after the first poll.
     call: Option<Call>,
-    /// The context for each poll, unless the one that is current anyway applies.
+    /// The context to install for each poll. With `None`, the poll uses whichever context is
+    /// current.
     context: Option<Arc<Context>>,
     suspension: Suspension,
 }

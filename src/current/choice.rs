@@ -6,7 +6,7 @@ use crate::device::Device;
 use crate::stream::{LeaseHandle, Stream};
 use crate::util::suspension::Site;
 
-/// One thing made current.
+/// A device or stream that a guard, scope or setter has made current.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Choice {
     Device(Device),
@@ -14,9 +14,10 @@ pub(super) enum Choice {
     Stream(Stream),
     /// A stream and its device.
     Both(Stream),
-    /// Holds the position of a guard that chooses nothing.
+    /// Chooses nothing. The entry only holds a guard's position in the stack, or keeps a lease.
     Nothing,
-    /// Left by a guard that was dropped out of order, so that the later entries need not move.
+    /// Replaces the choice of a guard that was dropped out of order, so that the later entries need
+    /// not move.
     Dropped,
 }
 
@@ -50,7 +51,7 @@ pub(super) type Rivals = [&'static Location<'static>; 2];
 pub(super) enum Origin {
     /// The choice covers a whole scope or closure, so it applies to all code that can see it.
     Enclosing,
-    /// The choice is a guard's, which may belong to another branch of the task.
+    /// A guard made the choice, and that guard may belong to another branch of the task.
     Guard {
         site: Site,
         /// The guards after this one, up to this number, were created by other branches.

@@ -1,9 +1,9 @@
 //! Finds live guards that disagree and belong to concurrent branches of one task.
 //!
-//! Such guards look like nested ones, except in two cases:
+//! Such guards cannot be told from nested guards, except in two cases:
 //!
-//! - One instruction created both at one stack depth. Nesting by one instruction needs a call, which is
-//!   deeper.
+//! - The same instruction created both guards at the same stack depth. An instruction can nest
+//!   guards only through recursion, which creates the inner guard deeper in the stack.
 //! - One of the crate's futures suspended under the older guard and resumed under the newer one.
 
 use rustc_hash::FxHashMap;
@@ -13,8 +13,8 @@ use super::choice::{Entry, Origin, Rivals};
 #[derive(Clone, Copy)]
 pub(super) struct Conflict {
     pub(super) rivals: Rivals,
-    /// The entries from this index on are inside a closure that began after both guards. No other
-    /// branch can have run since, so those entries are not in doubt.
+    /// The entries from this index on are inside an `in_scope` closure that began after both
+    /// guards. No other branch can have run since then, so those entries are not ambiguous.
     pub(super) trusted_from: usize,
 }
 

@@ -42,16 +42,18 @@ impl Entry {
     }
 
     fn reset(&self, choice: Choice) {
-        // `_old` keeps the replaced streams alive until the lock is released, because dropping a stream
-        // queries its device.
+        // `_old` keeps the replaced streams alive until the lock is released, because dropping a
+        // stream queries its device.
         let _old = self.context.stack.lock().reset(self.number, choice);
     }
 }
 
+/// Called when one of the crate's futures returns `Pending`. Returns the innermost guard.
 fn suspend() -> Option<Innermost> {
     lookup::with(false, Context::innermost)?
 }
 
+/// Called when a future resumes, with the guard that was innermost when it suspended.
 fn resume(suspended: Innermost) {
     lookup::with(false, |context| {
         if Arc::as_ptr(context).addr() == suspended.context {
@@ -79,11 +81,13 @@ impl fmt::Debug for Entry {
     }
 }
 
-/// Makes a stream and its device current until it is dropped. [`Stream::enter`] gives one.
+/// Makes a stream and its device current until the guard is dropped. [`Stream::enter`] returns this
+/// guard.
 ///
-/// Like all guards it is `Send`, may be held across `.await`, is never seen by another tokio task,
-/// and may be dropped in any order. Concurrent branches of one task, as in `join!`, each need a
-/// [scope](Stream::scope) instead: see [`Error::AmbiguousStream`](crate::Error::AmbiguousStream).
+/// Like all of the crate's guards, this guard is `Send`, may be held across `.await`, never affects
+/// another tokio task, and may be dropped in any order. Concurrent branches of one task, as in
+/// `join!`, each need a [scope](Stream::scope) instead: see
+/// [`Error::AmbiguousStream`](crate::Error::AmbiguousStream).
 #[derive(Debug)]
 #[must_use = "the stream is current only while the guard lives"]
 pub struct StreamGuard(Entry);
@@ -134,7 +138,7 @@ impl StreamGuard {
 pub struct OptionalStreamGuard(Option<StreamGuard>);
 
 impl OptionalStreamGuard {
-    /// A guard from a stream, `Some` stream, or `None`.
+    /// Creates a guard from a `&Stream` or an `Option<&Stream>`. With `None`, the guard is empty.
     #[inline(always)]
     #[track_caller]
     pub fn new<'a>(stream: impl Into<Option<&'a Stream>>) -> Self {
@@ -186,7 +190,8 @@ pub struct MultiStreamGuard {
 }
 
 impl MultiStreamGuard {
-    /// Of two streams on one device, the later wins.
+    /// Makes each of `streams` current on its device. If two are on the same device, the later one
+    /// is used.
     #[inline(always)]
     #[track_caller]
     pub fn new<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Self {

@@ -15,7 +15,8 @@ use tokio::task::Id;
 use super::stack::Stack;
 use crate::util::suspension::Innermost;
 
-/// Shared, since a guard can be dropped by a task other than the one that made it.
+/// The choices of one scope, task or thread. A context is shared through an `Arc`, since a guard
+/// can be dropped by a task other than the one that made it.
 #[derive(Default)]
 pub(super) struct Context {
     pub(super) stack: Mutex<Stack>,
@@ -48,8 +49,9 @@ impl Drop for Context {
                 shard.len.store(contexts.len(), Relaxed);
             }
         } else if self.scope_made_under.is_none() {
-            // An exiting thread has no destructor left that would free its weak handle. If `LOCAL` is
-            // borrowed, `with` frees it.
+            // On an exiting thread, no destructor is left to free the weak handle in
+            // `Local::exiting`, so free it here. If `LOCAL` is already borrowed, `with` frees the
+            // handle.
             LOCAL.with(|local| local.try_borrow_mut().map(|mut it| it.forget_dead_context()).ok());
         }
     }
@@ -99,7 +101,8 @@ struct Local {
     /// A cache of the task context that was last looked up on this thread.
     task: Option<Arc<Context>>,
     thread: Option<Arc<Context>>,
-    /// Replaces `thread` after `Exit` has run. Weak, so that the last guard frees the context.
+    /// Replaces `thread` after `Exit` has been dropped. The handle is weak, so that dropping the
+    /// last guard frees the context.
     exiting: Weak<Context>,
 }
 
@@ -121,7 +124,8 @@ impl Drop for Exit {
 }
 
 thread_local! {
-    /// Has no destructor, so that scopes and guards work in other thread-locals' destructors.
+    /// This variable has no destructor, so that scopes and guards work in the destructors of other
+    /// thread-locals.
     static LOCAL: RefCell<ManuallyDrop<Local>> = const {
         let local = Local { scope: None, task: None, thread: None, exiting: Weak::new() };
         RefCell::new(ManuallyDrop::new(local))

@@ -30,7 +30,7 @@ fn read<R>(f: impl Fn(Choices<'_>) -> R) -> R {
 ///
 /// # Errors
 ///
-/// [`Error::AmbiguousStream`], or that of [`Device::best`] if nothing has chosen a device.
+/// [`Error::AmbiguousStream`], or the error of [`Device::best`] if no device has been chosen.
 pub fn current_device() -> Result<Device> {
     current_stream().map(|stream| stream.device().clone())
 }
@@ -55,12 +55,13 @@ pub fn current_stream() -> Result<Stream> {
 ///
 /// # Errors
 ///
-/// [`Error::NoScope`] in a spawned task with neither scope nor guard, and as [`current_device`].
+/// [`Error::NoScope`] in a spawned task that has neither a scope nor a guard, and the errors of
+/// [`current_device`].
 pub fn set_device(device: &Device) -> Result<Device> {
     set(Choice::Device(device.clone())).map(|stream| stream.device().clone())
 }
 
-/// Makes `stream` and its device current, and returns what [`current_stream`] gave before.
+/// Makes `stream` and its device current, and returns the previous [`current_stream`].
 ///
 /// # Errors
 ///
@@ -75,7 +76,8 @@ fn set(choice: Choice) -> Result<Stream> {
         return Err(Error::NoScope);
     }
     let before = current_stream()?;
-    // A setting may last as long as its thread, so it must not keep a stream out of its pool.
+    // The new choice holds no lease. It may last as long as its thread, and would keep a leased
+    // stream out of its pool for that long.
     context.stack.lock().set_keeping_leases(choice);
     Ok(before)
 }

@@ -18,7 +18,7 @@ use crate::stream::Stream;
 ///
 /// # Cancel safety
 ///
-/// That of the future inside, which is also dropped within the scope.
+/// This future is as cancel safe as the inner future. The inner future is dropped inside the scope.
 #[pin_project(PinnedDrop)]
 #[must_use = "futures do nothing unless awaited"]
 pub struct Scoped<F> {
@@ -28,7 +28,7 @@ pub struct Scoped<F> {
     pub(super) context: Arc<Context>,
 }
 
-/// A copy of the caller's context, with one more choice.
+/// Returns a copy of the caller's context, with `choice` added.
 pub(super) fn inherit(choice: Choice) -> Arc<Context> {
     let mut stack = read(|choices| choices.snapshot());
     let lease = choice.lease();
@@ -43,7 +43,8 @@ impl<F: Future> Future for Scoped<F> {
         let this = self.project();
         let future = this.future.as_pin_mut().expect("only the drop takes the future");
         let output = task::ready!(lookup::install(this.context, || future.poll(cx)));
-        // The leases are dropped outside the lock, since returning a stream queries its device.
+        // The leases are dropped outside the lock, since returning a stream to its pool queries the
+        // device.
         let _leases = this.context.stack.lock().take_leases();
         Poll::Ready(output)
     }

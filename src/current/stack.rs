@@ -11,19 +11,21 @@ use crate::stream::{LeaseHandle, Stream};
 /// The owner of the choices that no guard undoes.
 const BASE: u64 = 0;
 
-/// Choices with their owners; a later choice wins. A guard removes its own choices and restores no
-/// saved value, so guards can be dropped in any order. One owner's choices are adjacent.
+/// A list of choices with their owners, in which a later choice overrides an earlier one. A guard
+/// removes its own choices and restores no saved value, so guards can be dropped in any order. One
+/// owner's choices are adjacent.
 #[derive(Default)]
 pub(super) struct Stack {
     entries: Vec<Entry>,
     guards: u64,
-    /// How many entries are [`Choice::Dropped`]: at most half of them, and never the last.
+    /// How many entries are [`Choice::Dropped`]. At most half of the entries are, and the last
+    /// entry never is.
     dropped: usize,
     /// While this is false no guards are in conflict, so a lookup need not search for a conflict.
     may_conflict: bool,
 }
 
-/// Part of a stack, from the bottom.
+/// A view of a stack's entries, from the oldest up to some position.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Choices<'a> {
     entries: &'a [Entry],
@@ -48,7 +50,7 @@ impl Found {
 }
 
 impl<'a> Choices<'a> {
-    /// Returns the guards that make the entry at `index` unreliable.
+    /// If a conflict between guards makes the entry at `index` ambiguous, returns those guards.
     fn doubt(self, index: usize) -> Option<Rivals> {
         match self.entries[index].origin {
             Origin::Enclosing => None,
@@ -59,7 +61,8 @@ impl<'a> Choices<'a> {
         }
     }
 
-    /// Returns what `pick` takes from the latest choice that it accepts.
+    /// Applies `pick` to the choices, latest first, and returns the first `Some`. The result is an
+    /// error if that choice is ambiguous.
     fn latest<T>(self, pick: impl Fn(&'a Choice) -> Option<T>) -> Option<Result<T>> {
         let mut latest_first = self.entries.iter().enumerate().rev();
         let (index, value) = latest_first.find_map(|(at, it)| Some((at, pick(&it.choice)?)))?;
@@ -112,14 +115,15 @@ impl Stack {
         }
     }
 
-    /// What was chosen before `guard`.
+    /// Returns the choices that precede those of `guard`.
     pub(super) fn below(&mut self, guard: u64) -> Choices<'_> {
         let end = self.span(guard).start;
         let all = self.all();
         Choices { entries: &all.entries[..end], ..all }
     }
 
-    /// The stream that is current under `guard`, which has chosen a device.
+    /// Returns the stream that `guard` makes current, ignoring later guards. The guard must have
+    /// chosen a device.
     pub(super) fn chosen_by(&self, guard: u64) -> Stream {
         let latest_first =
             || self.entries[..self.span(guard).end].iter().rev().map(|it| &it.choice);
@@ -142,8 +146,9 @@ impl Stack {
         Some(&self.entries[self.span(owner)].iter().rfind(|entry| !entry.is_dropped())?.choice)
     }
 
+    /// Returns the indices of the entries that `guard` owns.
     fn span(&self, guard: u64) -> Range<usize> {
-        // Guards are numbered as they are pushed.
+        // Guards are numbered as they are pushed, so the entries are sorted by owner.
         let start = self.entries.partition_point(|entry| entry.owner < guard);
         start..self.entries.partition_point(|entry| entry.owner <= guard)
     }
@@ -154,7 +159,8 @@ impl Stack {
         self.guards += 1;
         let new = Entry { owner: self.guards, lease: choice.lease(), choice, origin };
         if let Some(site) = new.site() {
-            // The older guards of one site agree with each other, or the flag is set already.
+            // Comparing with the latest guard from the same site is enough. Either the older guards
+            // from that site agree with it, or `may_conflict` is already set.
             let mut older = conflict::guards(&self.entries);
             let twin = older.rfind(|guard| guard[0].site() == Some(site));
             self.may_conflict |=
@@ -164,7 +170,8 @@ impl Stack {
         self.guards
     }
 
-    /// Notes that the branch under `guard` is running, and so did not create the newer guards.
+    /// Notes that a future which suspended under `guard` has resumed. Its branch was suspended in
+    /// the meantime, so other branches must have created the newer guards.
     pub(super) fn resume_under(&mut self, guard: u64) {
         let Some(newest) = self.innermost().filter(|&newest| newest != guard) else { return };
         let span = self.span(guard);
@@ -176,7 +183,8 @@ impl Stack {
         }
     }
 
-    /// Removes one of a guard's choices, and says whether it has more.
+    /// Removes and returns the latest of a guard's choices. Also returns whether the guard has
+    /// more.
     #[inline]
     pub(super) fn pop(&mut self, guard: u64) -> (Option<Entry>, bool) {
         if self.dropped == 0
@@ -205,7 +213,8 @@ impl Stack {
         popped
     }
 
-    /// Replaces all of a guard's choices, in its position. Returns the old ones.
+    /// Replaces all of a guard's choices with `choice`, at the same position in the stack. Returns
+    /// the old entries.
     pub(super) fn reset(&mut self, guard: u64, choice: Choice) -> Vec<Entry> {
         let span = self.span(guard);
         let origin = self.entries[span.start].origin;
@@ -214,7 +223,8 @@ impl Stack {
         self.entries.splice(span, [new]).collect()
     }
 
-    /// Adds a choice that the innermost guard undoes, if there is one.
+    /// Adds a choice that lasts until the innermost guard is dropped. If there is no guard, the
+    /// choice lasts as long as the stack.
     pub(super) fn set(&mut self, choice: Choice, lease: Option<LeaseHandle>) {
         let guard = self.entries.last().filter(|entry| entry.owner != BASE);
         let (owner, origin) = guard.map_or((BASE, Origin::Enclosing), |it| (it.owner, it.origin));
@@ -222,8 +232,8 @@ impl Stack {
         self.add(Entry { owner, choice, origin, lease });
     }
 
-    /// Like [`set`](Self::set), for a choice that holds no lease. The owner keeps its leases, since a
-    /// later call may choose a leased stream again.
+    /// Like [`set`](Self::set), but the new choice holds no lease. The owner keeps the leases of
+    /// the choices that are overridden, since a later call may choose a leased stream again.
     pub(super) fn set_keeping_leases(&mut self, choice: Choice) {
         let own = self.span(self.innermost().unwrap_or(BASE));
         let device = choice.stream().map(Stream::device);
@@ -232,13 +242,13 @@ impl Stack {
         let hidden = self.entries[own.clone()].iter_mut().filter(is_hidden);
         let leases = Vec::from_iter(hidden.filter_map(|entry| entry.lease.take()));
         self.set(choice, None);
-        let Entry { owner, origin, .. } = *self.entries.last().expect("`set` has added one");
+        let Entry { owner, origin, .. } = *self.entries.last().expect("`set` added an entry");
         let keep = |lease| Entry { owner, choice: Choice::Nothing, origin, lease: Some(lease) };
         self.entries.splice(own.start..own.start, leases.into_iter().map(keep));
     }
 
-    /// Adds `new` to the choices of the innermost owner. What it hides for good is removed, so that
-    /// repeated calls use no more memory.
+    /// Adds `new` to the choices of the innermost owner. That owner's choices which `new` overrides
+    /// are removed, so that repeated calls use no more memory.
     fn add(&mut self, new: Entry) {
         let own = self.span(new.owner);
         self.dropped -= self.entries[own.clone()].iter().filter(|old| old.is_dropped()).count();
@@ -260,7 +270,7 @@ impl Stack {
         self.entries.push(new);
     }
 
-    /// Gives up the leases of a scope that has finished.
+    /// Removes and returns the leases of a scope that has finished.
     pub(super) fn take_leases(&mut self) -> Vec<LeaseHandle> {
         let own = self.span(BASE);
         self.entries[own].iter_mut().filter_map(|entry| entry.lease.take()).collect()

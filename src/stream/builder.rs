@@ -48,8 +48,8 @@ impl StreamBuilder {
 
     /// Creates a stream.
     ///
-    /// On CUDA it comes from a pool. Creating more than 70 at once, or 8 of high priority, can
-    /// block until running kernels end.
+    /// On CUDA, the stream comes from a pool. Creating more than 70 streams at once, or more than 8
+    /// of high priority, can block until running kernels end.
     pub fn build(&self) -> Result<Stream> {
         let inner = self.device.inner();
         let options = QueueOptions { priority: self.settings.priority, is_default: false };

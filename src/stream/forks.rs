@@ -1,4 +1,4 @@
-//! The streams on which parts of one stream's work run side by side.
+//! The extra streams on which parts of one stream's work run concurrently.
 
 use std::sync::Arc;
 
@@ -8,17 +8,18 @@ use super::{Created, Handle, Stream};
 use crate::error::Result;
 use crate::submit;
 
-/// Streams that have forked from a root stream. Dropping this joins them, so that the root also covers
-/// the work of a caller that has failed or was cancelled.
+/// Streams that have forked from a root stream. Dropping this value makes the root wait for the
+/// forks, so that a wait for the root covers their work even if the caller failed or was cancelled.
 pub(crate) struct Forks<'a> {
     root: &'a Stream,
     streams: SmallVec<[Stream; 3]>,
 }
 
 impl Stream {
-    /// Returns `count` streams whose work follows what is queued here so far.
+    /// Returns `count` streams whose work waits for the work queued on this stream so far.
     ///
-    /// Each stream keeps its own forks for reuse, so that its backlog and faults affect no other stream.
+    /// Each stream keeps its own forks for reuse, so that its pending work and its faults affect no
+    /// other stream.
     pub(crate) fn fork(&self, count: usize) -> Result<Forks<'_>> {
         let mut forks = Forks { root: self, streams: SmallVec::new() };
         if count > 0 {
@@ -32,6 +33,7 @@ impl Stream {
         Ok(forks)
     }
 
+    /// Returns this stream's fork at `index`, and creates it if needed.
     fn fork_at(&self, index: usize) -> Result<Stream> {
         loop {
             let known = self.state().forks.lock().get(index).cloned();
@@ -63,7 +65,7 @@ impl Forks<'_> {
         self.streams.is_empty()
     }
 
-    /// Makes the root wait for the forks, which are then no longer used.
+    /// Makes the root wait for the forks, and removes the forks from this value.
     pub(crate) fn join(&mut self) -> Result<()> {
         self.streams.drain(..).try_for_each(|fork| self.root.wait_stream(&fork))
     }
@@ -71,7 +73,8 @@ impl Forks<'_> {
 
 impl Drop for Forks<'_> {
     fn drop(&mut self) {
-        // A wait fails only if the device is lost or a driver call fails, and a destructor cannot report that.
+        // A wait fails only if the device is lost or a driver call fails, and a destructor cannot
+        // report that.
         let _ = self.join();
     }
 }

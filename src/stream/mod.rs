@@ -54,9 +54,11 @@ enum Handle {
 struct Created {
     device: Device,
     state: Arc<StreamState>,
-    /// Set if the handle came from a lease. It is weak, so that a clone does not prolong the lease.
+    /// The lease that this handle came from, if any. The reference is weak, so that a clone of the
+    /// handle does not prolong the lease.
     lease: Option<Weak<dyn Any + Send + Sync>>,
-    /// Whether another stream owns `state`, and keeps it until its work has passed.
+    /// Whether this stream is a fork. The root stream then owns `state`, and keeps it until the
+    /// fork's work has passed.
     is_fork: bool,
 }
 
@@ -74,7 +76,8 @@ impl Drop for Created {
 impl Device {
     /// The stream that is current on this device unless a scope, guard or setter chooses another.
     ///
-    /// On CUDA it is the null stream. Created streams are not ordered with it.
+    /// On CUDA, this is the null stream. Streams that this crate creates do not synchronize with it
+    /// implicitly.
     pub fn default_stream(&self) -> Stream {
         Stream(Handle::Default(self.clone()))
     }
@@ -88,7 +91,8 @@ impl Device {
         let end = |stream: &Arc<StreamState>| {
             let end = completed(stream);
             if !stream.ends_at_last_mark() {
-                // `completed` marked a new place, and a dropped stream must outlive it.
+                // `completed` marked a new place. Keep the stream alive until that place has
+                // passed, even if its last handle has been dropped.
                 stream.drain(());
             }
             end
@@ -158,7 +162,7 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// That of [`submit::submit`].
+    /// The conditions of [`submit::submit`] must hold.
     #[inline]
     pub(crate) unsafe fn submit(&self, work: &Work<'_>, uses: &[Use<'_>]) -> Result<Completion> {
         // SAFETY: the caller's promise.
@@ -170,7 +174,7 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// That of [`submit::submit_all`].
+    /// The conditions of [`submit::submit_all`] must hold.
     pub(crate) unsafe fn submit_all(
         &self,
         name: &'static str,
@@ -202,7 +206,7 @@ impl Stream {
         self.state().settings.mode
     }
 
-    /// The end of the work queued before this call, and of none queued after it.
+    /// The end of the work queued before this call. The completion does not wait for later work.
     pub fn completed(&self) -> Completion {
         completed(self.state())
     }
@@ -234,8 +238,8 @@ impl Stream {
     /// Lets work that is queued from now on run, even if earlier work has failed or fails later.
     /// The caller does not wait.
     ///
-    /// Earlier completions stay failed, and so does reading a buffer that the failed work should
-    /// have written, until the whole buffer is overwritten.
+    /// Earlier completions stay failed. Reading a buffer that the failed work should have written
+    /// also keeps failing, until the whole buffer is overwritten.
     ///
     /// ```
     /// # use gpu_futures::{Buffer, Device, Result, testing};
@@ -259,14 +263,15 @@ impl Stream {
         submit::clear_fault(self.state())
     }
 
-    /// Fails the work that has not finished yet with [`Error::Fault`], whose message has `reason`.
-    /// The stream stays faulted until [`clear_fault`](Self::clear_fault).
+    /// Fails the work that has not finished yet with [`Error::Fault`], whose message includes
+    /// `reason`. The stream stays faulted until [`clear_fault`](Self::clear_fault).
     ///
     /// Call this before you abort another library's work, such as an NCCL collective. Aborted work
-    /// ends without an error, so its waiters and readers would take its output for a result.
+    /// ends without an error, so its waiters and readers would otherwise treat its output as valid.
     ///
-    /// The fault spreads like any other. This call does not block, and it stops nothing that the
-    /// device is running, so the work's memory is still released only when that work has ended.
+    /// The fault spreads to dependent work like any other fault. This call does not block, and it
+    /// stops nothing that the device is running, so the work's memory is still released only when
+    /// that work has ended.
     ///
     /// ```
     /// # use gpu_futures::{Buffer, Device, Result, Stream, testing::Gate};
@@ -283,7 +288,7 @@ impl Stream {
             return;
         }
         let state = self.state();
-        // Work that has finished stays a success, even if nobody has waited for it.
+        // Query first, so that finished work counts as a success even if nobody has waited for it.
         state.last().try_refresh();
         let error = Error::Fault { message: format!("`fail_pending` was called: {reason}") };
         state.timeline.fail_pending(completion::with_stream_name(&state.timeline, error));
@@ -314,14 +319,16 @@ impl Stream {
 
     /// Runs `function` in stream order on a helper thread. Later work waits for the function.
     ///
-    /// `function` may block, but once 256 are blocked, other host functions and CPU streams wait.
-    /// On CUDA it should not call into its own device or wait for another stream of that device: a
-    /// full queue, a kernel load or a shared hardware queue would then wait for this stream and
-    /// deadlock. If the stream has faulted, `function` is dropped without being called.
+    /// `function` may block, but once 256 host functions are blocked, other host functions and CPU
+    /// streams wait. On CUDA, `function` should not call into its own device or wait for another
+    /// stream of that device: a full queue, a kernel load or a shared hardware queue would then
+    /// wait for this stream and deadlock. If the stream has faulted, `function` is dropped without
+    /// being called.
     ///
     /// # Errors
     ///
-    /// If `function` panics, the returned completion alone fails, with [`Error::HostPanic`].
+    /// If `function` panics, the returned completion fails with [`Error::HostPanic`]. The stream
+    /// and its later work do not fail.
     pub fn launch_host(&self, function: impl FnOnce() + Send + 'static) -> Result<Completion> {
         let label = Label::new("host function", CostKey::of(type_name_of_val(&function).as_ptr()));
         let error = Arc::new(OnceLock::new());
@@ -365,7 +372,8 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// If the end of the work cannot be marked. `value` then outlives the crate's own submissions.
+    /// Fails if the end of the work cannot be marked. `value` is then still kept until this crate's
+    /// own submissions have ended, but not until other libraries' work has.
     pub fn keep_alive(&self, value: impl Send + 'static) -> Result<()> {
         let state = self.state();
         let end = crate::capture::refuse("capture `keep_alive`").and_then(|()| submit::end(state));

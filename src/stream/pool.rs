@@ -15,7 +15,7 @@ use crate::util::{fork, offload};
 
 const MOST_STREAMS: usize = 4096;
 
-/// Streams that tasks lease in the order in which they asked.
+/// A fixed set of streams, which tasks lease in the order of their requests.
 ///
 /// A stream returns to the pool only when its work has ended, so the pool bounds the work in flight
 /// even when tasks are cancelled. A faulted stream is replaced. This is a cheap handle.
@@ -35,8 +35,8 @@ pub struct StreamPool(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     builder: StreamBuilder,
-    /// At least one for each permit that is free or has just been acquired, less any that had
-    /// faulted and could not be replaced.
+    /// The idle streams. There is at least one for each permit that is free or has just been
+    /// acquired, except where a faulted stream could not be replaced.
     idle: Mutex<Vec<Stream>>,
     permits: Arc<Semaphore>,
 }
@@ -62,7 +62,7 @@ impl StreamPool {
     ///
     /// # Errors
     ///
-    /// If a faulted stream cannot be replaced, as on a lost device.
+    /// Fails if a faulted stream cannot be replaced, as on a lost device.
     ///
     /// # Cancel safety
     ///
@@ -89,8 +89,8 @@ impl StreamPool {
 
 /// A [`Stream`] leased from a [`StreamPool`]. Dropping the lease never waits.
 ///
-/// A scope, task or guard that was made from the lease prolongs it, so `lease.spawn(job)` keeps the
-/// stream out of the pool until the job and its work have ended.
+/// A scope, task or guard that was made from the lease prolongs the lease, so `lease.spawn(job)`
+/// keeps the stream out of the pool until the job and its work have ended.
 #[derive(Debug)]
 pub struct StreamLease {
     stream: Stream,
@@ -128,7 +128,8 @@ impl Drop for Lease {
         if stream.state().ends_at_last_mark() {
             return give_back(stream.state().last(), stream);
         }
-        // Covering other code's work takes a new submission, which can block, so use a helper.
+        // Other code may have queued work on this stream. Marking the end of that work takes a new
+        // submission, which can block, so a helper thread does it.
         offload::spawn(|| {
             give_back(submit::end(stream.state()).unwrap_or_else(|_| stream.state().last()), stream)
         });

@@ -6,7 +6,7 @@ use crate::device::allocation::Use;
 use crate::device::stream_state::StreamState;
 use crate::error::Result;
 
-/// One stream's share of a group.
+/// One stream of a group, and the memory that the work uses on that stream.
 pub(crate) struct Member<'a> {
     pub(crate) stream: &'a StreamState,
     pub(crate) uses: Vec<Use<'a>>,
@@ -16,19 +16,20 @@ struct Group<'a>(Vec<Submission<'a>>);
 
 impl Drop for Group<'_> {
     fn drop(&mut self) {
-        // Dropping a submission may run a subscriber, which may submit to another of these streams.
+        // Unlock every stream first. Dropping a submission may run a `tracing` subscriber, which
+        // may submit to another of these streams.
         self.0.iter_mut().for_each(Submission::unlock);
     }
 }
 
-/// Like [`Submission::run`]. Every stream is ordered before `queue` is called, and marked after it.
-/// Returns a place for each distinct stream.
+/// Like [`Submission::run`], for several streams. Every stream waits for its hazards before `queue`
+/// is called, and is marked afterwards. Returns a place for each distinct stream.
 pub(crate) fn run_group<'a>(
     mut members: Vec<Member<'a>>,
     label: &Label,
     queue: impl FnOnce() -> Result<()>,
 ) -> Result<Vec<(&'a StreamState, Place)>> {
-    // Locked in the order of their ids, so that groups cannot deadlock.
+    // The streams are locked in the order of their ids, so that two groups cannot deadlock.
     members.sort_by_key(|member| member.stream.id);
     members.dedup_by(|later, first| {
         let is_same = later.stream.id == first.stream.id;

@@ -1,11 +1,13 @@
-//! How work reaches a device. [`Submission::run`] takes each launch, fill and copy through these:
+//! How work reaches a device. [`Submission::run`] takes each launch, fill and copy through four
+//! steps:
 //!
 //! 1. **Order.** The stream waits for the earlier uses of memory that the work could race with.
 //! 2. **Queue.** The back end queues the work.
 //! 3. **Mark.** The back end marks the end of the work as the stream's next place.
 //! 4. **Record.** Each allocation records that place, for later submissions to wait for.
 //!
-//! Events, gates and host functions use no memory. They take steps 2 and 3 through the same type.
+//! Events, gates and host functions use no memory, so their [`Submission`] takes only steps 2 and
+//! 3.
 
 mod group;
 mod strided;
@@ -43,9 +45,9 @@ const QUERY_EVERY: u64 = 128;
 ///
 /// # Safety
 ///
-/// `uses` cover all of the work's regions, which the stream's device can reach. During the call
-/// nobody else uses an allocation that is written, except on this stream. The operands agree as
-/// [`Work`] describes, and a launch is sound.
+/// `uses` must cover all of the work's regions, and the stream's device must be able to access
+/// them. During the call, nobody else may use an allocation that the work writes, except on this
+/// stream. The operands must agree as [`Work`] describes, and a launch must be sound.
 pub(crate) unsafe fn submit(
     stream: &StreamState,
     work: &Work<'_>,
@@ -55,8 +57,8 @@ pub(crate) unsafe fn submit(
         return capture::record(stream, std::iter::once(work), uses);
     }
     Submission::run(stream, label(work), uses, |submission| {
-        // SAFETY: the caller's promise. `run` keeps other streams off the memory, and the pool
-        // keeps the memory allocated.
+        // SAFETY: the caller's promise. `run` orders other streams' uses of the memory with this
+        // one, and the pool keeps the memory allocated.
         unsafe { submission.queue_work(work) }
     })
 }
@@ -65,7 +67,7 @@ pub(crate) unsafe fn submit(
 ///
 /// # Safety
 ///
-/// That of [`submit`], for each of them.
+/// The conditions of [`submit`] must hold for each of `works`.
 pub(crate) unsafe fn submit_all<'w>(
     stream: &StreamState,
     label: Label,
@@ -89,26 +91,30 @@ pub(crate) struct Submission<'a> {
     number: u64,
     /// Whether the device should call back when it reaches the place.
     ring: bool,
-    /// Whether the queue has something unmarked, which must be marked even if a later call fails.
+    /// Whether anything has been queued since the last mark. If so, the place must be marked even
+    /// if a later call fails.
     queued: bool,
     /// Whether the place had been marked when the lock was released.
     is_marked: bool,
     /// Whether the queue ends with a hold, which a query of the device could wait for.
     is_held: bool,
     label: Label,
-    /// The work of other streams that this waits for: when it should end, and what else it is.
+    /// Describes, for the forecast, the work of other streams that this submission waits for: the
+    /// latest of the expected ends that are known, and the kind of some work whose end is not
+    /// known.
     behind: (Option<Instant>, Option<CostKey>),
     observed: Option<Observed>,
 }
 
-/// Why a stream waits, which decides whether it fails with the work that it waits for.
+/// Why a stream waits. The reason decides whether the stream fails if the awaited work fails.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reason<'a> {
-    /// The two would race on memory. The waiting stream inherits no fault.
+    /// The new work would race with the awaited work on memory. The waiting stream inherits no
+    /// fault.
     Order,
-    /// The work of this name reads what the other work writes.
+    /// The new work, which has this name, reads what the awaited work writes.
     Data(&'a str),
-    /// The work uses a module's variable that the other work may write.
+    /// The new work uses a module's variable that the awaited work may write.
     Variable,
     /// The user asked for the wait.
     Wait,
@@ -127,7 +133,7 @@ impl Reason<'_> {
 }
 
 impl<'a> Submission<'a> {
-    /// Makes a whole submission, in which `queue` queues work that touches `uses`.
+    /// Performs all four steps. `queue` queues the work, which accesses the memory in `uses`.
     pub(crate) fn run(
         stream: &'a StreamState,
         label: Label,
@@ -178,9 +184,10 @@ impl<'a> Submission<'a> {
         }
     }
 
-    /// Step 1.
+    /// Step 1: makes the stream wait for the earlier work that could race with `uses`.
     fn order(&mut self, name: &str, uses: &[Use<'_>]) -> Result<()> {
-        // Collected first, since a wait can block on a full queue and must hold no buffer's lock.
+        // Collect the hazards before waiting for them. A wait can block on a full queue, so no
+        // buffer's lock may be held during a wait.
         let mut hazards = SmallVec::<[Hazard; 4]>::new();
         for (index, used) in uses.iter().enumerate() {
             if let Some(sources) = used.variable_sources(&self.stream.timeline, &uses[..index]) {
@@ -195,21 +202,23 @@ impl<'a> Submission<'a> {
         if hazards.is_empty() {
             return Ok(());
         }
-        // Sources first, and the latest first: those waits make many of the others redundant.
+        // Wait first for the writes that this work reads, and for later places before earlier ones.
+        // Those waits make many of the other waits redundant.
         hazards.sort_unstable_by_key(|hazard| Reverse((hazard.is_source, hazard.place.number)));
         hazards.iter().try_for_each(|Hazard { place, is_source }| {
             self.wait(place, if *is_source { Reason::Data(name) } else { Reason::Order })
         })
     }
 
-    /// Step 2: makes a call of the back end that queues something.
+    /// Step 2: runs `call`, which must queue something on the back end's queue.
     pub(crate) fn queue<T>(&mut self, call: impl FnOnce(&dyn Queue) -> Result<T>) -> Result<T> {
         let value = self.stream.device.note(call(&*self.stream.queue))?;
         self.queued = true;
         Ok(value)
     }
 
-    /// Like [`queue`](Self::queue). If the call runs out of memory, frees spare memory and repeats it.
+    /// Like [`queue`](Self::queue), but if the call runs out of memory, this frees spare memory and
+    /// repeats the call.
     #[inline]
     pub(crate) fn queue_with_room<T>(
         &mut self,
@@ -223,7 +232,7 @@ impl<'a> Submission<'a> {
     ///
     /// # Safety
     ///
-    /// That of [`Queue::submit`].
+    /// The conditions of [`Queue::submit`] must hold.
     #[inline]
     unsafe fn queue_work(&mut self, work: &Work<'_>) -> Result<()> {
         let mut submit = |work: &Work<'_>| {
@@ -234,7 +243,8 @@ impl<'a> Submission<'a> {
             .or_else(|error| strided::plain_copies(work, error)?.iter().try_for_each(submit))
     }
 
-    /// Step 3.
+    /// Step 3: marks the end of the queued work as this submission's place, and publishes the
+    /// place.
     fn mark(&mut self) {
         if let Some(observed) = &mut self.observed {
             observed.end(self.stream);
@@ -243,7 +253,8 @@ impl<'a> Submission<'a> {
         self.publish();
     }
 
-    /// Lets others wait for the place, which the back end has marked.
+    /// Adds the place to the backlog, and lets other threads wait for it. The back end must have
+    /// marked the place.
     fn publish(&mut self) {
         let mut label = take(&mut self.label);
         let (end, other) = take(&mut self.behind);
@@ -259,7 +270,7 @@ impl<'a> Submission<'a> {
         self.queued = false;
     }
 
-    /// Marks whatever is queued, and lets others submit.
+    /// Marks any unmarked work, and releases the stream's submit lock.
     #[inline]
     fn unlock(&mut self) {
         if self.queued {
@@ -287,7 +298,7 @@ impl<'a> Submission<'a> {
         self.queued |= self.observed.as_ref().is_some_and(Observed::is_timed);
     }
 
-    /// Orders what is queued from here on behind `place`.
+    /// Makes the work that is queued from here on wait for `place`.
     pub(crate) fn wait(&mut self, place: &Place, reason: Reason<'_>) -> Result<()> {
         let inherits = reason != Reason::Order;
         // A later place on the same stream implies this one, unless a fault was cleared in between.
@@ -303,12 +314,14 @@ impl<'a> Submission<'a> {
             id == other.id && (number == place.number || (is_implied && number > place.number))
         };
         if self.waits.as_ref().is_some_and(|waits| waits.iter().any(covers)) {
-            // Another back end's destructor must not run inside this queue's `enter`.
+            // `other` may be the last handle to a stream of another back end, whose destructor must
+            // not run inside this queue's `DriverCalls::enter`.
             offload::drop_if_last(Some(other));
             return Ok(());
         }
 
-        // Read in this order, because a wait on the host fails its place before the place passes.
+        // Read `is_held` before `has_failed`. A wait on the host fails its place before the place
+        // passes, so this order cannot miss the fault.
         let may_fail = other.is_held() || place.has_failed();
         let on_device = Arc::ptr_eq(&other.device, &self.stream.device)
             && other.id != self.stream.id
@@ -333,7 +346,7 @@ impl<'a> Submission<'a> {
         Ok(())
     }
 
-    /// Has the device wait for `place` of `other`. Returns `false` if the queue cannot do that.
+    /// Makes the device wait for `place` of `other`. Returns `false` if the queue cannot do that.
     fn wait_on_device(&mut self, other: &StreamState, place: &Place) -> Result<bool> {
         let Some(waits) = self.stream.queue.device_waits() else { return Ok(false) };
         match self.queue(|_| waits.wait(&*other.queue, place.number)) {
@@ -345,7 +358,8 @@ impl<'a> Submission<'a> {
     /// Holds the queue, and releases it from the host when `place` has passed.
     fn wait_on_host(&mut self, place: &Place, reason: Reason<'_>) -> Result<()> {
         self.stream.watch_dependency(self.number, place);
-        // A driver call may now wait for the hold, so none is made until its release is arranged.
+        // After the hold is queued, any driver call may block until the hold is released. So no
+        // driver call is made until the release is arranged.
         let hold = self.queue(|queue| queue.hold())?;
         let here = self.place();
         let there = place.clone();
@@ -354,7 +368,8 @@ impl<'a> Submission<'a> {
         let waiter = reason.cause().map(|cause| (cause, Arc::clone(&self.stream.title)));
         let device = Arc::clone(&self.stream.device);
         place.after(move || {
-            // A loss reaches a device's streams one by one, and may not have reached this one yet.
+            // A device's loss is reported to its streams one at a time, and may not have reached
+            // this stream yet.
             if let Err(loss) = device.check() {
                 here.timeline.fail_for_good(here.number, loss);
             } else if let Some(((cause, waiter), fault)) = waiter.zip(there.fault()) {
@@ -369,21 +384,25 @@ impl<'a> Submission<'a> {
 
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
-        // The rest may run a subscriber or a waker, which may submit.
+        // Unlock first, since the code below may run a `tracing` subscriber or a waker, which may
+        // submit work.
         self.unlock();
         let is_marked = self.is_marked;
         if let Some(observed) = self.observed.take().filter(|_| is_marked) {
             observed.report(self.stream, self.number);
         }
-        // A submission that was split has two numbers, and could step over a single one.
+        // A submission that was split uses two numbers, and so could skip a multiple of
+        // `QUERY_EVERY`. The test therefore also accepts the next number.
         if is_marked && !self.is_held && self.number % QUERY_EVERY < 2 && self.number > 1 {
-            // The latest work is rarely done. Half-way back, one query is usually enough.
+            // The latest work has rarely finished. Work from half of `QUERY_EVERY` submissions ago
+            // usually has, so the search is short.
             let _ = self.stream.timeline.refresh(0, self.number - QUERY_EVERY / 2);
         }
     }
 }
 
-/// Step 4. Work that was queued only in part may have overwritten nothing.
+/// Step 4: records `place` in each allocation. Unless `is_whole` is set, only part of the work was
+/// queued, so an overwrite is recorded as having overwritten nothing.
 #[inline]
 fn record(place: &Place, uses: &[Use<'_>], is_whole: bool) {
     for used in uses {
@@ -396,19 +415,23 @@ fn is_in_graph(used: &Use<'_>) -> bool {
     used.allocation.is_in_graph.load(Relaxed)
 }
 
-/// A graph uses its memory without borrowing it, so locks take the place of the borrow checker.
-/// This shuts out other submissions, and refuses a race with the host.
+/// Locks the allocations in `uses` that belong to a graph.
+///
+/// A graph uses its memory without borrowing it, so the borrow checker cannot prevent races. These
+/// locks exclude other submissions instead. Returns an error if a use would race with the host's
+/// use of pinned memory.
 fn lock_graph_memory<'a>(uses: &[Use<'a>]) -> Result<SmallVec<[MutexGuard<'a, ()>; 4]>> {
     let mut in_graphs: SmallVec<[_; 4]> = uses.iter().copied().filter(is_in_graph).collect();
-    // Locked in address order, so that submissions cannot deadlock. Of duplicates, a write stays.
+    // Lock in address order, so that submissions cannot deadlock. If an allocation is listed more
+    // than once, keep a use that writes.
     in_graphs.sort_unstable_by_key(|used| (Arc::as_ptr(used.allocation), !used.writes()));
     in_graphs.dedup_by_key(|used| Arc::as_ptr(used.allocation));
     let lock = |Use { allocation, access }: Use<'a>| {
         let guard = allocation.submit_lock.lock();
         allocation.is_temporary.store(false, Relaxed);
         if allocation.is_pinned && allocation.uses.lock().host.conflicts(access.writes()) {
-            let reason =
-                "the host is using a pinned buffer of the graph; drop what `read` or `write` gave";
+            let reason = "the host is using a pinned buffer of the graph; drop its `PinnedRef` or \
+                          `PinnedMut` first";
             return Err(Error::invalid("launch of a graph", reason));
         }
         Ok(guard)
@@ -427,7 +450,7 @@ impl<'a> Submission<'a> {
         stream.begin().map(|()| submission)
     }
 
-    /// Has the device call back when it reaches this place.
+    /// Asks the device to call back when it reaches this place.
     pub(crate) fn ring(&mut self) {
         self.ring = true;
     }
@@ -448,11 +471,12 @@ impl<'a> Submission<'a> {
         place
     }
 
-    /// Holds the queue, and returns the place before the hold. The caller must arrange the release
-    /// before it makes any other call.
+    /// Holds the queue, and returns the place before the hold, and the hold. The caller must
+    /// arrange the hold's release before it makes any other call.
     pub(crate) fn hold_behind(&mut self) -> Result<(Place, Hold)> {
         let is_idle = self.stream.ends_at_last_mark() && self.stream.last().has_passed();
-        // The device must report that place by itself, since a query may wait for the hold.
+        // Ask for a callback at the place before the hold, since a query of that place could block
+        // until the hold is released.
         let before = if is_idle { self.stream.last() } else { self.split(true) };
         Ok((before, self.queue(|queue| queue.hold())?))
     }
@@ -472,13 +496,14 @@ impl<'a> Submission<'a> {
         Ok(hold)
     }
 
-    /// Keeps the faults of earlier submissions from this one and later ones.
+    /// Stops the faults of earlier submissions from failing this submission and later ones.
     fn clear_fault(mut self) -> Result<()> {
         let last = self.stream.last();
         if last.succeeded() && !last.timeline.is_faulted() {
             return Ok(());
         }
-        // A queue that runs ahead, as a remote one does, must know of a fault before it goes on.
+        // Some queues, such as a remote one, run ahead of the host. Hold the queue until the
+        // earlier work has passed, so that any fault is known before later work starts.
         if !last.has_passed() {
             self.wait_on_host(&last, Reason::Order)?;
         }
@@ -489,13 +514,15 @@ impl<'a> Submission<'a> {
     }
 }
 
-/// The end of all the work queued on `stream` so far. Another library's work needs a new mark.
+/// Returns the place at the end of all the work queued on `stream` so far. If another library may
+/// have queued work since the last mark, this marks a new place.
 pub(crate) fn end(stream: &StreamState) -> Result<Place> {
     stream.device.check()?;
     match capture::end(stream) {
         Some(captured) => captured,
         None if !stream.ends_at_last_mark() => {
-            // The mark is no work of the closure's, so a capture of other streams allows it.
+            // The mark is not part of any captured work, so it is allowed even while this thread
+            // captures other streams.
             let mut submission = capture::suspended(|| Submission::begin(stream))?;
             submission.label.kind = CostKey::of(("another library's", stream.id));
             Ok(submission.finish())
@@ -506,7 +533,7 @@ pub(crate) fn end(stream: &StreamState) -> Result<Place> {
 
 /// Lets later work on `stream` and on its forks run, even if earlier work fails.
 pub(crate) fn clear_fault(stream: &StreamState) -> Result<()> {
-    // The query finds a loss that nobody has seen yet.
+    // Query first, to detect a device loss that has not been reported yet.
     stream.last().query();
     Submission::begin(stream)?.clear_fault()?;
     let forks = stream.forks.lock().clone();

@@ -3,11 +3,13 @@
 use crate::backend::{Copy2d, CopyRange, Region, Work};
 use crate::error::{Error, Result};
 
-/// The most ranges in one call, on every device. The limit bounds the entries that the call queues.
+/// The most ranges in one call, on every device. The limit bounds the number of queue entries that
+/// the call adds.
 pub(crate) const MOST_RANGES: usize = 512 * CopyRange::MOST;
 
-/// Returns plain copies that do the same as `work`, which a queue has refused with `error`. If there are
-/// none, or the error has another cause than a missing ability, returns an error.
+/// Returns plain copies that are equivalent to `work`, which a queue has refused with `error`.
+/// Returns an error if `error` is not `Error::Unsupported`, if `work` is not a copy of rows or
+/// ranges, or if it has too many rows.
 #[cold]
 pub(super) fn plain_copies(work: &Work<'_>, error: Error) -> Result<Vec<Work<'static>>> {
     let copy = |to: Region, from: Region, range: CopyRange| Work::Copy {
