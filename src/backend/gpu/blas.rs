@@ -41,7 +41,7 @@ functions! {
 const COMPUTE_32F: u32 = 68;
 const COMPUTE_64F: u32 = 70;
 const DEFAULT_ALGORITHM: c_int = -1;
-/// Without this, the parts of a split sum may be added in half precision.
+/// Without this math mode, cuBLAS may add the partial results of a split sum in half precision.
 const DISALLOW_REDUCED_PRECISION_REDUCTION: u32 = 16;
 
 static CUBLAS: Releases<Cublas> = Releases::new(
@@ -62,8 +62,8 @@ fn load(library: &Library, _: &Path) -> Result<(Version, Cublas)> {
     Ok((version, cublas))
 }
 
-/// The first release that the driver and the GPU can run. From sm_100 on, 12.8 or later is
-/// preferred, since earlier releases have only PTX for those GPUs.
+/// Returns the first cuBLAS release that the driver and the GPU can run. From sm_100 on, 12.8 or
+/// later is preferred, since earlier releases have only PTX for those GPUs.
 fn choose(target: Target) -> Result<&'static Cublas> {
     let architecture = driver::architecture(target);
     let driver = driver::version();
@@ -80,8 +80,8 @@ fn choose(target: Target) -> Result<&'static Cublas> {
 
 /// The cuBLAS workspace of one stream, which is allocated on first use.
 ///
-/// With cuBLAS's default workspace, results depend on what other streams are doing, and a captured
-/// product allocates, which fails on a GPU without memory pools.
+/// With cuBLAS's default workspace, results depend on what other streams are doing. A captured
+/// product would also allocate memory, which fails on a GPU without memory pools.
 pub(super) struct Workspace {
     blas: &'static Blas,
     allocator: &'static Allocator,
@@ -115,8 +115,8 @@ impl Drop for Workspace {
     }
 }
 
-/// One device's cuBLAS handle. Never destroyed, as that would wait for the device. All streams
-/// share the handle, since creating one stalls and costs tens of MiB.
+/// One device's cuBLAS handle. The handle is never destroyed, because that would wait for the
+/// device. All streams share it, since creating a handle stalls and costs tens of MiB.
 pub(super) struct Blas {
     target: Target,
     started: Mutex<Option<Started>>,
@@ -127,7 +127,7 @@ pub(super) struct Blas {
 struct Started {
     cublas: &'static Cublas,
     handle: Raw<Handle>,
-    /// The types that have been multiplied.
+    /// The element types for which a product has already been queued.
     types: Vec<ElementType>,
 }
 
@@ -159,7 +159,8 @@ impl Blas {
             ElementType::Bf16 => (14, COMPUTE_32F, single),
             other => return Err(Error::unsupported(format!("matrices of {other}"))),
         };
-        // Held to the end, since the stream is a setting of the handle.
+        // The lock is held until the product is queued, since the stream is a setting of the
+        // handle.
         let mut slot = self.started.lock();
         let Started { cublas, handle: Raw(handle), types } = match &mut *slot {
             Some(started) => started,
@@ -202,7 +203,8 @@ impl Blas {
         if types.contains(&to.element) {
             return check(name, product());
         }
-        // cuBLAS loads kernels lazily, and may register an exit handler that unloads them.
+        // This is the first product of its type. cuBLAS loads kernels lazily, which stalls, and may
+        // register an exit handler that unloads them.
         let status = stalling(product);
         types.extend((status == 0).then_some(to.element));
         exit::run_first();
@@ -210,7 +212,7 @@ impl Blas {
     }
 }
 
-/// Creates the handle, which belongs to the current context. Needs the context entered.
+/// Creates the handle, which belongs to the current context. The context must be entered.
 fn start(target: Target) -> Result<Started> {
     let cublas = choose(target)?;
     let mut handle = null_mut();

@@ -24,7 +24,8 @@ pub(crate) struct Context(Raw<CUcontext>);
 impl Context {
     /// # Safety
     ///
-    /// [`driver::start`](super::driver::start) has succeeded, and `raw` outlives every copy of the result.
+    /// [`driver::start`](crate::backend::nvidia::driver::start) has succeeded, and `raw` outlives
+    /// every copy of the result.
     pub(crate) unsafe fn new(raw: CUcontext) -> Self {
         Self(Raw(raw))
     }
@@ -63,7 +64,8 @@ impl Context {
         f();
     }
 
-    /// Runs `call` in this context, with no driver call after it. Every capture mode must allow it.
+    /// Runs `call` in this context, and makes no driver call after it. The thread's capture mode is
+    /// not relaxed, so `call` must be allowed in every capture mode.
     pub(super) fn call_last(self, call: impl FnOnce() -> Result<()> + Send) -> Result<()> {
         exit::check()?;
         let _delay = delay_exit()?;
@@ -93,12 +95,14 @@ impl Context {
     }
 }
 
-/// Makes each `enter` check the context again. Call this where foreign code may change the context.
+/// Makes later calls of `enter` ask the driver which context is current. Call this wherever foreign
+/// code may change the current context.
 pub(crate) fn end_scope() {
     SCOPED.set(None);
 }
 
-/// Delays exit only on the crate's threads, since a program can wait for its own before it exits.
+/// Delays process exit, but only on the crate's own threads. A program can wait for its own threads
+/// before it exits.
 #[inline]
 fn delay_exit() -> Result<Option<Delay>> {
     threads::may_block().then(exit::delay).transpose()

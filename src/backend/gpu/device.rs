@@ -1,4 +1,4 @@
-//! Opening a GPU, and what its streams share.
+//! Opening a GPU, and the state that its streams share.
 
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
@@ -22,7 +22,7 @@ use crate::backend::{LaunchLimits, Memory, Priority, Target};
 use crate::error::{Error, Result};
 use crate::util::threads;
 
-/// One context of one GPU. Once open it stays open, as tearing it down would stall.
+/// One context of one GPU. It is never closed, because tearing a context down would stall.
 pub(crate) struct Gpu {
     pub(crate) context: Context,
     pub(crate) ordinal: usize,
@@ -38,12 +38,13 @@ pub(crate) struct Gpu {
     pub(super) builtins: Builtins<Entry>,
     pub(super) blas: Blas,
     pub(super) retired: Retired,
-    /// Whether this GPU can read the memory of each context that it was asked about.
+    /// Each context for which peer access has been requested, and whether this GPU can read its
+    /// memory.
     pub(super) peers: Mutex<Vec<(Context, bool)>>,
     cudarc: OnceLock<Arc<CudaContext>>,
 }
 
-/// How many GPUs there are.
+/// Returns the number of GPUs.
 pub(crate) fn count() -> Result<usize> {
     driver::start()?;
     let mut count = 0;
@@ -65,7 +66,7 @@ impl Gpu {
         let mut context = null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { cu!(cuDeviceGet(&mut device, ordinal as i32)) }?;
-        // A context has threads of its own, which must not inherit a pinned caller's core.
+        // A context starts its own threads, which must not inherit the caller's CPU affinity.
         // SAFETY: the pointer is to a local.
         threads::on_all_cores(|| unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, device)) })?;
         // SAFETY: the context is never released.
@@ -147,12 +148,12 @@ impl Gpu {
         Workspace::new(&self.blas, &self.allocator)
     }
 
-    /// The context as cudarc's type.
+    /// Returns the context as cudarc's type.
     pub(crate) fn cudarc(&self) -> Result<&Arc<CudaContext>> {
         if let Some(context) = self.cudarc.get() {
             return Ok(context);
         }
-        // cudarc makes the context current, which the guard undoes.
+        // `CudaContext::new` makes the context current. The guard restores the previous context.
         let _entered = self.context.enter()?;
         match CudaContext::new(self.ordinal) {
             Ok(context) => Ok(self.cudarc.get_or_init(|| context)),

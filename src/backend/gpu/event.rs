@@ -10,7 +10,7 @@ use crate::backend::Timestamp;
 use crate::backend::nvidia::driver::{Raw, api, check_query, cu};
 use crate::error::{Error, Result};
 
-/// An event that is destroyed on drop. Its methods need its context entered.
+/// An event that is destroyed on drop. Its context must be entered for its methods.
 #[derive(Debug)]
 pub(crate) struct OwnedEvent {
     raw: Raw<CUevent>,
@@ -19,7 +19,7 @@ pub(crate) struct OwnedEvent {
 
 impl OwnedEvent {
     pub(crate) const TIMED: u32 = 0;
-    /// Only untimed events neither cost device time nor block a hardware queue.
+    /// Untimed events are the only kind that costs no device time and blocks no hardware queue.
     pub(crate) const UNTIMED: u32 = 2;
     pub(crate) const INTERPROCESS: u32 = 4 | Self::UNTIMED;
 
@@ -49,7 +49,7 @@ impl OwnedEvent {
         unsafe { cu!(cuEventRecord(self.raw.0, stream)) }
     }
 
-    /// Makes `stream` wait for the latest record.
+    /// Makes `stream` wait for the event's latest recording.
     ///
     /// # Safety
     ///

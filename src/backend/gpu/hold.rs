@@ -1,6 +1,8 @@
-//! Holds a stream with `cuStreamWaitValue32` on a word of pinned memory, until the host adds one.
+//! Holds a stream by making it wait, with `cuStreamWaitValue32`, until the host increments a word
+//! of pinned memory.
 //!
-//! A blocking host function would work too, but the driver may run those one at a time.
+//! A blocking host function could hold a stream too, but the driver may run host functions one at a
+//! time.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
@@ -17,8 +19,9 @@ use crate::util::fork;
 
 const PAGE_WORDS: usize = 16 * 1024;
 
-/// The words of all devices that no hold uses. Words only increase and are never freed, so one can be
-/// reused as soon as it is incremented, even if the device has not read it yet.
+/// The words that no hold is using. All devices share them. Words only increase and are never
+/// freed, so a word can be reused as soon as it is incremented, even if the device has not read it
+/// yet.
 static FREE_WORDS: Mutex<Vec<&'static AtomicU32>> = Mutex::new(Vec::new());
 
 /// The condition that ends a hold: `word` has reached `value`.
@@ -38,7 +41,8 @@ impl Release {
     /// `stream` is live, and its context is current.
     pub(super) unsafe fn make_wait(self, stream: CUstream) -> Result<()> {
         let address = self.word.as_ptr().addr() as u64;
-        // SAFETY: the word is mapped on every device. Flag 0 is "at least", compared cyclically.
+        // SAFETY: the word is mapped on every device. Flag 0 waits until the word is at least
+        // `value`, in a comparison that allows for wrapping.
         unsafe { cu!(cuStreamWaitValue32_v2(stream, address, self.value, 0)) }
     }
 }
@@ -56,7 +60,7 @@ impl Drop for Held {
     }
 }
 
-/// Makes sure that a word is free. Needs a context entered.
+/// Allocates a page of words if no word is free. A context must be entered.
 pub(super) fn reserve() -> Result<()> {
     if !FREE_WORDS.lock().is_empty() {
         return Ok(());
@@ -69,8 +73,8 @@ pub(super) fn reserve() -> Result<()> {
     Ok(())
 }
 
-/// Holds `stream`. No driver call may follow the value wait: that call could block behind another
-/// thread's stalling call, which could be waiting for this hold.
+/// Holds `stream`. No driver call may follow `cuStreamWaitValue32`: such a call could block behind
+/// another thread's stalling call, which in turn could be waiting for this hold.
 ///
 /// # Safety
 ///

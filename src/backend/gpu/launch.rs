@@ -12,31 +12,33 @@ use crate::backend::nvidia::driver::cu;
 use crate::backend::{LaunchConfig, LaunchLimits};
 use crate::error::Result;
 
-// Of `CUlaunchAttributeID`.
+// Values of `CUlaunchAttributeID`.
 const COOPERATIVE: u32 = 2;
 const CLUSTER_DIMENSION: u32 = 4;
 const PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
 
 /// The first architecture with clusters and with programmatic dependent launch.
 pub(super) const HOPPER: u32 = 90;
-/// Every GPU with clusters takes this many blocks in one.
+/// Every GPU that has clusters supports this many blocks per cluster.
 const PORTABLE_CLUSTER: u32 = 8;
 
-/// The default limits, with the kinds of launch that the GPU and the driver both have.
+/// Returns the default limits, with each kind of launch enabled that both the GPU and the driver
+/// support.
 pub(super) fn limits(architecture: u32, is_cooperative: bool) -> LaunchLimits {
     let is_hopper = architecture >= HOPPER;
     LaunchLimits {
         cluster_blocks: if is_hopper { PORTABLE_CLUSTER } else { 0 },
         cooperative: is_cooperative,
-        // Only a graph is sure to overlap the kernels, and its edges have types from CUDA 12.3.
+        // Only a graph is sure to overlap the kernels, and that needs typed edges, which drivers
+        // have from CUDA 12.3 on.
         programmatic: is_hopper && driver::exports("cuGraphAddDependencies_v2"),
         declared_memory: true,
         ..LaunchLimits::default()
     }
 }
 
-/// Whether the kernel is allowed to start early. `cuda.h` does not say that a cooperative one can,
-/// and starting late is always correct.
+/// Whether the kernel is allowed to start before the previous kernel ends. `cuda.h` does not say
+/// that a cooperative kernel may do so, and starting late is always correct.
 pub(super) fn starts_early(config: &LaunchConfig) -> bool {
     config.programmatic && !config.cooperative
 }
@@ -51,14 +53,14 @@ pub(super) fn cluster_attribute(size: [u32; 3]) -> LaunchAttribute {
     attribute(CLUSTER_DIMENSION, &size)
 }
 
-/// The attributes that a graph's node takes too.
+/// Returns the launch attributes that also apply to a graph's kernel node.
 pub(super) fn node_attributes(config: &LaunchConfig) -> impl Iterator<Item = LaunchAttribute> {
     let cooperative = config.cooperative.then(|| attribute(COOPERATIVE, &[1]));
     config.cluster.map(cluster_attribute).into_iter().chain(cooperative)
 }
 
 impl Launch {
-    /// The result points to `attributes`.
+    /// The result points to `attributes`, so it must not outlive them.
     pub(super) fn new(
         config: &LaunchConfig,
         stream: CUstream,

@@ -1,4 +1,4 @@
-//! Detects that a stream's places have passed, through events to query and through callbacks.
+//! Detects that a stream's places have passed, by querying events and through callbacks.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -18,7 +18,8 @@ use crate::util::offload;
 #[derive(Clone)]
 pub(super) struct Marker {
     pub(super) event: Arc<OwnedEvent>,
-    /// Set for a gate: its event is recorded before its hold, so the hold must be released too.
+    /// This is set for a gate. A gate's event is recorded before its hold, so the place passes only
+    /// once the hold has been released too.
     pub(super) release: Option<Release>,
 }
 
@@ -44,11 +45,12 @@ pub(super) enum Found {
     Missing,
 }
 
-/// Shared with callbacks, which may outlive the queue.
+/// The markers of one queue. They are shared with callbacks, which may outlive the queue.
 pub(super) struct Markers {
     gpu: &'static Gpu,
     pub(super) progress: Progress,
-    /// Never held during a driver call, so that a blocked submitter cannot block the reactor.
+    /// This lock is never held during a driver call, so that a blocked submitter cannot block the
+    /// reactor.
     state: Mutex<State>,
 }
 
@@ -60,7 +62,8 @@ struct State {
     pending: VecDeque<Option<Marker>>,
     /// Events for reuse. An event that is still referenced elsewhere is not recorded again.
     spare: Vec<Arc<OwnedEvent>>,
-    /// Pooled streams that call back for [`Markers::watch`], and the last place of each.
+    /// The pooled streams on which [`Markers::watch`] has queued callbacks, each with the last
+    /// place that it waits for.
     watchers: Vec<(u64, Raw<CUstream>)>,
     /// Resources to keep alive, each until its place has passed.
     kept: VecDeque<(u64, Opaque)>,
@@ -77,7 +80,7 @@ impl Markers {
         state.pending.get(index as usize).cloned().flatten().map_or(Found::Missing, Found::Marker)
     }
 
-    /// An event to record. Needs the context entered.
+    /// Returns an event to record, which is a spare event if possible. The context must be entered.
     pub(super) fn event(&self) -> Result<Arc<OwnedEvent>> {
         let spare = self.state.lock().spare.pop();
         let spare = spare.or_else(|| self.gpu.spare_events.lock().pop());
@@ -91,14 +94,15 @@ impl Markers {
         self.state.lock().pending.push_back(marker);
     }
 
-    /// Gives `marker` to the latest places, which have none.
+    /// Assigns `marker` to the run of places at the end of the queue that have no marker.
     pub(super) fn fill_in(&self, marker: &Marker) {
         let pending = &mut self.state.lock().pending;
         let missing = pending.iter_mut().rev().take_while(|slot| slot.is_none());
         missing.for_each(|slot| *slot = Some(marker.clone()));
     }
 
-    /// Keeps `value`, whose destructor calls no driver, until the next place has passed.
+    /// Keeps `value` alive until the next place to be marked has passed. The destructor of `value`
+    /// must not call the driver.
     pub(super) fn keep(&self, value: Opaque) {
         let state = &mut *self.state.lock();
         state.kept.push_back((state.passed + state.pending.len() as u64 + 1, value));
@@ -117,14 +121,16 @@ impl Markers {
         }
     }
 
-    /// Returns all events and streams to the device when the queue is dropped. No driver call.
+    /// Returns all events and streams to the device when the queue is dropped. Makes no driver
+    /// call.
     pub(super) fn retire(&self) {
         self.pass(u64::MAX);
         let events = std::mem::take(&mut self.state.lock().spare);
         self.gpu.spare_events.lock().extend(events);
     }
 
-    /// A closure that reports `place` as passed without calling the driver, which may be stalled.
+    /// Returns a closure that reports `place` as passed. The closure does not call the driver,
+    /// because the driver may be stalled.
     fn report(self: &Arc<Self>, place: u64) -> impl FnOnce() + Send + use<> {
         let this = Arc::clone(self);
         move || {
@@ -138,11 +144,12 @@ impl Markers {
     ///
     /// # Safety
     ///
-    /// `stream` is live, its context is entered, and `place` has passed by then.
+    /// `stream` is live, and its context is entered. `place` has passed by the time that the work
+    /// queued on `stream` has finished.
     pub(super) unsafe fn report_behind(self: &Arc<Self>, stream: CUstream, place: u64) {
         let report = self.report(place);
         let doorbell = self.progress.doorbell();
-        // Wakers may call CUDA, which a callback may not.
+        // The report runs on a helper thread, because wakers may call CUDA and a callback must not.
         let callback =
             move |is_ok| if is_ok { offload::CALLBACKS.spawn(report) } else { doorbell() };
         // SAFETY: the caller's promise.
@@ -150,7 +157,7 @@ impl Markers {
     }
 
     /// Reports a marked place through a callback on another stream, since the place's own stream
-    /// may have later work that waits for the report. Needs the context entered.
+    /// may have later work that waits for the report. The context must be entered.
     pub(super) fn watch(self: &Arc<Self>, place: u64) -> Result<()> {
         let marker = match self.find(place) {
             Found::Marker(marker) => marker,
@@ -181,8 +188,8 @@ impl Markers {
     }
 }
 
-/// Calls `callback` once the work now queued on `stream` has finished, with whether it succeeded.
-/// Unlike a host function, the callback runs after a fault too.
+/// Calls `callback` once the work now queued on `stream` has finished. The argument says whether
+/// that work succeeded. Unlike a host function, the callback runs after a fault too.
 ///
 /// # Safety
 ///

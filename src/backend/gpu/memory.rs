@@ -15,11 +15,11 @@ use crate::util::offload::stalling;
 /// How long a failed allocation waits for pending frees, on a GPU without memory pools.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// A device's memory. Its methods need the context entered.
+/// Allocates and frees a device's memory. The context must be entered for its methods.
 pub(super) struct Allocator {
     context: Context,
-    /// A stream for `cuMemFreeAsync`, which unlike `cuMemFree` does not stall. Never destroyed.
-    /// `None` on a GPU without memory pools.
+    /// The stream for `cuMemFreeAsync`, which unlike `cuMemFree` does not stall other threads. The
+    /// stream is never destroyed. This is `None` on a GPU without memory pools.
     free_stream: Option<Raw<CUstream>>,
     /// How many frees are under way.
     leaving: Mutex<usize>,
@@ -58,7 +58,7 @@ impl Allocator {
         Ok(unsafe { self.own(address) })
     }
 
-    /// Memory that any stream can use at once.
+    /// Allocates memory that any stream can use immediately.
     pub(super) fn alloc_now(&self, bytes: usize) -> Result<Memory> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
@@ -69,12 +69,13 @@ impl Allocator {
 
     /// # Safety
     ///
-    /// That of [`OrderedFree::free`](crate::backend::OrderedFree::free), with `stream` live.
+    /// The contract of [`OrderedFree::free`](crate::backend::OrderedFree::free) holds, and `stream`
+    /// is live.
     pub(super) unsafe fn free(&'static self, stream: CUstream, memory: Memory) -> Option<Memory> {
         if self.free_stream.is_none() {
             return Some(Memory::new(memory.address(), (memory, self.leaving())));
         }
-        // SAFETY: the memory is this device's, and its uses are ordered before this.
+        // SAFETY: the memory belongs to this device, and its uses are ordered before this call.
         if unsafe { cu!(cuMemFreeAsync(memory.address(), stream)) }.is_err() {
             return Some(memory);
         }
@@ -82,7 +83,8 @@ impl Allocator {
         None
     }
 
-    /// An allocation that fails waits until the result is dropped, and then tries again.
+    /// Returns a guard that counts as a pending free. On a GPU without memory pools, an allocation
+    /// that fails waits up to [`PATIENCE`] for all such guards to be dropped, and then tries again.
     pub(super) fn leaving(&'static self) -> Leaving {
         *self.leaving.lock() += 1;
         Leaving(self)
@@ -92,14 +94,16 @@ impl Allocator {
         self.free_stream.is_some()
     }
 
-    /// The driver's pool sees frees only once they are waited for. It then keeps no more than its
-    /// release threshold, which is 0 unless the application has raised it. Blocks.
+    /// Waits for the pending frees, because the driver's pool takes account of a free only after a
+    /// synchronization. The pool then keeps no more than its release threshold, which is 0 unless
+    /// the application has raised it. This blocks the calling thread.
     pub(super) fn flush_frees(&self) -> Result<()> {
         // SAFETY: the stream is live.
         self.free_stream.map_or(Ok(()), |stream| unsafe { cu!(cuStreamSynchronize(stream.0)) })
     }
 
-    /// Gives the unused part of the driver's pool back to the system. Blocks.
+    /// Gives the unused part of the driver's pool back to the system. This blocks the calling
+    /// thread.
     pub(super) fn trim(&self, device: CUdevice) -> Result<()> {
         if !self.has_pool() {
             return Ok(());
@@ -168,8 +172,8 @@ pub(super) fn alloc_pinned(context: Context, bytes: usize) -> Result<Memory> {
     Ok(Memory::new(pointer.0.expose_provenance() as u64, PinnedMemory { pointer, context }))
 }
 
-/// Zeroed pinned memory that every device sees at its host address. It is not write-combined,
-/// which would make reading it very slow.
+/// Allocates zeroed pinned memory that every device sees at its host address. The memory is not
+/// write-combined, because that would make reading it very slow.
 pub(super) fn alloc_host(bytes: usize) -> Result<*mut u8> {
     let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
     let mut pointer = null_mut();

@@ -1,4 +1,4 @@
-//! NVIDIA GPUs, through the driver and cudarc's raw types for it.
+//! The back end for NVIDIA GPUs. It calls the driver directly, with cudarc's raw types.
 //!
 //! cudarc's safe types are not used here: they take other callers' deferred errors, block in
 //! their destructors, and track only one reader of a buffer.
@@ -41,7 +41,8 @@ use super::{
 };
 use crate::error::{Error, Result};
 
-// SAFETY: pinned memory is zeroed, and page-aligned. A sticky error has stopped the context.
+// SAFETY: pinned memory is zeroed and page-aligned. When the driver reports a sticky error, the
+// context has stopped running work.
 unsafe impl Backend for &'static Gpu {
     fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
         Ok(Box::new(if options.is_default {

@@ -1,4 +1,4 @@
-//! Loading code, and launching its kernels.
+//! Loading modules, and looking up their kernels and variables.
 
 use std::ffi::{CString, c_void};
 use std::ops::Range;
@@ -18,12 +18,13 @@ use crate::backend::{Function, KernelAttributes, LaunchLimits};
 use crate::error::{Error, Result};
 use crate::util::offload::stalling;
 
-/// Modules that can no longer be launched. Unloading one waits for the device, so it is left to the
-/// next load, to `trim`, or to a call that runs out of memory. That also spares each launch from having
-/// to keep its module alive.
+/// Modules whose last handle has been dropped. Unloading a module waits for the device, so it is
+/// deferred to the next load, to `trim`, or to a call that runs out of memory. Deferring it also
+/// means that a launch need not keep its module alive.
 pub(super) type Retired = Arc<Mutex<Vec<Raw<CUmodule>>>>;
 
-/// Retired modules, which are unloaded when this is dropped. Their launches must have passed by then.
+/// Retired modules, which are unloaded when this value is dropped. Their launches must have passed
+/// by then.
 pub(super) struct Unloading {
     context: Context,
     modules: Vec<Raw<CUmodule>>,
@@ -45,7 +46,7 @@ impl Drop for Unloading {
     }
 }
 
-/// A loaded module. Its methods need the context entered.
+/// A loaded module. The context must be entered for its methods.
 pub(super) struct Module {
     raw: Raw<CUmodule>,
     retired: Retired,
@@ -61,13 +62,13 @@ pub(super) struct Entry {
 }
 
 impl Module {
-    /// Loads PTX or a cubin. Stalls all launches until running kernels end.
+    /// Loads PTX or a cubin. Loading stalls all launches until the running kernels end.
     pub(super) fn load(name: &str, image: &[u8], retired: &Retired) -> Result<Arc<Self>> {
         if is_truncated(image) {
-            return Err(Error::invalid("cubin", format!("that of kernel {name:?} is cut short")));
+            return Err(Error::invalid("cubin", format!("the image of {name:?} is truncated")));
         }
         let printing = Printing::of(image);
-        // PTX must end in a zero, and a cubin must be aligned.
+        // Copy the image, because PTX must end in a NUL byte and a cubin must be aligned.
         let mut padded = vec![0u64; image.len() / 8 + 1];
         bytemuck::cast_slice_mut(&mut padded)[..image.len()].copy_from_slice(image);
 
@@ -109,7 +110,7 @@ impl Module {
         }
     }
 
-    /// The addresses of the variable with this symbol, if there is one.
+    /// Returns the address range of the variable with this symbol, if there is one.
     pub(super) fn variable(&self, symbol: &str) -> Result<Option<Range<u64>>> {
         let Ok(symbol) = CString::new(symbol) else { return Ok(None) };
         let mut start = 0;
@@ -146,7 +147,7 @@ impl Entry {
         self.prints
     }
 
-    /// Describes the kernel, given the limits of its device.
+    /// Turns the entry into a [`Function`]. `limits` are the limits of the device.
     pub(super) fn into_function(mut self, name: &str, limits: LaunchLimits) -> Result<Function> {
         self.attributes = occupancy::attributes(self.raw.0)?;
         let limits = occupancy::limits(self.raw.0, limits)?;

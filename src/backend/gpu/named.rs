@@ -14,7 +14,7 @@ pub(super) struct NamedModule {
     module: Arc<Module>,
     symbols: Symbols,
     context: Context,
-    /// The device's limits, which each kernel narrows.
+    /// The device's launch limits. Each kernel's limits are derived from them.
     limits: LaunchLimits,
 }
 

@@ -1,6 +1,6 @@
-//! What the driver knows of a kernel: its resources, its clusters and its occupancy.
+//! Queries the driver for a kernel's resources, cluster sizes and occupancy.
 //!
-//! Everything here needs the function live and its context entered.
+//! For everything in this module, the `CUfunction` must be live and its context must be entered.
 
 use std::ptr::null_mut;
 
@@ -12,7 +12,8 @@ use crate::backend::nvidia::driver::{INVALID_CLUSTER_SIZE, cu};
 use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy};
 use crate::error::{Error, Result};
 
-// Of `CUfunction_attribute`, whose later members cudarc lacks beside an older toolkit.
+// Values of `CUfunction_attribute`. cudarc lacks the later ones when it is built for an older
+// toolkit.
 const MAX_THREADS_PER_BLOCK: u32 = 0;
 const SHARED_SIZE_BYTES: u32 = 1;
 const LOCAL_SIZE_BYTES: u32 = 3;
@@ -23,7 +24,8 @@ const CLUSTER_SIZE_MUST_BE_SET: u32 = 10;
 const REQUIRED_CLUSTER: [u32; 3] = [11, 12, 13];
 const NON_PORTABLE_CLUSTER_SIZE_ALLOWED: u32 = 14;
 
-/// The largest cluster of any GPU. Whether one fits this GPU is asked before its launch.
+/// The most blocks in a cluster on any GPU. Before a launch, the driver is asked whether the
+/// cluster fits this GPU.
 const LARGEST_CLUSTER: u32 = 16;
 
 fn attribute(function: CUfunction, which: u32) -> Result<u32> {
@@ -45,14 +47,15 @@ pub(super) fn attributes(function: CUfunction) -> Result<KernelAttributes> {
     })
 }
 
-/// Narrows the device's limits to the kernel's, and lets it use all the shared memory and the
-/// largest clusters that the device has.
+/// Narrows the device's limits to those of the kernel. Also allows the kernel to use all of the
+/// device's shared memory and its largest clusters.
 pub(super) fn limits(function: CUfunction, mut limits: LaunchLimits) -> Result<LaunchLimits> {
     let get = |which| attribute(function, which);
     limits.threads = get(MAX_THREADS_PER_BLOCK)?;
     limits.shared_bytes = limits.shared_bytes.saturating_sub(get(SHARED_SIZE_BYTES)?);
     set_attribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, limits.shared_bytes)?;
-    // Code for an older architecture runs here too, but its wait has been compiled out.
+    // Code for an older architecture runs on this GPU too, but its wait for the previous kernel has
+    // been compiled out, so it must not start early.
     limits.programmatic = limits.programmatic && get(PTX_VERSION)? >= HOPPER;
     if limits.cluster_blocks > 0 {
         let [x, y, z] = REQUIRED_CLUSTER.map(get);

@@ -11,11 +11,13 @@ use crate::util::offload::stalling;
 const ALREADY_ENABLED: u32 = 704;
 /// `CU_MEM_LOCATION_TYPE_DEVICE`.
 const DEVICE: u32 = 1;
-/// `CU_MEM_ACCESS_FLAGS_PROT_READWRITE`. Pools refuse access for reading alone.
+/// `CU_MEM_ACCESS_FLAGS_PROT_READWRITE`. Memory pools refuse read-only access.
 const READ_WRITE: u32 = 3;
 
 impl Gpu {
-    /// The driver is asked once for each peer. Any refusal leaves the copies to the host.
+    /// Returns whether this GPU can access the memory of `peer`, and enables that access on the
+    /// first call. The driver is asked once for each peer. If it refuses for any reason, copies go
+    /// through host memory.
     pub(super) fn has_peer(&self, peer: &Self) -> bool {
         let mut peers = self.peers.lock();
         if let Some(&(_, is_enabled)) = peers.iter().find(|(known, _)| *known == peer.context) {
@@ -42,7 +44,8 @@ impl Gpu {
             Err(error) if error.code() != Some(ALREADY_ENABLED) => return Err(error),
             _ => {}
         }
-        // That leaves out stream-ordered memory, whose pool has a list of its own.
+        // `cuCtxEnablePeerAccess` does not cover stream-ordered memory, whose pool has its own
+        // access list.
         if peer.allocator.has_pool() {
             let access = AccessDescription { kind: DEVICE, device: self.device, flags: READ_WRITE };
             let mut pool = null_mut();

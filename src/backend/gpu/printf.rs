@@ -1,7 +1,8 @@
-//! Getting a kernel's `printf` output written by the time that its launch has finished.
+//! Makes sure that a kernel's `printf` output is written by the time its launch has finished.
 //!
-//! The driver flushes its buffer at a launch, at a blocking call and before a host function, but not
-//! at the queries by which the crate waits. So a host function follows each launch that may print.
+//! The driver flushes its `printf` buffer at a launch, at a blocking call and before a host
+//! function. It does not flush at an event query, which is how the crate waits. So the crate queues
+//! a host function after each launch that may print.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -19,19 +20,22 @@ pub(super) fn needs_flush(work: &Work<'_>) -> bool {
     config.flush_printf.unwrap_or_else(|| function.handle::<Entry>().is_some_and(Entry::prints))
 }
 
-/// Has the output of the work now queued on `stream` written before later work runs.
+/// Queues a host function that writes the output of the work already on `stream`, before later work
+/// runs.
 ///
 /// # Safety
 ///
 /// `stream` is live, and its context is entered.
 #[cold]
 pub(super) unsafe fn flush(stream: CUstream) {
-    // The launch is queued, so its submission cannot fail now. The output then comes later.
+    // An error is ignored, because a submission must not fail once its launch is queued. The output
+    // is then written at a later flush.
     // SAFETY: the caller's promise, and the function makes no driver call.
     let _ = unsafe { cu!(cuLaunchHostFunc(stream, flush_stdout, null_mut())) };
 }
 
-/// The driver prints through C's `stdout`, which has a buffer of its own if it is a pipe or a file.
+/// Flushes C's `stdout`. The driver prints through that stream, which has its own buffer if it is a
+/// pipe or a file.
 extern "C" fn flush_stdout(_: *mut c_void) {
     // SAFETY: the stream is open or null, and C's streams are thread-safe.
     unsafe { libc::fflush(c_stdout()) };
@@ -42,11 +46,12 @@ fn c_stdout() -> *mut libc::FILE {
     unsafe extern "C" {
         static mut stdout: *mut libc::FILE;
     }
-    // SAFETY: the C library has set it before `main`.
+    // SAFETY: the C library sets `stdout` before `main` runs.
     unsafe { stdout }
 }
 
-/// Null flushes every stream. On Linux that would wait for a thread that is reading one.
+/// Returns null, which makes `fflush` flush every C stream. Null is not used on Linux, where
+/// `fflush` would then wait for any thread that is reading from a stream.
 #[cfg(not(target_os = "linux"))]
 fn c_stdout() -> *mut libc::FILE {
     null_mut()

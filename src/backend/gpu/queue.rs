@@ -1,4 +1,4 @@
-//! A CUDA stream, with an event behind each submission.
+//! A queue that is a CUDA stream. An event is recorded after each submission.
 
 use std::any::Any;
 use std::sync::atomic::AtomicBool;
@@ -22,12 +22,13 @@ use crate::backend::{
 use crate::error::{Error, Result};
 use crate::util::{offload, threads};
 
-/// An H200 takes this many pending launches on a stream, and blocks the next.
+/// An H200 accepts this many pending launches on a stream, and blocks the next launch.
 const DEPTH: usize = 1021;
 
 enum Origin {
     Pooled(Priority),
-    /// Another library's stream. `wrapper`, if set, keeps it alive.
+    /// The null stream, or another library's stream. If the queue's `wrapper` is set, the wrapper
+    /// keeps the stream alive.
     Foreign,
 }
 
@@ -39,7 +40,7 @@ pub(crate) struct CudaQueue {
     origin: Origin,
     wrapper: OnceLock<Arc<CudaStream>>,
     markers: Arc<Markers>,
-    /// The driver failed to record the last marker. Used only during a submission.
+    /// Whether the driver failed to record the last marker. Only submissions use this flag.
     is_unmarked: AtomicBool,
     workspace: Workspace,
 }
@@ -57,7 +58,8 @@ impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
         let markers = Markers::new(gpu, progress.clone());
         let workspace = gpu.workspace();
-        // The null stream is everybody's, but is lent only once other code is known to use it.
+        // Any code can reach the null stream, but that stream counts as lent only once other code
+        // is known to use it.
         let is_lent = matches!(origin, Origin::Foreign) && !raw.0.is_null();
         let shared = SharedStream::new(gpu.context, raw, is_lent);
         let raw = Raw(for_all_threads(raw.0));
@@ -84,8 +86,8 @@ impl CudaQueue {
 
     /// # Safety
     ///
-    /// `raw` is a stream of this device that `owner`, or else the caller, keeps alive for as long
-    /// as the queue.
+    /// `raw` is a stream of this device, and stays alive for as long as the queue. `owner` keeps it
+    /// alive if there is an owner, and otherwise the caller does.
     pub(crate) unsafe fn adopt(
         gpu: &'static Gpu,
         raw: CUstream,
@@ -97,18 +99,20 @@ impl CudaQueue {
         queue
     }
 
-    /// The driver's handle during a submission. Work queued on it is covered by the next mark.
+    /// Returns the driver's handle, for use during a submission. The next mark covers any work that
+    /// is queued on the handle.
     #[inline]
     pub(crate) fn raw(&self) -> CUstream {
         self.raw.0
     }
 
-    /// Keeps `value` alive until the current submission has passed. Its destructor must call no driver.
+    /// Keeps `value` alive until the current submission has passed. The destructor of `value` must
+    /// not call the driver.
     pub(super) fn keep(&self, value: Opaque) {
         self.markers.keep(value);
     }
 
-    /// Says that other code uses the stream.
+    /// Records that other code uses the stream.
     pub(crate) fn lend(&self) {
         self.shared.is_lent.store(true, Relaxed);
     }
@@ -117,16 +121,18 @@ impl CudaQueue {
         self.wrapper.get().is_some()
     }
 
-    /// The stream as cudarc's type. Other code can queue work on the stream from now on.
+    /// Returns the stream as cudarc's type. After this call, other code can queue work on the
+    /// stream.
     pub(crate) fn share(&self) -> Result<&Arc<CudaStream>> {
         let context = self.gpu.cudarc()?;
         self.lend();
-        // SAFETY: pooled streams are never destroyed, and a foreign one without a wrapper is kept
-        // alive by whoever adopted it.
+        // SAFETY: pooled streams are never destroyed, and a foreign stream without a wrapper is
+        // kept alive by the code that adopted it.
         Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.shared.raw.0) }))
     }
 
-    /// Records another library's event behind both its last record and the work queued here.
+    /// Records another library's event again, so that it completes after both its previous
+    /// recording and the work queued on this stream.
     ///
     /// # Safety
     ///
@@ -139,7 +145,7 @@ impl CudaQueue {
         unsafe { cu!(cuEventRecord(event.0, self.raw())) }
     }
 
-    /// Needs the context entered.
+    /// Records an event after the work queued so far. The context must be entered.
     fn record(&self) -> Result<Marker> {
         let event = self.markers.event()?;
         // SAFETY: the stream is live.
@@ -147,8 +153,9 @@ impl CudaQueue {
         Ok(Marker { event, release: None })
     }
 
-    /// Records a marker for the places that lack one, before more work is queued. Such places pass
-    /// only when the stream is idle, so a later hold that waits for them would deadlock.
+    /// Records a marker for the places that lack one. This must happen before more work is queued:
+    /// a place without a marker passes only when the stream is idle, so a later hold that waits for
+    /// that place would deadlock.
     fn record_missing_markers(&self) -> Result<()> {
         if self.is_unmarked.load(Relaxed) {
             let _entered = self.gpu.context.enter()?;
@@ -174,9 +181,11 @@ unsafe impl Queue for CudaQueue {
     }
 
     fn hold(&self) -> Result<Hold> {
-        // Another device's `watch` comes before a hold, and may have changed the context.
+        // A call of `watch` on another device's queue may come before a hold, and may have changed
+        // the current context.
         context::end_scope();
-        // A submission may have been split since it began.
+        // The submission may have been split into several places since `begin`, and one of those
+        // places may lack its marker.
         self.record_missing_markers()?;
         // SAFETY: the stream is live, and is never the per-thread one.
         Ok(Box::new(unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?))
@@ -226,12 +235,14 @@ impl Polling for CudaQueue {
             Found::Passed => return Ok(true),
             Found::Marker(Marker { event, release }) => {
                 let is_released = release.is_none_or(hold::Release::is_done);
-                // Behind a closed gate a query can only find a fault. Leave that to the reactor.
+                // While a gate is closed the place cannot pass, so a query could only find a fault.
+                // Only the crate's own threads, such as the reactor, make that query.
                 let is_asked = is_released || threads::may_block();
                 // SAFETY: the event is live.
                 let answer =
                     is_asked.then(|| unsafe { event::query(self.gpu.context, event.raw()) });
-                // This may be the reactor, whose only driver calls are queries.
+                // This thread may be the reactor, whose only driver calls are queries, so the event
+                // must not be destroyed here.
                 offload::drop_if_last(Some(event));
                 answer.transpose()? == Some(true) && is_released
             }
@@ -269,7 +280,8 @@ impl DriverCalls for CudaQueue {
         self.record_missing_markers()
     }
 
-    /// Records the event before the hold: a driver call after it could block until the gate opens.
+    /// Records the event before the hold, because a driver call after the hold could block until
+    /// the gate opens.
     fn hold_and_mark(&self, _: u64, ring: bool) -> Result<Hold> {
         let entered = self.gpu.context.enter()?;
         let doorbell = self.markers.progress.doorbell();
@@ -286,7 +298,8 @@ impl DriverCalls for CudaQueue {
     }
 
     fn watch(&self, place: u64) {
-        // Without the callback, the reactor's queries still find the place.
+        // The error is ignored: without the callback, the reactor's queries still detect that the
+        // place has passed.
         let _ = self.gpu.context.enter().and_then(|_entered| self.markers.watch(place));
     }
 }
@@ -329,7 +342,8 @@ impl OrderedFree for CudaQueue {
 
 impl Drop for CudaQueue {
     fn drop(&mut self) {
-        // This may be the reactor, whose only driver calls are queries.
+        // This thread may be the reactor, whose only driver calls are queries, so nothing is
+        // destroyed here.
         self.markers.retire();
         let wrapper = self.wrapper.take();
         match self.origin {

@@ -1,8 +1,9 @@
-//! Other code's work on a stream during one of the crate's captures.
+//! Records or detects the work that other code queues on a stream during one of the crate's
+//! captures.
 //!
-//! Only the driver sees that work, so the driver captures the stream too. What it captures during a
-//! `ForeignCall` becomes a node. Anything else is discarded and fails the crate's capture, since a
-//! graph could not keep the memory of undeclared work alive.
+//! Only the driver sees that work, so the driver captures the stream too. What the driver captures
+//! during a `ForeignCall` becomes a node. Anything else is discarded and fails the crate's capture,
+//! since a graph could not keep the memory of undeclared work alive.
 
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
@@ -74,7 +75,8 @@ impl SharedStream {
 
     fn stop_watching(&self, state: &mut State) {
         let Some(capturer) = state.capturer else { return };
-        // No other thread can name the capturer's per-thread stream.
+        // Only the capturing thread can refer to its own per-thread stream, so only that thread can
+        // end the capture.
         if self.raw.0 == PER_THREAD && capturer != thread::current().id() {
             return;
         }
@@ -97,7 +99,7 @@ impl SharedStream {
         }
     }
 
-    /// Returns the stream that the driver captures. Needs the context entered.
+    /// Returns the stream that the driver captures. The context must be entered.
     fn captured(&self) -> Result<CUstream> {
         let known = if self.raw.0.is_null() { self.blocking.get() } else { Some(&self.raw) };
         if let Some(stream) = known {
@@ -144,7 +146,8 @@ impl SharedStream {
     }
 }
 
-/// The driver says only that a capture was invalidated, so this lists the possible causes.
+/// Adds the possible causes to a capture error, since the driver says only that the capture was
+/// invalidated.
 fn explain(error: Error) -> Error {
     let what = match error.code() {
         Some(CAPTURE_INVALIDATED) => {

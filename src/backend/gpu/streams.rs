@@ -1,5 +1,6 @@
-//! The pool of CUDA streams. Creating one can stall every thread, so streams are created when the
-//! device is opened, and never destroyed after that.
+//! The pool of CUDA streams. Creating a stream can stall every thread, so the pool is filled when
+//! the device is opened, and creates more streams only if it runs out. The streams of an open
+//! device are never destroyed.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -21,8 +22,9 @@ pub(crate) const PER_THREAD: CUstream = std::ptr::without_provenance_mut(2);
 
 /// Returns the stream on which the crate orders its own work with the work on `stream`.
 ///
-/// A task changes threads, so it may have queued work on any thread's per-thread stream. Work on the
-/// null stream waits for all of those streams, and their later work waits for it.
+/// A task moves between threads, so it may have queued work on any thread's per-thread stream. The
+/// null stream is used instead: its work waits for all per-thread streams, and their later work
+/// waits for it.
 pub(crate) fn for_all_threads(stream: CUstream) -> CUstream {
     if stream == PER_THREAD { null_mut() } else { stream }
 }
@@ -34,9 +36,9 @@ struct Spare {
     lent: Option<Arc<CudaStream>>,
 }
 
-/// Its methods need the context entered, except `put`.
+/// The streams that no queue is using. The context must be entered for all methods except `put`.
 pub(super) struct StreamPool {
-    /// Never held during a driver call, since the reactor puts streams back.
+    /// This lock is never held during a driver call, since the reactor returns streams to the pool.
     spare: Mutex<Vec<Spare>>,
     highest: i32,
 }
@@ -116,7 +118,8 @@ pub(super) unsafe fn is_idle(stream: CUstream) -> Result<bool> {
     check_query("cuStreamQuery", unsafe { (api()?.cuStreamQuery)(stream) })
 }
 
-/// Fails if `stream` is capturing: recording an event would join or invalidate that capture.
+/// Fails if `stream` is being captured, because recording an event would join or invalidate that
+/// capture.
 ///
 /// # Safety
 ///

@@ -20,12 +20,12 @@ pub(super) enum Call<'a> {
         config: LaunchConfig,
         args: &'a mut [*mut c_void],
     },
-    /// Not empty, and at most one side is host memory.
+    /// A copy that is not empty, and has at most one side in host memory.
     Copy {
         to: &'a Region,
         from: &'a Region,
     },
-    /// No dimension is zero.
+    /// A matrix product in which no dimension is zero.
     MatMul {
         operands: [&'a Region; 3],
         gemm: Gemm,
@@ -35,8 +35,8 @@ pub(super) enum Call<'a> {
 
 /// # Safety
 ///
-/// That of [`Queue::submit`](crate::backend::Queue::submit), with `stream` live and its context
-/// entered. `workspace` is the stream's own, and outlives the work.
+/// The contract of [`Queue::submit`](crate::backend::Queue::submit) holds, `stream` is live, and
+/// its context is entered. `workspace` belongs to this stream alone, and outlives the work.
 pub(super) unsafe fn submit(
     gpu: &Gpu,
     stream: CUstream,
@@ -52,11 +52,12 @@ pub(super) unsafe fn submit(
     Ok(())
 }
 
-/// Like [`submit`], for a graph, which flushes `printf` once for all of its kernels.
+/// Like [`submit`], but does not flush `printf` output. Graphs use this function, because a graph
+/// launch flushes once for all of its kernels.
 ///
 /// # Safety
 ///
-/// That of [`submit`].
+/// The contract of [`submit`] holds.
 #[inline]
 pub(super) unsafe fn submit_unflushed(
     gpu: &Gpu,
@@ -117,7 +118,7 @@ pub(super) fn lower<R>(
     make: impl Fn(Call<'_>) -> Result<R>,
 ) -> Result<R> {
     let launch = |entry: &Entry, config, args: &[Arg]| {
-        // A plain loop, since this is on the path of every launch.
+        // This is a plain loop for speed, because it runs on every launch.
         let mut pointers = SmallVec::<[_; 16]>::new();
         for arg in args.iter().filter(|arg| arg.is_parameter()) {
             pointers.push(arg.bytes().as_ptr().cast_mut().cast());

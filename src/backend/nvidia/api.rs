@@ -11,7 +11,7 @@ type Callback = unsafe extern "C" fn(CUstream, u32, *mut c_void);
 type Pointers = *mut *mut c_void;
 type Nodes = *const CUgraphNode;
 
-/// `CUDA_KERNEL_NODE_PARAMS_v2`, which cudarc lacks where it is built beside an older toolkit.
+/// `CUDA_KERNEL_NODE_PARAMS_v2`, which cudarc lacks when it is built for an older toolkit.
 #[repr(C)]
 pub(crate) struct KernelNode {
     pub(crate) function: CUfunction,
@@ -23,7 +23,7 @@ pub(crate) struct KernelNode {
     pub(crate) unused: [usize; 3],
 }
 
-/// `CUlaunchConfig`, which cudarc lacks in the same way.
+/// `CUlaunchConfig`, which cudarc also lacks when it is built for an older toolkit.
 #[repr(C)]
 pub(crate) struct Launch {
     pub(crate) grid: [u32; 3],
@@ -62,8 +62,9 @@ pub(crate) struct AccessDescription {
     pub(crate) flags: u32,
 }
 
-// A device does not open without the functions of the first group. The others are needed only by single
-// features, so a driver that lacks one, such as a driver made for tests, fails only the call that needs it.
+// A device cannot be opened without the functions of the first group. Each optional function serves
+// a single feature. If a driver lacks one, as a driver made for tests may, only the call that needs
+// it fails.
 functions! {
     pub(crate) struct Api {
         fn cuCtxGetCurrent(*mut CUcontext);

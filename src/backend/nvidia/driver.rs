@@ -14,7 +14,8 @@ use crate::backend::Target;
 use crate::error::{Error, Result};
 use crate::util::{fork, threads};
 
-/// Calls a driver function. One that is optional and missing gives [`Error::Unsupported`].
+/// Calls a driver function. If the function is optional and the driver lacks it, the result is
+/// [`Error::Unsupported`].
 macro_rules! cu {
     ($name:ident($($arg:expr),* $(,)?)) => {
         match $crate::backend::nvidia::driver::api() {
@@ -39,7 +40,8 @@ pub(crate) const INVALID_CLUSTER_SIZE: u32 = 912;
 static LIBRARY: OnceLock<(Library, Version)> = OnceLock::new();
 static API: OnceLock<Api> = OnceLock::new();
 
-/// A failure is not kept, here or in [`start`], since its cause may pass.
+/// Returns the driver's library, and loads it on first use. A failure is not cached, here or in
+/// [`start`], since its cause may be temporary.
 fn library() -> Result<(Library, Version)> {
     match LIBRARY.get() {
         Some(loaded) => Ok(*loaded),
@@ -49,8 +51,9 @@ fn library() -> Result<(Library, Version)> {
 
 fn load_library() -> Result<(Library, Version)> {
     let _delay = exit::delay()?;
-    // Load libcuda.so.1 first: a toolkit's stub has that soname, and once loaded would be returned
-    // for that name. But use libcuda.so, as cudarc does, unless it is a stub.
+    // Load libcuda.so.1 first. A toolkit's stub has that soname, so if the stub were loaded first,
+    // the loader would return it for libcuda.so.1 too. But prefer libcuda.so, as cudarc does,
+    // unless it is a stub.
     let files = ["libcuda.so.1", "libcuda.so", "nvcuda.dll"];
     let found = files.map(|file| Library::open(TITLE, file));
     let driver = found.iter().flatten().rev().find_map(|&library| {
@@ -91,18 +94,19 @@ fn load_api() -> Result<&'static Api> {
     Api::load(&library).map(|api| API.get_or_init(|| api))
 }
 
-/// The release that the driver is for, if there is a driver. This does not start it.
+/// Returns the CUDA release that the driver supports, if there is a driver. This does not start the
+/// driver.
 pub(crate) fn version() -> Option<Version> {
     library().ok().map(|(_, version)| version)
 }
 
-/// Whether the driver has a function that is newer than CUDA 12.0.
+/// Whether the driver exports the function `name`. This is for functions newer than CUDA 12.0.
 pub(crate) fn exports(name: &str) -> bool {
     // SAFETY: the function is not called.
     library().is_ok_and(|(library, _)| unsafe { library.function::<extern "C" fn()>(name) }.is_ok())
 }
 
-/// Loads and starts the driver. No other driver call may come before it has succeeded.
+/// Loads and starts the driver. No other driver call may be made until this function has succeeded.
 ///
 /// `cuInit` fails for a while after a boot, until MPS or the fabric manager has started.
 pub(crate) fn start() -> Result<()> {
@@ -113,7 +117,7 @@ pub(crate) fn start() -> Result<()> {
     }
     fork::watch();
     let _delay = exit::delay()?;
-    // The driver starts threads of its own, which must not inherit a pinned caller's core.
+    // The driver starts its own threads, which must not inherit the caller's CPU affinity.
     // SAFETY: the flags must be zero.
     threads::on_all_cores(|| unsafe { cu!(cuInit(0)) })?;
     exit::run_first();
@@ -127,7 +131,7 @@ pub(crate) fn hides_a_gpu(error: &Error) -> bool {
         && (LIBRARY.get().is_some() || std::path::Path::new("/dev/nvidiactl").exists())
 }
 
-/// Turns a driver's code into a result.
+/// Turns the status code of a driver call into a `Result`.
 #[inline]
 pub(crate) fn check(call: &'static str, code: u32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(error(call, code)) }
@@ -154,7 +158,7 @@ fn error(call: &'static str, code: u32) -> Error {
         // SAFETY: the driver's messages are static C strings.
         unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
     };
-    // `cuda.h` says of these codes that the process must be restarted to use CUDA again.
+    // According to `cuda.h`, after these codes the process must be restarted to use CUDA again.
     if matches!(code, DEINITIALIZED | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911) {
         let message = format!("{message} (CUDA code {code}); restart the process to use it again");
         return Error::DeviceLost { code: Some(code), message };

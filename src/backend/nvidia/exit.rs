@@ -1,8 +1,8 @@
 //! Getting the crate's threads out of NVIDIA's libraries before the process exits.
 //!
-//! Exit handlers destroy a library's state while other threads go on running, and a cancelled compile
-//! or load is still running on one. So exit first turns new calls away and releases every hold. It
-//! then waits for the calls that are under way.
+//! Exit handlers destroy a library's state while other threads keep running, and one of those
+//! threads may still be running a cancelled compile or load. So the crate's exit handler first
+//! refuses new calls and releases every hold. It then waits for the calls that are in progress.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -17,9 +17,10 @@ use crate::error::{Error, Result};
 use crate::util::fork;
 use crate::util::threads::ending;
 
-/// The driver's code for a call that comes after its teardown.
+/// The status that the driver returns for a call made after its teardown.
 pub(crate) const DEINITIALIZED: u32 = 4;
-/// How long exit waits. A call may be stalled behind a kernel that never ends.
+/// The longest time that exit waits for calls in progress. There is a limit because a call may be
+/// stalled behind a kernel that never ends.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
@@ -29,7 +30,8 @@ static DELAYS: AtomicUsize = AtomicUsize::new(0);
 pub(crate) static HOLD_WORDS: Mutex<Vec<&'static [AtomicU32]>> = Mutex::new(Vec::new());
 
 thread_local! {
-    /// How many of the delays are this thread's, which it must not wait for if it exits.
+    /// How many of the delays belong to this thread. If this thread calls `exit`, it must not wait
+    /// for its own delays.
     static OWN_DELAYS: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -38,7 +40,8 @@ pub(crate) fn has_begun() -> bool {
     EXITING.load(SeqCst)
 }
 
-/// Refuses a call of NVIDIA's libraries during exit, or in a forked child.
+/// Returns an error if NVIDIA's libraries must not be called, which is during exit or in a forked
+/// child.
 #[inline]
 pub(crate) fn check() -> Result<()> {
     #[cold]
@@ -50,10 +53,11 @@ pub(crate) fn check() -> Result<()> {
     if has_begun() { Err(exiting()) } else { fork::check() }
 }
 
-/// Keeps exit handlers from running until it is dropped.
+/// A guard that keeps exit handlers from running until it is dropped.
 pub(crate) struct Delay(PhantomData<*mut ()>);
 
-/// Call this before loading or calling a library on one of the crate's threads.
+/// Delays process exit until the result is dropped. Call this before loading or calling a library
+/// on one of the crate's threads.
 pub(crate) fn delay() -> Result<Delay> {
     static REGISTERED: Once = Once::new();
     REGISTERED.call_once(|| {
@@ -61,7 +65,8 @@ pub(crate) fn delay() -> Result<Delay> {
         ending::ON_END.get_or_init(|| before_possible_exit);
     });
 
-    // The count rises before the check, so that exit either sees the count or fails the check.
+    // The count is incremented before the check, so that either the exit handler sees the count or
+    // the check fails.
     DELAYS.fetch_add(1, SeqCst);
     OWN_DELAYS.set(OWN_DELAYS.get() + 1);
     let delay = Delay(PhantomData);
@@ -75,23 +80,25 @@ impl Drop for Delay {
     }
 }
 
-/// Puts the crate's handler ahead of all that are registered so far. Call this after a library may
-/// have registered one.
+/// Makes the crate's exit handler run before all handlers that are registered so far. Call this
+/// after a library may have registered a handler.
 pub(crate) fn run_first() {
     // SAFETY: the handler does not unwind.
     unsafe { libc::atexit(begin) };
 }
 
-/// A thread other than the main one is ending, and cannot tell whether the process ends with it. A call
-/// that is under way may have registered handlers, so ours is put ahead of them in case it does.
+/// Runs when a thread other than the main thread ends. That thread cannot tell whether the process
+/// is exiting too. A library call in progress may have registered exit handlers, so the crate's
+/// handler is put ahead of them in case the process is exiting.
 fn before_possible_exit() {
     if DELAYS.load(SeqCst) > 0 {
         run_first();
     }
 }
 
+/// The crate's exit handler.
 extern "C" fn begin() {
-    // A forked child has none of the threads, and the words belong to its parent.
+    // A forked child has none of the crate's threads, and the hold words belong to its parent.
     if fork::is_child() || EXITING.swap(true, SeqCst) {
         return;
     }
@@ -104,8 +111,9 @@ extern "C" fn begin() {
     }
 }
 
-/// A library also registers handlers in the middle of a call, and those would run before ours. glibc
-/// destroys the exiting thread's thread-locals before it runs any handler, so the main thread gets one.
+/// Runs the crate's exit handler from a thread-local destructor of the main thread. A library may
+/// register exit handlers in the middle of a call, and those would run before the crate's handler.
+/// glibc destroys the exiting thread's thread-locals before it runs any handler.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[used]
 // SAFETY: the function only registers a destructor, which needs nothing else to have started.
@@ -124,7 +132,8 @@ static WATCH_MAIN_THREAD: extern "C" fn() = {
     extern "C" fn watch() {
         // SAFETY: the call takes no arguments.
         let thread = unsafe { libc::syscall(libc::SYS_gettid) };
-        // Another thread may be loading the crate as part of a shared library.
+        // If the crate is part of a shared library, the thread that loads it may not be the main
+        // thread.
         if u32::try_from(thread) == Ok(std::process::id()) {
             MAIN_THREAD.with(|_| ());
         }

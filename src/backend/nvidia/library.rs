@@ -67,7 +67,8 @@ impl Library {
 }
 
 type Loaded<T> = Result<(Version, T)>;
-/// The slot stays empty while the file cannot be opened, so that a later use tries again.
+/// A file that may be the library, and the result of loading it. The slot stays empty while the
+/// file cannot be opened, so that a later use tries again.
 type Candidate<T> = (PathBuf, OnceLock<Loaded<T>>);
 
 /// One of a toolkit's libraries, of which several releases may be installed. Each release is
@@ -75,11 +76,14 @@ type Candidate<T> = (PathBuf, OnceLock<Loaded<T>>);
 pub(crate) struct Releases<T> {
     title: &'static str,
     files: [&'static str; 5],
-    /// The starts of the names of files that it loads by name, on Unix and on Windows.
+    /// The file name prefix of the libraries that this library loads by name, on Unix and on
+    /// Windows.
     companions: [&'static str; 2],
+    /// The advice that an error gives on how to install the library.
     cure: &'static str,
     load: fn(&Library, &Path) -> Loaded<T>,
-    /// The names for the library path, and then the files that a search has found.
+    /// Two lists of candidates: the bare file names, which the system looks up on the library path,
+    /// and then the files that the crate's own search has found.
     candidates: [OnceLock<Vec<Candidate<T>>>; 2],
 }
 
@@ -107,7 +111,8 @@ impl<T> Releases<T> {
 
     fn open<'a>(&self, file: &Path, slot: &'a OnceLock<Loaded<T>>) -> Option<&'a Loaded<T>> {
         let _delay = exit::delay().ok()?;
-        // Off the library path, some releases find their companions only if those are loaded.
+        // A release that is not on the library path may find its companion libraries only if they
+        // are already loaded.
         if let Some(folder) = file.parent().filter(|_| file.is_absolute()) {
             let companions = self.companions.iter().flat_map(|it| search::entries(folder, it));
             companions.for_each(|companion| _ = Library::open(self.title, companion));
@@ -120,7 +125,7 @@ impl<T> Releases<T> {
         self.found().flatten().map(|(version, library)| (*version, library))
     }
 
-    /// Why no release can be used for `target`.
+    /// Returns the error that explains why no release can be used for `target`.
     pub(crate) fn refusal(&self, driver: Option<Version>, target: Target) -> Error {
         let Self { title, files, cure, .. } = self;
         let mut versions: Vec<_> = self.iter().map(|(version, _)| version.to_string()).collect();

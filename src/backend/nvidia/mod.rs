@@ -1,4 +1,4 @@
-//! NVIDIA's libraries and forms of code, which the GPU back end and the emulator share.
+//! NVIDIA's libraries and code formats, which the GPU back end and the emulator share.
 
 pub(crate) mod api;
 pub(crate) mod builtins;
@@ -12,5 +12,5 @@ mod search;
 
 pub(crate) use compiler::CudaToolchain;
 
-/// The name by which a kernel's CUDA code is told from its code in other languages.
+/// The language name that distinguishes a kernel's CUDA code from its code in other languages.
 pub(crate) const LANGUAGE: &str = "cuda";

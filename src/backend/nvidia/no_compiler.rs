@@ -1,4 +1,5 @@
-//! What replaces `compiler` without the feature `compile`: a GPU then takes only PTX and cubins.
+//! Replaces the `compiler` module when the `compile` feature is off. A GPU then accepts only PTX
+//! and cubins.
 
 use super::LANGUAGE;
 use crate::backend::{Source, Target, Toolchain};

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-/// The entries of `folder` whose names start with `prefix`, the last in the alphabet first.
+/// Returns the entries of `folder` whose names start with `prefix`, in reverse alphabetical order.
 pub(crate) fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     let all = folder.read_dir().into_iter().flatten().flatten();
     let named = all.filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix));
@@ -12,7 +12,8 @@ pub(crate) fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// The absolute paths in a variable. A relative one would load code from the working directory.
+/// Returns the absolute paths in an environment variable. Relative paths are skipped, because they
+/// would load code from the working directory.
 fn paths(variable: &str) -> Vec<PathBuf> {
     let value = env::var_os(variable).unwrap_or_default();
     let trimmed = |path: PathBuf| path.to_str().map_or(path.clone(), |text| text.trim().into());
@@ -36,8 +37,9 @@ pub(crate) fn prefixes() -> Vec<PathBuf> {
         all.extend(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
         all.extend(entries(Path::new("/usr/local"), "cuda-"));
     }
-    // A container often installs wheels into the Python on `PATH` and activates no environment. If one
-    // is activated, the wheels of any other Python belong to another project and are not searched.
+    // A container often installs wheels into the Python on `PATH` and activates no environment. If
+    // an environment is activated, the wheels of any other Python belong to another project and are
+    // not searched.
     if activated.is_none() {
         all.extend(wheels(python_on_path().iter().flat_map(|python| sites_of(python))));
     }
@@ -52,7 +54,8 @@ fn python_on_path() -> Option<PathBuf> {
     if !folder.ends_with("shims") {
         return Some(python);
     }
-    // pyenv's shim runs the version that a variable or a file names.
+    // pyenv's shim runs the version that is named by `PYENV_VERSION`, or else by pyenv's `version`
+    // file.
     let root = folder.parent()?;
     let in_file = || std::fs::read_to_string(root.join("version")).ok();
     let named = env::var("PYENV_VERSION").ok().or_else(in_file)?;
@@ -70,7 +73,8 @@ fn sites_of(python: &Path) -> Vec<PathBuf> {
     if cfg!(windows) || prefix.join("pyvenv.cfg").is_file() {
         return site_packages(prefix, "python3");
     }
-    // Several versions may share these prefixes, and the interpreter's real name tells which it is.
+    // Several Python versions may share these prefixes. The interpreter's file name, with links
+    // resolved, tells which version this is.
     let real = python.canonicalize().unwrap_or_default();
     let Some(version) = real.file_name().and_then(|name| name.to_str()) else { return Vec::new() };
     let of_user = env::home_dir().map(|home| home.join(".local"));
@@ -78,18 +82,21 @@ fn sites_of(python: &Path) -> Vec<PathBuf> {
     prefixes.flat_map(|prefix| site_packages(&prefix, version)).collect()
 }
 
-/// `version` is the start of the name of a folder under `lib`, such as `python3.12`.
+/// Returns the package folders that Python may have under `prefix`. `version` is the start of the
+/// name of a folder under `lib`, such as `python3.12`.
 fn site_packages(prefix: &Path, version: &str) -> Vec<PathBuf> {
     let libraries = entries(&prefix.join("lib"), version).into_iter().chain([prefix.join("Lib")]);
     libraries.flat_map(|lib| ["site-packages", "dist-packages"].map(|it| lib.join(it))).collect()
 }
 
-/// CUDA 13's wheels share `nvidia/cu13`. CUDA 12's have a folder each, such as `nvidia/cublas`.
+/// Returns the folders of NVIDIA's wheels. CUDA 13's wheels share `nvidia/cu13`. CUDA 12's wheels
+/// have a folder each, such as `nvidia/cublas`.
 fn wheels(site_packages: impl Iterator<Item = PathBuf>) -> impl Iterator<Item = PathBuf> {
     site_packages.flat_map(|site| entries(&site.join("nvidia"), "cu"))
 }
 
-/// `prefix`, and its folder for this platform, where toolkits and conda keep the real files.
+/// Returns `prefix` and its `targets` subfolder for this platform, where toolkits and conda keep
+/// the real files.
 pub(crate) fn with_targets(prefix: &Path) -> Vec<PathBuf> {
     let name = if cfg!(target_arch = "aarch64") { "sbsa" } else { env::consts::ARCH };
     vec![prefix.to_owned(), prefix.join(format!("targets/{name}-linux"))]
@@ -104,14 +111,15 @@ pub(crate) fn libraries(names: &[&str]) -> Vec<PathBuf> {
     files.filter(|file| file.is_file()).collect()
 }
 
-/// Keeps the first of equal paths.
+/// Removes duplicate paths, and keeps the first of each.
 pub(crate) fn unique(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
     let mut seen = rustc_hash::FxHashSet::default();
     paths.retain(|path| seen.insert(path.clone()));
     paths
 }
 
-/// `folder` with no links, if it exists. Windows' canonical form is one that NVRTC cannot open.
+/// Returns `folder` with its links resolved, if it exists. On Windows the path is left as it is,
+/// because NVRTC cannot open the canonical form.
 pub(crate) fn real_path(folder: &Path) -> Option<PathBuf> {
     let real = if cfg!(windows) { Some(folder.to_owned()) } else { folder.canonicalize().ok() };
     real.filter(|folder| folder.is_dir())

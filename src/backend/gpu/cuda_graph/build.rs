@@ -1,4 +1,5 @@
-//! Making the driver's nodes, and updating them. All methods need the context entered.
+//! Creates and updates the nodes of the driver's graphs. The context must be entered for all
+//! methods.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -16,10 +17,11 @@ use crate::backend::nvidia::driver::{INVALID_CLUSTER_SIZE, Raw, cu};
 use crate::backend::{LaunchConfig, Region, Work};
 use crate::error::Result;
 
-/// From `CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC`, of type `CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC`.
+/// An edge of type `CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC` that starts at the port
+/// `CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC`.
 const PROGRAMMATIC: EdgeData = EdgeData { from_port: 1, to_port: 0, kind: 1, reserved: [0; 5] };
 
-/// A node, which is live while its graph is.
+/// A node that has been added to a graph. The node is live for as long as the graph is.
 #[derive(Clone, Copy)]
 pub(super) struct Added {
     raw: Raw<CUgraphNode>,
@@ -34,7 +36,8 @@ enum NodeType {
 }
 
 impl Graph {
-    /// Adds `work` behind `after`, which are nodes of this graph in the order of their adding.
+    /// Adds a node for `work` that depends on the nodes in `after`. Those nodes must belong to this
+    /// graph, and be listed in the order in which they were added.
     pub(super) fn add(
         &self,
         gpu: &Gpu,
@@ -63,14 +66,16 @@ impl Graph {
         })
     }
 
-    /// Returns `None`, and adds nothing, if the launch has to be captured instead.
+    /// Adds a kernel node. Returns `None`, and adds nothing, if the launch has to be captured
+    /// instead.
     fn add_kernel(
         &self,
         kernel: &KernelNode,
         config: &LaunchConfig,
         after: &[Added],
     ) -> Result<Option<Added>> {
-        // Only an edge between two kernels can be programmatic. The latest is the one to overlap.
+        // Only an edge between two kernels can be programmatic. The new kernel overlaps only the
+        // predecessor that was added last.
         let overlapped = after
             .last()
             .filter(|last| launch::starts_early(config) && last.kind == NodeType::Kernel);
@@ -80,7 +85,8 @@ impl Graph {
         let added = self.add_node(NodeType::Kernel, after, |node, after, count| unsafe {
             cu!(cuGraphAddKernelNode_v2(node, graph, after, count, kernel))
         });
-        // A node has no cluster until after it is added, and a kernel may need one.
+        // A node's cluster size can be set only after the node is added, so the driver may refuse
+        // to add a kernel that requires a cluster.
         if added.as_ref().is_err_and(|error| error.code() == Some(INVALID_CLUSTER_SIZE)) {
             return Ok(None);
         }
@@ -116,11 +122,12 @@ impl Graph {
 }
 
 impl Instance {
-    /// Has `node` do `work` in later launches. It is the node's work with other scalars or addresses.
+    /// Makes `node` do `work` in later launches. `work` may differ from the node's original work
+    /// only in scalars and addresses.
     ///
     /// # Safety
     ///
-    /// `node` is of the live graph that this was made from.
+    /// `node` belongs to the graph from which this instance was made, and that graph is live.
     pub(super) unsafe fn update(
         &mut self,
         gpu: &Gpu,
@@ -152,7 +159,8 @@ impl Instance {
     }
 }
 
-/// The result points to `args`.
+/// Returns the parameters of a kernel node. The result points to `args`, so it must not outlive
+/// them.
 fn kernel_node(
     function: CUfunction,
     config: &LaunchConfig,
@@ -162,7 +170,8 @@ fn kernel_node(
     KernelNode { function, grid, block, shared_bytes, args: args.as_mut_ptr(), unused: [0; 3] }
 }
 
-/// A copy of one row. The driver uses each side's host or device address, by its memory type.
+/// Describes a linear copy as a 3D copy of one row. Each side's memory type tells the driver
+/// whether to use its host address or its device address.
 fn copy_node(to: &Region, from: &Region) -> CUDA_MEMCPY3D {
     let kind = |end: &Region| if end.on_host { CU_MEMORYTYPE_HOST } else { CU_MEMORYTYPE_DEVICE };
     CUDA_MEMCPY3D {

@@ -7,10 +7,12 @@ use crate::backend::gpu::{Gpu, work};
 use crate::backend::{Priority, Work};
 use crate::error::{Error, Result};
 
-/// How many captures to try, if other threads invalidate them, before doing without a graph.
+/// How many times a capture is tried when other threads keep invalidating it. After that, the crate
+/// does without a driver graph.
 const ATTEMPTS: usize = 3;
 
-/// A graph of `work`, or [`Error::Unsupported`]. Needs the context entered.
+/// Captures `work` into a graph. Returns [`Error::Unsupported`] if every attempt is invalidated.
+/// The context must be entered.
 pub(super) fn graph(gpu: &Gpu, workspace: &Workspace, work: &Work<'_>) -> Result<Graph> {
     for _ in 0..ATTEMPTS {
         let stream = gpu.streams.take(Priority::Normal)?;
@@ -24,7 +26,8 @@ pub(super) fn graph(gpu: &Gpu, workspace: &Workspace, work: &Work<'_>) -> Result
                 graph => captured.and(graph).map(Some),
             }
         });
-        // A stream that is still capturing would record its next owner's work, not run it.
+        // A stream that is still capturing is not returned to the pool, because it would record its
+        // next owner's work instead of running it.
         // SAFETY: pooled streams are never destroyed.
         if matches!(ended, Ok(Some(_))) || unsafe { refuse_capturing(stream.0) }.is_ok() {
             gpu.streams.put(stream, Priority::Normal, None);

@@ -19,10 +19,12 @@ use crate::backend::nvidia::driver::cu;
 use crate::backend::{Changes, GraphExec, Node, Opaque, Queue, Work, assign_branches};
 use crate::error::{Error, Result};
 
-/// The most products that run side by side: the number of hardware queues.
+/// The maximum number of matrix products that run concurrently. It equals the number of hardware
+/// queues.
 const WIDTH: usize = 8;
 
-/// All versions of a graph share the driver's, which each launch first brings to its own version.
+/// One version of a graph. All versions share one executable graph in the driver, so each launch
+/// first updates that graph to match the version being launched.
 pub(crate) struct Version {
     executable: Arc<Executable>,
     changes: Arc<Changes>,
@@ -40,9 +42,11 @@ struct Executable {
 }
 
 struct State {
-    /// One, unless some foreign work cannot be a child graph. They are launched one after another.
+    /// The parts of the graph, which are launched one after another. There is only one part, unless
+    /// some foreign work cannot be a child graph.
     parts: Vec<Part>,
-    /// With several parts, the end of the last launch, so that launches still run in turn.
+    /// If there are several parts, this event marks the end of the last launch. The next launch
+    /// waits for it, so that launches of the graph do not overlap.
     end: Option<OwnedEvent>,
     /// The changes that the driver has been given.
     applied: Arc<Changes>,
@@ -59,7 +63,7 @@ struct Part {
 struct Built {
     instance: Instance,
     added: Vec<Added>,
-    /// An update names a node of the original graph.
+    /// The original graph is kept, because an update identifies a node by its handle in that graph.
     _graph: Graph,
 }
 
@@ -74,8 +78,8 @@ impl Version {
 impl GraphExec for Version {
     fn update(&self, changes: &Arc<Changes>) -> Result<Arc<dyn GraphExec>> {
         let executable = Arc::clone(&self.executable);
-        // cuBLAS picks its kernels by its operands' alignment. The driver accepts other kernels in
-        // an update, but is reported to launch them in the old kernels' cluster shape.
+        // cuBLAS picks its kernels by the alignment of the operands. The driver accepts different
+        // kernels in an update, but is reported to launch them with the old kernels' cluster shape.
         let is_realigned = |node: usize| {
             product_alignments(&executable.nodes[node].work).is_some_and(|original| {
                 product_alignments(&changes.work(&executable.nodes, node)) != Some(original)
@@ -108,10 +112,12 @@ impl GraphExec for Version {
         if let Err(error) = &launched
             && state.parts.len() > 1
         {
-            // Some parts may be queued, and nothing will track their memory.
+            // Some parts may already be queued, and nothing tracks the memory of a failed launch,
+            // so wait for those parts here.
             // SAFETY: the stream is live.
             unsafe { cu!(cuStreamSynchronize(stream)) }?;
-            // A launch that ran out of memory would be repeated, and those parts would run twice.
+            // The caller repeats a launch that ran out of memory, which would run the queued parts
+            // twice. So report a different error.
             if error.is_out_of_memory() {
                 let message = format!("the graph may have run in part: {error}");
                 return Err(Error::Foreign { message });
@@ -152,7 +158,8 @@ impl Executable {
         Ok(Self { gpu, nodes: Arc::clone(nodes), branches, workspaces, prints, state })
     }
 
-    /// Gives the driver `changes`, and no others. Needs the context entered.
+    /// Updates the driver's graph so that it has exactly `changes`, and undoes any other changes.
+    /// The context must be entered.
     fn apply(&self, state: &mut State, changes: &Arc<Changes>) -> Result<()> {
         let State { parts, applied, stale, .. } = state;
         if Arc::ptr_eq(applied, changes) && stale.is_empty() {
@@ -165,7 +172,7 @@ impl Executable {
                 built.as_mut().expect("foreign work is not changed");
             let added = added[node - nodes.start];
             let work = changes.work(&self.nodes, node);
-            // SAFETY: the node is of the graph that is kept beside the instance.
+            // SAFETY: the node belongs to the graph that is stored with the instance.
             unsafe {
                 instance.update(self.gpu, &self.workspaces[self.branches[node]], added, &work)
             }?;
@@ -180,7 +187,7 @@ impl Executable {
 impl State {
     /// # Safety
     ///
-    /// That of [`GraphExec::launch`], with `stream` live and its context entered.
+    /// The contract of [`GraphExec::launch`] holds, `stream` is live, and its context is entered.
     unsafe fn launch(&mut self, nodes: &[Node], stream: CUstream) -> Result<()> {
         // SAFETY: the stream is live.
         self.end.iter().try_for_each(|end| unsafe { end.make_wait(stream) })?;
@@ -189,7 +196,7 @@ impl State {
                 // SAFETY: the caller's promise.
                 (Some(built), _) => unsafe { built.instance.launch(stream) },
                 // SAFETY: as above.
-                (None, foreign) => unsafe { foreign.expect("all else is built").launch(stream) },
+                (None, foreign) => unsafe { foreign.expect("the part is foreign").launch(stream) },
             }?;
         }
         // SAFETY: the stream is live.
@@ -198,7 +205,9 @@ impl State {
 }
 
 impl Built {
-    /// `nodes` are those from the index `start` on. Earlier ones have ended when these begin.
+    /// Builds the driver's graph for one part. `nodes` are the part's nodes, of which the first has
+    /// index `start`. Edges from earlier parts are left out, because those parts have finished
+    /// before this part begins.
     fn new(
         gpu: &Gpu,
         start: usize,
@@ -214,7 +223,8 @@ impl Built {
         {
             let mut after = after.clone();
             let tail = tails[branch].replace(index).filter(|tail| !after.contains(tail));
-            // Products that share a workspace run in turn, and so does what lies between them.
+            // The matrix products of a branch share a workspace, so they must not overlap. From the
+            // branch's first product on, each node therefore depends on the branch's previous node.
             after.extend(tail.filter(|_| is_shared[branch]));
             is_shared[branch] |= matches!(work, Work::Gemm { .. });
             after.sort_unstable();
@@ -226,12 +236,15 @@ impl Built {
     }
 }
 
+/// Returns the node's foreign work, if that work cannot be a child graph and must be launched
+/// separately.
 fn alone(node: &Node) -> Option<&Foreign> {
     let Work::Foreign { captured, .. } = &node.work else { return None };
     Some(Foreign::of(captured)).filter(|foreign| foreign.stands_alone)
 }
 
-/// The alignment of each operand of a matrix product, up to the 256 bytes that cuBLAS looks at.
+/// Returns the base-2 logarithm of the alignment of each operand of a matrix product. The alignment
+/// is capped at 256 bytes, which is the most that cuBLAS considers.
 fn product_alignments(work: &Work<'_>) -> Option<[u32; 3]> {
     let Work::Gemm { to, left, right, .. } = work else {
         return None;

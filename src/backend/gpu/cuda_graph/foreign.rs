@@ -1,4 +1,5 @@
-//! Work that the driver has captured from another library. All methods need the context entered.
+//! Work that the driver has captured from another library. The context must be entered for all
+//! methods.
 
 use std::ptr::null_mut;
 
@@ -10,21 +11,23 @@ use crate::backend::Opaque;
 use crate::backend::nvidia::driver::cu;
 use crate::error::Result;
 
-// Of `CUgraphNodeType`.
+// Values of `CUgraphNodeType`.
 const MEM_ALLOC: u32 = 10;
 const MEM_FREE: u32 = 11;
 const CONDITIONAL: u32 = 13;
 
 pub(crate) struct Foreign {
     pub(super) graph: Mutex<Graph>,
-    /// Whether it has nodes that a child graph cannot have. cuBLAS allocates if it has no workspace.
+    /// Whether the graph has nodes that a child graph may not contain, so that it must be launched
+    /// separately. For example, cuBLAS adds allocation nodes if it has no workspace.
     pub(super) stands_alone: bool,
-    /// A graph that allocates can have only one.
+    /// The executable graph. It is shared, because a graph with allocation nodes can have only one
+    /// instance at a time.
     instance: Mutex<Option<Instance>>,
 }
 
 impl Foreign {
-    /// `None` if the graph is empty.
+    /// Returns `None` if the graph is empty.
     pub(crate) fn new(graph: Graph) -> Result<Option<Self>> {
         let mut count = graph.node_count()?;
         if count == 0 {
@@ -48,7 +51,7 @@ impl Foreign {
         captured.downcast_ref().expect("this device captured the work")
     }
 
-    /// Launches it as a graph of its own.
+    /// Launches the captured work as a separate graph.
     ///
     /// # Safety
     ///

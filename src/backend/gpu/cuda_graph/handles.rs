@@ -1,4 +1,5 @@
-//! The driver's graphs, destroyed on drop. All methods need the context entered.
+//! Owned handles of the driver's graphs, which are destroyed on drop. The context must be entered
+//! for all methods except `is_empty`.
 
 use std::ptr::null_mut;
 
@@ -10,10 +11,10 @@ use crate::backend::nvidia::driver::{Raw, cu};
 use crate::error::Result;
 
 pub(crate) const CAPTURE_INVALIDATED: u32 = 901;
-/// Lets a graph that allocates, and does not free, be launched again.
+/// This flag lets a graph be launched again although it allocates memory and does not free it.
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
 
-/// The driver does not synchronize the uses of a graph, so its owner must.
+/// A graph. The driver does not synchronize calls on a graph, so the graph's owner must.
 pub(crate) struct Graph {
     pub(super) raw: Raw<CUgraph>,
     pub(super) context: Context,
@@ -35,11 +36,11 @@ impl Graph {
         unsafe { cu!(cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_RELAXED)) }
     }
 
-    /// Ends a capture that has failed, too.
+    /// Ends the capture of `stream`, even if the capture has failed, and returns the graph.
     ///
     /// # Safety
     ///
-    /// `stream` is live, and of `context`.
+    /// `stream` is live, and belongs to `context`.
     pub(crate) unsafe fn end_capture(context: Context, stream: CUstream) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the caller's promise, and the pointer is to a local.
@@ -92,7 +93,8 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        // SAFETY: `self` owns the graph. Launches in flight still finish, and this does not wait.
+        // SAFETY: `self` owns the graph. Launches in flight still finish, and the call does not
+        // wait for them.
         self.context.clean_up(|| unsafe { cu!(cuGraphExecDestroy(self.raw.0)) });
     }
 }

@@ -1,8 +1,8 @@
 //! CUDA graphs.
 //!
-//! They are built node by node, because another thread's `cuCtxSynchronize` invalidates a stream
-//! capture, even on a private stream, and then fails itself. What only a capture can give, such as
-//! a call of cuBLAS, is captured by itself and added as a child graph.
+//! Graphs are built node by node, because another thread's `cuCtxSynchronize` invalidates a stream
+//! capture, even on a private stream, and then fails itself. Work that can enter a graph only
+//! through a capture, such as a cuBLAS call, is captured separately and added as a child graph.
 
 mod build;
 mod capture;

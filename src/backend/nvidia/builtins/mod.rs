@@ -1,7 +1,7 @@
-//! The kernels that ship with the crate, and the launch of one that does each kind of work.
+//! The kernels that ship with the crate, and how each kind of work becomes a launch of one of them.
 //!
-//! They are PTX, so that they need only the driver; `scripts/build_ptx.py` generates each PTX file
-//! from the source beside it. The emulator runs the same launches.
+//! The kernels are PTX, so that they need only the driver. `scripts/build_ptx.py` generates each
+//! PTX file from the `.cu` file of the same name. The emulator runs the same launches.
 
 use smallvec::SmallVec;
 
@@ -37,15 +37,17 @@ enum Family {
     Ranges,
 }
 
-/// In the order of [`Family`].
+/// The name of each family, in the order of [`Family`].
 const FAMILIES: [&str; 9] =
     ["fill", "copy", "elementwise", "sum", "uniform", "normal", "integers", "rows", "ranges"];
 
-/// `K` is a loaded kernel.
+/// The loaded built-in kernels. `K` is the back end's type for a loaded kernel.
 pub(crate) struct Builtins<K> {
-    /// By family and element type. A kernel whose name has no type works on `u8`.
+    /// The kernels, indexed by family and element type. A kernel whose name has no type suffix is
+    /// stored under `u8`.
     kernels: [[Option<K>; ElementType::SCALARS.len()]; FAMILIES.len()],
-    /// Enough blocks to keep the device busy. The kernels stride over the rest.
+    /// The maximum number of blocks in a launch, which is enough to keep the device busy. The
+    /// kernels cover larger inputs with grid-stride loops.
     most_blocks: usize,
 }
 
@@ -56,7 +58,8 @@ pub(crate) struct BuiltinLaunch<'a, K> {
 }
 
 impl<K> Builtins<K> {
-    /// `load` loads each file, and `find` finds its kernels.
+    /// Loads all built-in kernels. `load` loads one PTX file, and `find` looks up a kernel in the
+    /// loaded module.
     pub(crate) fn load<M>(
         multiprocessors: u32,
         load: impl Fn(&[u8]) -> Result<M>,
@@ -78,13 +81,13 @@ impl<K> Builtins<K> {
         Ok(builtins)
     }
 
-    /// The launch that does `work`. A copy or a product has one only where the driver or cuBLAS will
-    /// not do, and a user's launch has none.
+    /// Returns the launch of a built-in kernel that does `work`. Returns `None` for a user's
+    /// launch, foreign work, a matrix product, and a copy that the driver can do.
     pub(crate) fn lower(&self, work: &Work<'_>) -> Result<Option<BuiltinLaunch<'_, K>>> {
         let launch = match *work {
             Work::Fill { to, value } => self.fill(to, value),
-            // The driver does a host-to-host copy synchronously, after waiting for the stream, and a
-            // graph cannot contain an empty copy.
+            // These copies use a kernel, because the driver does a host-to-host copy synchronously,
+            // after waiting for the stream, and because a graph cannot contain an empty copy.
             Work::Copy { to, from } if (to.on_host && from.on_host) || to.len == 0 => {
                 let pointers = [Arg::Write(to), Arg::Read(from)];
                 let bytes = to.byte_len() as u64;
@@ -146,7 +149,7 @@ impl<K> Builtins<K> {
         self.launch(family, signless(to.element), config, pointers, &words)
     }
 
-    /// One launch copies all the ranges, which cost 4 µs each as calls of the driver.
+    /// Copies all the ranges in one launch. A separate driver call would cost 4 µs for each range.
     fn ranges(&self, to: Region, from: Region, all: &[CopyRange]) -> Result<BuiltinLaunch<'_, K>> {
         let size = to.element.size();
         let mut table = [[0u64; 3]; CopyRange::MOST];
@@ -198,11 +201,12 @@ impl<K> Builtins<K> {
         Ok(BuiltinLaunch { kernel, config, args: pointers.into_iter().chain(words).collect() })
     }
 
-    /// The shape for a kernel whose threads stride over `items`.
+    /// Returns the launch shape for a kernel that covers `items` with a grid-stride loop.
     fn striding(&self, items: usize) -> LaunchConfig {
         LaunchConfig::for_len(items.min(self.most_blocks * BLOCK))
     }
 
+    /// Returns the launch shape for a kernel whose threads process `to` in packs of 16 bytes.
     fn over_packs(&self, to: Region) -> LaunchConfig {
         self.striding(to.byte_len().div_ceil(16))
     }
@@ -223,7 +227,8 @@ fn parameters(sampler: Sampler) -> (Family, Vec<u64>) {
     }
 }
 
-/// Where arithmetic wraps, a signed type shares the kernel of the unsigned one.
+/// Maps a signed integer type to the unsigned type of the same size. Wrapping arithmetic is the
+/// same for both, so they share a kernel.
 fn signless(element: ElementType) -> ElementType {
     match element {
         ElementType::I8 => ElementType::U8,

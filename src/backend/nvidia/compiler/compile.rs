@@ -15,7 +15,7 @@ use crate::util::threads;
 /// The file in which NVRTC reports the errors of template instances.
 const INSTANCES: &str = "__nv_name_map";
 
-/// What NVRTC says about code that only the host can run.
+/// Fragments of the errors that NVRTC reports for code that only the host can run.
 #[rustfmt::skip]
 const HOST_CODE: &[&str] = &[
     "not allowed in JIT mode", "device-side kernel launch", UNRESOLVED,
@@ -27,7 +27,8 @@ const HOST_CODE: &[&str] = &[
     "no member \"ostringstream\"", "no member \"stringstream\"",
 ];
 
-/// Blocks.
+/// Compiles `source`, and adds advice to the compiler's log if that fails. This blocks the calling
+/// thread.
 pub(crate) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Result<Vec<u8>> {
     source.instances.iter().try_for_each(|name| check_instance(name))?;
     let mut texts = source.headers.iter().map(|(_, text)| text).chain([&source.text]);
@@ -36,7 +37,8 @@ pub(crate) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Res
     let includes = Includes::find(source, &toolkit);
     let toolkit = if includes.needs_toolkit() { toolkit() } else { &[] };
     let mut unit = includes.unit()?;
-    // Headers written for the host, and the supplied ones, do not mark their functions.
+    // Headers written for the host, and the supplied headers, do not mark their functions as
+    // `__device__`.
     unit.options.push("--device-as-default-execution-space".to_owned());
     let mut attempts = Attempts {
         compiler,
@@ -81,9 +83,10 @@ struct Attempts<'a> {
 }
 
 impl Attempts<'_> {
-    /// Files for `nvcc` use `INFINITY` or `uint32_t` with no include, and files for NVRTC define
-    /// those names in their own ways. No one set of declarations suits both, so the second kind
-    /// goes first.
+    /// Files written for `nvcc` use `INFINITY` or `uint32_t` without an include, whereas files
+    /// written for NVRTC define those names themselves. No single set of declarations suits both.
+    /// So the first attempt adds no declarations, and later attempts add those that `nvcc` makes
+    /// implicitly.
     fn compile_like_nvcc(&mut self, unit: &Source) -> Result<Vec<u8>> {
         let mut best = self.compile("", unit);
         let mut prelude = String::new();
@@ -125,7 +128,8 @@ impl Attempts<'_> {
     }
 }
 
-/// Whether a kernel calls a function of another file, or the device runtime in order to launch a kernel.
+/// Whether the log shows that a kernel calls a function defined in another file, or calls the
+/// device runtime to launch a kernel.
 fn needs_linking(log: &str) -> bool {
     // The supplied headers declare host functions as variadic templates. In a mangled name, which
     // starts with `_Z`, `IJ` opens the arguments of such a template.
@@ -134,7 +138,7 @@ fn needs_linking(log: &str) -> bool {
 }
 
 fn has_host_code(log: &str) -> bool {
-    // NVRTC does not name these in its errors, but it quotes the line.
+    // NVRTC's error messages do not contain these names, but the source lines that it quotes do.
     ["cub::Device", "thrust::"].iter().any(|name| log.contains(name))
         || errors(log).any(|line| HOST_CODE.iter().any(|words| line.contains(words)))
 }
@@ -143,7 +147,8 @@ fn errors(log: &str) -> impl Iterator<Item = &str> {
     log.lines().filter(|line| line.contains(" error: ") || line.starts_with("ptxas fatal"))
 }
 
-/// NVRTC writes the name into a `#pragma`, which these would end or continue.
+/// Refuses an instance name with characters that would end or continue the `#pragma` into which
+/// NVRTC writes the name.
 fn check_instance(name: &str) -> Result<()> {
     let is_foreign = |c: char| c.is_control() || matches!(c, '\\' | '"' | '#' | ';');
     if name.is_empty() || name.contains(is_foreign) || name.contains("//") || name.contains("/*") {
@@ -153,7 +158,8 @@ fn check_instance(name: &str) -> Result<()> {
     }
 }
 
-/// The first instance that does not exist, and why, if nothing else is wrong.
+/// Returns the first template instance that does not exist, with NVRTC's reason, if the log has no
+/// other kind of error.
 fn unknown_instance<'a>(log: &str, instances: &'a [String]) -> Option<(&'a str, String)> {
     let first = errors(log).next().filter(|_| errors(log).all(|it| it.starts_with(INSTANCES)))?;
     let quoted = errors(log).find_map(|line| line.split_once("Input name expression was:"));
@@ -170,13 +176,13 @@ fn missing_header(log: &str) -> Option<&str> {
 fn where_we_looked(name: &str, folders: &[PathBuf], compiler: &Compiler) -> String {
     let mut text = format!(
         "\n\n{name:?} is not among the headers given with `header`, nor among the C and C++ headers \
-         that are supplied. The folders searched were:\n  that of the including file on disk, for \
-         a name in quotes\n"
+         that are supplied. The folders searched were:\n  the folder of the including file, if \
+         that file is on disk and the name is in quotes\n"
     );
     for folder in folders {
         let note = if folder.is_dir() { "" } else { " (no such folder)" };
         text += &format!("  {}{note}\n", folder.display());
     }
     let toolkit = compiler.toolkit().advice();
-    format!("{text}If it is yours, name its folder with `include_dir`. {toolkit}")
+    format!("{text}If the header is yours, name its folder with `include_dir`. {toolkit}")
 }

@@ -1,4 +1,5 @@
-//! A fused loop as CUDA C. It is made of numbers alone, never of a user's text.
+//! Generates CUDA C for a fused loop. The source is built only from numbers and fixed text, never
+//! from a user's text.
 
 use crate::backend::ElementType::{self, *};
 use crate::backend::Scalar;
@@ -11,13 +12,14 @@ const TOTAL: &str = include_str!("total.cuh");
 #[derive(Default)]
 struct Parts {
     parameters: String,
-    /// Before the loops.
+    /// The statements before the loops.
     setup: String,
-    /// The arrays that the loops go through: argument, step, type, and whether it is written.
+    /// The arrays that the loops iterate over, each as its argument index, its step index, its
+    /// type, and whether it is written.
     arrays: Vec<(usize, usize, &'static str, bool)>,
-    /// For one element.
+    /// The statements that process one element.
     body: String,
-    /// After the loops.
+    /// The statements after the loops, which store the sums.
     totals: String,
 }
 
@@ -44,7 +46,7 @@ impl Parts {
                 }
                 match (step.store, step.is_sum()) {
                     (Some(a), true) => {
-                        // Unsigned, so that integers wrap.
+                        // An integer sum is unsigned, so that it wraps on overflow.
                         let wide = if step.element.is_float() { "double" } else { "u64" };
                         self.setup += &format!("    {wide} v{v} = 0;\n");
                         self.body += &format!("        v{v} += ({wide}){value};\n");

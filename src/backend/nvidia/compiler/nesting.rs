@@ -1,17 +1,19 @@
-//! Refusing source that nests too deeply for NVRTC, which would overflow its stack and end the process.
+//! Refuses source that nests so deeply that NVRTC would overflow its stack and end the process.
 
 use crate::error::{Error, Result};
 use crate::util::text::is_word;
 
-/// The stack that is allowed for each open bracket. NVRTC 13.0 takes about half of it.
+/// The stack space that is budgeted for each open bracket. NVRTC 13.0 uses about half as much.
 const BRACKET_BYTES: usize = 16 << 10;
-/// The same for each `else`, whose statement is nested in the `if` before it.
+/// The stack space that is budgeted for each `else`, whose statement is nested in the preceding
+/// `if`.
 const ELSE_BYTES: usize = 4 << 10;
 
-/// Refuses `text` if its compile may need more than `stack` bytes. Comments and strings count as code,
-/// and macros are not expanded.
+/// Refuses `text` if compiling it may need more than `stack` bytes of stack. Comments and strings
+/// count as code, and macros are not expanded.
 pub(crate) fn check(text: &str, stack: usize) -> Result<()> {
-    // The length of the `else` chain that is under way, inside the innermost bracket and each outer one.
+    // `chain` is the length of the current `else` chain inside the innermost open bracket.
+    // `outer_chains` has that length for each enclosing level.
     let mut chain = 0;
     let mut outer_chains = Vec::new();
     let mut needed = 0;

@@ -15,10 +15,12 @@ use crate::error::{Error, Result};
 
 type Handle = *mut c_void;
 type Texts = *const *const c_char;
-/// NVRTC calls this now and then during a compile, and gives up if it returns 1.
+/// NVRTC calls this callback periodically during a compile, and cancels the compile if the callback
+/// returns 1.
 type FlowCallback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
 
-/// The architectures of Tegra chips. Their cubins run on no other GPU, and they run no other's cubins.
+/// The architectures of Tegra chips. Their cubins run on no other GPU, and these chips cannot run
+/// the cubins of any other GPU.
 const TEGRA: [u32; 7] = [53, 62, 72, 87, 88, 101, 110];
 
 functions! {
@@ -91,7 +93,8 @@ impl Release {
         ))
     }
 
-    /// The architecture to compile for: that of `gpu`, or else the newest earlier one.
+    /// Returns the architecture to compile for: `gpu` if this release supports it, or else the
+    /// newest earlier architecture that is not a Tegra.
     fn nearest(&self, gpu: u32) -> Option<u32> {
         let suits = |&it: &u32| it == gpu || (it < gpu && !TEGRA.contains(&it));
         self.architectures.iter().copied().filter(suits).max()
@@ -99,9 +102,11 @@ impl Release {
 
     /// The options that keep NVRTC from changing the rest of the process.
     fn own_options(&self) -> impl Iterator<Item = &'static str> {
-        // NVRTC's own cache is the driver's, which NVRTC would start.
+        // NVRTC's cache is turned off, because it is the driver's cache and NVRTC would start the
+        // driver to use it.
         let has_cache = self.version >= Version { major: 12, minor: 9 };
-        // The stack limit is the whole process's, and concurrent compiles would leave it raised.
+        // NVRTC must not raise the stack limit, because the limit applies to the whole process and
+        // concurrent compiles would leave it raised.
         ["--modify-stack-limit=false"].into_iter().chain(has_cache.then_some("--no-cache"))
     }
 
@@ -111,7 +116,7 @@ impl Release {
     }
 }
 
-/// A release of NVRTC, and what it makes for one target.
+/// A release of NVRTC, and the kind of code that it makes for one target.
 #[derive(Clone, Copy)]
 pub(crate) struct Compiler {
     release: &'static Release,
@@ -130,7 +135,7 @@ struct Goal {
 }
 
 impl Goal {
-    /// The releases that can make such code. Those that give a cubin come first.
+    /// Returns the compilers whose code meets this goal. Compilers that make a cubin come first.
     fn compilers(self) -> impl Iterator<Item = Compiler> {
         let forms = [false, true].into_iter().filter(move |&is_ptx| is_ptx || !self.needs_ptx);
         forms.flat_map(move |makes_ptx| {
@@ -142,7 +147,8 @@ impl Goal {
         let Self { gpu, driver, .. } = self;
         let architecture = release.nearest(gpu)?;
         let version = release.version;
-        // A cubin runs within its major architecture, and loads within its major release.
+        // A cubin runs on GPUs of the same major architecture, and loads in any driver of the same
+        // or a later major release.
         let runs = architecture == gpu || (architecture / 10 == gpu / 10 && !TEGRA.contains(&gpu));
         let fits = if makes_ptx {
             driver.is_none_or(|driver| version <= driver)
@@ -154,17 +160,20 @@ impl Goal {
 }
 
 impl Compiler {
-    /// The first release that gives a cubin which the GPU and the driver take, or else PTX.
+    /// Chooses the first release that makes a cubin which the GPU and the driver accept, or else
+    /// the first release that makes PTX which they accept.
     pub(crate) fn new(target: Target) -> Result<Self> {
         let gpu = driver::architecture(target);
         let driver = driver::version();
         let first = |driver| Goal { gpu, driver, needs_ptx: false }.compilers().next();
-        // Code for a GPU that is not in use here may be meant for another machine.
+        // Code for a GPU that is not open in this process may be meant for another machine, so it
+        // need not suit this machine's driver.
         let elsewhere = || first(None).filter(|_| !driver::is_open(target));
         first(driver).or_else(elsewhere).ok_or_else(|| NVRTC.refusal(driver, target))
     }
 
-    /// The first release, making PTX that no driver needs to accept.
+    /// Chooses the first release that can make PTX for `target`, whether or not a driver would
+    /// accept that PTX.
     pub(crate) fn for_ptx(target: Target) -> Result<Self> {
         let goal = Goal { gpu: driver::architecture(target), driver: None, needs_ptx: true };
         goal.compilers().next().ok_or_else(|| NVRTC.refusal(None, target))
@@ -185,7 +194,8 @@ impl Compiler {
         self.release.toolkit()
     }
 
-    /// Compiles `source` to a cubin or PTX, with no folders but those of its options. Blocks.
+    /// Compiles `source` to a cubin or PTX. The only include folders are those that the source's
+    /// options name. This blocks the calling thread.
     pub(crate) fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>> {
         let failure = |log| Error::Compile { kernel: kernel.to_owned(), log };
         let c_string = |text: &str| {
@@ -207,7 +217,7 @@ impl Compiler {
         let _delay = exit::delay()?;
         let nvrtc = &self.release.nvrtc;
         let program = Program::new(nvrtc, &c_string(&source.text)?, &headers, &names)?;
-        // With `&`, one spelling serves for kernels and for variables.
+        // A name expression that starts with `&` works for both kernels and variables.
         let addresses = source.instances.iter().map(|name| c_string(&format!("&{name}")));
         let addresses = addresses.collect::<Result<Vec<_>>>()?;
         addresses.iter().try_for_each(|address| program.add_name(address))?;
@@ -305,7 +315,8 @@ impl Program {
                 names.as_ptr(),
             )
         })?;
-        // SAFETY: the program is live. A release without this function finishes its compile instead.
+        // SAFETY: the program is live. A release that lacks this function cannot cancel a compile
+        // at exit, and finishes the compile instead.
         unsafe { (nvrtc.nvrtcSetFlowCallback)(handle, give_up_at_exit, null_mut()) };
         Ok(Self { nvrtc, handle })
     }
@@ -324,7 +335,8 @@ impl Program {
         check("nvrtcGetLoweredName", unsafe {
             lower(self.handle, expression.as_ptr(), &mut symbol)
         })?;
-        // SAFETY: after a success it is a C string, which lives as long as the program.
+        // SAFETY: after a successful call, `symbol` is a C string that lives as long as the
+        // program.
         Ok(unsafe { CStr::from_ptr(symbol) }.to_string_lossy().into_owned())
     }
 

@@ -12,14 +12,16 @@ use crate::backend::nvidia::LANGUAGE;
 use crate::backend::{LoopGenerator, Source, Target, Toolchain};
 use crate::error::Result;
 
-/// The options with which NVRTC notes the source line of each instruction.
+/// The options that make NVRTC record the source line of each instruction.
 const LINE_OPTIONS: [&str; 4] = ["--generate-line-info", "-lineinfo", "--device-debug", "-G"];
 
 pub(crate) struct CudaToolchain {
     target: Target,
-    /// Whether it makes PTX with source lines, instead of code for the driver.
+    /// Whether the toolchain makes PTX with line information for the emulator, instead of code for
+    /// the driver.
     is_for_ptx: bool,
-    /// Chosen once, so that a key and its compile agree even if a driver starts in between.
+    /// The compiler is chosen once, so that a cache key and the compile that follows it use the
+    /// same compiler even if a driver starts in between.
     compiler: OnceLock<Result<Compiler>>,
 }
 
@@ -33,8 +35,9 @@ impl CudaToolchain {
         Self { is_for_ptx: true, ..Self::new(target) }
     }
 
-    /// PyTorch's wheels bring an NVRTC with only some of the headers, and headers must be of NVRTC's own
-    /// release. So a source that may need them goes to a release that has them, if there is one.
+    /// Returns the compiler for `source`. PyTorch's wheels install an NVRTC with only some of the
+    /// headers, and NVRTC needs the headers of its own release. So a source that may need the
+    /// headers is compiled by a release that has all of them, if there is one.
     fn compiler(&self, source: &Source) -> Result<Compiler> {
         let choose = if self.is_for_ptx { Compiler::for_ptx } else { Compiler::new };
         let first = self.compiler.get_or_init(|| choose(self.target)).clone()?;
@@ -85,7 +88,8 @@ impl LoopGenerator for CudaToolchain {
     }
 }
 
-/// The cache key of a compilation. `None` if it is not known which files the source includes.
+/// Returns the cache key of a compilation, or `None` if it is not known which files the source
+/// includes.
 fn key<'a>(
     source: &'a Source,
     target: &str,

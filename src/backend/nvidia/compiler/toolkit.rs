@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use crate::backend::nvidia::library::Version;
 use crate::backend::nvidia::search;
 
-/// CUDA 12's wheels with headers that kernels include, beside `cuda_runtime`.
+/// The CUDA 12 wheels, other than `cuda_runtime`, that have headers which kernels include.
 const WHEELS: [&str; 3] = ["cuda_cccl", "cuda_nvcc", "curand"];
 
-/// The parts that PyTorch's wheels come without, each with a folder that shows that it is installed.
+/// The parts of the toolkit that PyTorch's wheels do not install. Each is listed with a subfolder
+/// whose presence shows that the part is installed.
 const PARTS: [(&str, &str); 2] = [("crt", "crt"), ("cccl", "cuda/std")];
 
 pub(crate) struct Toolkit {
@@ -18,18 +19,20 @@ pub(crate) struct Toolkit {
     pub(crate) folders: Vec<PathBuf>,
     /// The parts of the toolkit that those folders lack.
     lacking: Vec<&'static str>,
-    /// The folders that were passed over, with the release of the headers that they have.
+    /// The folders that were rejected, each with the release of the headers that it has, if any.
     rejected: Vec<(PathBuf, Option<Version>)>,
 }
 
 impl Toolkit {
-    /// Looks beside `library`, and then wherever a toolkit may be. It takes the first place that has all
-    /// parts, or else the first that has any. Blocks.
+    /// Searches for the headers next to `library`, and then wherever a toolkit may be installed.
+    /// Takes the first location that has all parts, or else the first that has any. This blocks the
+    /// calling thread.
     pub(crate) fn find(release: Version, library: Option<&Path>) -> Self {
         let files = library.into_iter().flat_map(|file| [Ok(file.to_owned()), file.canonicalize()]);
         let mut prefixes = Vec::new();
         for file in files.flatten() {
-            // The second is for Debian's `/usr/lib/x86_64-linux-gnu`, and Windows' `bin/x64`.
+            // The prefix is usually the parent of the library's folder. It is one level higher for
+            // Debian's `/usr/lib/x86_64-linux-gnu` and for Windows' `bin/x64`.
             prefixes.extend(file.ancestors().skip(2).take(2).map(Path::to_owned));
         }
         prefixes.extend(search::prefixes());
@@ -68,7 +71,7 @@ impl Toolkit {
         self.lacking.is_empty()
     }
 
-    /// What to install for a header of the toolkit that was not found.
+    /// Returns advice on what to install when one of the toolkit's headers was not found.
     pub(crate) fn advice(&self) -> String {
         let release = self.release;
         let (wheels, suffix) = match release.major {
@@ -82,7 +85,7 @@ impl Toolkit {
             wheels.join(" ")
         );
         if self.is_whole() {
-            return format!("If it is one of NVIDIA's, {cure}.");
+            return format!("If the header is one of NVIDIA's, {cure}.");
         }
         let mut text = format!(
             "The headers of CUDA {release}, which this NVRTC needs, are not all beside it, nor under \
@@ -114,7 +117,8 @@ fn release_of(include: &Path) -> Option<Version> {
     Some(Version { major: number / 1000, minor: number % 1000 / 10 })
 }
 
-/// CUDA 13 keeps libcu++ in `cccl`, and CUDA 12's wheels keep it and others in folders of their own.
+/// Returns `include` and the related include folders that exist. CUDA 13 keeps libcu++ in `cccl`,
+/// and CUDA 12's wheels keep libcu++ and other libraries in separate folders.
 fn with_companions(include: PathBuf) -> Vec<PathBuf> {
     let wheel = include.parent().filter(|prefix| prefix.ends_with("cuda_runtime"));
     let others = wheel.iter().flat_map(|wheel| WHEELS.map(|name| wheel.with_file_name(name)));

@@ -1,7 +1,7 @@
-//! What an image says of its code, where the driver has no query for it.
+//! Reads facts from an image for which the driver has no query.
 //!
-//! NVIDIA does not document a cubin's records. These are as NVRTC 12.0 and 13.0 write them, and an
-//! image that cannot be read gets the cautious answer.
+//! NVIDIA does not document a cubin's records. This module reads them as NVRTC 12.0 and 13.0 write
+//! them, and gives the conservative answer for an image that it cannot read.
 
 use std::collections::HashSet;
 
@@ -45,6 +45,7 @@ impl Printing {
     }
 }
 
+/// Returns the kernels that do not call `printf`, or `None` if the cubin does not show which.
 fn silent_in_cubin(cubin: &Cubin<'_>) -> Option<HashSet<String>> {
     let (symbols, symbol_names) = cubin.symbol_table().ok()??;
     let is_vprintf = |index: &[u8]| {
@@ -65,13 +66,15 @@ fn silent_in_cubin(cubin: &Cubin<'_>) -> Option<HashSet<String>> {
             _ = silent.insert(kernel.to_owned());
         }
     }
-    // If nothing calls it, the records may have changed their form.
+    // The image mentions `vprintf`, so if no kernel seems to call it, the format of the records may
+    // have changed.
     has_caller.then_some(silent)
 }
 
 /// The id and the value of each record of a section.
 fn records(mut data: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
-    /// The form whose two bytes are the length of its value. In the others they are the value.
+    /// In a record of this form, the last two bytes of the header are the length of the value. In
+    /// the other forms, those two bytes are the value itself.
     const SIZED: u8 = 4;
     std::iter::from_fn(move || {
         let ([form, id, inline @ ..], rest) = data.split_first_chunk::<4>()?;
@@ -82,13 +85,14 @@ fn records(mut data: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
     })
 }
 
-/// The kernels that call no function at all.
+/// Returns the kernels that call no function at all, and so cannot call `printf`.
 fn silent_in_ptx(ptx: &str) -> HashSet<String> {
     let kernels = Outline::scan(ptx).kernels.into_iter();
     kernels.filter(|(_, kernel)| !kernel.calls_functions).map(|(name, _)| name.to_owned()).collect()
 }
 
-/// Why `gpu` cannot run `image`, if that is code for another GPU's own features, such as `sm_90a`.
+/// Returns an error that explains why `gpu` cannot run `image`, if the image is specific to another
+/// architecture or family, as code for `sm_90a` is.
 pub(crate) fn foreign_architecture(image: &[u8], gpu: Target) -> Option<Error> {
     let (number, suffix) = match Cubin::minimal_parse(image) {
         Ok(cubin) => (specific_cubin(&cubin)?, 'a'),
@@ -109,6 +113,7 @@ pub(crate) fn foreign_architecture(image: &[u8], gpu: Target) -> Option<Error> {
     })
 }
 
+/// Returns the cubin's architecture number, if the cubin is architecture-specific.
 fn specific_cubin(cubin: &Cubin<'_>) -> Option<u32> {
     let flags = cubin.ehdr.e_flags;
     if cubin.ehdr.abiversion < 8 {
@@ -118,6 +123,7 @@ fn specific_cubin(cubin: &Cubin<'_>) -> Option<u32> {
     records(data).any(|record| matches!(record, (SPECIFIC, [1, ..]))).then_some(flags >> 8 & 0xff)
 }
 
+/// Returns the number and the suffix of the PTX target, if the suffix is `a` or `f`.
 fn specific_ptx(ptx: &str) -> Option<(u32, char)> {
     let target = Outline::scan(ptx).target?.strip_prefix("sm_")?;
     let number = target.strip_suffix(['a', 'f'])?.parse().ok()?;

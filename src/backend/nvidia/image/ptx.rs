@@ -1,7 +1,7 @@
 //! Lists what PTX text declares.
 //!
-//! This is not a parser. The driver accepts instructions that no parser of ours knows, so the scan
-//! reads only declarations and skips everything else.
+//! This is not a parser. The driver accepts instructions that the crate's own parser does not know,
+//! so the scan reads only declarations and skips everything else.
 
 use std::collections::BTreeMap;
 
@@ -30,8 +30,9 @@ pub(crate) struct Variable {
 }
 
 impl<'a> Outline<'a> {
-    /// A declaration is a directive, then attributes that start with a dot or a digit, and then the
-    /// name. In an instruction such as `ld.global.u32`, the state space is not a word of its own.
+    /// Finds the declarations in `ptx`. A declaration is a directive, then attributes that start
+    /// with a dot or a digit, and then the name. An instruction such as `ld.global.u32` is one
+    /// word, so its state space is not mistaken for a directive.
     pub(crate) fn scan(ptx: &'a str) -> Self {
         let mut outline = Self::default();
         // The directive whose name has not come yet.

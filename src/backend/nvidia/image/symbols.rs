@@ -9,12 +9,12 @@ use crate::util::text::{is_word, normal_name};
 
 /// In a cubin, the flag of a function that is a kernel.
 const STO_CUDA_ENTRY: u8 = 0x10;
-/// The type of a variable in a cubin that is relocatable, or of an older release.
+/// The symbol type of a variable in a relocatable cubin, or in a cubin from an older release.
 const STT_CUDA_OBJECT: u8 = 13;
-/// The starts of the names of variables that the compiler or the toolkit's headers make.
+/// The name prefixes of the variables that the compiler or the toolkit's headers create.
 const INTERNAL: [&str; 8] =
     ["$", ".", "__unnamed", "__cudart", "__nv", "nv::target::", "cuda::", "thrust::"];
-/// Starts each line at the end of an image that gives a template instance's symbol.
+/// The prefix of the lines that are appended to an image to give the symbols of template instances.
 const INSTANCE: &str = "\n// gpu-futures instance ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,17 +24,19 @@ pub(crate) enum SymbolType {
 }
 
 pub(crate) struct Symbols {
-    /// `None` for a fat binary, whose parts are compressed.
+    /// The image's kernels and variables. This is `None` for a fat binary, whose parts are
+    /// compressed.
     listed: Option<Vec<(SymbolType, String)>>,
     /// The symbols of the variables in constant memory, which no kernel can write.
     constants: Vec<String>,
-    /// The symbol of each name as the user wrote it, which may differ from the demangled one, as
-    /// `twice<uint32_t>` does.
+    /// The name of each template instance as the user wrote it, with its symbol. That name may
+    /// differ from the demangled symbol, as `twice<uint32_t>` does.
     instances: Vec<(String, String)>,
 }
 
-/// Puts the symbol of a template instance into `image`, so that it survives the cache and
-/// `compile`. To PTX it is a comment, and the driver does not read past a cubin's tables.
+/// Appends the symbol of a template instance to `image`, so that the symbol is still known when the
+/// image comes from the cache or from `compile`. In PTX the added line is a comment, and in a cubin
+/// the driver does not read past the tables.
 pub(crate) fn append_instance(image: &mut Vec<u8>, name: &str, symbol: &str) {
     let terminator = if image.starts_with(&ELFMAGIC) { None } else { image.pop_if(|it| *it == 0) };
     image.extend(format!("{INSTANCE}{symbol} {name}").bytes().chain(terminator));
@@ -78,7 +80,8 @@ impl Symbols {
         listed.filter(move |(it, _)| *it == kind).map(|(_, symbol)| symbol.as_str())
     }
 
-    /// The symbol to ask the driver for. A name that is not listed is its own symbol.
+    /// Returns the symbol to ask the driver for. A name that matches no listed symbol is returned
+    /// unchanged.
     pub(crate) fn resolve<'a>(&'a self, kind: SymbolType, name: &'a str) -> Result<&'a str> {
         let normal = normal_name(name);
         let instances = self.instances.iter().filter(|(known, _)| *known == normal);
@@ -103,7 +106,8 @@ impl Symbols {
         }
     }
 
-    /// The names that exist, in the order of the alphabet. Overloads have their parameters.
+    /// Returns the names of all symbols of this kind, in alphabetical order. Overloaded names
+    /// include their parameters.
     pub(crate) fn names(&self, kind: SymbolType) -> Vec<String> {
         let mut all: Vec<_> = self.all(kind).map(|it| (demangle(it, false), it)).collect();
         all.sort();
@@ -114,15 +118,16 @@ impl Symbols {
         names
     }
 
-    /// The error for a kernel that the image lacks. `cause` is empty, or whole sentences.
+    /// Returns the error for a kernel that the image lacks. `cause` must be empty or consist of
+    /// whole sentences.
     pub(crate) fn no_entry(&self, name: &str, cause: &str) -> Error {
         const RULES: &str = "Give a kernel's whole C++ name, or its plain one if it is \
             `extern \"C\"`. A template has only the instances that the source or the builder names.";
         let known = self.names(SymbolType::Kernel);
         let advice = if self.listed.is_none() {
             format!(
-                "{cause}A fat binary's entry points cannot be listed. There a kernel must be \
-                 `extern \"C\"`, or be given its mangled name."
+                "{cause}A fat binary's entry points cannot be listed, so its kernels must be \
+                 `extern \"C\"`, or be requested by their mangled names."
             )
         } else if known.is_empty() {
             format!("{cause}The code has no entry points. {RULES}")
@@ -133,8 +138,8 @@ impl Symbols {
     }
 }
 
-/// A name without the words that source and a demangled symbol place differently, as in
-/// `const unsigned* __restrict__` and `unsigned int const*`.
+/// Removes the words that source code and a demangled symbol write differently, so that
+/// `const unsigned* __restrict__` matches `unsigned int const*`.
 fn loose_name(name: &str) -> String {
     let mut loose = String::new();
     let mut previous = "";
@@ -150,7 +155,8 @@ fn loose_name(name: &str) -> String {
     normal_name(&loose)
 }
 
-/// The name as source would spell it, with no namespace that the compiler has made up.
+/// Returns the name as source code would spell it, without the namespaces that the compiler
+/// generates.
 fn demangle(symbol: &str, with_parameters: bool) -> String {
     let options = DemangleOptions::new().no_return_type().hide_expression_literal_types();
     let options = if with_parameters { options } else { options.no_params() };

@@ -1,7 +1,8 @@
 //! The files that a source may read.
 //!
-//! NVRTC does not say which files it has read, and the cache must know them before a compile. So
-//! every header that a file names is looked for in every folder, and all matches count.
+//! NVRTC does not report which files it has read, and the cache must know them before a compile. So
+//! every header that a file names is looked for in every folder, and every match counts as a file
+//! that the source may read.
 
 mod options;
 mod scan;
@@ -24,7 +25,8 @@ enum Origin {
     Memory,
     /// A name that [`supplied::text`] knows.
     Supplied(String),
-    /// Its folder is canonical, so that `..` cannot make endless paths to one file.
+    /// A file on disk. The path of its folder is canonical, so that `..` cannot produce endlessly
+    /// many paths to one file.
     Disk(PathBuf),
 }
 
@@ -32,27 +34,33 @@ pub(crate) struct Includes<'a> {
     source: &'a Source,
     /// The user's folders, in the order in which NVRTC searches them.
     pub(crate) folders: Vec<PathBuf>,
-    /// Called only if a header is looked for, since the first call searches the disk.
+    /// Returns the toolkit's include folders. It is called only if a header is looked for, since
+    /// the first call searches the disk.
     toolkit: &'a dyn Fn() -> &'a [PathBuf],
     /// Whether the source names any header.
     pub(crate) needs_folders: bool,
-    /// Whether the user's files mention namespace `std`, and so may need [`supplied::IMPLICIT_STD`].
+    /// Whether the user's files mention namespace `std`, and so may need
+    /// [`supplied::IMPLICIT_STD`].
     pub(crate) has_std: bool,
-    /// Covers the text of each file and the result of each search. `None` if a file may be missing.
+    /// Hashes the text of each file and the result of each search. This is `None` if the scan may
+    /// have missed a file.
     hasher: Option<blake3::Hasher>,
-    /// The files that have been found, each with its number in the order of their finding.
+    /// The files that have been found, numbered in the order in which they were found.
     found: FxHashMap<Origin, usize>,
     unread: Vec<Origin>,
-    /// The file that each path names. The toolkit's headers include the same ones again and again.
+    /// A cache of the file that each path names, since the toolkit's headers include the same files
+    /// many times.
     on_disk: FxHashMap<PathBuf, Option<Origin>>,
-    /// For each name, the files that NVRTC takes for it in the various places that include it.
+    /// For each header name, the files to which NVRTC resolves that name. There can be several,
+    /// because the result depends on the including file.
     meanings: BTreeMap<String, BTreeSet<Origin>>,
-    /// The clean text of the files that NVRTC would misread, as it does a byte order mark.
+    /// The cleaned text of each file that NVRTC would misread, such as a file with a byte order
+    /// mark.
     cleaned: BTreeMap<PathBuf, String>,
 }
 
 impl<'a> Includes<'a> {
-    /// Reads the files. Blocks.
+    /// Finds and reads every file that `source` may include. This blocks the calling thread.
     pub(crate) fn find(source: &'a Source, toolkit: &'a dyn Fn() -> &'a [PathBuf]) -> Self {
         let by_option = options::include_paths(&source.options).map(PathBuf::from);
         let mut this = Self {
@@ -75,7 +83,8 @@ impl<'a> Includes<'a> {
         }
         this.add(Origin::Supplied(supplied::IMPLICIT.to_owned()));
         this.read_all();
-        // Other sources are spared the reading of libcu++ at each start.
+        // Only a source that uses `std` needs this header. Other sources thus avoid reading libcu++
+        // each time the program starts.
         if this.has_std {
             this.add(Origin::Supplied(supplied::IMPLICIT_STD.to_owned()));
             this.read_all();
@@ -100,7 +109,7 @@ impl<'a> Includes<'a> {
         }
     }
 
-    /// Returns the number of a file, and has the file read if it is new.
+    /// Returns the number of a file. If the file is new, it is queued to be read.
     fn add(&mut self, origin: Origin) -> usize {
         let next = self.found.len();
         *self.found.entry(origin).or_insert_with_key(|origin| {
@@ -118,7 +127,8 @@ impl<'a> Includes<'a> {
             };
             match text {
                 Some(text) => self.follow(&origin, &text),
-                // NVRTC may skip a file that cannot be read, or may be able to read it by then.
+                // The compile cannot be cached: NVRTC may skip the unreadable file, or the file may
+                // be readable by the time NVRTC runs.
                 None => self.hasher = None,
             }
         }
@@ -167,8 +177,9 @@ impl<'a> Includes<'a> {
         }
     }
 
-    /// The macros of NVIDIA's C++ libraries name only the toolkit's own headers. That is not so for other
-    /// libraries in the toolkit's folder, which on Debian is `/usr/include`.
+    /// Whether `file` belongs to NVIDIA's C++ libraries, in which an `#include` of a macro names
+    /// only the toolkit's own headers. That is not true of other libraries in the toolkit's folder,
+    /// which on Debian is `/usr/include`.
     fn is_in_cccl(&self, file: &Origin) -> bool {
         let Origin::Disk(path) = file else { return false };
         let mut within =
@@ -176,7 +187,7 @@ impl<'a> Includes<'a> {
         within.any(|path| ["cub", "cuda", "nv", "thrust"].iter().any(|it| path.starts_with(it)))
     }
 
-    /// All files that have `name`, in the order in which NVRTC searches for them.
+    /// Returns all files that match `name`, in the order in which NVRTC searches for them.
     fn matches(&mut self, name: &str, beside: Option<&Path>) -> Vec<Origin> {
         if let Some(name) = name.strip_prefix(supplied::FOLDER) {
             return vec![Origin::Supplied(name.to_owned())];

@@ -20,15 +20,16 @@ pub(crate) fn include_paths(options: &[String]) -> impl Iterator<Item = &str> {
     paths.into_iter()
 }
 
-/// Returns the `--pre-include` options as directives, and the other options. NVRTC would look for
-/// such a header in the working directory first.
+/// Returns the `--pre-include` options as `#include` directives, and the other options unchanged.
+/// Given the option itself, NVRTC would look for the header in the working directory first.
 pub(crate) fn split_pre_includes(options: &[String]) -> (String, Vec<String>) {
     let mut rest = options.iter();
     let mut directives = String::new();
     let mut others = Vec::new();
     while let Some(option) = rest.next() {
         match value(option, ["--pre-include", "-include"], &mut rest) {
-            // No header has such a name, and replacing these keeps the name inside its directive.
+            // Quotes and line ends are replaced, so that the name cannot end its directive. No real
+            // header has them in its name.
             Some(name) => {
                 directives += &format!("#include \"{}\"\n", name.replace(['"', '\n', '\r'], "?"))
             }

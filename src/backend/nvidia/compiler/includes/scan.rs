@@ -1,7 +1,7 @@
 //! Finds every header that a text may name.
 //!
-//! The scan knows nothing of comments, strings or conditions. It may report a header that the
-//! compiler skips, but no mistake in understanding the text can make it miss one.
+//! The scan does not interpret comments, strings or `#if` conditions. It may therefore report a
+//! header that the compiler skips, but it cannot miss a header by misreading such constructs.
 
 use crate::util::text::is_word;
 
@@ -11,7 +11,7 @@ pub(crate) enum Header {
     Quoted(String),
     /// `<name>`.
     Bracketed(String),
-    /// A macro gives the name, so only the compiler can tell it.
+    /// A macro gives the name, so only the compiler can tell which header is meant.
     Computed,
 }
 

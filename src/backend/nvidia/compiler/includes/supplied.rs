@@ -9,13 +9,15 @@ use super::unit::named;
 
 /// Under this folder, a supplied header cannot be shadowed by one of the user's.
 pub(crate) const FOLDER: &str = "gpu-futures/";
-/// What `nvcc` declares in every file.
+/// The header that declares what `nvcc` implicitly declares in every file.
 pub(crate) const IMPLICIT: &str = "implicit.h";
-/// The rest of that, for a file that uses namespace `std`.
+/// The header with the rest of `nvcc`'s implicit declarations, for a file that uses namespace
+/// `std`.
 pub(crate) const IMPLICIT_STD: &str = "implicit_std.h";
 
-/// The C library's need no toolkit, and compile far faster than libcu++'s. Each file has the names
-/// after it.
+/// The text of each header that the crate implements itself, and the names under which it can be
+/// included. These versions of the C library's headers need no toolkit, and compile far faster than
+/// libcu++'s versions.
 const WRITTEN: [(&str, &[&str]); 11] = [
     (include_str!("headers/cub.h"), &["cub/cub.cuh"]),
     (include_str!("headers/algorithm.h"), &["algorithm"]),
@@ -30,8 +32,9 @@ const WRITTEN: [(&str, &[&str]); 11] = [
     ("", EMPTY),
 ];
 
-/// NVRTC has built in what the first few declare. The rest are the host's: a file may include
-/// them, and fails only if it uses them.
+/// Headers that are supplied as empty files. The declarations of the first few are built into
+/// NVRTC. The rest are host-only: a file may include them, and fails to compile only if it uses
+/// what they declare.
 #[rustfmt::skip]
 const EMPTY: &[&str] = &[
     "assert.h", "cassert", "initializer_list", "new", "stdarg.h", "cstdarg", "stdbool.h",
@@ -40,7 +43,7 @@ const EMPTY: &[&str] = &[
     "sys/time.h", "thread", "time.h", "unistd.h", "unordered_map", "unordered_set", "vector",
 ];
 
-/// These are libcu++'s, in namespace `std`.
+/// Headers that include their libcu++ counterpart, and make its names available in namespace `std`.
 #[rustfmt::skip]
 const FORWARDED: &[&str] = &[
     "array", "atomic", "bit", "complex", "concepts", "functional", "iterator", "limits", "numbers",
@@ -51,7 +54,8 @@ fn names() -> impl Iterator<Item = &'static str> {
     WRITTEN.iter().flat_map(|(_, names)| *names).chain(FORWARDED).copied()
 }
 
-/// The first name of the header that `#include <name>` finds.
+/// Returns the primary name of the supplied header that `#include <name>` finds. That is the first
+/// of the header's names.
 pub(crate) fn find(name: &str) -> Option<&'static str> {
     let written =
         WRITTEN.iter().find(|(_, names)| names.contains(&name)).map(|(_, names)| names[0]);
@@ -79,11 +83,12 @@ pub(crate) struct Written {
     _root: TempDir,
 }
 
-/// Blocks.
+/// Writes all supplied headers to a new temporary folder. This blocks the calling thread.
 pub(crate) fn write_all() -> io::Result<Written> {
     // A container with a read-only root still has `/dev/shm`.
     let root = TempDir::new().or_else(|error| TempDir::new_in("/dev/shm").or(Err(error)))?;
-    // The headers lie deep, so that `#include "../config.h"` cannot find another program's file.
+    // The headers are nested 16 folders deep, so that `#include "../config.h"` cannot find another
+    // program's file in the temporary directory.
     let folder = root.path().join("in/".repeat(16));
     let write = |name: &str, text: String| {
         let path = folder.join(name);

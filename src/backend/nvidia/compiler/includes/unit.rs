@@ -1,7 +1,8 @@
 //! Prepares a source so that NVRTC searches only the folders that the user named.
 //!
-//! NVRTC looks for a quoted name beside the including file first. A text in memory would count as
-//! a file of the working directory, so each one gets a path in a folder that does not exist.
+//! NVRTC looks for a quoted name beside the including file first. It would treat an in-memory text
+//! as a file in the working directory, so each such text gets a path in a folder that does not
+//! exist.
 
 use super::{Includes, Origin, options};
 use crate::backend::Source;
@@ -21,7 +22,8 @@ fn forward(path: &str) -> String {
 }
 
 impl Includes<'_> {
-    /// Returns what NVRTC is to compile, without the folders of `include_dirs` and of the crate.
+    /// Returns the source to give to NVRTC. Its options do not yet name the folders in
+    /// `include_dirs` or the folder of the supplied headers.
     pub(crate) fn unit(&self) -> Result<Source> {
         let Source { text, headers: given, options, .. } = self.source;
         let (pre_includes, options) = options::split_pre_includes(options);
@@ -38,8 +40,9 @@ impl Includes<'_> {
             let path = MAIN_FILE.replace("kernel.cu", &format!("gpu-futures-header-{index}"));
             headers.extend([(name.clone(), forward(&path)), (path, named(name, text))]);
         }
-        // NVRTC uses an in-memory header for every `#include` that spells its name, before it searches
-        // any folder. So a cleaned copy may replace a file only if all such lines refer to that file.
+        // NVRTC uses an in-memory header for every `#include` that spells its name, before it
+        // searches any folder. So a cleaned copy may replace a file only if all such lines refer to
+        // that file.
         for (spelling, meanings) in &self.meanings {
             if let (Some(Origin::Disk(path)), 1) = (meanings.first(), meanings.len())
                 && let Some((text, path)) = self.cleaned.get(path).zip(path.to_str())
@@ -55,7 +58,8 @@ impl Includes<'_> {
         Ok(Source { text, headers, options, ..self.source.clone() })
     }
 
-    /// Explains the errors in `log` that come from a file which no clean copy could replace.
+    /// Returns advice if `log` has errors from a file with a byte order mark that could not be
+    /// replaced by a cleaned copy.
     pub(crate) fn unclean_file_advice(&self, log: &str) -> Option<String> {
         let is_refused = |line: &str| line.contains('\u{feff}');
         let mut ambiguous = self.meanings.values().filter(|it| it.len() > 1).flatten();
