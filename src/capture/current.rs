@@ -1,4 +1,4 @@
-//! This thread's capture, and what the rest of the crate asks of it.
+//! This thread's capture, and the functions through which the rest of the crate uses it.
 
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
@@ -18,20 +18,22 @@ use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result};
 
 thread_local! {
-    /// It has no destructor, so it can be used from the destructors of other thread-locals.
+    /// This thread-local has no destructor, so the destructors of other thread-locals can use it.
     static CAPTURE: RefCell<ManuallyDrop<Option<Box<Capture>>>> =
         const { RefCell::new(ManuallyDrop::new(None)) };
 }
 
 const CAPTURING: &str = "this thread is capturing";
 
-/// `f` must drop no buffer or kernel, whose destructor may come back here.
+/// Calls `f` with this thread's capture, if there is one. `f` must not drop a buffer or a kernel,
+/// because their destructors may borrow `CAPTURE` again.
 #[inline]
 fn with<R>(f: impl FnOnce(&mut Capture) -> R) -> Option<R> {
     CAPTURE.with_borrow_mut(|capture| capture.as_deref_mut().map(f))
 }
 
-/// Runs `f` with `capture` as this thread's, and restores the earlier one even if `f` panics.
+/// Runs `f` with `capture` as this thread's capture. Restores the previous capture afterwards, even
+/// if `f` panics.
 fn scope<R>(capture: Option<Box<Capture>>, f: impl FnOnce() -> R) -> R {
     struct Restore(Option<Box<Capture>>);
 
@@ -45,7 +47,8 @@ fn scope<R>(capture: Option<Box<Capture>>, f: impl FnOnce() -> R) -> R {
     f()
 }
 
-/// Captures what `f` queues on `root` and its forks. Foreign calls' temporaries may use `blocks`.
+/// Captures the work that `f` queues on `root` and its forks. The temporaries that foreign calls
+/// use may be placed in `blocks`.
 pub(crate) fn run(
     device: &Device,
     root: &StreamState,
@@ -62,19 +65,21 @@ pub(crate) fn run(
         let outcome = f();
         let capture = CAPTURE.with_borrow_mut(|capture| capture.take()).expect("`scope` set it");
         match (outcome, capture.finish()) {
-            // Once the driver's capture is ruined, each call fails with a code that names no cause.
+            // Once the driver's capture is invalidated, each call fails with a code that names no
+            // cause. So the capture's own error is returned instead.
             (Err(Error::Driver { .. } | Error::Foreign { .. }), Err(cause)) => Err(cause),
             (outcome, recording) => outcome.and(recording),
         }
     })
 }
 
-/// Runs `f`, whose work is queued for real.
+/// Runs `f` with this thread's capture suspended, so that the work of `f` is queued, not recorded.
 pub(crate) fn suspended<R>(f: impl FnOnce() -> R) -> R {
     scope(None, f)
 }
 
-/// Has `make` allocate for real what may turn out to be a temporary.
+/// Calls `make` with the capture suspended, and tracks the new allocation as a possible temporary.
+/// If `make` runs out of memory, frees any dropped temporaries and tries once more.
 #[cold]
 pub(crate) fn allocate(
     bytes: usize,
@@ -93,7 +98,8 @@ pub(crate) fn allocate(
     Ok(allocation)
 }
 
-/// Fails this thread's capture, if there is one, because `error` has left some work recorded in part.
+/// Fails this thread's capture, if there is one. Call this when `error` has left some work only
+/// partly recorded.
 pub(crate) fn fail(error: &Error) {
     with(|capture| capture.watched.fail(error));
 }
@@ -118,13 +124,14 @@ pub(crate) fn races_with(used: Use<'_>) -> bool {
     with(|capture| capture.hazards(&[used]).is_empty()) == Some(false)
 }
 
-/// Refuses to do `what`, which cannot be recorded, if this thread is capturing.
+/// Returns an error if this thread is capturing. `what` names the action that cannot be recorded.
 #[inline]
 pub(crate) fn refuse(what: &'static str) -> Result<()> {
     if is_active() { Err(Error::Capture { what }) } else { Ok(()) }
 }
 
-/// The end of what `stream` has recorded, if the stream is captured.
+/// Returns the place at the end of the work recorded on `stream`, or `None` if the stream is not
+/// being captured.
 #[inline]
 pub(crate) fn end(stream: &StreamState) -> Option<Result<Place>> {
     with(|capture| {
@@ -132,12 +139,14 @@ pub(crate) fn end(stream: &StreamState) -> Option<Result<Place>> {
     })?
 }
 
-/// Says that other code has been given `stream`, so that a capture of it notices that code's work.
+/// Notes that other code has been given `stream`, so that a capture of the stream detects the work
+/// that this code queues.
 pub(crate) fn lend(stream: &StreamState) -> Result<()> {
     with(|it| it.has(stream).then(|| it.watched.add(stream))).flatten().unwrap_or(Ok(()))
 }
 
-/// Orders `stream` behind `place`, if this thread is capturing or `place` is captured.
+/// Makes `stream` wait for `place`, if this thread is capturing or `place` belongs to a capture.
+/// Otherwise returns `None`, and the caller must queue a real wait.
 pub(crate) fn wait(stream: &StreamState, place: &Place) -> Option<Result<()>> {
     if !is_captured(place) {
         let what = "make captured work wait for pending work outside the capture";
@@ -163,7 +172,8 @@ pub(crate) fn record<'w>(
     with(record).expect(CAPTURING)
 }
 
-/// Like [`record`], for another graph, whose parameters and random fills become this one's too.
+/// Like [`record`], for the work of an existing graph. The capture also takes over that graph's
+/// parameters and random fills.
 pub(crate) fn record_graph<'w, 'm>(
     stream: &StreamState,
     works: impl ExactSizeIterator<Item: Deref<Target = Work<'w>>>,
@@ -188,8 +198,8 @@ pub(crate) fn record_graph<'w, 'm>(
     Ok(place)
 }
 
-/// Calls `queue`, which queues one piece of work. If that is recorded, notes the id of each of its
-/// `parameters` with the index of its argument.
+/// Calls `queue`, which must queue one piece of work. If the work is recorded, notes that its node
+/// uses `parameters`. Each entry is a parameter's id and the index of its argument.
 pub(crate) fn with_parameters<R>(
     parameters: &[(u64, usize)],
     queue: impl FnOnce() -> Result<R>,
@@ -205,8 +215,8 @@ pub(crate) fn with_parameters<R>(
     Ok(queued)
 }
 
-/// Calls `record`, which records one random fill. Each launch of the graph takes `blocks` blocks from
-/// `position` for that fill.
+/// Calls `record`, which must record one random fill. Each launch of the graph will advance
+/// `position` by `blocks` Philox blocks for that fill.
 pub(crate) fn with_draw<R>(
     position: SharedPosition,
     blocks: u64,
@@ -219,13 +229,14 @@ pub(crate) fn with_draw<R>(
     Ok(recorded)
 }
 
-/// Decides where a foreign call finds `region`.
+/// Chooses the address that a foreign call is given for `region`. During a capture, that may differ
+/// from the buffer's own address.
 pub(crate) fn expose(used: Use<'_>, region: Region) -> Exposed<'_> {
     with(|capture| capture.expose(used, region)).unwrap_or_else(|| Exposed::in_place(used, region))
 }
 
-/// Records what `call` has another library queue on `stream`, if this thread is capturing.
-/// Otherwise returns `None`, without calling it.
+/// If this thread is capturing, runs `call` and records the work that it makes another library
+/// queue on `stream`. Otherwise returns `None` without running `call`.
 pub(crate) fn record_foreign(
     stream: &StreamState,
     memory: &[Exposed<'_>],

@@ -26,7 +26,7 @@ impl SharedPosition {
         self.0.fetch_add(blocks, Relaxed)
     }
 
-    /// Undoes [`take`](Self::take), unless another thread has taken later blocks since.
+    /// Undoes [`take`](Self::take), unless another thread has taken later blocks in the meantime.
     pub(crate) fn give_back(&self, start: u64, blocks: u64) {
         let _ = self.0.compare_exchange(start.wrapping_add(blocks), start, Relaxed, Relaxed);
     }

@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 #[derive(Default)]
 pub(super) struct Watched {
     streams: BTreeMap<u64, Arc<StreamState>>,
-    /// Work may be missing from the graph after any error, so the first one fails the capture.
+    /// The first error. Any error fails the capture, because work may then be missing from the
+    /// graph.
     failure: CaptureFailure,
 }
 

@@ -1,24 +1,26 @@
-//! Fitting temporaries into blocks of memory, so that those whose lives overlap lie apart.
+//! Fitting temporaries into blocks of memory, so that temporaries whose lives overlap share no
+//! bytes.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-/// As `cuMemAlloc` aligns its blocks, which kernels and cuBLAS may count on.
+/// The alignment that `cuMemAlloc` guarantees, on which kernels and cuBLAS may rely.
 const ALIGN: usize = 256;
-/// The best packing is worth its time for this many pairs of temporaries that are alive together, and
-/// for this many more with each temporary.
+/// Largest-first packing takes time for each pair of temporaries that are alive together. It is
+/// used for up to `MOST_PAIRS` such pairs, plus `MOST_PAIRS_EACH` for each temporary.
 const MOST_PAIRS: usize = 1 << 17;
 const MOST_PAIRS_EACH: usize = 64;
 
-/// Bytes of one block.
+/// A range of bytes within one block.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Slot {
     pub(super) block: usize,
     pub(super) bytes: Range<usize>,
 }
 
-/// The start of the smallest gap between the `taken` slots that has room for `bytes`.
+/// Returns a slot of `bytes` bytes at the start of the smallest gap between the `taken` slots that
+/// is large enough.
 pub(super) fn fit<'a>(
     block_sizes: impl Iterator<Item = usize>,
     taken: impl Iterator<Item = &'a Slot>,
@@ -39,15 +41,15 @@ pub(super) fn fit<'a>(
     Some(Slot { block, bytes: start..start + bytes })
 }
 
-/// What a temporary needs, and the slot that it has if it cannot be moved.
+/// A temporary's size and life. `slot` is set in advance if the temporary's address is fixed.
 pub(super) struct Request {
     pub(super) bytes: usize,
     pub(super) life: Range<usize>,
     pub(super) slot: Option<Slot>,
 }
 
-/// A slot for each request. They come in the order in which their lives start. What does not fit into
-/// the blocks goes into one more, which is as large as it must be.
+/// Returns a slot for each request. The requests must be sorted by the start of their lives.
+/// Requests that do not fit into the given blocks go into one extra block of unlimited size.
 pub(super) fn plan(block_sizes: &[usize], mut requests: Vec<Request>) -> Vec<Slot> {
     match neighbours(&requests) {
         Some(neighbours) => place_largest_first(block_sizes, &mut requests, &neighbours),
@@ -56,7 +58,8 @@ pub(super) fn plan(block_sizes: &[usize], mut requests: Vec<Request>) -> Vec<Slo
     requests.into_iter().map(|request| request.slot.expect("the last block has no end")).collect()
 }
 
-/// For each request, those whose lives overlap its own. Returns `None` if there are too many such pairs.
+/// Returns, for each request, the requests whose lives overlap its own. Returns `None` if there are
+/// too many such pairs.
 fn neighbours(requests: &[Request]) -> Option<Vec<Vec<usize>>> {
     let mut pairs_left = MOST_PAIRS + MOST_PAIRS_EACH * requests.len();
     let mut all = vec![Vec::new(); requests.len()];
@@ -71,7 +74,8 @@ fn neighbours(requests: &[Request]) -> Option<Vec<Vec<usize>>> {
     Some(all)
 }
 
-/// This packs best, and takes time for each pair of neighbours.
+/// Places the largest requests first. This packs more tightly than `place_in_order`, but takes time
+/// for each pair of neighbours.
 fn place_largest_first(block_sizes: &[usize], requests: &mut [Request], neighbours: &[Vec<usize>]) {
     let mut open: Vec<_> = (0..requests.len()).filter(|&at| requests[at].slot.is_none()).collect();
     open.sort_by_key(|&at| Reverse(requests[at].bytes));
@@ -82,11 +86,12 @@ fn place_largest_first(block_sizes: &[usize], requests: &mut [Request], neighbou
     }
 }
 
-/// Places the requests in `block` as an allocator would, however many are alive at once.
+/// Places the requests in `block` in the order of their lives, as a best-fit allocator would. This
+/// stays fast however many requests are alive at once.
 fn place_in_order(block: usize, requests: &mut [Request]) {
     let mut gaps = Gaps::default();
     gaps.add(0..usize::MAX);
-    // The end of each live request's life, and its bytes.
+    // The end of each live request's life, and the start and end of its bytes.
     let mut live = BTreeSet::<(usize, usize, usize)>::new();
     for Request { bytes, life, slot } in requests.iter_mut().filter(|it| it.slot.is_none()) {
         while let Some(&(life_end, start, end)) = live.first()
@@ -101,12 +106,12 @@ fn place_in_order(block: usize, requests: &mut [Request]) {
     }
 }
 
-/// The free ranges of a block, of which no two touch.
+/// The free ranges of a block. Adjacent ranges are always merged.
 #[derive(Default)]
 struct Gaps {
-    /// The end of each, by its start.
+    /// The end of each gap, by its start.
     by_start: BTreeMap<usize, usize>,
-    /// The length and the start of each.
+    /// The length and the start of each gap.
     by_len: BTreeSet<(usize, usize)>,
 }
 
@@ -126,7 +131,7 @@ impl Gaps {
         self.by_start.remove(&start).inspect(|end| _ = self.by_len.remove(&(end - start, start)))
     }
 
-    /// The start of the smallest gap that has room.
+    /// Takes `bytes` bytes from the start of the smallest gap that is large enough.
     fn take(&mut self, bytes: usize) -> Range<usize> {
         let &(len, start) =
             self.by_len.range((bytes, 0)..).next().expect("the last gap has no end");
@@ -162,8 +167,8 @@ mod tests {
         assert_eq!(fit(513), None);
     }
 
-    /// Plans `count` requests, one starting at each step. Checks that they lie apart, and that they take
-    /// at most half more than their peak.
+    /// Plans `count` requests, one starting at each step. Checks that requests that are alive
+    /// together share no bytes, and that the block is at most 1.5 times the peak of live bytes.
     fn check_random_lives(seed: u64, count: usize, longest: Range<usize>) {
         let mut rng = StdRng::seed_from_u64(seed);
         let longest = rng.random_range(longest);

@@ -12,12 +12,12 @@ pub(super) type Frontier = Vec<usize>;
 
 pub(super) type MemoryUses = BTreeMap<*const Allocation, MemoryUse>;
 
-/// An allocation that a graph keeps alive, with all of the graph's uses of it as one.
+/// An allocation that a graph keeps alive. `access` combines all of the graph's uses of it.
 #[derive(Clone)]
 pub(crate) struct Held {
     pub(crate) allocation: Arc<Allocation>,
     pub(crate) access: Access,
-    /// Whether it is no buffer's, and only has a graph's temporaries in it.
+    /// Whether the allocation holds only a graph's temporaries, and belongs to no buffer.
     pub(crate) has_temporaries: bool,
 }
 
@@ -35,17 +35,18 @@ impl Held {
 #[derive(Clone)]
 pub(super) struct MemoryUse {
     pub(super) allocation: Arc<Allocation>,
-    /// From the first node that uses it to the last.
+    /// The nodes from the first that uses the allocation through the last.
     pub(super) life: Range<usize>,
-    /// Its index among the uses of the first submission that uses it.
+    /// The allocation's index among the uses of the first submission that uses it.
     pub(super) index: usize,
-    /// The node that ends the last write.
+    /// The last node of the latest submission that writes the allocation.
     write: Option<usize>,
-    /// The node that ends each stream's last read since that write.
+    /// For each stream, the last node of its latest submission that reads the allocation after
+    /// `write`.
     reads: BTreeMap<u64, usize>,
     /// Whether the graph reads some of what the allocation held before the graph ran.
     is_input: bool,
-    /// The graph overwrites the bytes up to this one.
+    /// The graph overwrites all bytes before this offset.
     overwritten: usize,
     pub(super) has_temporaries: bool,
 }
@@ -64,7 +65,7 @@ impl MemoryUse {
         }
     }
 
-    /// `last` is the last node of the submission.
+    /// Records one submission's access to the allocation. `last` is the submission's last node.
     pub(super) fn add(&mut self, stream: u64, last: usize, access: Access) {
         self.life.end = self.life.end.max(last + 1);
         if access.writes() {

@@ -1,7 +1,8 @@
 //! Recording work instead of running it.
 //!
-//! A capture lives above the back ends and belongs to one thread, so other threads go on using the
-//! same streams. It takes all work that its own thread queues, on any stream.
+//! A capture is implemented above the back ends and belongs to one thread, so other threads can
+//! keep using the same streams. The capture records all work that its own thread queues, on any
+//! stream.
 
 mod current;
 mod draw;

@@ -6,14 +6,17 @@ use rustc_hash::FxHashMap;
 
 use crate::backend::Node;
 
-/// How many streams a node remembers having followed. In a wider graph some implied edges stay, which is
-/// harmless, whereas remembering all streams would take time and memory for each pair of them.
+/// The most streams for which a node tracks its latest predecessor. In a wider graph some implied
+/// edges stay, which is harmless. Tracking all streams would take time and memory for each pair of
+/// streams.
 const CLOCK_STREAMS: usize = 64;
 
-/// A chain with no other edges is what the driver launches fastest, and what reads best when
-/// printed. `streams` has the stream of each node, which follows that stream's earlier nodes.
+/// Removes the edges of `nodes` that other edges imply, because the driver launches a plain chain
+/// fastest, and a chain is the easiest to read when printed. `streams` gives the stream of each
+/// node. A node must be ordered after the earlier nodes of its stream.
 pub(super) fn reduce(nodes: &mut [Node], streams: &[u64]) {
-    // For each node, the latest node of each stream that it is, or follows.
+    // A vector clock for each node: for each stream, the latest node that is this node or one of
+    // its direct or indirect predecessors.
     let mut clocks = Vec::<Box<[(u64, usize)]>>::with_capacity(nodes.len());
     for (index, Node { after, .. }) in nodes.iter_mut().enumerate() {
         let mut clock = FxHashMap::<u64, usize>::default();

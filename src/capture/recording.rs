@@ -1,4 +1,5 @@
-//! Turning what a capture has recorded into a graph's nodes, with its temporaries in their memory.
+//! Turning what a capture has recorded into a graph's nodes, and giving the temporaries their final
+//! addresses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -13,7 +14,8 @@ use crate::backend::{Node, ParameterUse, Region, Work};
 use crate::device::allocation::Allocation;
 use crate::error::Result;
 
-/// The work of a capture. Its temporaries are still at addresses that they no longer own.
+/// The work of a capture. The nodes still refer to temporaries by their addresses during capture,
+/// although that memory may have been freed.
 pub(crate) struct Recording {
     pub(super) nodes: Vec<Node>,
     /// The id of each node's stream.
@@ -24,7 +26,8 @@ pub(crate) struct Recording {
     pub(super) temporaries: Temporaries,
 }
 
-/// The work of a graph. `memory` covers all that it uses except for the arena, in the order of first use.
+/// The work of a graph. `memory` lists every allocation that the work uses, except for the arena,
+/// in the order of first use.
 pub(crate) struct Recorded {
     pub(crate) nodes: Vec<Node>,
     pub(crate) memory: Vec<Held>,
@@ -44,7 +47,8 @@ impl Recording {
         }
     }
 
-    /// The blocks that the capture began with, and then those that foreign calls have added.
+    /// Returns the blocks that the capture began with, followed by the blocks that foreign calls
+    /// added.
     pub(crate) fn blocks(&self) -> &[Arc<Allocation>] {
         &self.temporaries.blocks
     }
@@ -54,7 +58,9 @@ impl Recording {
         self.memory.contains_key(&Arc::as_ptr(allocation))
     }
 
-    /// `arena` is asked for at least so many bytes, if the temporaries do not fit into the blocks.
+    /// Assigns memory to the temporaries, and returns the finished nodes. If the temporaries do not
+    /// fit into the blocks, calls `arena` with a size in bytes, and `arena` must return an
+    /// allocation of at least that size.
     pub(crate) fn finish(
         self,
         arena: impl FnOnce(usize) -> Result<Arc<Allocation>>,
@@ -94,12 +100,13 @@ impl Recording {
     }
 }
 
-/// Gives each node the `regions` of its temporaries. An address stands for one only during its life.
+/// Rewrites each temporary's addresses in the nodes to its entry in `regions`. An address refers to
+/// a temporary only during that temporary's life, since a later buffer may have the same address.
 fn relocate(nodes: &mut [Node], temporaries: &[Temporary], regions: &[Region]) {
     let moved = temporaries.iter().zip(regions).filter(|(it, _)| it.copied_for.is_empty());
     let mut moved = moved.peekable();
     let mut live = BTreeMap::<u64, (&Temporary, &Region)>::new();
-    // The end of each live one's life, and its address.
+    // The end of each live temporary's life, and its address during capture.
     let mut ends = BTreeSet::<(usize, u64)>::new();
     for (index, node) in nodes.iter_mut().enumerate() {
         while let Some(&(end, address)) = ends.first()
@@ -121,7 +128,8 @@ fn relocate(nodes: &mut [Node], temporaries: &[Temporary], regions: &[Region]) {
     }
 }
 
-/// Makes each temporary wait for those that had its bytes before it, on whatever stream.
+/// Adds edges so that each temporary is used only after the earlier owners of its bytes have
+/// finished, on whichever stream they ran.
 fn order_reuse(nodes: &mut [Node], temporaries: &[Temporary], slots: &[Slot]) {
     let mut owners = Owners::default();
     for (temporary, slot) in temporaries.iter().zip(slots) {
@@ -133,13 +141,13 @@ fn order_reuse(nodes: &mut [Node], temporaries: &[Temporary], slots: &[Slot]) {
     }
 }
 
-/// The last owner of each byte, as ranges that lie apart. The key is a range's block and start, and the
-/// value has its end.
+/// The last owner of each byte, as disjoint ranges. The key is a range's block and start. The value
+/// is the range's end and its owner.
 #[derive(Default)]
 struct Owners<'a>(BTreeMap<(usize, usize), (usize, &'a Temporary)>);
 
 impl<'a> Owners<'a> {
-    /// Gives `slot` to `owner`, and returns those that had any of it.
+    /// Gives `slot` to `owner`, and returns the previous owners of any of its bytes.
     fn take(&mut self, slot: &Slot, owner: &'a Temporary) -> Vec<&'a Temporary> {
         let block = slot.block;
         let Range { start, end } = slot.bytes.clone();
@@ -158,8 +166,8 @@ impl<'a> Owners<'a> {
     }
 }
 
-/// Surrounds foreign calls with the copies that [`Temporary::copied_for`] asks for. Also returns
-/// the new index of the last node that each of `nodes` has become.
+/// Inserts copies before and after the foreign calls in [`Temporary::copied_for`]. Returns the new
+/// nodes and, for each of the old `nodes`, the index of the last new node that was made from it.
 fn add_copies(
     nodes: Vec<Node>,
     temporaries: &[Temporary],

@@ -20,11 +20,11 @@ use crate::error::{Error, Result};
 
 pub(super) struct Capture {
     pub(super) device: Arc<DeviceState>,
-    /// Failed from the start, so that awaiting a captured place is an error.
+    /// This timeline is failed from the start, so that awaiting a captured place returns an error.
     timeline: Arc<Timeline>,
-    /// The nodes that each place on `timeline` stands for, from place 1.
+    /// The nodes that each place on `timeline` stands for. Place 1 is at index 0.
     places: Vec<Frontier>,
-    /// For the root stream and each fork, by id, the nodes that its next work must follow.
+    /// The nodes that each captured stream's next work must follow, by the stream's id.
     streams: FxHashMap<u64, BTreeSet<usize>>,
     pub(super) recording: Recording,
     pub(super) watched: Watched,
@@ -35,11 +35,12 @@ pub(super) struct Capture {
 pub(crate) struct Exposed<'a> {
     pub(crate) used: Use<'a>,
     own: Region,
-    /// The memory that the call is given instead, and the capture in which that holds.
+    /// The memory that the call is given instead of `own`, and the capture in which that memory is
+    /// valid.
     moved: Option<(Region, Identity)>,
 }
 
-/// Tells a capture from all others for as long as it lives.
+/// Identifies a capture. No other capture can have the same identity while this value exists.
 struct Identity(Arc<Timeline>);
 
 impl std::fmt::Debug for Identity {
@@ -54,12 +55,13 @@ impl<'a> Exposed<'a> {
         Self { used, own, moved: None }
     }
 
-    /// What the call is to use.
+    /// Returns the memory that the foreign call must use.
     pub(crate) fn region(&self) -> Region {
         self.moved.as_ref().map_or(self.own, |(region, _)| *region)
     }
 
-    /// Refuses memory that means something only in a capture other than `current`.
+    /// Returns an error if the buffer was moved to memory that is valid only in a capture other
+    /// than `current`.
     pub(super) fn check(&self, current: Option<&Capture>) -> Result<()> {
         let is_current =
             |it: &Identity| current.is_some_and(|now| Arc::ptr_eq(&now.timeline, &it.0));
@@ -71,7 +73,7 @@ impl<'a> Exposed<'a> {
     }
 }
 
-/// The source of a capture's timeline, by which captured places are recognised.
+/// The source of a capture's timeline. `is_captured` recognises captured places by this type.
 struct Captured;
 
 impl Source for Captured {
@@ -118,7 +120,8 @@ impl Capture {
         uses.iter().filter_map(hazards).flatten().collect()
     }
 
-    /// Makes `stream` a fork unless it is captured already, and orders its later work behind `nodes`.
+    /// Adds `stream` to the capture unless it is captured already, and makes its later work follow
+    /// `nodes`.
     pub(super) fn join(&mut self, stream: &StreamState, nodes: Frontier) -> Result<()> {
         if !Arc::ptr_eq(&stream.device, &self.device) {
             return Err(Error::Capture { what: "bring a second device into a capture" });
@@ -126,8 +129,9 @@ impl Capture {
         self.watched.add(stream)?;
         let frontier = self.streams.entry(stream.id).or_default();
         for node in nodes {
-            // What the node itself follows need not be listed. Otherwise a stream that forks and joins
-            // again and again would hand each fork an edge to every earlier one.
+            // The node's own predecessors are removed from the frontier, since the node implies
+            // them. Otherwise, if a stream forks and joins repeatedly, each fork would get an edge
+            // to every earlier fork.
             let implied = &self.recording.nodes[node].after;
             if implied.len() <= frontier.len() {
                 implied.iter().for_each(|earlier| _ = frontier.remove(earlier))
@@ -139,18 +143,20 @@ impl Capture {
         Ok(())
     }
 
-    /// The end of a stream that has just joined.
+    /// Returns a new place for the end of the work recorded on `stream`. The caller must have
+    /// called `join` for the stream.
     pub(super) fn end(&mut self, stream: &StreamState) -> Place {
         self.places.push(self.streams[&stream.id].iter().copied().collect());
         Place::new(Arc::clone(&self.timeline), self.places.len() as u64)
     }
 
-    /// The nodes that `place` stands for, if it is of this capture.
+    /// Returns the nodes that `place` stands for, or `None` if `place` is not from this capture.
     pub(super) fn nodes_of(&self, place: &Place) -> Option<Frontier> {
         place.is_on(&self.timeline).then(|| self.places[place.number as usize - 1].clone())
     }
 
-    /// Records `works` one after another, on a stream that has joined behind the hazards of `uses`.
+    /// Records `works` one after another on `stream`. The caller must have called `join` for the
+    /// stream, with the hazards of `uses`.
     pub(super) fn record(
         &mut self,
         stream: &StreamState,
@@ -204,7 +210,8 @@ impl Capture {
     }
 }
 
-/// Adds `work` at the `end` of a stream.
+/// Adds a node for `work` that follows the nodes in `end`, and makes that node the stream's new
+/// `end`.
 fn push(recording: &mut Recording, stream: u64, end: &mut BTreeSet<usize>, work: Work<'static>) {
     let after = std::mem::replace(end, [recording.nodes.len()].into()).into_iter().collect();
     recording.nodes.push(Node { work, after });

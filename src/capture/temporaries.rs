@@ -1,10 +1,13 @@
-//! The buffers that are made during a capture, and which of them are dropped during it.
+//! Tracking the buffers that are created during a capture, to find those that are also dropped
+//! during it.
 //!
-//! Each gets ordinary memory, since it may outlive the closure. One that does not is a temporary:
-//! its memory goes back to the device during the capture, and its nodes get other addresses at the end.
+//! Each such buffer gets ordinary memory, since it may outlive the capture's closure. A buffer that
+//! is dropped inside the closure is a temporary. Its memory returns to the device's pool during the
+//! capture, and its nodes are given other addresses when the capture ends.
 //!
-//! Another library's nodes cannot be changed. So a buffer is given its final address when a foreign
-//! call first declares it, in the memory of an earlier such buffer if there is room.
+//! The addresses in another library's nodes cannot be changed. So a buffer is given its final
+//! address when a foreign call first declares it. If there is room, the buffer is *moved* to a slot
+//! in the memory of an earlier temporary that a foreign call used.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -19,25 +22,25 @@ use super::memory::{Frontier, MemoryUse, MemoryUses};
 use crate::backend::Region;
 use crate::device::allocation::Allocation;
 
-/// Each allocation looks for dropped buffers among this many of the newest ones.
+/// Before each allocation, this many of the newest buffers are checked for having been dropped.
 const NEWEST: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Temporaries {
     /// Memory whose addresses are in other libraries' nodes.
     pub(super) blocks: Vec<Arc<Allocation>>,
-    /// The buffers that were alive when they were last looked at, by their serial numbers.
+    /// The buffers that were alive when they were last checked, by their serial numbers.
     live: BTreeMap<u64, Live>,
     serials: FxHashMap<*const Allocation, u64>,
     next_serial: u64,
     live_bytes: usize,
-    /// The most bytes that were needed at once, as far as a look at all buffers has shown.
+    /// The most bytes that were needed at once, as measured whenever all buffers were checked.
     peak_bytes: usize,
     /// The slots of the live buffers that have been moved, by their serial numbers.
     moved: BTreeMap<u64, Slot>,
-    /// The buffers that need a slot.
+    /// The buffers whose lives have ended and that need a slot in the graph's memory.
     pub(super) ended: Vec<Temporary>,
-    /// The end of the life and the index of each of those that has its slot already.
+    /// The entries of `ended` that already have a slot, each as the end of its life and its index.
     ended_in_slots: BTreeSet<(usize, usize)>,
 }
 
@@ -52,7 +55,8 @@ struct Live {
 /// A foreign call's use of a moved buffer.
 pub(super) struct ForeignUse {
     pub(super) node: usize,
-    /// In the buffer's own memory.
+    /// The region that the call uses, at its address in the buffer's own memory rather than in the
+    /// slot.
     pub(super) region: Region,
     pub(super) writes: bool,
 }
@@ -64,8 +68,8 @@ pub(super) struct Temporary {
     /// The nodes that the next owner of its slot must follow.
     pub(super) ends: Frontier,
     pub(super) slot: Option<Slot>,
-    /// Not empty if the buffer was moved, but has to keep its own memory after all. Each of these
-    /// calls then works on a copy in the slot.
+    /// The foreign calls that use a copy of the buffer in the slot. This is empty unless the buffer
+    /// was moved and then turned out not to be a temporary, so that it must keep its own memory.
     pub(super) copied_for: Vec<ForeignUse>,
 }
 
@@ -75,7 +79,8 @@ impl Temporaries {
     }
 
     pub(super) fn add(&mut self, allocation: &Arc<Allocation>) {
-        // A submission clears `is_temporary` where it locks a graph's memory.
+        // A real submission that uses the buffer must clear `is_temporary`, and it does so only for
+        // allocations that have `is_in_graph` set.
         allocation.is_in_graph.store(true, Relaxed);
         allocation.is_temporary.store(true, Relaxed);
         let bytes = allocation.bytes;
@@ -87,10 +92,12 @@ impl Temporaries {
         self.live_bytes += bytes;
     }
 
-    /// Takes dropped temporaries out of `memory`, before `bytes` more are allocated.
+    /// Removes dropped temporaries from `memory` and returns them, before `bytes` more are
+    /// allocated.
     ///
-    /// Nothing reports a drop, and looking at every buffer each time would take quadratic time. So the
-    /// older ones are looked at only if the memory would otherwise exceed its peak by an eighth.
+    /// The capture is not notified of drops, and checking every buffer each time would take
+    /// quadratic time. So the older buffers are checked only if the live bytes would otherwise
+    /// exceed their peak by more than an eighth.
     pub(super) fn make_room(&mut self, memory: &mut MemoryUses, bytes: usize) -> Vec<MemoryUse> {
         let mut dropped = self.collect(memory, NEWEST);
         if self.live_bytes.saturating_add(bytes)
@@ -102,7 +109,8 @@ impl Temporaries {
         dropped
     }
 
-    /// Takes those of the newest `count` temporaries that have been dropped out of `memory`.
+    /// Checks the newest `count` buffers. Removes the dropped temporaries among them from `memory`,
+    /// and returns them.
     pub(super) fn collect(&mut self, memory: &mut MemoryUses, count: usize) -> Vec<MemoryUse> {
         let is_dropped = |(_, Live { allocation, .. }): &(_, &Live)| {
             let handles = allocation.strong_count();
@@ -115,7 +123,8 @@ impl Temporaries {
         dropped.into_iter().rev().filter_map(|serial| self.end(serial, memory, true)).collect()
     }
 
-    /// Ends the capture, which the remaining buffers outlive.
+    /// Stops tracking all buffers at the end of the capture. Buffers that are still alive are not
+    /// temporaries.
     pub(super) fn finish(&mut self, memory: &mut MemoryUses) {
         self.collect(memory, usize::MAX);
         while let Some(&serial) = self.live.keys().next() {
@@ -123,6 +132,8 @@ impl Temporaries {
         }
     }
 
+    /// Stops tracking a buffer. If the buffer is a temporary, removes its entry from `memory` and
+    /// returns the entry.
     fn end(&mut self, serial: u64, memory: &mut MemoryUses, is_dropped: bool) -> Option<MemoryUse> {
         let live = self.live.remove(&serial)?;
         let mut slot = self.moved.remove(&serial);
@@ -145,8 +156,8 @@ impl Temporaries {
         is_temporary.then(|| memory.remove(&live.allocation.as_ptr()))?
     }
 
-    /// The memory that a foreign call is to use in place of `allocation`, if it is not its own.
-    /// `start` is the first node that uses it.
+    /// Returns the memory that a foreign call must use in place of `allocation`, or `None` if the
+    /// call uses the allocation itself. `start` is the first node that uses the allocation.
     pub(super) fn expose(&mut self, allocation: &Arc<Allocation>, start: usize) -> Option<Region> {
         let serial = *self.serials.get(&Arc::as_ptr(allocation))?;
         let live = self.live.get_mut(&serial).filter(|_| allocation.is_temporary.load(Relaxed))?;

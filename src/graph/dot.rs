@@ -6,7 +6,8 @@ use super::{Graph, GraphMemory};
 use crate::backend::{LaunchConfig, MatMulShape, Work};
 
 impl fmt::Display for Graph {
-    /// A `digraph` for Graphviz, with each node's kernel or operation, and the graph's memory.
+    /// Writes a Graphviz `digraph` that shows each node's kernel or operation, and the graph's
+    /// memory.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let GraphMemory { buffers, temporaries, pinned } = self.memory();
         let title = format!(
@@ -44,7 +45,8 @@ fn dimensions(MatMulShape { rows, inner, columns }: &MatMulShape) -> String {
     format!("{rows} x {inner} x {columns}")
 }
 
-/// A kernel's or a device's name may hold anything. Graphviz also reads `&` as in HTML.
+/// Quotes and escapes `text`, since a kernel's or a device's name may contain any character. `&` is
+/// escaped too, because Graphviz reads it as the start of an HTML entity.
 fn quoted(text: &str) -> String {
     let escaped = text.replace('\\', r"\\").replace('"', r#"\""#).replace('&', "&amp;");
     format!("\"{}\"", escaped.replace('\n', r"\n").replace(char::is_control, " "))

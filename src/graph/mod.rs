@@ -32,8 +32,9 @@ use crate::stream::Stream;
 /// Recorded work that can be launched any number of times. See
 /// [`Stream::capture`](crate::Stream::capture).
 ///
-/// This is a cheap handle, whose clones see each other's updates. It keeps its buffers and kernels
-/// alive, and may be dropped while launches of it are queued. `Display` prints it for Graphviz.
+/// This is a cheap handle, and its clones see each other's updates. A graph keeps its buffers and
+/// kernels alive, and may be dropped while launches of it are queued. `Display` prints the graph in
+/// Graphviz's language.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Device, Result, Stream};
@@ -52,14 +53,16 @@ use crate::stream::Stream;
 #[derive(Clone)]
 pub struct Graph(Arc<Shared>);
 
-/// The memory that a pool's graphs have their movable temporaries in. A larger one may take its place.
+/// The allocation that holds the movable temporaries of a pool's graphs. The pool replaces it with
+/// a larger allocation when a new graph needs more room.
 type Arena = Arc<Mutex<Arc<Allocation>>>;
 
 struct Shared {
     device: Device,
     draws: Vec<Draw>,
     arena: Option<Arena>,
-    /// Locked for a whole update. A launch locks it to follow the arena, and to clone it.
+    /// An update holds this lock throughout. A launch holds it only to call `follow_arena` and to
+    /// clone the `Arc`.
     version: Mutex<Arc<Version>>,
 }
 
@@ -67,17 +70,18 @@ struct Shared {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GraphMemory {
-    /// The device's buffers that it uses, whether or not others still own them.
+    /// The device buffers that the graph uses, whether or not they still have other owners.
     pub buffers: usize,
-    /// The device's memory for its temporaries, which it shares with the rest of its
+    /// The device memory for the graph's temporaries, which is shared with the other graphs of its
     /// [`GraphPool`](crate::GraphPool).
     pub temporaries: usize,
-    /// The pinned buffers that it uses.
+    /// The pinned buffers that the graph uses.
     pub pinned: usize,
 }
 
 impl Graph {
-    /// `recorded` has its temporaries in what `arena` holds now.
+    /// The movable temporaries of `recorded` must lie in the allocation that `arena` currently
+    /// holds.
     fn new(device: &Device, recorded: Recorded, arena: Option<Arena>) -> Result<Self> {
         let Recorded { nodes, memory, parameters, draws } = recorded;
         let replay = Replay::new(device, nodes, parameters)?;
@@ -86,16 +90,17 @@ impl Graph {
         Ok(Self(Arc::new(Shared { device: device.clone(), draws, arena, version })))
     }
 
-    /// The work, whose temporaries may still be at the addresses of an earlier arena.
+    /// Returns the current version. Its temporaries may still have the addresses of an earlier
+    /// arena.
     fn version(&self) -> Arc<Version> {
         Arc::clone(&self.0.version.lock())
     }
 
-    /// Moves `version` to the pool's present arena, and returns that arena.
+    /// Moves the temporaries of `version` to the pool's current arena, and returns that arena.
     ///
-    /// Each graph moves when it is next used, so that a growing pool does not update all of its graphs
-    /// each time. A launch or an update must call this first, since a buffer may have the old
-    /// addresses by now.
+    /// A graph is moved only when it is next used, so that a pool need not update all of its graphs
+    /// each time it grows. A launch or an update must call this method first, because the old
+    /// arena's addresses may have been given to a buffer.
     fn follow_arena(&self, version: &mut Arc<Version>) -> Result<Option<Held>> {
         let Some((arena, from)) = self.0.arena.as_ref().zip(version.arena) else { return Ok(None) };
         let arena = Arc::clone(&arena.lock());
@@ -108,7 +113,8 @@ impl Graph {
         Ok(Some(Held::temporaries(arena)))
     }
 
-    /// `change` must leave the version as it was if it fails.
+    /// Applies `change` to the current version. If `change` fails, it must leave the version
+    /// unchanged.
     fn update(&self, change: impl FnOnce(&mut Version) -> Result<()>) -> Result<()> {
         let mut version = self.0.version.lock();
         let _arena = self.follow_arena(&mut version)?;
@@ -130,7 +136,8 @@ impl Graph {
         self.len() == 0
     }
 
-    /// The memory that it keeps alive. What the driver and other libraries keep for it is not counted.
+    /// Returns the memory that the graph keeps alive. Memory that the driver and other libraries
+    /// keep for the graph is not counted.
     pub fn memory(&self) -> GraphMemory {
         let mut memory = GraphMemory::default();
         let arena = self.0.arena.as_ref().map(|arena| Held::temporaries(Arc::clone(&arena.lock())));
@@ -144,13 +151,14 @@ impl Graph {
         memory
     }
 
-    /// Queues all of the work on the current stream of the graph's device. It is ordered against
-    /// other uses of its buffers as one launch is. Inside a capture it is recorded, as it is now.
+    /// Queues all of the work on the current stream of the graph's device. The whole graph is
+    /// ordered against other uses of its buffers, as a single kernel launch is. Inside a capture,
+    /// the graph's work is recorded with its current parameters and buffers.
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`](crate::Error::Invalid), with nothing queued, if it would race with the
-    /// host's `read` or `write` of a [`PinnedBuffer`](crate::PinnedBuffer).
+    /// [`Error::Invalid`](crate::Error::Invalid), with nothing queued, if the graph would race with
+    /// the host's `read` or `write` of a [`PinnedBuffer`](crate::PinnedBuffer).
     pub fn launch(&self) -> Result<Completion> {
         let (version, arena) = {
             let mut version = self.0.version.lock();
@@ -169,7 +177,7 @@ impl Graph {
         }
         let uses: SmallVec<[_; 16]> = memory.map(Held::as_use).collect();
         if !self.0.draws.is_empty() {
-            // SAFETY: as below.
+            // SAFETY: as for `replay.launch` below.
             return unsafe { self.launch_with_fresh_numbers(replay, &stream, &uses) };
         }
         // SAFETY: the work was sound when it was recorded, and `uses` cover all of its memory.
@@ -177,7 +185,8 @@ impl Graph {
         unsafe { replay.launch(&stream, &uses) }
     }
 
-    /// Moves each random fill to its generator's position, and launches the result.
+    /// Launches `replay` with each random fill set to its generator's current position, and
+    /// advances the generators. After an error the positions are restored where possible.
     ///
     /// # Safety
     ///

@@ -15,8 +15,9 @@ use crate::ops;
 
 /// A value in captured work that [`Graph::set`](crate::Graph::set) can change.
 ///
-/// Pass `&` of it to a launch, or to a program's `Bindings`, in place of a `T`. The work gets the value that it was made with,
-/// outside a capture too. The launch must be sound for every value that it is set to later.
+/// Pass `&parameter` to a launch, or to a program's `Bindings`, in place of a `T`. The work gets
+/// the value that the parameter was created with, also outside a capture. The launch must be sound
+/// for every value that the parameter is later set to.
 ///
 #[cfg_attr(feature = "ops", doc = "```")]
 #[cfg_attr(not(feature = "ops"), doc = "```ignore")]
@@ -31,7 +32,7 @@ use crate::ops;
 /// # Ok(()) }
 /// ```
 ///
-/// It keeps its type:
+/// A new value must have the parameter's type:
 ///
 /// ```compile_fail,E0308
 /// # fn f(graph: gpu_futures::Graph) {
@@ -45,7 +46,8 @@ pub struct Parameter<T> {
 }
 
 impl<T: Element> Parameter<T> {
-    /// A parameter that has `value` in each graph until it is set there. Its clones are the same one.
+    /// Creates a parameter whose value in each graph is `value`, until it is set in that graph.
+    /// Clones refer to the same parameter.
     pub fn new(value: T) -> Self {
         static IDS: AtomicU64 = AtomicU64::new(0);
         Self { id: IDS.fetch_add(1, Relaxed), value }
@@ -53,10 +55,11 @@ impl<T: Element> Parameter<T> {
 }
 
 impl<T: Number> Parameter<T> {
-    /// Queues setting every element of `to` to the parameter.
+    /// Queues a fill that sets every element of `to` to the parameter's value.
     ///
-    /// On CUDA an update takes time for each node that has the parameter. Many kernels can instead
-    /// read it from a buffer that this fills.
+    /// On CUDA an update takes time for each node that uses the parameter. If many kernels need the
+    /// value, it is cheaper to fill one buffer with this method and let the kernels read that
+    /// buffer.
     pub fn fill(&self, to: &mut impl Writable<Element = T>) -> Result<Completion> {
         capture::with_parameters(&[(self.id, 0)], || to.as_view_mut().fill(self.value))
     }

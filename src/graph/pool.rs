@@ -13,12 +13,14 @@ use crate::device::allocation::Allocation;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
-/// Memory that graphs share for their temporaries, such as one graph for each batch size. It is as
-/// large as the largest of them needs. Their launches run in turn, on any streams. When the
-/// pool grows, each earlier graph moves at its next use. Temporaries that foreign calls use cannot be
-/// moved, so capture the largest of such graphs first.
+/// Memory that several graphs share for their temporaries, for example one graph for each batch
+/// size. The pool is as large as the largest graph needs. Launches of these graphs run one at a
+/// time, on whichever streams they are queued. When the pool grows, each earlier graph moves its
+/// temporaries to the new memory at its next use. Temporaries that foreign calls use cannot be
+/// moved, so capture the largest graph with such calls first.
 ///
-/// This is a cheap handle. The memory is freed with the last of the handles and the graphs.
+/// This is a cheap handle. The memory is freed when all handles and all of the pool's graphs have
+/// been dropped.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Device, GraphPool, Result, Stream};
@@ -38,9 +40,10 @@ pub struct GraphPool {
 
 #[derive(Default)]
 struct State {
-    /// These stay where they are, since other libraries' nodes have their addresses.
+    /// The memory of temporaries that foreign calls use. These blocks are never replaced, because
+    /// other libraries' nodes contain their addresses.
     blocks: Vec<Arc<Allocation>>,
-    /// For the temporaries that do not fit into those.
+    /// The memory for the temporaries that do not fit into `blocks`.
     arena: Option<Arena>,
 }
 
@@ -89,7 +92,8 @@ impl GraphPool {
     }
 }
 
-/// Gives `allocation` over to temporaries, which carry nothing from one launch to the next.
+/// Marks `allocation` as memory for temporaries. Temporaries carry no data from one launch to the
+/// next, so a launch inherits no fault through this memory.
 fn dedicate(allocation: &Arc<Allocation>) {
     allocation.is_in_graph.store(true, Relaxed);
     allocation.uses.lock().passes_faults = false;

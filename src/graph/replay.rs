@@ -1,4 +1,4 @@
-//! Work in the form that its device launches fastest.
+//! A graph's work, prepared so that its device can launch it as fast as possible.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -11,7 +11,8 @@ use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::{Submission, submit_all};
 
-/// It owns no buffers, and never changes: an update makes another.
+/// A graph's nodes, with the back end's executable graph if there is one. A `Replay` owns no
+/// buffers, and is immutable: an update makes a new `Replay`.
 #[derive(Clone)]
 pub(super) struct Replay {
     pub(super) nodes: Arc<[Node]>,
@@ -20,7 +21,7 @@ pub(super) struct Replay {
     native: Option<Arc<dyn GraphExec>>,
 }
 
-/// Turns the answer that a back end does not support a call into `None`.
+/// Turns [`Error::Unsupported`] into `Ok(None)`.
 fn if_supported<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error::Unsupported { .. }) => Ok(None),
@@ -48,7 +49,9 @@ impl Replay {
         self.changes.works(&self.nodes)
     }
 
-    /// The same with `changes`, which were made from its own.
+    /// Returns a `Replay` of the same nodes with `changes`, which must be derived from
+    /// `self.changes`. If the back end cannot update its graph, the changed nodes are instantiated
+    /// again.
     pub(super) fn with(&self, device: &Device, changes: Changes) -> Result<Self> {
         let mut this =
             Self { nodes: Arc::clone(&self.nodes), changes: Arc::new(changes), native: None };
@@ -67,8 +70,8 @@ impl Replay {
 
     /// # Safety
     ///
-    /// That of [`Stream::submit`] for each node. `stream` is on the device that this was made for,
-    /// and this thread is not capturing.
+    /// The contract of [`Stream::submit`] must hold for each node. `stream` must be on the device
+    /// that this `Replay` was made for, and this thread must not be capturing.
     pub(super) unsafe fn launch(&self, stream: &Stream, uses: &[Use<'_>]) -> Result<Completion> {
         let state = stream.state();
         let label = Label::new("graph", CostKey::of(self.nodes.as_ptr()));

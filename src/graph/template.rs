@@ -12,29 +12,33 @@ use crate::device::allocation::{Allocation, Use};
 use crate::error::Result;
 use crate::stream::Stream;
 
-/// A [`Graph`] in which every buffer and changing scalar is a parameter. Each launch takes the memory
-/// for its temporaries from the device's pool, which usually gives a stream the same block again.
+/// A [`Graph`] in which every buffer and every variable scalar is a parameter. Each launch
+/// allocates the memory for its temporaries from the device's pool. The pool usually gives a stream
+/// the same block again, so the temporaries seldom move.
 pub(crate) struct Template {
     replay: Replay,
-    /// The value that the work now has for each parameter. The index is the parameter's id.
+    /// The value that the nodes currently hold for each parameter. The index is the parameter's id.
     values: Vec<Arg>,
-    /// Where the work now expects its temporaries, if it has any.
+    /// The memory in which the nodes currently address their temporaries, if there are any. The
+    /// template does not own this memory.
     arena: Option<Region>,
 }
 
 impl Template {
-    /// Takes the work of `graph`, which was captured with `values` as its parameters.
+    /// Copies the work of `graph`, but keeps none of its memory alive. `values` must be the values
+    /// that the graph's parameters were captured with.
     pub(crate) fn new(graph: &Graph, values: Vec<Arg>) -> Self {
         let version = graph.version();
         Self { replay: version.replay.clone(), values, arena: version.arena }
     }
 
-    /// Launches the work with `values`.
+    /// Launches the work, with `values` as its parameters.
     ///
     /// # Safety
     ///
-    /// The work is sound with `values`, and touches no memory but theirs and its temporaries. `uses`
-    /// cover the memory of `values`. `stream` is on the graph's device, and this thread is not capturing.
+    /// The work must be sound with `values`, and must touch only the memory of `values` and its own
+    /// temporaries. `uses` must cover the memory of `values`. `stream` must be on the graph's
+    /// device, and this thread must not be capturing.
     pub(crate) unsafe fn launch(
         &mut self,
         stream: &Stream,
@@ -48,11 +52,13 @@ impl Template {
         }
         let arena_use = arena.as_ref().map(Use::overwrite);
         let uses: SmallVec<[_; 8]> = uses.iter().copied().chain(arena_use).collect();
-        // SAFETY: the caller's promise, and the temporaries are now in `arena`.
+        // SAFETY: the caller's promise. The nodes address their temporaries in `arena`, which
+        // `uses` includes.
         unsafe { self.replay.launch(stream, &uses) }
     }
 
-    /// Rewrites the nodes that `values` or `arena` change. After an error nothing has changed.
+    /// Rewrites the nodes that are affected by the new `values` or the new `arena`. After an error
+    /// the template is unchanged.
     fn update(&mut self, stream: &Stream, values: &[Arg], arena: Option<Region>) -> Result<()> {
         let Replay { nodes, changes, .. } = &self.replay;
         let arena_move = self.arena.zip(arena).filter(|(from, to)| from != to);
@@ -64,7 +70,8 @@ impl Template {
         };
         let works = changed_nodes.into_iter().map(|node| {
             let mut work = changes.base(nodes, node).clone();
-            // The temporaries move first, since a new buffer may lie where the old arena was.
+            // The temporaries are moved before the parameters are set. A new buffer may lie where
+            // the old arena was, and would otherwise be mistaken for a temporary.
             if let Some((from, to)) = &arena_move {
                 work.for_regions(|region| {
                     if from.covers(region) {

@@ -10,16 +10,18 @@ use crate::error::{Error, Result};
 use crate::kernel::{Argument, List};
 use crate::memory::Readable;
 
-/// What a kernel may count on, if a buffer had it when the kernel was captured.
+/// The largest alignment that a rebind preserves. A kernel may rely on it if the buffer had it
+/// during capture.
 const ALIGN: u64 = 16;
 
 impl Graph {
-    /// Changes a parameter's value in this graph. Launches that are queued keep the old one.
+    /// Changes a parameter's value in this graph. Launches that are already queued keep the old
+    /// value.
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if the graph does not have the parameter. After any error the graph is as
-    /// it was.
+    /// [`Error::Invalid`] if the graph does not have the parameter. After any error the graph is
+    /// unchanged.
     pub fn set<T: Element>(&self, parameter: &Parameter<T>, value: T) -> Result<()> {
         let bytes = || Arg::Bytes(bytemuck::bytes_of(&value).into());
         let value = Scalar::of(value).map_or_else(bytes, Arg::Scalar);
@@ -35,11 +37,11 @@ impl Graph {
         })
     }
 
-    /// Has the graph use `new` wherever it uses `old`, and lets go of `old`. Launches that are
-    /// queued keep using `old`.
+    /// Makes the graph use `new` wherever it uses `old`, and releases the graph's reference to
+    /// `old`. Launches that are already queued keep using `old`.
     ///
-    /// Both are whole buffers, or whole pinned buffers, of one type and length. `new` is `&` of one,
-    /// or `&mut` if the graph writes it.
+    /// Both must be whole buffers, or whole pinned buffers, of the same type and length. Pass `new`
+    /// as `&buffer`, or as `&mut buffer` if the graph writes it.
     ///
     /// ```
     /// # use gpu_futures::{Buffer, Device, Result, Stream};
@@ -54,11 +56,14 @@ impl Graph {
     ///
     /// # Errors
     ///
-    /// [`Error::LengthMismatch`], [`Error::DeviceMismatch`], [`Error::Misaligned`] for a part that
-    /// is less aligned than `old`, up to 16 bytes, or [`Error::Invalid`]: for another type, if the
-    /// graph does not use `old` or uses `new` already, or if a foreign call or
-    /// [`Reads`](crate::Reads) or [`Writes`](crate::Writes) has the address of `old`. After any error
-    /// the graph is as it was.
+    /// - [`Error::LengthMismatch`] or [`Error::DeviceMismatch`].
+    /// - [`Error::Misaligned`] if `new` is less aligned than `old`, as a part of a split buffer may
+    ///   be. Alignment beyond 16 bytes is ignored.
+    /// - [`Error::Invalid`] if the types differ, if the graph does not use `old` or already uses
+    ///   `new`, or if the address of `old` was given to a foreign call, to [`Reads`](crate::Reads)
+    ///   or to [`Writes`](crate::Writes).
+    ///
+    /// After any error the graph is unchanged.
     pub fn rebind<'a>(&self, old: &impl Readable, new: impl Argument<'a>) -> Result<()> {
         let refuse = |reason: &str| Err(Error::invalid("buffer to rebind", reason));
         let old = old.as_view();
@@ -115,7 +120,7 @@ fn check_alike(old: Region, new: Region) -> Result<()> {
     }
 }
 
-/// Whether `work` finds some of `buffer` by an address that the crate cannot change.
+/// Whether `work` accesses part of `buffer` through an address that the crate cannot rewrite.
 fn has_address(work: &Work<'_>, buffer: &Region) -> bool {
     let has = |regions: &[Region]| regions.iter().any(|region| buffer.covers(region));
     match work {

@@ -1,4 +1,4 @@
-//! A graph between two updates, and moving its work to other memory.
+//! The state of a graph between two updates, and moving the graph's work to other memory.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,24 +13,26 @@ use crate::device::Device;
 use crate::device::allocation::Allocation;
 use crate::error::Result;
 
-/// An update changes it in place, unless a launch is reading it just then.
+/// A graph's work and memory between two updates. An update changes the version in place, or
+/// changes a copy if a launch is reading the version at that moment.
 #[derive(Clone)]
 pub(super) struct Version {
     pub(super) replay: Replay,
-    /// Covers all the memory of the work, except for the arena.
+    /// Every allocation that the work uses, except for the arena.
     pub(super) memory: Vec<Held>,
-    /// Where the work expects its pool's arena, which may have moved since.
+    /// The address range at which the nodes expect the pool's arena. The pool may have replaced the
+    /// arena since.
     pub(super) arena: Option<Region>,
-    /// Only a graph whose memory is moved needs this, so the first move makes it.
+    /// The index is built on first use, because only a graph whose memory is moved needs it.
     index: Option<Index>,
 }
 
-/// Keeps the cost of a move in proportion to the nodes that it changes.
+/// Lookup tables that keep the cost of a move proportional to the number of nodes that it changes.
 #[derive(Clone)]
 struct Index {
-    /// The position in `memory`, by the allocation's own address.
+    /// Each allocation's position in `memory`, by the host address of its `Allocation` value.
     positions: FxHashMap<usize, usize>,
-    /// The address of each region of the work, with its node.
+    /// The address of each region that the work uses, with the index of its node.
     regions: BTreeSet<(u64, usize)>,
 }
 
@@ -73,7 +75,8 @@ impl Version {
         nodes.into_iter().map(|node| (node, changes.base(all, node).clone())).collect()
     }
 
-    /// Has the work use the start of `to` in place of `from`. After an error nothing has changed.
+    /// Rewrites each address within `from` to the same offset within `to`. After an error the
+    /// version is unchanged.
     pub(super) fn relocate(&mut self, device: &Device, from: &Region, to: &Region) -> Result<()> {
         let mut before = Vec::new();
         let mut after = Vec::new();
@@ -100,8 +103,8 @@ impl Version {
         Ok(())
     }
 
-    /// Has the graph use and keep `new` in place of `old`, which it uses. Nobody else is using `new` in a
-    /// way that the graph's use of it would race with.
+    /// Makes the graph use `new` in place of `old`, and keep `new` alive. The graph must be using
+    /// `old`. No one else may be using `new` in a way that would race with the graph's use of it.
     pub(super) fn replace(&mut self, old: &Arc<Allocation>, new: &Arc<Allocation>) -> Result<()> {
         self.relocate(&new.device, &old.whole(), &new.whole())?;
         new.is_in_graph.store(true, Relaxed);

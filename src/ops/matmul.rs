@@ -10,11 +10,13 @@ use crate::number::Float;
 use crate::stream::Stream;
 use crate::util::offload;
 
-/// How [`matmul_with`] finds its matrices, and scales their product. All counts are of elements.
+/// The layout of the matrices of [`matmul_with`], and the scaling of their product. All distances
+/// are in elements.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct MatMulOptions {
-    /// Each array is for the product, the left matrix and the right one.
+    /// This array and the next two have one entry each for the target, the left matrix and the
+    /// right matrix, in that order.
     transposes: [bool; 3],
     leading: Option<[usize; 3]>,
     strides: Option<[usize; 3]>,
@@ -30,7 +32,7 @@ impl Default for MatMulOptions {
 }
 
 impl MatMulOptions {
-    /// One plain product, as in [`matmul`].
+    /// Returns the options for a single plain product, as in [`matmul`].
     pub const fn new() -> Self {
         let transposes = [false; 3];
         Self { transposes, leading: None, strides: None, alpha: 1.0, beta: 0.0, batch: 1 }
@@ -48,7 +50,8 @@ impl MatMulOptions {
         self
     }
 
-    /// The distance from each stored row to the next. By default it is the row's length.
+    /// Sets the distance from the start of each stored row to the start of the next. The default is
+    /// the row's length.
     pub const fn leading_dimensions(self, to: usize, left: usize, right: usize) -> Self {
         Self { leading: Some([to, left, right]), ..self }
     }
@@ -58,18 +61,20 @@ impl MatMulOptions {
         Self { alpha, ..self }
     }
 
-    /// Adds `beta` times what the target holds. With 0, the default, the target is not read.
+    /// Adds `beta` times the target's previous contents. With 0, the default, the target is not
+    /// read.
     pub const fn beta(self, beta: f64) -> Self {
         Self { beta, ..self }
     }
 
-    /// Makes `count` products.
+    /// Computes a batch of `count` products.
     pub const fn batch(self, count: usize) -> Self {
         Self { batch: count, ..self }
     }
 
-    /// The distance from each matrix of a batch to the next. By default it is the stored rows times
-    /// the leading dimension. With 0, all products share an operand.
+    /// Sets the distance from the start of each matrix of a batch to the start of the next. The
+    /// default is the number of stored rows times the leading dimension. An operand with a stride
+    /// of 0 is shared by all products.
     pub const fn batch_strides(self, to: usize, left: usize, right: usize) -> Self {
         Self { strides: Some([to, left, right]), ..self }
     }
@@ -87,9 +92,10 @@ impl MatMulOptions {
     }
 }
 
-/// Queues the product of two row-major matrices. Half-precision ones are summed in `f32`.
+/// Queues the product of two row-major matrices. Half-precision products are accumulated in `f32`.
 ///
-/// On CUDA the first product loads cuBLAS, which blocks: await [`prepare_matmul`] first.
+/// On CUDA the first product loads cuBLAS, which blocks the calling thread. To avoid that, await
+/// [`prepare_matmul`] first.
 ///
 /// # Errors
 ///
@@ -111,11 +117,11 @@ pub fn matmul<T: Float>(
     matmul_with(to, left, right, shape, MatMulOptions::new())
 }
 
-/// Queues `to = alpha × left × right + beta × to`, for each product of a batch. `shape` is that of
-/// one product, after any transposes.
+/// Queues `to = alpha × left × right + beta × to`, for each product of a batch. `shape` is the
+/// shape of one product, after any transposes.
 ///
-/// Each operand starts at its first matrix, and may be longer than it needs to be. What lies between
-/// the target's rows and matrices stays as it is.
+/// Each operand starts with its first matrix, and may be longer than necessary. Elements between
+/// the target's rows and between its matrices are left unchanged.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Result, ops::{self, MatMulOptions, MatMulShape}};
@@ -132,8 +138,9 @@ pub fn matmul<T: Float>(
 ///
 /// # Errors
 ///
-/// As [`matmul`]. [`Error::Invalid`] also means a leading dimension below its
-/// row's length, or targets that neither follow each other nor lie side by side.
+/// As [`matmul`]. [`Error::Invalid`] is also returned if a leading dimension is less than its row's
+/// length, or if the target matrices of a batch are stored neither one after another nor side by
+/// side.
 pub fn matmul_with<T: Float>(
     to: &mut impl Writable<Element = T>,
     left: &impl Readable<Element = T>,
@@ -148,7 +155,8 @@ pub fn matmul_with<T: Float>(
     let work = Work::Gemm { to: to.region(), left: left.region(), right: right.region(), gemm };
     let count = [shape.rows, shape.columns].into_iter().fold(gemm.batch, usize::saturating_mul);
     let operands = [left.read(), right.read()];
-    // The products lie apart, so they have no gaps if they span only as many elements as they have.
+    // The target matrices do not overlap. So they have no gaps exactly if the distance from their
+    // first element through their last equals their number of elements.
     let steps = [(gemm.batch, gemm.to.stride), (shape.rows, gemm.to.leading)];
     let steps = steps.map(|(count, step)| count.saturating_sub(1).saturating_mul(step));
     let has_gaps = steps.into_iter().fold(shape.columns, usize::saturating_add) != count;
@@ -161,7 +169,7 @@ pub fn matmul_with<T: Float>(
         // SAFETY: these are the work's regions, and the target is borrowed mutably.
         return unsafe { submit(&work, target, &operands) };
     }
-    // Back ends get no dimension of zero, for which cuBLAS does not say what it does.
+    // A back end is never given a dimension of zero, because cuBLAS does not document that case.
     check(&work, target, &operands)?;
     if count == 0 || (gemm.beta == 0.0 && !has_gaps) {
         let zeros = Work::Fill { to: to.region().narrow(0, count), value: Scalar::zero(T::TYPE) };
@@ -180,8 +188,8 @@ pub fn matmul_with<T: Float>(
     unsafe { submit(&work, target, &[zeros.read()]) }
 }
 
-/// Runs a small matrix product from a helper thread, so that it is not a worker that waits for
-/// cuBLAS to load.
+/// Loads cuBLAS by running a small matrix product from a helper thread, so that no runtime worker
+/// blocks on the load.
 ///
 /// Like loading a kernel, this stalls every thread's launches until running kernels end. cuBLAS
 /// loads further kernels as new types and shapes need them, unless `CUDA_MODULE_LOADING=EAGER`.

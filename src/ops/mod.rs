@@ -1,7 +1,7 @@
 //! The few built-in operations that real work needs.
 //!
-//! Each is queued at the call, on the current stream of its operands' device. Operands are
-//! buffers, pinned buffers or views, all on one device. Integers wrap.
+//! Each operation is queued at the call, on the current stream of its operands' device. Operands
+//! are buffers, pinned buffers or views, all on one device. Integer arithmetic wraps.
 //!
 //! ```
 //! # use gpu_futures::{Buffer, Result, ops};
@@ -90,7 +90,8 @@ fn binary<T: Number>(
 ///
 /// # Safety
 ///
-/// The uses cover the work's regions, and nobody else uses the target during the call.
+/// `to` and `operands` must cover the work's regions, and no one else may use the target during the
+/// call.
 unsafe fn submit(work: &Work<'_>, to: Use<'_>, operands: &[Use<'_>]) -> Result<Completion> {
     check(work, to, operands)?;
     let uses: SmallVec<[_; 3]> = operands.iter().copied().chain([to]).collect();

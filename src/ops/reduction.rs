@@ -1,4 +1,4 @@
-//! Sums and means. The device makes a few partial sums, and the host adds those.
+//! Sums and means. The device computes a few partial sums, and the host adds them up.
 
 use std::fmt;
 use std::pin::Pin;
@@ -16,12 +16,12 @@ use crate::number::{Number, Total};
 
 /// The value of a [`sum`] or [`mean`], as a future.
 ///
-/// The work was queued by the call that returned this. It borrows nothing, so the operand can be
-/// written or dropped meanwhile, without changing the value.
+/// The call that returned this future has already queued the work. The future borrows nothing, so
+/// the operand can be written or dropped in the meantime without changing the value.
 ///
 /// # Cancel safety
 ///
-/// Dropping or leaking it ends the wait, not the work.
+/// Dropping or leaking the future ends the wait, not the work.
 #[must_use = "the work is queued, but only awaiting gives its value"]
 pub struct Reduction<T>(BoxFuture<'static, Result<T>>);
 
@@ -39,8 +39,8 @@ impl<T> fmt::Debug for Reduction<T> {
     }
 }
 
-/// Queues the sum of the elements: an exact `i128` for integers, and for floats an `f64` that is
-/// added up in `f64`. It is zero if there are none.
+/// Queues the sum of the elements. Integers give an exact `i128`. Floats are added as `f64`, and
+/// give an `f64`. The sum of no elements is zero.
 ///
 /// # Errors
 ///
@@ -50,7 +50,7 @@ pub fn sum<T: Number>(from: &impl Readable<Element = T>) -> Result<Reduction<T::
     reduce(from.as_view(), |sum| sum)
 }
 
-/// Queues the mean of the elements, which is their [`sum`] over their number.
+/// Queues the mean of the elements, which is their [`sum`] divided by their number.
 ///
 /// # Errors
 ///
@@ -75,10 +75,10 @@ fn reduce<T: Number, U>(
     let [partials, copy]: [Region; 2] = [&scratch, &host].map(|at| at.region(element, 0, len));
 
     let sum = Work::Sum { to: partials, from: from.region() };
-    // SAFETY: the target has the type and length that the sum needs, and nobody else has it.
+    // SAFETY: the target has the type and length that the sum needs, and no one else uses it.
     unsafe { stream.submit(&sum, &[Use::overwrite(&scratch), from.read()]) }?;
     let download = Work::Copy { to: copy, from: partials };
-    // SAFETY: the operands agree, and nobody else has the target.
+    // SAFETY: the operands have the same type and length, and no one else uses the target.
     unsafe { stream.submit(&download, &[Use::overwrite(&host), Use::read(&scratch)]) }?;
 
     let host = PinnedBuffer::<u64>::from_allocation(host, len);

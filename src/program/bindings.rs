@@ -13,7 +13,8 @@ use crate::error::{Error, Result};
 use crate::graph::Parameter;
 use crate::memory::{Readable, Writable};
 
-/// The buffers and parameters of a run, by name and in any order. It can serve several runs.
+/// The buffers and parameters of a run, by name and in any order. The same bindings can be used for
+/// several runs.
 ///
 /// An output cannot be an input too:
 ///
@@ -52,7 +53,7 @@ mod sealed {
     }
 }
 
-/// What [`Bindings::parameter`] takes: a number, a `bool`, or `&` of a [`Parameter`].
+/// What [`Bindings::parameter`] takes: a number, a `bool`, or a reference to a [`Parameter`].
 pub trait ParameterValue: sealed::Sealed {}
 
 impl<T: Element> ParameterValue for T {}
@@ -72,7 +73,7 @@ impl<T: Element> sealed::Sealed for &Parameter<T> {
 }
 
 impl<'a> Bindings<'a> {
-    /// No bindings yet.
+    /// Returns an empty set of bindings.
     #[inline]
     pub fn new() -> Self {
         Self(Vec::with_capacity(8))
@@ -94,10 +95,12 @@ impl<'a> Bindings<'a> {
         self
     }
 
-    /// Binds a parameter. Its type must be the declared one: write `2.0f32`, since `2.0` is `f64`.
+    /// Binds a parameter. The value must have the declared type: for an `f32` write `2.0f32`, since
+    /// `2.0` is an `f64`.
     ///
-    /// If the run is [captured](crate::Stream::capture) with `&` of a [`Parameter`], then
-    /// [`Graph::set`](crate::Graph::set) changes the value in that graph.
+    /// If `value` is a reference to a [`Parameter`] and the run is
+    /// [captured](crate::Stream::capture), then [`Graph::set`](crate::Graph::set) changes the value
+    /// in that graph.
     #[inline]
     pub fn parameter(&mut self, name: &'a str, value: impl ParameterValue) -> &mut Self {
         let (value, id) = value.into_parts();

@@ -16,14 +16,14 @@ use crate::error::{Error, Result};
 use crate::kernel::KernelBuilder;
 
 impl Program {
-    /// Starts on a program.
+    /// Returns a builder for a new program.
     pub fn builder() -> ProgramBuilder {
         ProgramBuilder(Draft(Mutex::new(Ok(Ir::default()))))
     }
 }
 
-/// A program under construction. It keeps the first mistake for [`build`](Self::build) to return,
-/// and does no more work after it.
+/// A program under construction. The builder keeps the first error for [`build`](Self::build) to
+/// return, and ignores all calls after that error.
 #[must_use]
 pub struct ProgramBuilder(Draft);
 
@@ -42,17 +42,18 @@ impl ProgramBuilder {
         self.source(name, Role::Input, len)
     }
 
-    /// A scalar, which each run binds by `name`. A new value needs no new compile.
+    /// A scalar, which each run binds by `name`. Changing the value needs no recompilation.
     pub fn parameter<T: Value>(&self, name: &str) -> Expr<'_, T> {
         self.source(name, Role::Parameter, 1)
     }
 
-    /// A scalar that is compiled in. A plain number as an operand is one too.
+    /// A scalar that is compiled into the program. A plain number that is used as an operand is
+    /// also such a constant.
     pub fn constant<T: Value>(&self, value: T) -> Expr<'_, T> {
         Expr::constant(&self.0, value)
     }
 
-    /// Has each run write `value` to the buffer that it binds by `name`.
+    /// Makes each run write `value` to the buffer that the run binds by `name`.
     pub fn output<T: Value>(&self, name: &str, value: Expr<'_, T>) {
         let mut node = self.0.own(value.draft, value.node);
         self.0.edit(|ir| {
@@ -74,7 +75,8 @@ impl ProgramBuilder {
     ///
     /// # Safety
     ///
-    /// That of [`Kernel::launch`](crate::Kernel::launch), whatever values a run binds.
+    /// The contract of [`Kernel::launch`](crate::Kernel::launch) must hold for all values that a
+    /// run may bind.
     pub unsafe fn kernel<T: Value, const N: usize>(
         &self,
         definition: &KernelBuilder,
@@ -92,7 +94,7 @@ impl ProgramBuilder {
         }
         let call = self.0.edit(|ir| {
             if writes != N {
-                return Err(wrong(format!("it writes {writes} buffers, but {N} are taken")));
+                return Err(wrong(format!("it writes {writes} buffers, but {N} are expected")));
             }
             let resolve = |(number, arg): (usize, &KernelArg<'_>)| match arg.0 {
                 Given::Read(_, node) => match ir.nodes[node].source {
@@ -104,7 +106,9 @@ impl ProgramBuilder {
                 Given::Value(_, node) => match ir.nodes[node].source {
                     NodeSource::Parameter(port) => Ok(Argument::Parameter(port)),
                     NodeSource::Constant(value) => Ok(Argument::Constant(value)),
-                    _ => Err(wrong(format!("argument {number} is no parameter; `read` it"))),
+                    _ => Err(wrong(format!(
+                        "argument {number} is not a parameter; pass it with `KernelArg::read`"
+                    ))),
                 },
                 Given::Write(len) => byte_len::<T>(len).map(|_| Argument::Write(len)),
                 Given::Scalar(value) => Ok(Argument::Constant(value)),
@@ -127,9 +131,11 @@ impl ProgramBuilder {
     ///
     /// # Errors
     ///
-    /// [`Error::LengthMismatch`] for operands that disagree, [`Error::Arguments`] for a kernel's,
-    /// [`Error::SizeOverflow`], or [`Error::Invalid`]: a name that is used twice, an expression of
-    /// another builder, no output, or more than [`MAX_NODES`](super::MAX_NODES).
+    /// - [`Error::LengthMismatch`] if the lengths of an operation's operands differ.
+    /// - [`Error::Arguments`] if a kernel's arguments are wrong.
+    /// - [`Error::SizeOverflow`].
+    /// - [`Error::Invalid`] for a name that is used twice, an expression of another builder, a
+    ///   program with no output, or more than [`MAX_NODES`](super::MAX_NODES) nodes.
     pub fn build(self) -> Result<Program> {
         let ir = self.0.0.into_inner()?;
         if ir.ports.iter().all(|port| port.role != Role::Output) {

@@ -19,7 +19,8 @@ pub(super) enum Artifact {
     Kernel(Box<KernelBuilder>),
 }
 
-/// With no toolchain, the code is for the host.
+/// Compiles all of the plan's codes concurrently. If `toolchain` is `None`, they are prepared for
+/// the host.
 pub(super) async fn compile(
     ir: &Ir,
     plan: &Plan,

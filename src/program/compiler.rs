@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::util::load_once::LoadOnce;
 use crate::util::offload;
 
-/// Keeps programs, and what they were compiled to. This is a cheap handle.
+/// Stores programs and their compiled code. This is a cheap handle.
 #[derive(Clone, Default)]
 pub struct Compiler(Arc<Inner>);
 
@@ -36,7 +36,7 @@ struct Inner {
 struct Registered {
     program: Program,
     plan: OnceLock<Arc<Plan>>,
-    /// By language and target, which the host has none of.
+    /// The compiled code, by language and target. The key is `None` for the host.
     compiled: LoadOnce<Option<[String; 2]>, Arc<[Artifact]>>,
     loads: LoadOnce<Device, Executable>,
 }
@@ -47,8 +47,8 @@ struct Registered {
 pub struct CompilerStats {
     /// The programs that are registered now.
     pub programs: usize,
-    /// How often a program was compiled for a target. The [kernel cache](crate::kernel_cache) may
-    /// have had its kernels.
+    /// How often a program was compiled for a target. This includes compiles whose kernels were
+    /// found in the [kernel cache](crate::kernel_cache).
     pub compiles: u64,
     /// How often a request found its program compiled, or being compiled.
     pub hits: u64,
@@ -62,7 +62,8 @@ impl Compiler {
         Self::default()
     }
 
-    /// Keeps `program`, unless an equal one is kept, and returns its key. Nothing is compiled yet.
+    /// Stores `program`, unless an equal program is already stored, and returns its key. Nothing is
+    /// compiled yet.
     pub fn register(&self, program: &Program) -> Key {
         self.0.programs.write().entry(program.key()).or_insert_with(|| {
             Arc::new(Registered {
@@ -82,7 +83,7 @@ impl Compiler {
         drop(programs);
     }
 
-    /// The counters.
+    /// Returns the compiler's counters.
     pub fn stats(&self) -> CompilerStats {
         let Inner { programs, compiles, hits, graphs } = &*self.0;
         CompilerStats {
@@ -103,7 +104,8 @@ impl Compiler {
     ///
     /// # Errors
     ///
-    /// [`Error::UnknownProgram`], or those of [`KernelBuilder::compile`](crate::KernelBuilder::compile).
+    /// [`Error::UnknownProgram`], or those of
+    /// [`KernelBuilder::compile`](crate::KernelBuilder::compile).
     ///
     /// # Cancel safety
     ///
@@ -117,14 +119,14 @@ impl Compiler {
             .await
     }
 
-    /// A program, ready to run on `device`. The first use compiles and loads it on a helper
-    /// thread, and others that come meanwhile wait for that. On CUDA, loading stalls all launches
-    /// until running kernels end.
+    /// Returns a program, ready to run on `device`. The first call compiles and loads the program
+    /// on a helper thread, and concurrent calls wait for that result. On CUDA, loading stalls all
+    /// launches until running kernels end.
     ///
     /// # Errors
     ///
-    /// [`Error::UnknownProgram`], [`Error::Unsupported`] for a device that takes no code, or those
-    /// of loading and launching a [`Kernel`](crate::Kernel).
+    /// [`Error::UnknownProgram`], [`Error::Unsupported`] for a device that cannot load code, or the
+    /// errors of loading and launching a [`Kernel`](crate::Kernel).
     ///
     /// # Cancel safety
     ///
@@ -150,17 +152,19 @@ impl Compiler {
     }
 
     /// [Loads](Self::load) a program on the device of its outputs, and [runs](Executable::run) it.
-    /// It waits for [room](crate::Stream::ready) in the queue, is ready once the run is queued, and
-    /// gives the run's completion.
+    /// The future waits for [room](crate::Stream::ready) in the queue. It resolves to the run's
+    /// completion as soon as the run is queued.
     ///
     /// # Errors
     ///
-    /// Those of the two steps. Wrong bindings are refused before anything is compiled.
+    /// The errors of loading and of running. Wrong bindings are refused before anything is
+    /// compiled.
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped, nothing is queued, but a compile goes on. A run
-    /// of more than 64 launches is queued in batches, and the batches already queued finish.
+    /// Starts at the first poll. If the future is dropped, nothing is queued, but a compile that
+    /// has started continues. The exception is a run of more than 64 launches, which is queued in
+    /// batches: the batches that are already queued still run.
     pub fn run(
         &self,
         key: Key,
@@ -188,7 +192,8 @@ impl Compiler {
 }
 
 impl Registered {
-    /// Blocks the first time.
+    /// Returns the program's plan. The first call computes the plan, which blocks the calling
+    /// thread.
     fn plan(&self) -> &Arc<Plan> {
         self.plan.get_or_init(|| Arc::new(Plan::new(&self.program.ir)))
     }

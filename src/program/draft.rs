@@ -9,18 +9,20 @@ use crate::backend::ElementType;
 use crate::backend::fused::{self, Operation, Unary};
 use crate::error::{Error, Result};
 
-/// The nodes so far, or the first mistake.
+/// The nodes so far, or the first error.
 pub struct Draft(pub(super) Mutex<Result<Ir>>);
 
 impl Draft {
-    /// Makes a change, unless there has been a mistake. Nodes' numbers mean nothing after one.
+    /// Applies `change`, unless an earlier change has failed. After an error this returns
+    /// `R::default()`, so the node indices that it returns are meaningless.
     pub(super) fn edit<R: Default>(&self, change: impl FnOnce(&mut Ir) -> Result<R>) -> R {
         let mut state = self.0.lock();
         let Ok(ir) = &mut *state else { return R::default() };
         change(ir).map_err(|error| *state = Err(error)).unwrap_or_default()
     }
 
-    /// Returns `node`. It is a mistake if the node belongs to another program.
+    /// Returns `node` if `owner` is this draft. Otherwise records an error, because the node
+    /// belongs to another program.
     pub(super) fn own(&self, owner: &Self, node: usize) -> usize {
         if std::ptr::eq(self, owner) {
             node
@@ -55,7 +57,7 @@ impl Ir {
         if self.port_named.insert(port.name.clone(), self.ports.len()).is_some() {
             return Err(Error::invalid(
                 "program",
-                format!("it has two of the name {:?}", port.name),
+                format!("it declares the name {:?} twice", port.name),
             ));
         }
         self.ports.push(port);

@@ -54,21 +54,22 @@ impl Executable {
         &self.0.device
     }
 
-    /// How many launches and fills one run makes, which shows how much was fused.
+    /// The number of launches and fills in one run. This shows how much was fused.
     pub fn launches(&self) -> usize {
         self.0.launches.plan.stages.len()
     }
 
-    /// Queues a run on the current stream of the device, or records it inside a capture. Like any
-    /// launch, it blocks while a CUDA queue is full.
+    /// Queues a run on the current stream of the device, or records the run inside a capture. Like
+    /// any launch, this blocks the calling thread while a CUDA queue is full.
     ///
     /// # Errors
     ///
     /// [`Error::Binding`](crate::Error::Binding),
     /// [`Error::LengthMismatch`](crate::Error::LengthMismatch) or
-    /// [`Error::DeviceMismatch`](crate::Error::DeviceMismatch), with nothing queued. After any other
-    /// error, such as [`Error::OutOfMemory`](crate::Error::OutOfMemory), some outputs may be written.
-    /// Such an error also fails a capture, so that no graph has half of a run.
+    /// [`Error::DeviceMismatch`](crate::Error::DeviceMismatch), with nothing queued. After any
+    /// other error, such as [`Error::OutOfMemory`](crate::Error::OutOfMemory), some outputs may be
+    /// written. Inside a capture, such an error also fails the whole capture, so that no graph
+    /// contains part of a run.
     pub fn run(&self, scheduler: Scheduler, bindings: &mut Bindings<'_>) -> Result<Completion> {
         let Loaded { program, device, launches, replays } = &*self.0;
         let ports = bindings.resolve(&program.ir, device)?;
@@ -101,7 +102,8 @@ impl Executable {
     }
 }
 
-/// Checks a launch once, so that no run need do it, or fail half way.
+/// Checks a stage's launch once, when the program is loaded. A run then need not repeat the check,
+/// and cannot fail it half way through.
 fn check(ir: &Ir, plan: &Plan, kernels: &[Kernel], stage: &Stage) -> Result<()> {
     let Action::Launch(code, config) = stage.action else { return Ok(()) };
     let ports = &ir.ports;

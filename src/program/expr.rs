@@ -13,7 +13,7 @@ use crate::error::Result;
 /// A type that a program computes in: `bool`, or a [`Numeric`].
 pub trait Value: Element {}
 
-/// `i32`, `i64`, or a [`Real`]. Integers wrap, and dividing one by zero gives zero.
+/// `i32`, `i64`, or a [`Real`]. Integer arithmetic wraps, and integer division by zero gives zero.
 pub trait Numeric: Value {}
 
 /// `f32` or `f64`.
@@ -88,7 +88,8 @@ impl<'p, T: Value> Expr<'p, T> {
         self.apply(Operation::Binary(op, [other.lower(self.draft), self.node]))
     }
 
-    /// Converts as `as` does. A number is `true` unless it is zero.
+    /// Converts each element as Rust's `as` does. In a cast to `bool`, every number but zero is
+    /// `true`.
     pub fn cast<U: Value>(self) -> Expr<'p, U> {
         self.unary(Unary::Cast)
     }
@@ -100,12 +101,13 @@ impl<'p, T: Numeric> Expr<'p, T> {
         self.unary(Unary::Abs)
     }
 
-    /// The lesser of each pair. If one is NaN, the other.
+    /// The lesser of each pair of elements. If one element is NaN, the result is the other element.
     pub fn min(self, other: impl Operand<T>) -> Self {
         self.binary(Binary::Min, other)
     }
 
-    /// The greater of each pair. If one is NaN, the other.
+    /// The greater of each pair of elements. If one element is NaN, the result is the other
+    /// element.
     pub fn max(self, other: impl Operand<T>) -> Self {
         self.binary(Binary::Max, other)
     }
@@ -169,7 +171,7 @@ impl<T: Real> Expr<'_, T> {
 }
 
 impl<'p> Expr<'p, bool> {
-    /// `yes` where this is true, and `no` elsewhere. Both are computed.
+    /// Returns `yes` where this condition is true, and `no` elsewhere. Both operands are computed.
     pub fn select<T: Value>(self, yes: impl Operand<T>, no: impl Operand<T>) -> Expr<'p, T> {
         self.apply(Operation::Select([self.node, yes.lower(self.draft), no.lower(self.draft)]))
     }

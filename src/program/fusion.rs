@@ -12,7 +12,7 @@ const MOST_NODES: usize = 256;
 const MOST_SOURCES: usize = 32;
 
 impl Ir {
-    /// The nodes that `node` needs.
+    /// The nodes that `node` depends on directly.
     pub(super) fn needs(&self, node: usize) -> impl Iterator<Item = usize> {
         let (operands, args) = match &self.nodes[node].source {
             NodeSource::Operation(operation) => (operation.operands(), &[][..]),
@@ -33,7 +33,8 @@ impl Ir {
         }
     }
 
-    /// Whether each element of `operand` can go straight into `user`.
+    /// Whether `user` can consume each element of `operand` in the loop that computes it, so that
+    /// the two nodes can be fused.
     fn flows(&self, operand: usize, user: usize) -> bool {
         use Operation::Sum;
         matches!(self.nodes[operand].source, NodeSource::Operation(op) if !matches!(op, Sum(_)))
@@ -42,10 +43,11 @@ impl Ir {
     }
 }
 
-/// Sorts the operations and calls that the outputs need into groups, in an order in which they can
-/// run. A call is a group of its own.
+/// Sorts the operations and calls that the outputs need into groups, and returns the groups in an
+/// order in which they can run. Each call is a group of its own.
 pub(super) fn groups(ir: &Ir) -> Vec<Vec<usize>> {
-    // How many launches must follow each node. Computing a node as late as possible fuses the most.
+    // A node's depth is the number of launches that must follow it. Computing each node as late as
+    // possible fuses the most nodes.
     let mut depths: Vec<_> = ir.nodes.iter().map(|node| node.output.map(|_| 0usize)).collect();
     for user in (0..depths.len()).rev() {
         let Some(depth) = depths[user] else { continue };
@@ -73,6 +75,7 @@ pub(super) fn groups(ir: &Ir) -> Vec<Vec<usize>> {
     live.chunk_by(|&a, &b| roots[a] == roots[b]).flat_map(|nodes| split(ir, nodes)).collect()
 }
 
+/// Returns the root of the set that contains `node`, in the union-find forest `parents`.
 fn root(parents: &mut [usize], mut node: usize) -> usize {
     while parents[node] != node {
         parents[node] = parents[parents[node]];
@@ -81,7 +84,8 @@ fn root(parents: &mut [usize], mut node: usize) -> usize {
     node
 }
 
-/// Splits connected nodes, in ascending order, into groups within the limits.
+/// Splits connected `nodes`, which must be in ascending order, into groups that are within the
+/// limits on one fused loop.
 fn split(ir: &Ir, nodes: &[usize]) -> Vec<Vec<usize>> {
     let mut groups = Vec::new();
     let mut sources = FxHashSet::default();

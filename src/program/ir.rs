@@ -19,7 +19,7 @@ pub(super) enum NodeSource {
     Parameter(usize),
     Constant(Scalar),
     Operation(Operation),
-    /// This call of a user's kernel. It has no value of its own.
+    /// The call of a user's kernel at this index in `Ir::calls`. The node has no value of its own.
     Call(usize),
     /// A buffer that the call at this node writes.
     Written(usize),
@@ -34,7 +34,7 @@ pub(super) struct Node {
     pub(super) output: Option<usize>,
 }
 
-/// An argument of a launch, in which buffers are `B`s.
+/// An argument of a launch. `B` is the type that identifies a buffer.
 #[derive(Clone, Copy, Debug, Hash)]
 pub(super) enum Argument<B> {
     Read(B),
@@ -98,7 +98,8 @@ pub(super) struct Ir {
 
 impl Ir {
     pub(super) fn digest(&self) -> [u8; 32] {
-        /// Buffered, since blake3 is slow at a few bytes a time.
+        /// Collects the bytes to hash, because blake3 is slow when it is given a few bytes at a
+        /// time.
         struct Bytes(Vec<u8>);
 
         impl Hasher for Bytes {
@@ -118,7 +119,7 @@ impl Ir {
 }
 
 impl Operation {
-    /// The same operation on the operands that `f` gives.
+    /// Returns the same operation, with each operand replaced by what `f` returns for it.
     pub(super) fn renumber(self, mut f: impl FnMut(usize) -> usize) -> Self {
         match self {
             Self::Unary(op, operand) => Self::Unary(op, f(operand)),

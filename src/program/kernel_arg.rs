@@ -5,7 +5,8 @@ use super::expr::{Expr, Value};
 use crate::backend::Scalar;
 use crate::element::Element;
 
-/// An argument of a user's kernel in a program. See [`ProgramBuilder::kernel`](super::ProgramBuilder::kernel).
+/// An argument of a user's kernel in a program. See
+/// [`ProgramBuilder::kernel`](super::ProgramBuilder::kernel).
 #[derive(Clone, Copy, Debug)]
 pub struct KernelArg<'p>(pub(super) Given<'p>);
 
@@ -24,7 +25,7 @@ impl<'p> KernelArg<'p> {
         Self(Given::Read(value.draft, value.node))
     }
 
-    /// A buffer of `len` zeros, as a `T*` or a `&mut [T]`.
+    /// An output buffer of `len` elements that starts as zeros, as a `T*` or a `&mut [T]`.
     pub fn write(len: usize) -> Self {
         Self(Given::Write(len))
     }

@@ -1,8 +1,9 @@
-//! What stands for a program in a compiler.
+//! The key that identifies a program in a compiler.
 
 use std::fmt;
 
-/// A hash of a [`Program`](super::Program)'s contents, which stands for it in a [`Compiler`](super::Compiler).
+/// A hash of a [`Program`](super::Program)'s contents, which identifies the program in a
+/// [`Compiler`](super::Compiler).
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key(pub(super) [u8; 32]);
 

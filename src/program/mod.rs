@@ -61,8 +61,9 @@ pub struct Program {
 }
 
 impl Program {
-    /// Programs that were built by the same steps have the same key. A kernel's CPU body that
-    /// captures variables cannot be compared, and equals only its clones.
+    /// Returns the program's key. Programs that were built by the same steps have the same key. A
+    /// kernel's CPU body that captures variables cannot be compared, so it counts as equal only to
+    /// its own clones.
     pub fn key(&self) -> Key {
         self.key
     }

@@ -13,7 +13,7 @@ const WIDTH: usize = 4;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Code {
     Fused(FusedLoop),
-    /// The kernel of this call.
+    /// The user's kernel of the call at this index in `Ir::calls`.
     Call(usize),
 }
 
@@ -25,9 +25,10 @@ pub(super) enum Slot {
 }
 
 pub(super) enum Action {
-    /// Zeroes a user kernel's output, so that no stale bytes show. The one argument is a write.
+    /// Zeroes an output of a user's kernel, so that elements that the kernel does not write hold no
+    /// stale data. The stage's only argument is that output.
     Zero,
-    /// Launches this code.
+    /// Launches the code at this index in `Plan::codes`.
     Launch(usize, LaunchConfig),
 }
 
@@ -36,7 +37,8 @@ pub(super) struct Stage {
     pub(super) args: Vec<Argument<Slot>>,
     /// Whether the stage may read what it writes, as a user's kernel may.
     pub(super) updates: bool,
-    /// The earlier stages whose results this one uses. They decide only which branch it is on.
+    /// The earlier stages whose results this stage uses. The list is used only to choose the
+    /// stage's branch.
     after: Vec<usize>,
     /// The stage's stream in a parallel run. Branch 0 is the caller's stream.
     pub(super) branch: usize,
@@ -49,12 +51,13 @@ pub(super) struct Stage {
 pub(super) struct Temporary {
     pub(super) element: ElementType,
     pub(super) len: usize,
-    /// The stages that use it, in order.
+    /// The stages that use the temporary, in order.
     users: Vec<usize>,
 }
 
 impl Temporary {
-    /// The size of its allocation. An empty one gets a byte, so that a graph can move it like any other.
+    /// The size of the temporary's allocation. An empty temporary gets one byte, so that a graph
+    /// can move it like any other temporary.
     pub(super) fn bytes(&self) -> usize {
         self.len.saturating_mul(self.element.size()).max(1)
     }
@@ -107,6 +110,7 @@ impl Plan {
         plan
     }
 
+    /// Assigns each stage to a branch, for parallel runs.
     fn spread(&mut self) {
         let branches = assign_branches(self.stages.iter().map(|stage| &stage.after[..]), WIDTH);
         self.width = branches.iter().max().map_or(1, |last| last + 1);

@@ -16,10 +16,11 @@ use crate::error::Result;
 use crate::graph::Template;
 use crate::stream::Stream;
 
-/// The graphs of one executable. CUDA runs the launches of one graph in turn, whatever their streams.
-/// So there is a graph for each stream that has a run pending, and one stream never waits for another.
+/// The graphs of one executable. CUDA runs the launches of one graph one at a time, even on
+/// different streams. So each stream that has a run pending gets a graph of its own, and no stream
+/// waits for another stream's run.
 pub(super) struct Replays {
-    /// Each graph that no thread is launching, with the end of its latest launch.
+    /// The graphs that no thread is launching, each with the place at which its latest launch ends.
     graphs: Mutex<Vec<(Template, Place)>>,
     /// Counts the captures, for [`CompilerStats`](super::CompilerStats).
     count: Arc<AtomicU64>,
@@ -30,7 +31,8 @@ impl Replays {
         Self { graphs: Mutex::default(), count }
     }
 
-    /// Queues a run as one graph. `ports` must fit the program, and this thread must not be capturing.
+    /// Queues a run as one graph. `ports` must have been checked against the program by
+    /// `Bindings::resolve`, and this thread must not be capturing.
     pub(super) fn launch(
         &self,
         launches: &Launches,
@@ -48,17 +50,17 @@ impl Replays {
             Some(graph) => graph,
             None => self.capture(launches, stream, ports)?,
         };
-        // SAFETY: a run is sound with any bindings that fit the program, each of which is a parameter
-        // of the graph. `uses` are those of the bindings.
+        // SAFETY: a run is sound with any bindings that match the program, and every binding is a
+        // parameter of the graph. `uses` cover the memory of the bindings.
         let launched = unsafe { graph.launch(stream, &values, &uses) };
         self.graphs.lock().push((graph, stream.state().last()));
         launched
     }
 
-    /// Removes a graph that `stream` can launch without waiting for another stream.
+    /// Removes and returns a graph that `stream` can launch without waiting for another stream.
     fn take(&self, stream: &Stream) -> Option<Template> {
         let mut graphs = self.graphs.lock();
-        // The stream's own graph is the most likely to need no update.
+        // The graph that this stream launched last is the most likely to need no update.
         let own = graphs.iter().position(|(_, end)| end.is_on(&stream.state().timeline));
         let index = own.or_else(|| graphs.iter().position(|(_, end)| end.has_passed()))?;
         Some(graphs.swap_remove(index).0)
@@ -70,8 +72,9 @@ impl Replays {
         stream: &Stream,
         ports: &[Bound<'_>],
     ) -> Result<Template> {
-        // The capture tracks an empty allocation for each port. The graph's edges then hold for any
-        // later bindings, and the buffers of this run do not come to belong to a graph.
+        // The capture tracks an empty placeholder allocation for each port, instead of the bound
+        // buffer. The graph's edges are then correct for any later bindings, and this run's buffers
+        // are not marked as used by a graph.
         let device = stream.device();
         let placeholder = |_| Allocation::for_order(device, Memory::new(0, ()));
         let placeholders = Vec::from_iter(ports.iter().map(placeholder));
@@ -81,7 +84,8 @@ impl Replays {
         });
         let tracked = Vec::from_iter(tracked);
 
-        // Other libraries may be using the caller's stream, and a capture of it would refuse their work.
+        // The capture uses a new stream. Other libraries may be using the caller's stream, and
+        // their work would fail a capture of that stream.
         let private = Stream::new(device)?;
         let graph = private.capture(|| {
             let run = Run::start(launches, &private, &tracked, true)?;

@@ -1,7 +1,8 @@
 //! Queueing a program as ordinary launches and fills.
 //!
-//! The tracking of buffers orders the launches of different streams, the device's pool reuses the
-//! temporaries, and a capture records all of it as it would any other work.
+//! A run needs no ordering or memory management of its own. Each buffer's record of uses orders the
+//! launches on different streams, and the device's pool reuses the memory of temporaries. A capture
+//! records a run like any other work.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -39,7 +40,8 @@ pub(super) struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// `ports` must fit the program.
+    /// Starts a run on `root`, and forks the other streams if `is_parallel`. `ports` must have been
+    /// checked against the program by `Bindings::resolve`.
     pub(super) fn start(
         launches: &'a Launches,
         root: &'a Stream,
@@ -57,7 +59,7 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// Has a capture record each port as a parameter, whose id is the port's index.
+    /// Makes a capture record each port as a parameter, whose id is the port's index.
     pub(super) fn with_ports_as_parameters(self) -> Self {
         Self { ports_are_parameters: true, ..self }
     }
@@ -77,7 +79,8 @@ impl<'a> Run<'a> {
 
     /// Like [`finish`](Self::finish), but waits for room in the queues between batches of stages.
     pub(super) async fn finish_with_room(mut self) -> Result<Completion> {
-        // A stage may take several entries of a queue, for its allocations and its waits.
+        // A batch is a small part of the queue's depth, because a stage may take several queue
+        // entries for its allocations and its waits.
         let batch = self.streams.branch(0).state().depth().div_ceil(16);
         while self.stages.len() > batch {
             self.queue(batch)?;
@@ -119,8 +122,9 @@ impl<'a> Run<'a> {
             (Action::Zero, &[Arg::Write(to)]) => Work::Fill { to, value: Scalar::zero(to.element) },
             (Action::Zero, _) => unreachable!("the only argument of a fill is its target"),
         };
-        // SAFETY: the bindings fit the plan, whose launches were checked, and outputs are borrowed
-        // mutably. Whoever added a user's kernel has promised that its launch is sound.
+        // SAFETY: the bindings match the plan, the plan's launches were checked, and outputs are
+        // borrowed mutably. The caller of `ProgramBuilder::kernel` has promised that the launch of
+        // a user's kernel is sound.
         let submit = || unsafe { submit::submit(stream.state(), &work, &list.uses) };
         if list.parameters.is_empty() {
             submit()
@@ -129,7 +133,8 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Adds one argument to `list`. With `updates`, the stage may read what it writes.
+    /// Adds one argument to `list`. `updates` says that the stage may also read the buffers that it
+    /// writes.
     #[inline]
     fn push<'l>(&'l self, list: &mut List<'l>, argument: Argument<Slot>, updates: bool) {
         let value = match argument {

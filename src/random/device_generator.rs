@@ -14,9 +14,9 @@ use crate::error::Result;
 use crate::memory::{Buffer, ViewMut, Writable};
 use crate::number::{Float, Integer};
 
-/// A [`Generator`] that lives in a device's memory, and advances when a fill runs rather than when
-/// it is queued. It gives the same numbers, but a [`Graph`](crate::Graph) that has captured it needs no
-/// update before each launch.
+/// A [`Generator`] whose state is in a device's memory, and advances when a fill runs rather than
+/// when the fill is queued. It gives the same numbers as a `Generator`, but a
+/// [`Graph`](crate::Graph) that has captured its fills needs no update before each launch.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Device, DeviceGenerator, Generator, Result, Stream};
@@ -35,16 +35,18 @@ use crate::number::{Float, Integer};
 /// # Ok(()) }
 /// ```
 ///
-/// It is ordered as a buffer is, so its fills run in turn on any streams. After one has failed, so
-/// do the later ones, until [`set`](Self::set).
+/// Uses of the generator are ordered like uses of a buffer, so its fills run one at a time, on
+/// whichever streams they are queued. After a fill has failed, later fills fail too, until
+/// [`set`](Self::set) is called.
 #[derive(Debug)]
 pub struct DeviceGenerator {
-    /// As [`Work::RandomFrom`] describes it.
+    /// The generator's state, in the layout that [`Work::RandomFrom`] describes.
     state: Buffer<u64>,
 }
 
 impl DeviceGenerator {
-    /// A copy of `start`, made on the current stream. A capture does not record this.
+    /// Copies `start` to the device, on the current stream. During a capture the copy is queued,
+    /// not recorded.
     pub fn new(start: &Generator) -> Result<Self> {
         capture::suspended(|| {
             let mut this = Self { state: Buffer::zeros(3)? };
@@ -52,12 +54,14 @@ impl DeviceGenerator {
         })
     }
 
-    /// The device that it lives on, and whose buffers it can fill.
+    /// The device that holds the generator's state. The generator can fill only this device's
+    /// buffers.
     pub fn device(&self) -> &Device {
         self.state.device()
     }
 
-    /// Queues a change to the seed and the position of `to`, which graphs see too.
+    /// Queues a write that gives this generator the seed and the position of `to`. The change also
+    /// affects graphs that have captured this generator.
     pub fn set(&mut self, to: &Generator) -> Result<Completion> {
         let state = self.state.as_view_mut();
         let words = [to.seed(), to.position(), 0];
@@ -66,11 +70,12 @@ impl DeviceGenerator {
             value: Scalar::new(words[index]),
         });
         let stream = state.device().current_stream();
-        // SAFETY: the state is borrowed mutably, and each value has its type.
+        // SAFETY: the state is borrowed mutably, and each value has the state's element type.
         unsafe { stream.submit_all("fill", size_of_val(&words), &fills, &[state.write()]) }
     }
 
-    /// The seed and the position after the fills queued so far, to save or to go on from.
+    /// Returns a host generator with the seed and the position after the fills queued so far. Use
+    /// it to save the state, or to continue the sequence.
     pub fn to_generator(&self) -> impl Future<Output = Result<Generator>> {
         in_callers_context(async move {
             let state = self.state.to_vec().await?;

@@ -20,12 +20,13 @@ use crate::util::philox::Philox;
 
 /// A seed and a position in its Philox4x32-10 sequence, from which buffers are filled.
 ///
-/// An element's value depends only on the seed, the position and its index, on any device.
-/// Integers and uniform floats are the same bit for bit; normal ones agree within a tolerance.
-/// It is not for cryptography.
+/// An element's value depends only on the seed, the position and the element's index, on any
+/// device. Integers and uniform floats are the same bit for bit on all devices, and normally
+/// distributed floats agree within a tolerance. The generator is not suitable for cryptography.
 ///
-/// Each fill is queued at the call, on the current stream of the buffer's device, and moves the
-/// position past what it uses. A fill that is refused moves nothing.
+/// Each fill is queued at the call, on the current stream of the buffer's device, and advances the
+/// position past the blocks that it uses. A fill that returns an error does not advance the
+/// position.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, Generator, Result};
@@ -36,10 +37,11 @@ use crate::util::philox::Philox;
 /// # Ok(()) }
 /// ```
 ///
-/// A captured fill moves the position at each launch of its graph instead, and so gives fresh numbers:
-/// `n` launches give exactly what `n` fills would.
+/// A captured fill instead advances the position at each launch of its graph, and so gives fresh
+/// numbers: `n` launches give exactly what `n` fills would.
 ///
-/// It is also a [`rand::Rng`] on the host, where each call takes whole blocks of the sequence.
+/// The generator is also a [`rand::Rng`] on the host. Each such call consumes whole blocks of the
+/// sequence.
 pub struct Generator {
     seed: u64,
     position: Position,
@@ -47,18 +49,18 @@ pub struct Generator {
 
 enum Position {
     Own(u64),
-    /// A graph has captured a fill, and moves the position too.
+    /// The position is shared with the graphs that have captured a fill, whose launches advance it.
     Shared(SharedPosition),
 }
 
 impl Generator {
-    /// The start of the sequence of `seed`. Sequences of different seeds are independent, even
-    /// of 1 and 2.
+    /// Returns a generator at the start of the sequence of `seed`. The sequences of different seeds
+    /// are independent, even for adjacent seeds such as 1 and 2.
     pub const fn new(seed: u64) -> Self {
         Self { seed, position: Position::Own(0) }
     }
 
-    /// The start of a sequence that the operating system chooses.
+    /// Returns a generator with a random seed from the operating system.
     ///
     /// # Errors
     ///
@@ -74,7 +76,8 @@ impl Generator {
         self.seed
     }
 
-    /// How many blocks have been used, modulo 2⁶⁴. A block makes four elements, or two of 64 bits.
+    /// How many blocks have been used, modulo 2⁶⁴. A block gives four elements, or two 64-bit
+    /// elements.
     pub fn position(&self) -> u64 {
         match &self.position {
             Position::Own(position) => *position,
@@ -82,7 +85,8 @@ impl Generator {
         }
     }
 
-    /// Goes back to a saved position, or skips ahead. Graphs that have captured a fill follow.
+    /// Goes back to a saved position, or skips ahead. Graphs that have captured a fill of this
+    /// generator also continue from the new position.
     pub fn set_position(&mut self, position: u64) {
         match &mut self.position {
             Position::Own(own) => *own = position,
@@ -103,8 +107,8 @@ impl Generator {
         self.draw(to.as_view_mut(), uniform(range.start, range.end))
     }
 
-    /// Queues a fill with normally distributed floats. One too large for the type becomes its
-    /// largest finite value.
+    /// Queues a fill with normally distributed floats. A value that is too large for the type
+    /// becomes the type's largest finite value.
     ///
     /// # Errors
     ///
@@ -118,8 +122,8 @@ impl Generator {
         self.draw(to.as_view_mut(), normal(mean, std))
     }
 
-    /// Queues a fill with integers of `range`, such as `0..10`, `1..=6` or `..`, all exactly as
-    /// likely.
+    /// Queues a fill with integers from `range`, such as `0..10`, `1..=6` or `..`. All values are
+    /// exactly equally likely.
     ///
     /// # Errors
     ///
@@ -132,9 +136,9 @@ impl Generator {
         self.draw(to.as_view_mut(), integers_in(range)?)
     }
 
-    /// Queues a fill for benchmarks, which leaves no zero and nothing that overflows when squared
-    /// as a float: integers in `1..=MAX`, floats in `0.0625..1.0`, and `true`. A structure gets
-    /// bytes that are not zero.
+    /// Queues a fill for benchmarks, in which no value is zero and no value overflows when squared
+    /// as a float. Integers are in `1..=MAX`, floats are in `0.0625..1.0`, and a `bool` is `true`.
+    /// A structure is filled with non-zero bytes.
     pub fn fill_nonzero<T: Element>(
         &mut self,
         to: &mut impl Writable<Element = T>,
@@ -175,7 +179,8 @@ impl Generator {
         self.submit(to, |position| Work::Random { to: region, seed, position, distribution })
     }
 
-    /// `work` makes the fill for a position. The fill touches only `to`.
+    /// Queues or records the fill that `work` returns for a given position. The fill must touch
+    /// only `to`.
     fn submit<T: Element>(
         &mut self,
         to: ViewMut<'_, T>,
