@@ -16,8 +16,8 @@ pub enum Arg {
     Write(Region),
     /// A null pointer.
     Null,
-    /// Regions of one element type that the kernel reads through addresses which it finds
-    /// elsewhere. Device code has no parameter for this. See
+    /// Regions of one element type that the kernel reads through addresses that it gets elsewhere,
+    /// such as from a table of pointers. Device code has no parameter for this argument. See
     /// [`LaunchLimits::declared_memory`](super::LaunchLimits::declared_memory).
     Reads(Box<[Region]>),
     /// Like [`Reads`](Self::Reads), for regions that the kernel may also write.
@@ -25,7 +25,7 @@ pub enum Arg {
 }
 
 impl Arg {
-    /// The bytes that device code receives, which are none for `Reads` and `Writes`.
+    /// The bytes that device code receives. The slice is empty for `Reads` and `Writes`.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         match self {

@@ -2,7 +2,8 @@
 
 use super::{ElementType, Region, Scalar};
 
-/// What a random fill draws. Each scalar has the type of the elements.
+/// The distribution that a random fill draws from. Each scalar has the same type as the elements
+/// that are filled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Distribution {
@@ -11,7 +12,7 @@ pub enum Distribution {
     Uniform {
         /// The least value, which is finite.
         low: Scalar,
-        /// The bound that is never drawn, which is finite and above `low`.
+        /// The exclusive upper bound, which is finite and above `low`.
         high: Scalar,
     },
     /// Normally distributed floats.
@@ -55,7 +56,8 @@ pub struct MatMulShape {
 }
 
 impl MatMulShape {
-    /// The stored rows and columns of the product (0), the left matrix (1) or the right one (2).
+    /// Returns the number of rows and columns of an operand as it is stored in memory. `operand` is
+    /// 0 for the product, 1 for the left matrix and 2 for the right matrix.
     pub(crate) fn stored_size(self, operand: usize, is_transposed: bool) -> [usize; 2] {
         let Self { rows, inner, columns } = self;
         let [down, across] = [[rows, columns], [rows, inner], [inner, columns]][operand];
@@ -63,7 +65,8 @@ impl MatMulShape {
     }
 }
 
-/// A batch of `to = alpha × left × right + beta × to`. No count is zero or above `i32::MAX`.
+/// A batch of `to = alpha × left × right + beta × to`. The batch size and each dimension are
+/// between 1 and `i32::MAX`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Gemm {
@@ -71,15 +74,15 @@ pub struct Gemm {
     pub shape: MatMulShape,
     /// The factor of the product.
     pub alpha: f64,
-    /// The factor of the target. With 0, the target is not read.
+    /// The factor of the target. If it is 0, the target is not read.
     pub beta: f64,
     /// The number of products.
     pub batch: usize,
-    /// The targets, which are not transposed and share no element.
+    /// The layout of the targets, which are not transposed and share no element.
     pub to: MatrixLayout,
-    /// The left matrices.
+    /// The layout of the left matrices.
     pub left: MatrixLayout,
-    /// The right matrices.
+    /// The layout of the right matrices.
     pub right: MatrixLayout,
 }
 
@@ -89,14 +92,16 @@ pub struct Gemm {
 pub struct MatrixLayout {
     /// Whether each stored row is a column of the matrix.
     pub is_transposed: bool,
-    /// From one stored row to the next. It is at least a row's length, and at most `i32::MAX`.
+    /// The distance from the start of one stored row to the start of the next. It is at least a
+    /// row's length, and at most `i32::MAX`.
     pub leading: usize,
-    /// From one matrix to the next.
+    /// The distance from the start of one matrix to the start of the next.
     pub stride: usize,
 }
 
 impl Gemm {
-    /// The layout, and the stored rows and columns, of `to`, `left` and `right`.
+    /// Returns the layout and the stored `[rows, columns]` of `to`, `left` and `right`, in that
+    /// order.
     pub fn stored(&self) -> [(MatrixLayout, [usize; 2]); 3] {
         let layouts = [self.to, self.left, self.right];
         std::array::from_fn(|at| {
@@ -105,16 +110,18 @@ impl Gemm {
     }
 }
 
-/// The shape of a copy of rows that lie apart, counted in elements.
+/// The shape of a strided copy of rows, counted in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Copy2d {
     /// How many rows are copied.
     pub rows: usize,
-    /// The length of each.
+    /// The length of each row.
     pub columns: usize,
-    /// From one row of the target to the next. It is at least `columns`.
+    /// The distance between the starts of two consecutive rows of the target. It is at least
+    /// `columns`.
     pub to_pitch: usize,
-    /// From one row of the source to the next. With 0, one row is repeated.
+    /// The distance between the starts of two consecutive rows of the source. If it is 0, the same
+    /// source row is copied to every target row.
     pub from_pitch: usize,
 }
 
@@ -122,23 +129,25 @@ pub struct Copy2d {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CopyRange {
-    /// Where it starts in the target.
+    /// The start of the range in the target.
     pub to: usize,
-    /// Where it starts in the source.
+    /// The start of the range in the source.
     pub from: usize,
-    /// Its length, which is not zero.
+    /// The length of the range, which is not zero.
     pub len: usize,
 }
 
 impl CopyRange {
-    /// The most ranges in one piece of work. That many fit into the 4 KiB of a kernel's parameters.
+    /// The maximum number of ranges in one piece of work. This many ranges fit into the 4 KiB of a
+    /// kernel's parameters.
     pub const MOST: usize = 128;
 }
 
-/// How many partial sums a sum of `len` elements makes.
+/// Returns the number of partial sums that a sum of `len` elements produces.
 ///
-/// It follows from the length alone, which makes a sum repeatable. The cap is about as many blocks
-/// as a large GPU runs at once; it rises only to keep the words of integer sums from overflowing.
+/// The number depends only on the length, which makes a sum repeatable. The cap of 1024 is about as
+/// many blocks as a large GPU runs at once. The number exceeds the cap only where the 64-bit words
+/// of an integer partial sum could otherwise overflow.
 fn partial_sums(len: usize) -> usize {
     len.div_ceil(1 << 14).clamp(1, 1024).max(len.div_ceil(1 << 30))
 }

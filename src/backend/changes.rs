@@ -1,4 +1,4 @@
-//! How an updated graph differs from its nodes.
+//! The differences between an updated graph and its original nodes.
 
 use std::borrow::Cow;
 use std::cmp;
@@ -7,34 +7,35 @@ use std::sync::Arc;
 use super::{Arg, Node, Work};
 use crate::util::trie::Trie;
 
-/// Where a [`Parameter`](crate::Parameter)'s value is.
+/// One position in a graph where the value of a [`Parameter`](crate::Parameter) is used.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ParameterUse {
     pub id: u64,
     pub node: usize,
-    /// For a launch.
+    /// The index of the argument. It is used only if the node is a launch.
     pub argument: usize,
 }
 
-/// The scalars and addresses in which an updated graph differs from its [`Node`]s. The default is no
-/// change. Each method that takes `nodes` must be given those that the graph was instantiated from.
+/// The scalars and addresses in which an updated graph differs from its [`Node`]s. The default
+/// value has no changes. Each method that takes `nodes` must be given the nodes that the graph was
+/// instantiated from.
 ///
-/// Parameters' values are kept apart from the work, so that setting one costs the same however many
-/// nodes use it.
+/// The values of parameters are stored separately from the work, so that setting a parameter costs
+/// the same however many nodes use it.
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
-    /// In the order of their nodes.
+    /// Every use of a parameter, sorted by node.
     parameters: Arc<[ParameterUse]>,
-    /// The id and the node of each of those, in order.
+    /// The parameter id and the node of each entry of `parameters`, sorted by id and then by node.
     nodes_by_id: Arc<[(u64, usize)]>,
-    /// The parameters that have been set, by id.
+    /// The values of the parameters that have been set, by id.
     values: Trie<Arg>,
     /// The work that has been replaced, by node.
     works: Trie<Work<'static>>,
 }
 
 impl Changes {
-    /// No changes yet, to a graph that has these parameters.
+    /// Returns an empty set of changes for a graph that has these uses of parameters.
     pub(crate) fn of_parameters(mut parameters: Vec<ParameterUse>) -> Self {
         parameters.sort_by_key(|used| used.node);
         let mut by_id = Vec::from_iter(parameters.iter().map(|used| (used.id, used.node)));
@@ -46,7 +47,7 @@ impl Changes {
         &self.parameters
     }
 
-    /// The nodes that have the parameter `id`.
+    /// Returns the nodes that use the parameter `id`.
     pub(crate) fn nodes_with(&self, id: u64) -> impl Iterator<Item = usize> {
         let rest = &self.nodes_by_id[self.nodes_by_id.partition_point(|(it, _)| *it < id)..];
         rest.iter().map_while(move |&(it, node)| (it == id).then_some(node))
@@ -64,23 +65,24 @@ impl Changes {
         next
     }
 
-    /// A node's work, before the parameters' values are put in.
+    /// Returns a node's work, including any replacement, but without the values of its parameters.
     pub(crate) fn base<'a>(&'a self, nodes: &'a [Node], node: usize) -> &'a Work<'static> {
         self.works.get(node as u64).unwrap_or(&nodes[node].work)
     }
 
-    /// The values that have been set in a node, each with the index of its argument.
+    /// Returns the value of each of a node's parameters that has been set, with the index of its
+    /// argument.
     fn values_in(&self, node: usize) -> impl Iterator<Item = (usize, &Arg)> {
         self.uses_in(node).filter_map(|used| Some((used.argument, self.values.get(used.id)?)))
     }
 
-    /// The parameters that a node has.
+    /// Returns the uses of parameters in a node.
     pub(crate) fn uses_in(&self, node: usize) -> impl Iterator<Item = &ParameterUse> {
         let rest = &self.parameters[self.parameters.partition_point(|used| used.node < node)..];
         rest.iter().take_while(move |used| used.node == node)
     }
 
-    /// What the node with this index now does.
+    /// Returns the work of the node at index `node`, with the changes applied.
     pub fn work<'a>(&'a self, nodes: &'a [Node], node: usize) -> Cow<'a, Work<'static>> {
         let mut work = Cow::Borrowed(self.base(nodes, node));
         for (argument, value) in self.values_in(node) {
@@ -89,7 +91,7 @@ impl Changes {
         work
     }
 
-    /// What each node now does, in order.
+    /// Returns the work of each node in order, with the changes applied.
     pub fn works<'a>(
         &'a self,
         nodes: &'a [Node],
@@ -97,7 +99,8 @@ impl Changes {
         (0..nodes.len()).map(|node| self.work(nodes, node))
     }
 
-    /// Like iterating over [`works`](Self::works), but all launches share one allocation.
+    /// Calls `run` with each item of [`works`](Self::works), and stops at the first error. This is
+    /// cheaper than iterating, since all changed launches reuse one argument vector.
     pub fn try_for_each<E>(
         &self,
         nodes: &[Node],
@@ -120,9 +123,11 @@ impl Changes {
         })
     }
 
-    /// The nodes, with repeats, whose work may differ under `other`, which is of the same graph.
+    /// Returns the nodes whose work may differ between `self` and `other`, which must belong to the
+    /// same graph. A node may appear more than once.
     pub fn differences<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = usize> {
-        // The default stands for no changes to any graph, and so lacks the parameters.
+        // Either side may be `Changes::default()`, which is valid for any graph and so lists no
+        // parameters. Use the side that lists them.
         let full = cmp::max_by_key(self, other, |changes| changes.parameters.len());
         let ids = self.values.differences(&other.values).into_iter();
         let replaced = self.works.differences(&other.works).into_iter().map(|node| node as usize);

@@ -1,4 +1,4 @@
-//! Whether the operands of a piece of work agree.
+//! Checks that the operands of a piece of work are consistent with each other.
 
 use super::builtin::sum_target;
 use super::sampler::Sampler;
@@ -6,11 +6,14 @@ use super::{ElementType, Gemm, MatMulShape, MatrixLayout, Region, Work};
 use crate::error::{Error, Result};
 
 impl Work<'_> {
-    /// Checks all that the variants promise of types, lengths, parameters and overlap. Work that
-    /// passes is safe to run if its regions are aligned and lie within live memory.
+    /// Checks the types, lengths, parameters and overlap of the operands against what each variant
+    /// documents. Apart from the exceptions below, work that passes is safe to run if its regions
+    /// are aligned and lie within live memory.
     ///
-    /// A launch always passes: only its kernel knows what its arguments must be. So do strided
-    /// copies, which are checked where they are made, and never come from a remote peer.
+    /// A launch always passes, because only its kernel knows what its arguments must be. Strided
+    /// copies always pass too, because they are checked where they are built and never come from a
+    /// remote peer. For a matrix product, the caller must ensure that no count is zero and that the
+    /// target is not transposed.
     pub fn check(&self) -> Result<()> {
         match self {
             Self::Fill { to, value } => same_type("the value", to.element, value.element()),
@@ -60,6 +63,7 @@ impl MatMulShape {
     }
 }
 
+/// Checks that a matrix product has float elements and dimensions within the limit.
 fn product(to: &Region, shape: MatMulShape) -> Result<()> {
     if to.element.float_limit().is_none() {
         let reason = format!("a matrix product needs floats, not {}", to.element);
@@ -68,6 +72,8 @@ fn product(to: &Region, shape: MatMulShape) -> Result<()> {
     shape.check_dimensions()
 }
 
+/// Checks a batch of matrix products. `regions` are the products, the left matrices and the right
+/// matrices.
 fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
     let [to, ..] = regions;
     let batch = gemm.batch;
@@ -98,13 +104,14 @@ fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
             same_type(what, to.element, region.element).and(apart(what, region, to))?;
         } else if batch > 1 && stride < one && !is_side_by_side {
             let reason =
-                format!("at {stride}, the products neither follow nor lie beside each other");
+                format!("with {stride}, the products are neither consecutive nor side by side");
             return Err(Error::invalid("batch stride", reason));
         }
     }
     Ok(())
 }
 
+/// Checks that the region's element type supports arithmetic.
 fn number(region: &Region) -> Result<()> {
     match region.element {
         ElementType::Bool | ElementType::Structure { .. } => {
@@ -121,13 +128,14 @@ fn same_type(what: &str, expected: ElementType, found: ElementType) -> Result<()
     Err(Error::invalid("element type", format!("{what} is {found}, but must be {expected}")))
 }
 
-/// `from` has `len` elements of the type of `to`, and lies apart from it.
+/// Checks that `from` has `len` elements of the same type as `to`, and does not overlap `to`.
 fn operand(what: &str, from: &Region, to: &Region, len: usize) -> Result<()> {
     same_type(what, to.element, from.element)?;
     Error::check_len(what, len, from.len)?;
     apart(what, from, to)
 }
 
+/// Checks that `from` does not overlap `to`.
 fn apart(what: &str, from: &Region, to: &Region) -> Result<()> {
     let end = |region: &Region| {
         u128::from(region.address) + region.len as u128 * region.element.size() as u128
@@ -150,7 +158,7 @@ mod tests {
         Region::new(address, len, element)
     }
 
-    /// The public functions cannot build any of this, but a remote peer can.
+    /// The public functions cannot build any of this invalid work, but a remote peer can send it.
     #[test]
     fn work_that_types_would_forbid_is_refused() {
         let to = at(0, 4, F32);

@@ -20,12 +20,13 @@ impl HostBody {
         Self(Arc::new(body))
     }
 
-    /// Runs the whole launch. A panic is the kernel's fault.
+    /// Runs the whole launch. A panic in the body counts as a fault of the kernel.
     ///
     /// # Safety
     ///
-    /// `args` are those of a [`Work::Launch`](super::Work::Launch) of this kernel that is due
-    /// to run, on a device whose loader is [`Loader::Closures`](super::Loader::Closures).
+    /// `args` must be the arguments of a [`Work::Launch`](super::Work::Launch) of this kernel whose
+    /// turn to run has come, on a device whose loader is
+    /// [`Loader::Closures`](super::Loader::Closures).
     pub unsafe fn call(&self, args: &[Arg]) {
         (self.0)(args);
     }
@@ -37,7 +38,7 @@ impl fmt::Debug for HostBody {
     }
 }
 
-/// A loaded kernel. The crate may drop it while launches of it are still queued.
+/// A loaded kernel. The crate may drop it while its launches are still queued.
 #[derive(Clone, Debug)]
 pub struct Function(Arc<Loaded>);
 
@@ -50,8 +51,8 @@ struct Loaded {
 }
 
 impl Function {
-    /// Describes a kernel. The crate checks each launch against `limits` and, where they are
-    /// known, against the sizes of the parameters in bytes.
+    /// Describes a kernel. The crate checks each launch against `limits`, and against
+    /// `parameter_sizes`, which are in bytes, if they are given.
     pub fn new(
         name: &str,
         parameter_sizes: Option<Vec<usize>>,
@@ -71,7 +72,7 @@ impl Function {
         &self.0.name
     }
 
-    /// The name, copied without an allocation.
+    /// Returns a copy of the name without allocating.
     #[inline]
     pub(crate) fn shared_name(&self) -> SmolStr {
         self.0.name.clone()
@@ -83,7 +84,7 @@ impl Function {
         Arc::as_ptr(&self.0).addr()
     }
 
-    /// The handle that this was made with, if it is a `T`.
+    /// Returns the handle that was passed to `new`, if it is a `T`.
     pub fn handle<T: Any>(&self) -> Option<&T> {
         self.0.handle.downcast_ref()
     }
@@ -93,7 +94,7 @@ impl Function {
         self.0.parameter_sizes.as_deref()
     }
 
-    /// The limits that this was made with.
+    /// The limits that were passed to `new`.
     pub fn limits(&self) -> &LaunchLimits {
         &self.0.limits
     }

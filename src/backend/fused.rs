@@ -1,12 +1,13 @@
-//! One loop of a [program](crate::program), described in no language.
+//! One loop of a [program](crate::program), described independently of any kernel language.
 
 use super::{ElementType, Scalar};
 
-/// Steps that are computed for each index of some arrays, in one pass over memory. It holds no
-/// names and no lengths, so equal loops share their code.
+/// Steps that are computed for each index of some arrays, in a single traversal of memory. A loop
+/// contains no names and no lengths, so equal loops share their compiled code.
 ///
-/// Its kernel takes the arguments that the steps number from 0, and last the count of indices as a
-/// `u64`. A launch has a one-dimensional grid, and the kernel covers all indices whatever its size.
+/// The loop's kernel takes the arguments that the steps refer to, numbered from 0, followed by the
+/// number of indices as a `u64`. A launch has a one-dimensional grid, and the kernel covers all
+/// indices whatever the size of the grid.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct FusedLoop {
@@ -17,9 +18,9 @@ pub struct FusedLoop {
 impl FusedLoop {
     /// The name of the loop's kernel.
     pub const NAME: &str = "fused";
-    /// The threads in a block of a loop with sums.
+    /// The number of threads per block for a loop that has sums.
     pub const BLOCK: u32 = 256;
-    /// The elements that a GPU thread takes at a time.
+    /// The number of elements that a GPU thread processes at a time.
     pub const PACK: usize = 4;
 }
 
@@ -29,7 +30,7 @@ impl FusedLoop {
 pub struct Step {
     /// Where the value comes from.
     pub origin: Origin,
-    /// Its type: `bool`, `i32`, `i64`, `f32` or `f64`. Any `bool` that is not 0 is true.
+    /// The value's type: `bool`, `i32`, `i64`, `f32` or `f64`. Any `bool` that is not 0 is true.
     pub element: ElementType,
     /// The argument that an operation's value is written to, if any.
     pub store: Option<usize>,
@@ -46,27 +47,27 @@ impl Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Origin {
-    /// The element at the index, in this argument.
+    /// The element at the current index of the argument with this number.
     Load(usize),
-    /// The only element of this argument.
+    /// The only element of the argument with this number.
     Broadcast(usize),
-    /// This argument, which is passed by value.
+    /// The argument with this number, which is passed by value.
     Parameter(usize),
-    /// This value.
+    /// A constant.
     Constant(Scalar),
     /// An operation on earlier steps.
     Operation(Operation),
 }
 
-/// An operation, with the numbers of its operands.
+/// An operation. Each operand is the index of an earlier step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Operation {
-    /// On one operand.
+    /// An operation on one operand.
     Unary(Unary, usize),
-    /// On two operands of one type.
+    /// An operation on two operands of the same type.
     Binary(Binary, [usize; 2]),
-    /// The second operand where the first is true, and else the third.
+    /// Gives the second operand where the first is true, and the third operand otherwise.
     Select([usize; 3]),
     /// Adds up the operand in `f64` or wrapping `i64`, and stores one partial sum for each block
     /// of the grid. The kernel divides the indices among the blocks in any repeatable way.
@@ -74,7 +75,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// The numbers of the steps that this operation uses.
+    /// The indices of the steps that this operation uses.
     pub fn operands(&self) -> &[usize] {
         match self {
             Self::Unary(_, operand) | Self::Sum(operand) => std::slice::from_ref(operand),
@@ -84,7 +85,8 @@ impl Operation {
     }
 }
 
-/// The method of [`Expr`](crate::program::Expr) with this name. A cast is to the step's type.
+/// An operation on one operand. Each variant does what the method of [`Expr`](crate::program::Expr)
+/// with the same name does. `Cast` converts to the step's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "`Expr` defines each")]
@@ -98,7 +100,8 @@ pub enum Unary {
     Tanh,
 }
 
-/// The operator or method of [`Expr`](crate::program::Expr) with this meaning.
+/// An operation on two operands. Each variant does what the corresponding operator or method of
+/// [`Expr`](crate::program::Expr) does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "`Expr` defines each")]
@@ -114,8 +117,9 @@ pub enum Binary {
     Equal,
 }
 
-/// How many blocks a loop with sums over `len` indices has. The count depends on nothing else, so
-/// a sum is the same in every run. A sum of the partial sums has one block.
+/// Returns the number of blocks for a loop that has sums and covers `len` indices. The number
+/// depends only on `len`, so a sum is the same in every run. The loop that adds up the partial sums
+/// gets one block.
 pub fn blocks(len: usize) -> usize {
     len.div_ceil(4096).clamp(1, 1024)
 }

@@ -16,7 +16,8 @@ pub struct LaunchConfig {
     pub cooperative: bool,
     /// Whether the kernel may start before the previous one has ended.
     pub programmatic: bool,
-    /// Whether the output of `printf` is flushed. With `None` the back end decides from the kernel's code.
+    /// Whether the output of `printf` is flushed. With `None` the back end decides from the
+    /// kernel's code.
     pub flush_printf: Option<bool>,
 }
 
@@ -34,7 +35,8 @@ impl LaunchConfig {
         }
     }
 
-    /// At least one thread for each of `len` elements, in one or more blocks of 256 along x.
+    /// Returns a shape with at least one thread for each of `len` elements, in one or more blocks
+    /// of 256 threads along x.
     pub fn for_len(len: usize) -> Self {
         let blocks = u32::try_from(len.div_ceil(256)).unwrap_or(u32::MAX);
         Self::new([blocks.max(1), 1, 1], [256, 1, 1])
@@ -74,26 +76,28 @@ impl LaunchConfig {
         self
     }
 
-    /// Sets whether CUDA's `printf` buffer is flushed before the launch counts as finished, which
-    /// takes about 50 µs of the stream's time. By default it is if the kernel can call `printf`.
+    /// Sets whether CUDA's `printf` buffer is flushed before the launch counts as finished. A flush
+    /// takes about 50 µs of the stream's time. By default the buffer is flushed if the kernel can
+    /// call `printf`.
     #[must_use]
     pub const fn flush_printf(mut self, flush: bool) -> Self {
         self.flush_printf = Some(flush);
         self
     }
 
-    /// Whether the launch is anything but a grid of independent blocks in stream order.
+    /// Whether the launch uses clusters, is cooperative, or is programmatic.
     #[inline]
     pub fn has_attributes(&self) -> bool {
         self.cluster.is_some() | self.cooperative | self.programmatic
     }
 }
 
-/// The largest launch of a kernel, and the kinds of launch and argument that it takes.
+/// The size limits of a kernel's launches, and the kinds of launch and argument that the kernel
+/// supports.
 ///
 /// The default sizes are what the largest CUDA devices allow, so that a shape which no GPU would
-/// accept is refused on other devices too. Each kind is off by default, and the crate gives a back
-/// end only the kinds that it has turned on.
+/// accept is rejected on other devices too. Each kind of launch or argument is disabled by default,
+/// and the crate gives a back end only the kinds that the back end has enabled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LaunchLimits {
@@ -105,14 +109,15 @@ pub struct LaunchLimits {
     pub threads: u32,
     /// Dynamic shared memory in bytes.
     pub shared_bytes: u32,
-    /// Blocks in a [cluster](LaunchConfig::cluster()), or 0 if there are no clusters.
+    /// Blocks in a [cluster](LaunchConfig::cluster()), or 0 if clusters are not supported.
     pub cluster_blocks: u32,
     /// Whether a launch may be [cooperative](LaunchConfig::cooperative()).
     pub cooperative: bool,
     /// Whether a launch may be [programmatic](LaunchConfig::programmatic()).
     pub programmatic: bool,
-    /// Whether an argument may be [`Arg::Reads`](super::Arg::Reads) or [`Arg::Writes`](super::Arg::Writes). The kernel must be able to
-    /// reach each [`Region`](super::Region) at its address, wherever it finds that address.
+    /// Whether an argument may be [`Arg::Reads`](super::Arg::Reads) or
+    /// [`Arg::Writes`](super::Arg::Writes). If so, the kernel must be able to access each such
+    /// [`Region`](super::Region) at its address, however the kernel obtains that address.
     pub declared_memory: bool,
     /// Whether the kernel was compiled with `__cluster_dims__`, and so runs only in clusters.
     pub needs_cluster: bool,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Function, HostBody, Target, Toolchain};
 use crate::error::Result;
 
-/// The form in which a device takes code, with the means to load that form.
+/// The form of code that a device accepts, together with the loader for that form.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub enum Loader<'a> {
@@ -18,18 +18,19 @@ pub enum Loader<'a> {
     /// The memory from [`Queue::alloc`](super::Queue::alloc) must then be initialized host memory
     /// that nothing else uses, and the queues must be able to copy to and from any host memory.
     Closures(&'a dyn ClosureLoader),
-    /// The device has its kernels already, in this module, and takes no code.
+    /// The device's kernels are already loaded, in this module, and the device accepts no other
+    /// code.
     Preloaded(&'a dyn LoadedModule),
 }
 
 /// A device that runs compiled code.
 pub trait ImageLoader {
-    /// What [`Device::target`](crate::Device::target) reports, or `None` for a language that the crate
-    /// does not know.
+    /// Returns what [`Device::target`](crate::Device::target) reports. This is `None` if the crate
+    /// does not know the device's language.
     fn target(&self) -> Option<Target>;
 
-    /// The compiler of the device's language. [`cuda::toolchain`](crate::cuda::toolchain) gives the
-    /// one for CUDA C.
+    /// Returns the compiler of the device's language. [`cuda::toolchain`](crate::cuda::toolchain)
+    /// returns the compiler for CUDA C.
     fn toolchain(&self) -> Arc<dyn Toolchain>;
 
     /// Loads an image with all of its kernels. `label` names the image in messages. This is called
@@ -45,11 +46,12 @@ pub trait ClosureLoader {
 
 /// Code that a device has loaded. The crate may drop it while launches of its kernels are queued.
 pub trait LoadedModule: Send + Sync {
-    /// The kernel of this name. This may be called on a tokio worker, so slow work belongs in
-    /// [`ImageLoader::load`].
+    /// Returns the kernel with this name. This may be called on a tokio worker, so slow work
+    /// belongs in [`ImageLoader::load`].
     fn function(&self, name: &str) -> Result<Function>;
 
-    /// Without this, [`Module::variable`](crate::Module::variable) is an error.
+    /// Offers access to the module's variables. With `None`,
+    /// [`Module::variable`](crate::Module::variable) returns an error.
     fn variables(&self) -> Option<&dyn Variables> {
         None
     }
@@ -62,12 +64,12 @@ pub trait Variables {
     /// launches against the copies to and from its variables.
     fn is_empty(&self) -> bool;
 
-    /// The first address of each variable that kernels can write, or `None` if that is not known.
-    /// After a failed launch, reading one of those variables fails, and with `None` reading any
-    /// does. This is called on a thread that may block.
+    /// Returns the start address of each variable that kernels can write, or `None` if those
+    /// variables are not known. After a failed launch, reading one of the listed variables fails.
+    /// With `None`, reading any variable then fails. This is called on a thread that may block.
     fn writable(&self) -> Option<Vec<u64>>;
 
-    /// The addresses of a variable's bytes. This must not wait for the device.
+    /// Returns the address range of the variable with this name. This must not wait for the device.
     fn find(&self, name: &str) -> Result<Range<u64>>;
 }
 

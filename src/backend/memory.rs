@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use super::{Backend, Opaque};
 use crate::error::{Error, Result};
 
-/// An allocation, which is freed when this is dropped.
+/// An allocation, which is freed when this value is dropped.
 #[derive(Debug)]
 pub struct Memory {
     address: u64,
@@ -14,19 +14,21 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Memory at `address` that dropping `owner` frees. The crate drops it once no work uses it.
+    /// Wraps the memory at `address`, which is freed when `owner` is dropped. The crate drops the
+    /// result once no work uses the memory.
     pub fn new(address: u64, owner: impl Any + Send + Sync) -> Self {
         Self { address, owner: Box::new(owner) }
     }
 
-    /// Zeroed ordinary memory, aligned to 256 bytes as CUDA's is.
+    /// Allocates zeroed ordinary host memory, aligned to 256 bytes like CUDA's allocations.
     ///
     /// # Errors
     ///
     /// [`Error::OutOfMemory`] if the system refuses.
     pub fn host(bytes: usize) -> Result<Self> {
         const ALIGN: usize = 256;
-        // Aligned by hand: an allocator asked for more than 16 would write every page to zero it.
+        // The address is aligned manually, because an allocator that is asked for an alignment
+        // above 16 zeroes the memory by writing to every page.
         let padded = bytemuck::try_zeroed_vec::<u8>(bytes.saturating_add(ALIGN));
         let mut padded = padded.map_err(|()| Error::OutOfMemory {
             requested: bytes,
@@ -36,7 +38,7 @@ impl Memory {
         Ok(Self::new(address as u64, padded))
     }
 
-    /// Zeroed ordinary memory that takes no room until it is touched.
+    /// Maps zeroed ordinary host memory, which uses no physical memory until it is touched.
     ///
     /// # Errors
     ///
@@ -52,12 +54,12 @@ impl Memory {
         self.address
     }
 
-    /// The owner that this was made with.
+    /// Returns the value that owns the memory.
     pub fn into_owner(self) -> Box<dyn Any + Send + Sync> {
         self.owner
     }
 
-    /// The machine's physical memory in bytes, or its container's if that is less.
+    /// The machine's physical memory in bytes, or the container's memory limit if that is less.
     pub fn physical() -> usize {
         static BYTES: LazyLock<u64> = LazyLock::new(|| {
             let mut system = sysinfo::System::new();
@@ -69,36 +71,37 @@ impl Memory {
     }
 }
 
-/// A device that copies faster, or only asynchronously, from memory that it has allocated on the host.
+/// A device that allocates special host memory, because copies with that memory are faster or are
+/// the only asynchronous ones.
 pub trait PinnedMemory {
-    /// Allocates initialized host memory that is aligned to 16 bytes, that nothing else uses, and that
-    /// the queues can copy to and from. This may block briefly.
+    /// Allocates initialized host memory that is aligned to 16 bytes, that nothing else uses, and
+    /// that the queues can copy to and from. This may block briefly.
     fn alloc(&self, bytes: usize) -> Result<Memory>;
 }
 
-/// A device on which giving resources back takes more than dropping them.
+/// A device whose resources are not fully returned to the system just by dropping them.
 pub trait Reclaim {
-    /// Frees device memory that no work uses, so that other libraries can allocate it. This is called
-    /// on a thread that may block, or before a call that has run out of memory is repeated.
+    /// Frees device memory that no work uses, so that other libraries can allocate it. The crate
+    /// calls this on a thread that may block, or before it retries a call that ran out of memory.
     fn free_spare(&self, memory: Vec<Memory>);
 
-    /// Whether freeing device memory stalls other threads' work. If so, spare memory has no timeout
-    /// unless the user sets one.
+    /// Whether freeing device memory stalls other threads' work. If so, the crate does not free
+    /// spare memory after a timeout, unless the user sets a timeout.
     fn stalls_to_free(&self) -> bool;
 
-    /// Hands over the modules that have been dropped but are still loaded. The crate drops the result
-    /// on a thread that may block, once the work queued so far has passed. It does so at a later load,
-    /// in `trim`, or when memory runs out.
+    /// Returns the modules that have been dropped but are still loaded. The crate drops the result
+    /// on a thread that may block, once the work queued so far has passed. That drop happens at a
+    /// later load, in `trim`, or when memory runs out.
     fn take_dropped_modules(&self) -> Option<Opaque>;
 
-    /// Gives cached resources back to the system, for [`Device::trim`](crate::Device::trim). This is
-    /// called on a thread that may block, after the work queued before that call has passed.
+    /// Gives cached resources back to the system, for [`Device::trim`](crate::Device::trim). This
+    /// is called on a thread that may block, after the work queued before that call has passed.
     fn trim(&self) -> Result<()>;
 }
 
 /// A device that can read another device's memory.
 pub trait PeerAccess {
-    /// Returns whether this device's queues can [copy](super::Work::Copy) straight from the memory of
-    /// `peer`. The crate asks before each such copy, and the first call may block.
+    /// Returns whether this device's queues can [copy](super::Work::Copy) straight from the memory
+    /// of `peer`. The crate asks before each such copy, and the first call may block.
     fn enable(&self, peer: &dyn Backend) -> bool;
 }

@@ -1,16 +1,18 @@
-//! The seam between the crate and a device.
+//! The interface between the crate and a device.
 //!
-//! Ordering between streams, argument checks, memory reuse and waiting are written once, above
-//! this module. A [`Backend`] only makes in-order [`Queue`]s and says how far they have got.
+//! Ordering between streams, argument checks, memory reuse and waiting are implemented once, in the
+//! layers above this module. A [`Backend`] only creates in-order [`Queue`]s and reports their
+//! progress.
 //!
-//! Everything beyond that is an *ability*, and all abilities are offered in the same way. Each one
-//! is a trait with no provided methods, and a back end offers it by returning `Some` from the method
-//! that is named after it. So the compiler refuses an ability that is only half implemented. A call
-//! that cannot be done for its particular arguments returns [`Error::Unsupported`].
+//! Everything beyond that is an optional *ability*, and all abilities are offered in the same way.
+//! Each ability is a trait, and a back end offers it by returning `Some` from the method that is
+//! named after it. Such a trait has default methods only for offering further abilities, so the
+//! compiler rejects an ability that is only half implemented. If a back end cannot perform a call
+//! for its particular arguments, the call returns [`Error::Unsupported`].
 //!
 //! [`Error::Unsupported`]: crate::Error::Unsupported
 
-// The seam.
+// The interface.
 mod arg;
 mod builtin;
 mod changes;
@@ -82,50 +84,54 @@ use crate::error::Result;
 ///
 /// # Safety
 ///
-/// The crate frees and reuses memory, and lends it to safe code, because the back end says that it
-/// may. So an implementation must guarantee the following:
+/// The crate relies on the back end's reports when it frees memory, reuses memory, or lends memory
+/// to safe code. So an implementation must guarantee the following:
 ///
 /// - Its queues keep the contract of [`Queue`].
 /// - Each ability that it offers does what that trait's documentation says.
 /// - It returns [`Error::DeviceLost`](crate::Error::DeviceLost) only when none of its queues will
 ///   touch memory again.
 pub unsafe trait Backend: Any + Send + Sync {
-    /// Makes a queue. The crate drops the queue only after its last mark has passed.
+    /// Creates a queue. The crate drops the queue only after its last marked place has passed.
     ///
-    /// The queue must either keep `progress` and call [`Progress::reach`], or offer [`Polling`]. The
-    /// crate refuses a queue that has dropped `progress` and is not polled, since no wait for it could end.
+    /// The queue must either keep `progress` and call [`Progress::reach`], or offer [`Polling`].
+    /// The crate rejects a queue that does neither, since a wait for that queue could never end.
     fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>>;
 
-    /// The size of the device's memory in bytes, which is its limit until the user sets one.
+    /// The size of the device's memory in bytes. This is the device's memory limit until the user
+    /// sets another.
     fn capacity(&self) -> usize;
 
-    /// How the device gets its kernels. Without this, loading a kernel is an error.
+    /// Returns the device's way of loading kernels. With `None`, loading a kernel is an error.
     fn loader(&self) -> Option<Loader<'_>> {
         None
     }
 
-    /// Without this, the queries that size a launch are errors. The crate then leaves it to
-    /// [`Queue::submit`] to refuse a cooperative grid or a cluster that does not fit.
+    /// Offers occupancy queries. With `None`, the queries that size a launch return errors, and the
+    /// crate leaves it to [`Queue::submit`] to reject a cooperative grid or a cluster that does not
+    /// fit.
     fn occupancy_queries(&self) -> Option<&dyn OccupancyQueries> {
         None
     }
 
-    /// Without this, the crate submits a graph's nodes one by one at each launch.
+    /// Offers graph launches. With `None`, the crate submits a graph's nodes one by one at each
+    /// launch.
     fn graphs(&self) -> Option<&dyn Graphs> {
         None
     }
 
-    /// Without this, pinned buffers are ordinary host memory.
+    /// Offers pinned memory. With `None`, pinned buffers are ordinary host memory.
     fn pinned_memory(&self) -> Option<&dyn PinnedMemory> {
         None
     }
 
-    /// Without this, the crate frees spare memory by dropping it.
+    /// Offers control over how resources are freed. With `None`, the crate frees spare memory by
+    /// dropping it.
     fn reclaim(&self) -> Option<&dyn Reclaim> {
         None
     }
 
-    /// Without this, copies from other devices go through the host.
+    /// Offers direct copies from other devices. With `None`, such copies go through the host.
     fn peer_access(&self) -> Option<&dyn PeerAccess> {
         None
     }

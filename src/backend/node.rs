@@ -2,18 +2,20 @@
 
 use super::Work;
 
-/// One piece of a graph's work. Nodes come in an order in which they could run one by one.
+/// One piece of a graph's work. A graph lists its nodes in an order in which they could run one by
+/// one.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Node {
-    /// What is done.
+    /// The work that the node runs.
     pub work: Work<'static>,
-    /// The indices of the earlier nodes that must end first, in rising order.
+    /// The indices of the earlier nodes that must finish first, in ascending order.
     pub after: Vec<usize>,
 }
 
-/// Spreads a graph over at most `width` in-order branches, and returns the branch of each node.
-/// `after` gives each node's predecessors. Branches are numbered in the order of their first use.
+/// Distributes a graph's nodes over at most `width` branches, each of which runs its nodes in
+/// order, and returns the branch of each node. `after` gives each node's predecessors. Branches are
+/// numbered in the order of their first use.
 pub fn assign_branches<'a>(after: impl Iterator<Item = &'a [usize]>, width: usize) -> Vec<usize> {
     let mut tails = Vec::with_capacity(width);
     let place = |(node, after): (usize, &[usize])| {

@@ -3,7 +3,7 @@
 use super::{Function, LaunchConfig};
 use crate::error::Result;
 
-/// A device that can tell how its kernels fit on it.
+/// A device that can report its kernels' resource use and occupancy.
 pub trait OccupancyQueries {
     /// The number of threads that execute together. Suggested block sizes are multiples of it.
     fn warp_size(&self) -> u32;
@@ -11,8 +11,9 @@ pub trait OccupancyQueries {
     /// The resources that one of this device's kernels uses. This must not block.
     fn attributes(&self, function: &Function) -> Result<KernelAttributes>;
 
-    /// How much of a launch can run at once. `config` is within the function's limits, and its grid
-    /// is to be ignored. The crate refuses a cluster or a cooperative grid that does not fit the answer.
+    /// Returns how much of a launch can run at once. `config` is within the function's limits, and
+    /// its grid must be ignored. The crate rejects a launch whose cluster or cooperative grid does
+    /// not fit within the result.
     fn occupancy(&self, function: &Function, config: LaunchConfig) -> Result<Occupancy>;
 }
 
@@ -41,8 +42,8 @@ pub struct Occupancy {
 }
 
 impl Occupancy {
-    /// Derives the counts for the whole device. `clusters` is the number of active clusters and the
-    /// size of one, for a launch that has clusters.
+    /// Derives the counts for the whole device. For a launch with clusters, `clusters` is the
+    /// number of active clusters and the size of one cluster in blocks.
     pub fn new(
         blocks_per_multiprocessor: u32,
         multiprocessors: u32,

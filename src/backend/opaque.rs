@@ -1,7 +1,8 @@
-//! A back end's own values.
+//! Values that only their back end understands.
 
 use std::any::Any;
 use std::sync::Arc;
 
-/// Something of a back end's own that the crate keeps for it, and hands back to it alone.
+/// A value that the crate stores for a back end without inspecting it, and passes only to that back
+/// end.
 pub type Opaque = Arc<dyn Any + Send + Sync>;

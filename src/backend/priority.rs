@@ -7,6 +7,6 @@ pub enum Priority {
     /// The lowest priority, which the default stream has too.
     #[default]
     Normal,
-    /// The highest priority. It is a hint, which the CPU device ignores.
+    /// The highest priority. It is only a hint, and the CPU device ignores it.
     High,
 }

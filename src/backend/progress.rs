@@ -13,10 +13,11 @@ pub(crate) trait Report: Send + Sync + 'static {
     fn has_failed(&self, place: u64) -> bool;
 }
 
-/// A queue's line to its waiters.
+/// The handle through which a queue reports progress and failures to the tasks that wait for it.
 ///
 /// Its methods wake tasks and drop [`Hold`](super::Hold)s, so call them with no lock held, and not
-/// from a driver's callback. [`doorbell`](Self::doorbell) is for those.
+/// from a driver's callback. In such a callback, call the function that
+/// [`doorbell`](Self::doorbell) returns instead.
 #[derive(Clone)]
 pub struct Progress {
     report: Arc<dyn Report>,
@@ -38,26 +39,28 @@ impl Progress {
         self.report.reach(place);
     }
 
-    /// Reports that `from` has failed, and with it the later places up to the next
-    /// [`clear_fault`](crate::Stream::clear_fault). Their waiters get `error` now. The queue must still
-    /// report each place as it passes, and must run the work of every place for which
-    /// [`has_failed`](Self::has_failed) does not hold.
+    /// Reports that the place `from` has failed, and so have all later places up to the next
+    /// [`clear_fault`](crate::Stream::clear_fault). The waiters of those places get `error`
+    /// immediately. The queue must still report each place as it passes, and must run the work of
+    /// every place for which [`has_failed`](Self::has_failed) returns `false`.
     pub fn fail_until_cleared(&self, from: u64, error: Error) {
         self.report.fault(from, error);
     }
 
-    /// Reports that the queue has failed for good, and will never touch memory again. With
-    /// [`Error::DeviceLost`], later calls on any stream of the device get that error too.
+    /// Reports that the queue has failed permanently, and will never touch memory again. If `error`
+    /// is [`Error::DeviceLost`], later calls on any stream of the device return that error too.
     pub fn lose(&self, error: Error) {
         self.report.lose(error);
     }
 
-    /// Whether `place` has failed, here or on a stream that it waited for. Its work may be skipped.
+    /// Whether `place` has failed, through a fault on this queue or on a stream that this queue
+    /// waited for. The queue may skip the work of a failed place.
     pub fn has_failed(&self, place: u64) -> bool {
         self.report.has_failed(place)
     }
 
-    /// Returns a function that makes the reactor poll immediately. That function only signals a thread.
+    /// Returns a function that makes the reactor poll immediately. That function only signals a
+    /// thread.
     pub fn doorbell(&self) -> fn() {
         self.doorbell
     }

@@ -10,11 +10,12 @@ pub struct Region {
     pub address: u64,
     /// The number of elements, which may be zero.
     pub len: usize,
-    /// Their type.
+    /// The type of the elements.
     pub element: ElementType,
     /// Whether this is host memory rather than the device's own.
     pub on_host: bool,
-    /// Whether it lies in a part of a larger allocation, which kernels may index as a whole.
+    /// Whether the region belongs to a buffer that is one part of a larger allocation. Kernels may
+    /// index that allocation as a whole.
     pub is_part: bool,
 }
 
@@ -25,11 +26,11 @@ impl Region {
         Self { address, len, element, on_host: false, is_part: false }
     }
 
-    /// `len` of the elements, from the one at index `start`.
+    /// Returns the `len` elements that begin at index `start`.
     ///
     /// # Panics
     ///
-    /// If they do not all lie within this region.
+    /// Panics if those elements do not all lie within this region.
     pub fn narrow(self, start: usize, len: usize) -> Self {
         assert!(start <= self.len && len <= self.len - start);
         Self { address: self.address + (start * self.element.size()) as u64, len, ..self }
@@ -40,7 +41,7 @@ impl Region {
         self.on_host == part.on_host && self.address <= part.address && end(part) <= end(self)
     }
 
-    /// This part of `from`, as the same part of `to`.
+    /// Given that `self` lies within `from`, returns the region at the same offset within `to`.
     pub(crate) fn moved(self, from: &Self, to: &Self) -> Self {
         Self { address: to.address + (self.address - from.address), is_part: to.is_part, ..self }
     }
@@ -64,9 +65,10 @@ impl Region {
     ///
     /// # Safety
     ///
-    /// It is host memory, aligned for `T`, that stays allocated and unwritten for `'a`.
+    /// The region is host memory that is aligned for `T`. For `'a`, it stays allocated and nothing
+    /// writes it.
     pub unsafe fn slice<'a, T: bytemuck::Pod>(&self) -> &'a [T] {
-        // SAFETY: the caller's promise; host memory is initialized, and any bits are a `T`.
+        // SAFETY: the caller's promise. Host memory is initialized, and any bits are a valid `T`.
         unsafe { std::slice::from_raw_parts(self.pointer(), self.byte_len() / size_of::<T>()) }
     }
 
@@ -74,7 +76,8 @@ impl Region {
     ///
     /// # Safety
     ///
-    /// It is host memory, aligned for `T`, that stays allocated and otherwise unused for `'a`.
+    /// The region is host memory that is aligned for `T`. For `'a`, it stays allocated and nothing
+    /// else reads or writes it.
     pub unsafe fn slice_mut<'a, T: bytemuck::Pod>(&self) -> &'a mut [T] {
         // SAFETY: as in `slice`.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.byte_len() / size_of::<T>()) }

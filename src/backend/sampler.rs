@@ -1,12 +1,14 @@
 //! The constants that turn random words into the values of a distribution. They are computed here
-//! for all devices, so that all draw the same numbers. `docs/random.md` has the mapping.
+//! for all devices, so that every device draws the same numbers. `docs/random.md` describes the
+//! mapping.
 
 use super::{Distribution, ElementType, Region, Scalar};
 use crate::error::{Error, Result};
 
 /// A [`Distribution`] as the constants of its formula.
 ///
-/// For types narrower than `f64`, each float is exactly an `f32`, and the arithmetic is in `f32`.
+/// For element types narrower than `f64`, each float constant is exactly representable as an `f32`,
+/// and the arithmetic is done in `f32`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each formula defines its constants")]
@@ -15,26 +17,28 @@ pub enum Sampler {
     Uniform { offset: f64, span: f64, scale: f64, top: f64 },
     /// `mean + z * std`, clamped to `±limit`.
     Normal { mean: f64, std: f64, limit: f64 },
-    /// `low` plus the high half of `word * (range + 1)`, unless the low half is below `threshold`.
+    /// `low` plus the high half of `word * (range + 1)`. If the low half of that product is below
+    /// `threshold`, the word is rejected and another is drawn.
     Integers { low: u64, range: u64, threshold: u64 },
 }
 
 impl Sampler {
-    /// How many elements one Philox block of 128 bits makes.
+    /// Returns the number of elements that one Philox block of 128 bits produces.
     pub fn per_block(element: ElementType) -> usize {
         if element.size() == 8 { 2 } else { 4 }
     }
 
-    /// How far a fill of `to` moves a generator's position.
+    /// Returns the number of Philox blocks by which a fill of `to` advances a generator's position.
     pub fn blocks(to: &Region) -> usize {
         to.len.div_ceil(Self::per_block(to.element))
     }
 
-    /// Refuses a distribution that `element` cannot be drawn from.
+    /// Computes the constants. Returns an error if the distribution's parameters are invalid, or if
+    /// it cannot produce elements of type `element`.
     pub fn new(distribution: &Distribution, element: ElementType) -> Result<Self> {
         let mistyped = |kind: &str| {
             let reason =
-                format!("it needs {kind} elements, and parameters of their type {element}");
+                format!("it needs {kind} elements, and parameters of the element type {element}");
             Error::invalid("distribution", reason)
         };
         let typed = |scalar: Scalar| (scalar.element() == element).then_some(scalar);
@@ -55,7 +59,8 @@ impl Sampler {
                     ElementType::F64 => high - low,
                     _ => f64::from(high as f32 - low as f32),
                 };
-                // Bounds whose distance overflows are large, so halving them is exact.
+                // If the distance between the bounds overflows, both are halved. Such bounds are
+                // large, so halving them is exact.
                 let scale = if distance(low, high).is_finite() { 1.0 } else { 2.0 };
                 let offset = low / scale;
                 let span = distance(low / scale, high / scale);

@@ -8,21 +8,22 @@ use crate::error::{Error, Result};
 /// Receives the reason why a capture must fail.
 pub type CaptureFailure = Arc<OnceLock<Error>>;
 
-/// A queue that other code can reach by its driver's handle. No submission overlaps a call of
-/// these methods.
+/// A queue that code outside the crate can use through the driver's handle. No submission overlaps
+/// a call of these methods.
 pub trait SharedQueue {
-    /// Keeps other code's work from running until [`unwatch`](Self::unwatch), and reports such work
-    /// to `failure`. The queue pauses this for the crate's own work, in
-    /// [`DriverCalls::begin`](super::DriverCalls::begin).
+    /// Starts watching for work that other code queues. Until [`unwatch`](Self::unwatch), such work
+    /// does not run, and the queue reports it to `failure`. For the crate's own work, the queue
+    /// pauses the watch in [`DriverCalls::begin`](super::DriverCalls::begin).
     fn watch(&self, failure: &CaptureFailure) -> Result<()>;
 
-    /// Ends the pause after a submission.
+    /// Resumes the watch after a submission has paused it.
     fn resume_watching(&self);
 
-    /// Undoes [`watch`](Self::watch). `failure` is final when this returns.
+    /// Ends the watch that [`watch`](Self::watch) started. `failure` does not change after this
+    /// returns.
     fn unwatch(&self, failure: &CaptureFailure);
 
-    /// Records what `call` queues on the watched queue. Returns what
-    /// [`Work::Foreign`](super::Work::Foreign) takes, unless nothing was queued.
+    /// Records what `call` queues on the watched queue. Returns the `captured` value of a
+    /// [`Work::Foreign`](super::Work::Foreign), or `None` if nothing was queued.
     fn record(&self, call: &mut dyn FnMut() -> Result<()>) -> Result<Option<Opaque>>;
 }

@@ -10,9 +10,9 @@ pub enum Target {
     Host,
     /// CUDA code for one compute capability.
     Cuda {
-        /// The 9 of `sm_90`.
+        /// The major version, such as 9 for `sm_90`.
         major: u32,
-        /// The 0 of `sm_90`.
+        /// The minor version, such as 0 for `sm_90`.
         minor: u32,
     },
 }

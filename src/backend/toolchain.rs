@@ -11,13 +11,13 @@ use crate::error::Result;
 pub struct Source {
     /// The main file, with `\n` line ends.
     pub text: String,
-    /// The names and contents of files that it may include.
+    /// The names and contents of files that the source may include.
     pub headers: Vec<(String, String)>,
     /// Options for the compiler.
     pub options: Vec<String>,
-    /// Absolute paths of folders that it may include files from, in the order to search them.
+    /// The absolute paths of folders that the source may include files from, in search order.
     pub include_dirs: Vec<PathBuf>,
-    /// Instances of templates that the image must have, such as `twice<float>`.
+    /// The template instantiations that the image must contain, such as `twice<float>`.
     pub instances: Vec<String>,
 }
 
@@ -30,19 +30,21 @@ pub trait Toolchain: Send + Sync {
     /// share compiled programs.
     fn target(&self) -> String;
 
-    /// Turns source into an image for [`ImageLoader::load`](super::ImageLoader::load).
-    /// `kernel` is for messages only: the image must hold every kernel of the source.
+    /// Turns source into an image for [`ImageLoader::load`](super::ImageLoader::load). The name
+    /// `kernel` is used only in messages, so the image must contain every kernel of the source.
     fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>>;
 
-    /// Bytes that differ whenever the result of [`compile`](Self::compile) may, in any process.
-    /// With `None`, the [kernel cache](crate::kernel_cache) keeps nothing for this source.
+    /// Returns a key that differs whenever the result of [`compile`](Self::compile) may differ,
+    /// even between processes. With `None`, the [kernel cache](crate::kernel_cache) stores nothing
+    /// for this source.
     fn cache_key(&self, source: &Source) -> Result<Option<Vec<u8>>>;
 
-    /// The builder methods that give a kernel code for this toolchain, for the message of
-    /// [`Error::NoBody`](crate::Error::NoBody).
+    /// Returns text that names the builder methods which supply code for this toolchain. The text
+    /// appears in the message of [`Error::NoBody`](crate::Error::NoBody).
     fn needs(&self) -> &'static str;
 
-    /// Without this, compiling a program for the device is an error.
+    /// Offers code generation for programs. With `None`, compiling a program for the device is an
+    /// error.
     fn loop_generator(&self) -> Option<&dyn LoopGenerator> {
         None
     }
@@ -50,6 +52,7 @@ pub trait Toolchain: Send + Sync {
 
 /// A toolchain that can compile programs.
 pub trait LoopGenerator {
-    /// Writes a kernel named [`FusedLoop::NAME`] that runs one loop of a program.
+    /// Generates the source of a kernel that is named [`FusedLoop::NAME`] and runs one loop of a
+    /// program.
     fn generate(&self, fused: &FusedLoop) -> Result<Source>;
 }

@@ -7,10 +7,12 @@ use super::{
 };
 use crate::element::Scalar;
 
-/// One piece of work. A region named `to` is written, and overlaps no other. A region may be
-/// empty unless its variant says otherwise, since empty work is ordered like any other.
+/// One piece of work. A region named `to` is written, and overlaps no other region of the work. A
+/// region may be empty unless its variant says otherwise, because empty work is ordered like any
+/// other work.
 ///
-/// Answer [`Error::Unsupported`](crate::Error::Unsupported) to the variants that you do not know.
+/// A back end should return [`Error::Unsupported`](crate::Error::Unsupported) for any variant that
+/// it does not know.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Work<'a> {
@@ -19,7 +21,7 @@ pub enum Work<'a> {
     Fill {
         /// The elements.
         to: Region,
-        /// Their value, which has their type.
+        /// The value to store, which has the same type as the elements.
         value: Scalar,
     },
     /// Copies elements. Either side, or both, may be host memory.
@@ -35,9 +37,9 @@ pub enum Work<'a> {
     Launch {
         /// The kernel, as this device loaded it.
         function: Cow<'a, Function>,
-        /// Its shape, which is within the function's limits.
+        /// The shape of the launch, which is within the function's limits.
         config: LaunchConfig,
-        /// Its arguments.
+        /// The kernel's arguments.
         args: Cow<'a, [Arg]>,
     },
     /// Sets every element to a random value, by the mapping that `docs/random.md` gives.
@@ -47,26 +49,27 @@ pub enum Work<'a> {
         to: Region,
         /// The key of Philox4x32-10.
         seed: u64,
-        /// The block that the first elements come from.
+        /// The index of the Philox block that the first elements come from.
         position: u64,
-        /// What is drawn.
+        /// The distribution of the values.
         distribution: Distribution,
     },
-    /// Like [`Random`](Self::Random), from a seed and a position in the device's memory.
+    /// Like [`Random`](Self::Random), but reads the seed and the position from device memory.
     #[non_exhaustive]
     RandomFrom {
         /// The elements.
         to: Region,
-        /// Three `u64`s: the seed, the position, which is moved past the blocks that are used, and
-        /// a zero, which the back end may change meanwhile.
+        /// Three `u64`s: the seed, the position, and a scratch word. The work advances the position
+        /// past the blocks that it uses. The scratch word is zero before and after the work, and
+        /// the back end may change it in between.
         generator: Region,
-        /// What is drawn.
+        /// The distribution of the values.
         distribution: Distribution,
     },
-    /// Combines numbers pair by pair. All three regions have one type and length.
+    /// Combines numbers elementwise. All three regions have the same type and length.
     #[non_exhaustive]
     Binary {
-        /// How they are combined.
+        /// The operation.
         op: BinaryOp,
         /// The results.
         to: Region,
@@ -85,13 +88,14 @@ pub enum Work<'a> {
         /// The factor, of the same type.
         factor: Scalar,
     },
-    /// Adds up numbers, into partial sums that the crate then adds.
+    /// Reduces numbers to partial sums, which the crate then adds up.
     #[non_exhaustive]
     Sum {
-        /// At least one partial sum, all of which are written. For floats each is an `f64`. For
-        /// integers each is two `i64`s, `low` and `high`, which stand for `low + high * 2³²`.
+        /// One or more partial sums, all of which are written. For floats, each partial sum is an
+        /// `f64`. For integers, each is two `i64`s, `low` and `high`, which represent
+        /// `low + high * 2³²`.
         to: Region,
-        /// The numbers, which the back end shares among the partial sums as it likes.
+        /// The numbers. The back end may divide them among the partial sums in any way.
         from: Region,
     },
     /// Multiplies a batch of matrices of one float type, which lie within their regions.
@@ -103,18 +107,18 @@ pub enum Work<'a> {
         left: Region,
         /// The right matrices.
         right: Region,
-        /// Their dimensions, layouts and factors.
+        /// The dimensions, layouts and factors of the matrices.
         gemm: Gemm,
     },
-    /// Copies rows. If the queue answers that it does not support this, the crate queues a copy for
-    /// each row.
+    /// Copies strided rows. If the queue returns `Error::Unsupported` for this work, the crate
+    /// queues one plain copy for each row.
     #[non_exhaustive]
     Copy2d {
         /// The target, which may be host memory.
         to: Region,
         /// The source, of the same type. It may be host memory too.
         from: Region,
-        /// At least one element, and within both regions.
+        /// The shape of the copy, which covers at least one element and fits within both regions.
         shape: Copy2d,
     },
     /// Like [`Copy2d`](Self::Copy2d), for ranges of any lengths.
@@ -124,21 +128,22 @@ pub enum Work<'a> {
         to: Region,
         /// The source, of the same type.
         from: Region,
-        /// From 1 to 128 ranges within both regions, whose targets lie apart.
+        /// From 1 to 128 ranges, which lie within both regions and do not overlap in the target.
         ranges: Cow<'a, [CopyRange]>,
     },
-    /// What another library queued during a capture. Only the back end that captured it sees this.
+    /// The work that another library queued during a capture. Only the back end that captured the
+    /// work receives this variant.
     #[non_exhaustive]
     Foreign {
         /// The result of [`SharedQueue::record`](super::SharedQueue::record).
         captured: Opaque,
-        /// The memory of this crate that it is declared to use.
+        /// The regions of this crate's memory that the work is declared to use.
         regions: Vec<Region>,
     },
 }
 
 impl Work<'_> {
-    /// A copy that borrows nothing, for a queue that runs it later.
+    /// Returns a copy that borrows nothing, for a queue that runs the work later.
     pub fn to_static(&self) -> Work<'static> {
         match *self {
             Self::Fill { to, value } => Work::Fill { to, value },
@@ -188,8 +193,9 @@ impl Work<'_> {
         }
     }
 
-    /// Replaces a launch's argument at `index`, a fill's value or target, or a factor. A region keeps
-    /// the access that it had, whichever access `value` names.
+    /// Replaces a launch's argument at `index`, a fill's value or target, or the factor of a
+    /// `Scale`. A launch's region argument stays a read or a write, whether `value` is `Arg::Read`
+    /// or `Arg::Write`.
     pub(crate) fn set_argument(&mut self, index: usize, value: &Arg) {
         match (self, value) {
             (Self::Launch { args, .. }, _) => match (&mut args.to_mut()[index], value) {
@@ -204,7 +210,8 @@ impl Work<'_> {
         }
     }
 
-    /// The kernel's name, or a word for what is done.
+    /// Returns the kernel's name for a launch, and otherwise the name of the operation, such as
+    /// `fill`.
     pub fn name(&self) -> &str {
         if let Self::Launch { function, .. } = self { function.name() } else { self.verb() }
     }

@@ -1,5 +1,6 @@
-//! A forked child has the crate's state but none of its threads, and may not use CUDA. So it gets
-//! an error before it takes any lock, which a thread of the parent may have held.
+//! Detects that the process is a forked child. A child inherits the crate's state but none of its
+//! threads, and is not allowed to use CUDA. So calls in a child return an error before they take
+//! any lock, since a thread of the parent may have held that lock during the fork.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,8 +9,8 @@ use crate::error::{Error, Result};
 
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
-/// Makes [`check`] fail in children that are forked from now on. Call it before making anything
-/// that a child could inherit.
+/// Makes [`check`] fail in any child that is forked after this call. Call this before creating
+/// anything that a child could inherit.
 pub(crate) fn watch() {
     #[cfg(unix)]
     {

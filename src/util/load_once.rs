@@ -18,7 +18,8 @@ use super::threads::ending;
 use super::{fork, offload};
 use crate::error::{Error, Result};
 
-/// Callers that arrive during a load share its result. A failure is not kept for later ones.
+/// Callers that ask for a key while it is loading share the result of that load. A failure is not
+/// cached, so a later caller tries again.
 pub(crate) struct LoadOnce<K, V>(Arc<Mutex<FxHashMap<K, Arc<Slot<V>>>>>);
 
 struct Slot<V> {
@@ -33,12 +34,13 @@ impl<K, V> Default for LoadOnce<K, V> {
 }
 
 impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
-    /// The value, if it has been loaded. Never blocks.
+    /// Returns the value if it has been loaded. This never waits for a load.
     pub(crate) fn get(&self, key: &K) -> Option<V> {
         self.0.lock().get(key)?.result.get()?.clone().ok()
     }
 
-    /// The value, and whether this call loaded it. Blocks while anyone loads it.
+    /// Returns the value, and whether this call loaded it. This blocks the calling thread while it
+    /// or another thread loads the value.
     pub(crate) fn get_or_load(
         &self,
         key: K,
@@ -52,8 +54,8 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
         Ok((slot.result.wait().clone()?, is_new))
     }
 
-    /// Like [`get_or_load`](Self::get_or_load), but no caller holds a thread. The load goes on if the
-    /// future is dropped.
+    /// Like [`get_or_load`](Self::get_or_load), but callers wait without blocking a thread. The
+    /// load continues if the returned future is dropped.
     pub(crate) async fn get_or_spawn(
         &self,
         key: K,
@@ -91,6 +93,8 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
             .retain(|key, slot| !matches!(slot.result.get(), Some(Ok(value)) if !keep(key, value)));
     }
 
+    /// Returns the slot of `key`, and whether this call created the slot and so must load the
+    /// value.
     fn slot(&self, key: &K) -> (Arc<Slot<V>>, bool) {
         let new = Arc::new(Slot { result: OnceLock::new(), is_set: Arc::default() });
         let slot = Arc::clone(self.0.lock().entry(key.clone()).or_insert_with(|| Arc::clone(&new)));
@@ -110,7 +114,8 @@ impl<K: Clone + Eq + Hash, V: Clone> LoadOnce<K, V> {
             self.0.lock().remove(&key);
         }
         slot.result.get_or_init(|| result);
-        // Dropped first, so that a woken task that drops the value really frees it.
+        // Drop these references before waking the waiters, so that a woken task that drops the
+        // value really frees it.
         let is_set = Arc::clone(&slot.is_set);
         drop((self, key, slot));
         is_set.notify_waiters();

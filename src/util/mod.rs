@@ -1,4 +1,4 @@
-//! Helpers that know nothing of devices.
+//! Helpers that do not depend on devices.
 
 pub(crate) mod fork;
 pub(crate) mod load_once;

@@ -4,7 +4,8 @@ const ROUNDS: usize = 10;
 const MULTIPLIERS: [u32; 2] = [0xD251_1F53, 0xCD9E_8D57];
 const KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
 
-/// Blocks that are made in one go: enough to spread the set-up, few enough to stay in cache.
+/// The number of blocks that are generated at a time. It is large enough to amortize the setup, and
+/// small enough for a batch to stay in the cache.
 pub(crate) const BATCH_BLOCKS: usize = 64;
 
 /// The words of consecutive blocks.
@@ -34,29 +35,31 @@ impl Philox {
         counter
     }
 
-    /// The block at `position`. `attempt` is above zero only where a word was rejected.
+    /// Returns the block at `position`. `attempt` is above zero only when a rejected word is drawn
+    /// again.
     #[inline]
     pub(crate) fn block(&self, position: u64, attempt: u32) -> [u32; 4] {
         self.encrypt([position as u32, (position >> 32) as u32, attempt, 0])
     }
 
-    /// The blocks from `position` on.
+    /// Fills `words` with consecutive blocks, starting at `position`.
     pub(crate) fn batch(&self, position: u64, attempt: u32, words: &mut Batch) {
         for (index, block) in words.as_chunks_mut().0.iter_mut().enumerate() {
             *block = self.block(position.wrapping_add(index as u64), attempt);
         }
     }
 
-    /// Like [`batch`](Self::batch).
+    /// Like [`batch`](Self::batch), but uses AVX2.
     ///
-    /// A vector holds one word of four blocks, each in the low half of a 64-bit lane. The multiply
-    /// ignores the high halves, so what is left in them is never cleared.
+    /// A vector holds the same word of four blocks, each in the low half of a 64-bit lane. The
+    /// multiplication ignores the high halves, so they are never cleared.
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2")]
     pub(crate) fn batch_avx2(&self, position: u64, attempt: u32, words: &mut Batch) {
         use std::arch::x86_64::*;
 
-        /// Vectors of blocks in flight, to hide the multiply's latency. More would spill registers.
+        /// The number of four-block groups that are computed together, to hide the latency of the
+        /// multiplication. More groups would spill registers.
         const WAYS: usize = 2;
 
         let splat = |word: u32| _mm256_set1_epi32(word as i32);
@@ -79,7 +82,7 @@ impl Philox {
             }
             ways
         };
-        // In this order, the unpacking below leaves the blocks in sequence.
+        // The lanes are in this order so that the unpacking below puts the blocks in sequence.
         let lanes = _mm256_setr_epi64x(0, 2, 1, 3);
         let mut positions = _mm256_add_epi64(_mm256_set1_epi64x(position as i64), lanes);
         for group in words.as_chunks_mut::<{ 16 * WAYS }>().0 {
@@ -88,7 +91,8 @@ impl Philox {
                 *way = [positions, _mm256_srli_epi64::<32>(positions), splat(attempt), splat(0)];
                 positions = _mm256_add_epi64(positions, _mm256_set1_epi64x(4));
             }
-            // Written out, so that the compiler can hoist what the first rounds have in common.
+            // The rounds are unrolled, so that the compiler can hoist the loop-invariant parts of
+            // the first rounds.
             let ways = round(round(round(round(round(ways, 0), 1), 2), 3), 4);
             let ways = round(round(round(round(round(ways, 5), 6), 7), 8), 9);
             for ([c0, c1, c2, c3], out) in ways.into_iter().zip(group.as_chunks_mut::<16>().0) {

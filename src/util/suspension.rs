@@ -1,8 +1,10 @@
-//! Tells the guards of the current stream where the crate's futures suspend and resume.
+//! Reports where the crate's futures suspend and resume, for the guards that set the current
+//! stream.
 //!
-//! A guard cannot see its own task suspend, so it cannot tell a nested guard from a guard in another
-//! branch of a `join!`. The crate's futures can, and `context` uses their reports as evidence. This
-//! module is separate because `context` depends on those futures.
+//! A guard cannot see its own task suspend, so it cannot tell a nested guard from a guard in
+//! another branch of a `join!`. The crate's futures do see when they suspend, and the `current`
+//! module uses their reports to tell the two cases apart. This module is separate because `current`
+//! depends on those futures.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -11,7 +13,8 @@ use std::pin::pin;
 use std::sync::OnceLock;
 use std::task::Poll;
 
-/// The innermost guard of a context at some moment.
+/// The innermost guard of a context at some moment. A context is a scope's, task's or thread's list
+/// of stream choices, not a CUDA context.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Innermost {
     /// The address of the context.
@@ -22,11 +25,12 @@ pub(crate) struct Innermost {
 pub(crate) struct Observer {
     /// Returns the innermost guard, if the current context has any.
     pub(crate) suspend: fn() -> Option<Innermost>,
-    /// Receives what `suspend` returned, when the future is polled again from the same place.
+    /// Receives what `suspend` returned, when the future is polled again from the same `Site`.
     pub(crate) resume: fn(Innermost),
 }
 
-/// The first guard sets this, so a program that uses only scopes pays nothing.
+/// The first guard sets the observer, so a program that uses only scopes does not pay for these
+/// reports.
 pub(crate) static OBSERVER: OnceLock<Observer> = OnceLock::new();
 
 /// A line of source code at one depth of the call stack.
@@ -40,16 +44,18 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    /// An optimiser may inline a function into itself, and one line then nests at one depth. The copies
-    /// have different instructions, provided that this is inlined all the way into the user's function.
+    /// Returns the site at which the caller creates a guard. An optimizer may inline a function
+    /// into itself, so nested guards can have the same line and the same stack depth. The inlined
+    /// copies still have different instruction addresses, provided that `of_guard` is inlined all
+    /// the way into the user's function.
     #[inline(always)]
     #[track_caller]
     pub(crate) fn of_guard() -> Self {
         Self { stack_depth: stack_depth(), instruction: instruction(), line: Location::caller() }
     }
 
-    /// This leaves out the instruction, since an `await` often has one for its first poll and another
-    /// for the later ones.
+    /// Returns the site of a poll. The instruction address is left out, because an `await` often
+    /// compiles to one call for its first poll and another call for later polls.
     #[inline]
     #[track_caller]
     fn of_poll() -> Self {
@@ -64,7 +70,8 @@ pub(crate) struct Suspension(Option<(Innermost, Site)>);
 thread_local!(static IS_WATCHING: Cell<bool> = const { Cell::new(false) });
 
 impl Suspension {
-    /// Calls `poll`, which polls the future that owns this value.
+    /// Calls `poll`, which polls the future that owns this value, and reports to the observer when
+    /// that future suspends or resumes.
     #[inline]
     #[track_caller]
     pub(crate) fn watch<T>(&mut self, poll: impl FnOnce() -> Poll<T>) -> Poll<T> {
@@ -76,14 +83,16 @@ impl Suspension {
             }
         }
 
-        // Of several nested futures only the outermost knows the user's `await`.
+        // When watched futures are nested, only the outermost one reports, because only its call
+        // site is the user's `await`.
         let Some(observer) = OBSERVER.get().filter(|_| !IS_WATCHING.replace(true)) else {
             return poll();
         };
         let _outermost = Outermost;
         let site = Site::of_poll();
-        // Guards are checked only if the future resumes at the `await` where it suspended. Its owner
-        // may instead have moved on, made another guard, and awaited the future again inside that.
+        // Guards are checked only if the future resumes at the `await` where it suspended.
+        // Otherwise the future's owner may have continued, created a properly nested guard, and
+        // awaited the future again under that guard.
         if let Some((innermost, _)) = self.0.take().filter(|(_, suspended)| *suspended == site) {
             (observer.resume)(innermost);
         }
@@ -123,7 +132,7 @@ fn stack_depth() -> usize {
     base.wrapping_sub(std::ptr::from_ref(std::hint::black_box(&local)).addr())
 }
 
-/// The address of the instruction that this is inlined as.
+/// Returns the program counter at the point where this function is inlined.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn instruction() -> usize {
@@ -141,7 +150,8 @@ fn instruction() -> usize {
     address
 }
 
-/// CUDA runs on no other architecture, so there a guard's site is only its line and its depth.
+/// Returns 0 on other architectures, where CUDA does not run. A guard's site then consists only of
+/// its line and its stack depth.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn instruction() -> usize {
     0

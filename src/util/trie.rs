@@ -1,13 +1,14 @@
-//! A map whose versions share all that they have in common.
+//! A persistent map, whose clones share all the nodes that they have in common.
 //!
-//! A queued launch keeps the version of a graph that it was given. So an update must make a new version
-//! without copying the old one, and the driver must be told only what differs between the two.
+//! A queued launch keeps the version of a graph that it was given. So an update must make a new
+//! version without copying the old one, and the driver must be told only what differs between the
+//! two.
 
 use std::sync::Arc;
 
 const WIDTH: usize = 8;
 
-/// The digits of a key, from the lowest, are the path to its node.
+/// A map from `u64` keys. The digits of a key, starting with the lowest, give the path to its node.
 #[derive(Debug)]
 pub(crate) struct Trie<T>(Option<Arc<Node<T>>>);
 
@@ -35,7 +36,8 @@ impl<T> Clone for Node<T> {
     }
 }
 
-/// The child that leads to `key`, and the key within that child. Key 0 is the node's own.
+/// Returns the index of the child that leads to `key`, and the remaining key within that child.
+/// Returns `None` for key 0, whose value is in the node itself.
 fn step(key: u64) -> Option<(usize, u64)> {
     let rest = key.checked_sub(1)?;
     Some((rest as usize % WIDTH, rest / WIDTH as u64))
@@ -50,7 +52,8 @@ impl<T> Trie<T> {
         }
     }
 
-    /// Copies only the nodes on the key's path, and only if another version has them too.
+    /// Sets the value of `key`. This copies only the nodes on the key's path, and only those that
+    /// another version shares.
     pub(crate) fn insert(&mut self, key: u64, value: T) {
         let empty = || Arc::new(Node { value: None, children: Default::default() });
         let node = Arc::make_mut(self.0.get_or_insert_with(empty));
@@ -60,7 +63,8 @@ impl<T> Trie<T> {
         }
     }
 
-    /// The keys whose values do not stem from the same `insert` in both maps, in no order.
+    /// Returns the keys whose values do not come from the same call of `insert` in both maps, in no
+    /// particular order.
     pub(crate) fn differences(&self, other: &Self) -> Vec<u64> {
         if self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr) {
             return Vec::new();

@@ -1,4 +1,5 @@
-//! Elementwise operations and sums on the CPU. Operands are the aligned bytes of checked work.
+//! Elementwise operations and sums on the CPU. Each operand is a byte slice that is aligned for its
+//! element type, and comes from work that has been checked.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::slice::HalfFloatSliceExt;
@@ -90,7 +91,8 @@ fn combine<T: Arithmetic>(op: BinaryOp, to: &mut [u8], left: &[u8], right: Right
 /// Writes the words of one partial sum.
 type PartialSum = fn(&mut [u64], &[u8]);
 
-/// Each partial sum covers a fixed range of elements, whichever worker computes it.
+/// Writes the partial sums of `from` to `to`. Each partial sum covers a fixed range of elements,
+/// whichever worker computes it.
 pub(super) fn sum(element: ElementType, to: &mut [u64], from: &[u8], workers: &Workers) {
     use ElementType::*;
     let (words, sum): (usize, PartialSum) = match element {
@@ -125,7 +127,8 @@ fn sum_wide<T: Pod + Into<i128>>(to: &mut [u64], from: &[u8]) {
 }
 
 fn sum_floats<T: Copy + Into<f64>>(from: &[T]) -> f64 {
-    // Several running sums, since the compiler may not reorder a single sum to vectorize it.
+    // Keep several running sums, because the compiler is not allowed to reorder float additions and
+    // so cannot vectorize a single sum.
     let mut lanes = [0.0; 16];
     let (rows, rest) = from.as_chunks::<16>();
     for row in rows {

@@ -9,10 +9,10 @@ use crate::backend::fused::{self, FusedLoop, Origin};
 use crate::backend::host::workers::Workers;
 use crate::backend::{Arg, ElementType, HostBody, Scalar};
 
-/// The elements in a tile.
+/// The number of elements in a tile.
 const TILE: usize = 512;
 
-/// Room for a tile of any type.
+/// Storage for one tile of any element type.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Register([u64; TILE]);
@@ -21,7 +21,7 @@ thread_local! {
     static REGISTERS: RefCell<Vec<Register>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Where the current tile of a step is.
+/// The storage and the element type of a step's current tile.
 #[derive(Clone, Copy)]
 struct Location {
     home: Home,
@@ -32,7 +32,7 @@ struct Location {
 enum Home {
     Argument(usize),
     Register(usize),
-    /// One running sum, at the start of this register.
+    /// A single running sum, stored at the start of the register with this index.
     Total(usize),
 }
 
@@ -54,7 +54,8 @@ pub(crate) struct Routine {
     /// Registers that hold one value throughout.
     uniforms: Vec<(Location, Uniform)>,
     body: Vec<Instruction>,
-    /// Each moves a running sum to its block's element of an argument.
+    /// The instructions that run at the end of a block. Each one writes a running sum to that
+    /// block's element of an argument.
     totals: Vec<Instruction>,
 }
 
@@ -68,7 +69,8 @@ impl Routine {
         }
         let mut routine = Self::default();
         let mut locations = Vec::<Location>::new();
-        // The registers of operations, each with the last step that needs its value.
+        // Each entry is a register that holds an operation's result, with the index of the last
+        // step that needs the result.
         let mut scratch = Vec::<(usize, usize)>::new();
         for (index, step) in fused.steps.iter().enumerate() {
             let at = |home| Location { home, element: step.element };
@@ -112,6 +114,8 @@ impl Routine {
         location
     }
 
+    /// Allocates a running sum that is written to `to` at the end of each block, and returns the
+    /// location of the running sum.
     fn total(&mut self, to: Location) -> Location {
         let element = fused::accumulator(to.element);
         let total = Location { home: Home::Total(self.register()), element };
@@ -120,13 +124,14 @@ impl Routine {
         total
     }
 
-    /// The kernel's body. It must be given the arguments of the plan's stage.
+    /// Returns the CPU body that runs this routine. The body must be launched with the arguments of
+    /// the program stage that the loop belongs to.
     pub(crate) fn into_body(self, workers: Arc<Workers>) -> HostBody {
         HostBody::new(move |args| {
             let Some(Arg::Scalar(len)) = args.last() else { unreachable!("the length is last") };
             let len = len.get::<u64>().unwrap_or_default() as usize;
             let bytes = len.saturating_mul(self.body.len()).saturating_mul(4);
-            // SAFETY: the contract of `HostBody::call`, and each block is run once.
+            // SAFETY: the contract of `HostBody::call` holds, and each block is run once.
             workers
                 .for_each(fused::blocks(len), bytes, |block| unsafe { self.run(args, len, block) });
         })
@@ -134,8 +139,8 @@ impl Routine {
 
     /// # Safety
     ///
-    /// `args` are those of this routine's stage, in host memory that may be used as they say. No
-    /// other thread runs the same `block`.
+    /// `args` are the arguments of this routine's program stage. Their regions are host memory that
+    /// may be read or written as each `Arg` says. No other thread runs the same `block`.
     unsafe fn run(&self, args: &[Arg], len: usize, block: usize) {
         let size = len.div_ceil(fused::blocks(len)).next_multiple_of(TILE);
         let start = len.min(block * size);
@@ -155,7 +160,7 @@ impl Routine {
                     Uniform::Parameter(arg) => args[*arg].bytes(),
                     Uniform::Constant(value) => value.bytes(),
                 };
-                // SAFETY: this thread's register, which nothing else borrows.
+                // SAFETY: the register belongs to this thread, and nothing else borrows it.
                 let tile = unsafe { &mut *frame.tile(*location, 0, TILE.min(end - start)) };
                 loops::splat(location.element, tile, value);
             }
@@ -175,14 +180,16 @@ impl Routine {
     }
 }
 
-/// The memory of one block's run.
+/// The arguments and registers that one block uses while it runs.
 struct Frame<'a> {
     args: &'a [Arg],
     registers: *mut Register,
 }
 
 impl Frame<'_> {
-    /// `len` elements of a value, from `start`.
+    /// Returns the bytes of the tile at `location`. The tile has `len` elements, except that a
+    /// running sum has one. `start` is the index of the first element, and applies only to an
+    /// argument.
     #[inline]
     fn tile(&self, location: Location, start: usize, len: usize) -> *mut [u8] {
         let size = location.element.size();

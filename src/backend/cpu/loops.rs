@@ -1,4 +1,4 @@
-//! Each operation as a loop over one tile, in a form that the compiler vectorises.
+//! Implements each operation as a loop over one tile, in a form that the compiler vectorizes.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
@@ -9,8 +9,8 @@ use crate::backend::fused::{Binary, Operation, Unary};
 /// operand's elements are added.
 pub(super) type Loop = Box<dyn Fn(&mut [u8], [&[u8]; 3]) + Send + Sync>;
 
-/// Calls `$body` with `$T` as the type of `$element`. A `bool` is a `u8`, since a buffer may hold
-/// any byte.
+/// Evaluates `$body` with `$T` defined as the Rust type of `$element`. A `bool` is represented as a
+/// `u8`, since a buffer may hold any byte.
 macro_rules! with_type {
     ($element:expr, $T:ident => $body:expr) => {
         with_type!($element, $T => $body; I32 i32, I64 i64, F32 f32, F64 f64, _ u8)
@@ -25,7 +25,8 @@ macro_rules! with_type {
     };
 }
 
-/// `from` is the type of the first operand.
+/// Returns the loop for `operation`. `from` is the type of the first operand, and `to` is the type
+/// of the result.
 pub(super) fn compile(operation: Operation, from: ElementType, to: ElementType) -> Loop {
     match operation {
         Operation::Unary(Unary::Cast, _) => cast(from, to),
@@ -70,7 +71,7 @@ macro_rules! arithmetic {
                     B(Binary::LessOrEqual, _) => binary(|a: Self, b| u8::from(a <= b)),
                     B(Binary::Equal, _) => binary(|a: Self, b| u8::from(a == b)),
                     $($pattern => $lowered,)*
-                    _ => unreachable!("the types of expressions rule it out"),
+                    _ => unreachable!("no expression has this operation for this type"),
                 }
             }
         }
@@ -101,7 +102,8 @@ arithmetic!(i32, i64: {
     Operation::Sum(_) => sum::<Self, i64>(i64::wrapping_add),
 });
 
-/// Compiles `f` twice, and picks the form with the widest vectors that this processor has.
+/// Returns a version of `f` that is compiled for AVX2 if this processor has AVX2, and the portable
+/// version otherwise.
 fn widest(f: impl Fn(&mut [u8], [&[u8]; 3]) + Send + Sync + 'static) -> Loop {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
@@ -150,7 +152,8 @@ fn sum<A: Pod, W: Pod + From<A>>(add: impl Fn(W, W) -> W + Send + Sync + 'static
     widest(
         #[inline(always)]
         move |to, [a, ..]| {
-            // Several running sums, since the compiler may not reorder float additions.
+            // Keep several running sums, because the compiler is not allowed to reorder float
+            // additions and so cannot vectorize a single sum.
             let mut sums = [W::zeroed(); 8];
             let (rows, rest) = cast_slice::<u8, A>(a).as_chunks::<8>();
             for row in rows {

@@ -6,7 +6,7 @@ use crate::backend::host::workers::Workers;
 use crate::backend::{BinaryOp, Region, Sampler, Work, host};
 use crate::util::philox::Philox;
 
-/// Runs any work but a launch.
+/// Runs any work except a launch.
 ///
 /// # Safety
 ///
@@ -14,7 +14,8 @@ use crate::util::philox::Philox;
 pub(super) unsafe fn run(work: &Work<'_>, workers: &Workers) {
     // SAFETY: the caller's promise. `read` is called only on the work's own operands.
     let read = |from: &Region| unsafe { from.slice::<u8>() };
-    // SAFETY: as above, and `write` is called on what the work writes, for one borrow of each.
+    // SAFETY: as above. `write` is called only on regions that the work writes, and each region has
+    // only one borrow at a time.
     let write = |to: &Region| unsafe { to.slice_mut::<u8>() };
     let draw = |to: &Region, seed, position, distribution| {
         let sampler = Sampler::new(distribution, to.element).expect("the work was checked");

@@ -15,7 +15,8 @@ use crate::util::philox::{BATCH_BLOCKS, Batch, Philox};
 
 const BATCH_WORDS: usize = 4 * BATCH_BLOCKS;
 
-/// Fills `out`, the aligned bytes of elements that `sampler` was made for.
+/// Fills `out` with random values. `out` must be the aligned bytes of elements of type
+/// `whole.element`, and `whole.sampler` must have been made for that type.
 pub(super) fn fill(out: &mut [u8], whole: Piece, workers: &Workers) {
     let size = whole.element.size();
     workers.for_chunks(out, CHUNK * size, |at, out| {
@@ -24,7 +25,7 @@ pub(super) fn fill(out: &mut [u8], whole: Piece, workers: &Workers) {
     });
 }
 
-/// A random fill, or the part of one that starts at some block.
+/// A random fill, or the part of a fill that starts at the Philox block `position`.
 #[derive(Clone, Copy)]
 pub(super) struct Piece {
     pub(super) philox: Philox,
@@ -33,7 +34,7 @@ pub(super) struct Piece {
     pub(super) sampler: Sampler,
 }
 
-/// Aligned so that it can be read as 64-bit words too.
+/// A batch of words that is aligned so that it can also be read as 64-bit words.
 #[repr(align(32))]
 struct Words(Batch);
 
@@ -134,11 +135,12 @@ fn floats<R: Real>(out: &mut [R], words: &Batch, sampler: &Sampler) {
     }
 }
 
-/// An unsigned integer, which stands for the signed one of its size too.
+/// An unsigned integer. It is also used for the signed type of the same size.
 trait Unsigned: Pod {
     type Word: Pod;
 
-    /// The value that `word` draws by Lemire's method, and whether it must be drawn again.
+    /// Maps `word` to a value by Lemire's method. Returns the value, and whether it is rejected and
+    /// must be drawn again.
     fn draw(word: Self::Word, low: u64, range: u64, threshold: u64) -> (Self, bool);
 }
 
@@ -183,7 +185,8 @@ fn integers<T: Unsigned>(
     if !unsettled {
         return;
     }
-    // Redraw whole batches: they cost about a few blocks, and a wide range rejects up to half.
+    // Redraw the whole batch rather than single blocks. A batch costs about as much as a few single
+    // blocks, and a wide range rejects up to half of the words.
     let mut pending = [true; BATCH_WORDS];
     let mut attempt = 0;
     loop {
@@ -236,7 +239,8 @@ mod tests {
         ];
         for (element, distribution) in cases.concat() {
             let sampler = Sampler::new(&distribution, element).unwrap();
-            // Across a carry into the counter's second word, and across its end.
+            // The fills cross a carry into the counter's second word, and the point where the
+            // position wraps around.
             for position in [0, u64::from(u32::MAX) - 6, u64::MAX - 101] {
                 let philox = Philox::new(0x0123_4567_89ab_cdef);
                 let piece = Piece { philox, position, element, sampler };

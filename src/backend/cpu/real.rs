@@ -1,4 +1,5 @@
-//! From random words to floats, with no branches and no calls, so that loops over these vectorize.
+//! Converts random words to floats. The functions have no branches and no calls, so that loops over
+//! them vectorize.
 //!
 //! Only IEEE operations are used, none of them fused, so every processor gives the same bits.
 
@@ -15,17 +16,18 @@ pub(super) trait Real:
 
     fn from_f64(value: f64) -> Self;
 
-    /// A multiple of 2⁻²⁴, or of 2⁻⁵³, in `0..1`.
+    /// Maps a word to a value in `0..1`. The value is a multiple of 2⁻²⁴ for `f32`, and of 2⁻⁵³ for
+    /// `f64`.
     fn unit(word: Self::Word) -> Self;
 
     /// The radius of the Box-Muller transform.
     fn radius(word: Self::Word) -> Self;
 
-    /// The cosine and sine of the word as a fraction of a turn.
+    /// Treats the word as a fraction of a full turn, and returns the cosine and sine of that angle.
     fn direction(word: Self::Word) -> [Self; 2];
 }
 
-/// The coefficients of `ln((1 + s) / (1 - s)) / 2s` in `s²`.
+/// Returns the coefficients of `ln((1 + s) / (1 - s)) / 2s` as a power series in `s²`.
 const fn log_series<const N: usize>() -> [f64; N] {
     let mut terms = [0.0; N];
     let mut k = 0;
@@ -36,7 +38,8 @@ const fn log_series<const N: usize>() -> [f64; N] {
     terms
 }
 
-/// The coefficients in `x²` of `cos(x)` if `power` is 0, and of `sin(x) / x` if it is 1.
+/// Returns the coefficients of a power series in `x²`. The series is `cos(x)` if `power` is 0, and
+/// `sin(x) / x` if `power` is 1.
 const fn wave_series<const N: usize>(power: usize) -> [f64; N] {
     let mut terms = [1.0; N];
     let mut k = 1;
@@ -78,7 +81,8 @@ macro_rules! real {
                 const STEP: $float = 1.0 / (1u128 << <$word>::BITS) as $float;
                 const FRACTION_BITS: u32 = $float::MANTISSA_DIGITS - 1;
 
-                // Above zero, with the word's full precision near zero, which gives the tails.
+                // `u` is never zero. It keeps the word's full precision near zero, because small
+                // values produce the tails of the distribution.
                 let u = word as Self * STEP + STEP / 2.0;
                 // u = m · 2^exponent, with m within a factor √2 of 1.
                 let bits = u.to_bits() as $signed;
@@ -94,7 +98,8 @@ macro_rules! real {
                 const SIGN: $word = 1 << (<$word>::BITS - 1);
                 const STEP: $float = std::$float::consts::FRAC_PI_4 / SIGN as $float;
 
-                // The nearest quarter turn is in the top two bits, and `x` is the rest, in radians.
+                // The top two bits of `quarter` give the nearest quarter turn, and `x` is the
+                // remaining angle in radians.
                 let quarter = word.wrapping_add(SIGN >> 2);
                 let x = (word << 2) as $signed as Self * STEP;
                 let cos = polynomial(&const { wave_series::<$wave_terms>(0) }, x * x);
@@ -116,7 +121,8 @@ mod tests {
 
     use super::*;
 
-    /// Both ends, each side of every eighth of a turn and power of two, and values in between.
+    /// Returns test words: both ends of the range, the values around every eighth of a turn and
+    /// every power of two, and values in between.
     fn words() -> impl Iterator<Item = u64> {
         let edges = (0..64).map(|bit| 1u64 << bit).chain((0..8).map(|eighth| eighth << 61));
         let edges = edges.flat_map(|edge| [edge, edge.wrapping_sub(1), edge.wrapping_neg()]);

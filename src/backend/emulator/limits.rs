@@ -1,10 +1,10 @@
-//! The launches that the emulator takes: those of a small GPU of compute capability 9.0.
+//! The emulator's launch limits, which are those of a small GPU of compute capability 9.0.
 
 use gpu_futures_ptx::Kernel;
 
 use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy, host};
 
-/// Few, since all blocks of a cooperative launch are in memory at once.
+/// The number is small, because all blocks of a cooperative launch are in memory at once.
 pub(super) const MULTIPROCESSORS: u32 = 4;
 
 pub(super) fn limits(kernel: &Kernel) -> LaunchLimits {

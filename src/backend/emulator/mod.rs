@@ -1,7 +1,7 @@
-//! The emulator, which runs PTX on the host and checks what a GPU lets pass.
+//! The emulator, which runs PTX on the host and detects errors that a GPU does not report.
 //!
-//! The interpreter is the crate `gpu-futures-ptx`. The queues come from `host`, and the compiler and
-//! the built-in kernels from `nvidia`.
+//! The interpreter is the crate `gpu-futures-ptx`. The queues come from `host`, and the compiler
+//! and the built-in kernels from `nvidia`.
 
 mod limits;
 mod module;

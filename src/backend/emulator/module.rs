@@ -11,7 +11,7 @@ use crate::backend::nvidia::image::symbols::{SymbolType, Symbols};
 use crate::backend::{Function, LoadedModule, Variables};
 use crate::error::{Error, Result};
 
-/// How a cubin and a fat binary start.
+/// The magic numbers at the start of a cubin and of a fat binary.
 const MACHINE_CODE: [[u8; 4]; 2] = [elf::abi::ELFMAGIC, FAT_BINARY];
 
 pub(super) struct PtxModule {
@@ -20,7 +20,7 @@ pub(super) struct PtxModule {
 }
 
 impl PtxModule {
-    /// `kernel` is for messages.
+    /// Loads a PTX image. The name `kernel` is used only in error messages.
     pub(super) fn load(kernel: &str, image: &[u8]) -> Result<Self> {
         if MACHINE_CODE.iter().any(|start| image.starts_with(start)) {
             return Err(Error::unsupported(format!(

@@ -15,7 +15,7 @@ use crate::backend::nvidia::builtins::Builtins;
 use crate::backend::{Arg, ElementType, LaunchConfig, Region, Work, host};
 use crate::error::{Error, Result};
 
-/// The instructions that a block may execute, until the user says otherwise.
+/// The default limit on the number of instructions that one block may execute.
 const BUDGET: u64 = 1 << 28;
 
 static BUILTINS: LazyLock<Result<Builtins<Kernel>>> = LazyLock::new(|| {
@@ -23,7 +23,7 @@ static BUILTINS: LazyLock<Result<Builtins<Kernel>>> = LazyLock::new(|| {
     Builtins::load(MULTIPROCESSORS, load, PtxModule::kernel)
 });
 
-/// What the queues of one device share.
+/// The state that all queues of one emulator device share.
 pub(crate) struct Machine {
     builtins: &'static Builtins<Kernel>,
     pub(crate) workers: Workers,
@@ -46,7 +46,7 @@ impl Machine {
 
     /// # Safety
     ///
-    /// That of [`Executor::run`], for work whose regions are those of `args`.
+    /// The contract of [`Executor::run`] holds for the regions in `args`.
     unsafe fn launch(
         &self,
         kernel: &Kernel,
@@ -57,8 +57,9 @@ impl Machine {
         let LaunchConfig { grid, block, shared_bytes, cluster, cooperative, .. } = config;
         let shape = Shape { grid, block, shared_bytes, cluster, cooperative };
         let launch = Launch::new(kernel, shape, arguments(args), budget, &print);
-        // Each launch has threads of its own, so that a long one holds up no other stream.
-        // SAFETY: the caller's promise. Copies of a module's variables run apart from its launches.
+        // Each launch starts its own threads, so that a long launch does not delay other streams.
+        // SAFETY: the caller's promise. Copies to and from a module's variables never overlap the
+        // module's launches.
         unsafe { launch.run(self.workers.count_for(usize::MAX)) }
     }
 }
@@ -67,13 +68,14 @@ impl Executor for Machine {
     unsafe fn run(&self, work: &Work<'_>) -> Result<(), String> {
         let builtin = self.builtins.lower(work).map_err(|error| error.to_string())?;
         let (kernel, config, args, budget) = match (&builtin, work) {
-            // Its blocks stride over a buffer of any size.
+            // A built-in kernel has no instruction limit, because its blocks loop over a buffer of
+            // any size.
             (Some(builtin), _) => (builtin.kernel, builtin.config, &builtin.args[..], u64::MAX),
             (None, Work::Launch { function, config, args }) => {
                 let kernel = kernel_of(function).map_err(|error| error.to_string())?;
                 (kernel, *config, &args[..], self.budget.load(Relaxed))
             }
-            // A GPU leaves these to its driver and to cuBLAS.
+            // On a GPU the driver or cuBLAS does this work, so there is no kernel to emulate.
             // SAFETY: the caller's promise.
             (None, _) => unsafe {
                 host::work::run(work, &self.workers);
@@ -112,9 +114,10 @@ fn arguments(args: &[Arg]) -> Vec<Argument<'_>> {
     all
 }
 
-/// Not `print!`, which would go to the captured output of whichever test started this thread.
+/// Writes a kernel's `printf` output to stdout. This avoids `print!`, which would write to the
+/// captured output of whichever test started this thread.
 fn print(text: &[u8]) {
     let mut stdout = std::io::stdout().lock();
-    // A GPU's `printf` does not fail for a closed pipe either.
+    // Errors are ignored, because a GPU's `printf` does not fail on a closed pipe either.
     let _ = stdout.write_all(text).and_then(|()| stdout.flush());
 }

@@ -1,15 +1,16 @@
-//! The launches that the CPU device takes.
+//! The launch limits and occupancy of the CPU device. The emulator derives its own from these.
 //!
-//! A CPU body is one call for the whole grid, so every kind of launch is the same to it. The device
-//! answers as a GPU that is larger than any real one. So code that sizes its launches runs here
-//! unchanged, and a launch that fits no GPU is refused here too.
+//! A CPU body is called once for the whole grid, so the kind of launch makes no difference to it.
+//! The CPU device reports the limits of a GPU that is larger than any real one. So code that sizes
+//! its launches runs unchanged on the CPU device, and a launch that fits no GPU is rejected there
+//! too.
 
 use crate::backend::{LaunchConfig, LaunchLimits, Occupancy};
 
 pub(crate) const MULTIPROCESSORS: u32 = 256;
 pub(crate) const WARP: u32 = 32;
 
-// What one multiprocessor holds.
+// These are the limits of one multiprocessor.
 const BLOCKS: u32 = 32;
 const THREADS: u32 = 2048;
 const SHARED_BYTES: u32 = 228 * 1024;

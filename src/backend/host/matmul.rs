@@ -6,17 +6,20 @@ use half::{bf16, f16};
 use super::workers::Workers;
 use crate::backend::{ElementType, Gemm, MatMulShape, MatrixLayout, Region};
 
-/// The dimensions, alpha, two matrices with their strides, beta, and the product with its strides.
+/// The signature of `matrixmultiply`'s routines. The parameters are the three dimensions, alpha,
+/// the two input matrices with their strides, beta, and the product with its strides.
 #[rustfmt::skip]
 type Routine<T> = unsafe fn(
     usize, usize, usize, T, *const T, isize, isize, *const T, isize, isize, T, *mut T, isize, isize,
 );
 
-/// `operands` are the product, the left matrices and the right ones.
+/// Computes a batch of matrix products. `operands` are the products, the left matrices and the
+/// right matrices.
 ///
 /// # Safety
 ///
-/// They are host memory, of checked work that is running.
+/// The operands are host memory, and belong to work that has been checked and whose turn to run has
+/// come.
 pub(crate) unsafe fn multiply(operands: [Region; 3], gemm: &Gemm, workers: &Workers) {
     let [to, ..] = operands;
     let run = match to.element {
@@ -42,11 +45,12 @@ unsafe fn doubles(operands: [Region; 3], gemm: &Gemm, workers: &Workers) {
     unsafe { bands(matrixmultiply::dgemm, [gemm.alpha, gemm.beta], operands, gemm, workers) }
 }
 
-/// Gives each worker a band of a product. An element's sum runs in the same order in any band.
+/// Splits each product into bands of rows or columns, and divides the bands among the workers. The
+/// terms of each element are added in the same order however the product is split.
 ///
 /// # Safety
 ///
-/// That of [`multiply`], for regions of `T`.
+/// The contract of [`multiply`] holds, and the regions have elements of type `T`.
 unsafe fn bands<T: Copy + Sync>(
     routine: Routine<T>,
     [alpha, beta]: [T; 2],
@@ -55,9 +59,11 @@ unsafe fn bands<T: Copy + Sync>(
     workers: &Workers,
 ) {
     let Gemm { shape: MatMulShape { rows, inner, columns }, batch, .. } = *gemm;
-    // A core does several multiplications in the time that it takes to stream a byte.
+    // `Workers` measures cost in bytes copied, and a core does several multiplications in the time
+    // that it takes to copy one byte.
     let cost = (batch * rows * columns).saturating_mul(inner) / 4;
-    // Each band packs one operand again, so that is the smaller one, and there are few bands.
+    // Every band packs the whole of the operand that is not split. To keep that cheap, split the
+    // larger operand and use few bands.
     let splits_rows = rows >= columns;
     let side = rows.max(columns);
     let band = side.div_ceil(workers.count_for(cost).div_ceil(batch)).next_multiple_of(16);
@@ -82,7 +88,8 @@ unsafe fn bands<T: Copy + Sync>(
     });
 }
 
-/// Multiplies copies in `f32`, one product at a time, and rounds once.
+/// Multiplies half-precision matrices, one product at a time. The operands are converted to `f32`
+/// copies, so each result is rounded to half precision only once.
 unsafe fn halves<H: bytemuck::Pod>(all: [Region; 3], gemm: &Gemm, workers: &Workers)
 where
     [H]: HalfFloatSliceExt,

@@ -1,4 +1,4 @@
-//! Running work on the host's threads, which the CPU device and the emulator share.
+//! The code that runs work on the host's threads. The CPU device and the emulator both use it.
 
 pub(crate) mod limits;
 #[cfg(feature = "ops")]
@@ -10,5 +10,5 @@ pub(crate) mod workers;
 
 pub(crate) use queue::{Executor, HostGraphs, HostQueue};
 
-/// Elements in one worker's share of a job.
+/// The number of elements that a worker processes at a time.
 pub(crate) const CHUNK: usize = 1 << 16;

@@ -1,4 +1,4 @@
-//! A CPU stream. It occupies a pool thread only while it has work to run.
+//! A stream that runs on the host. It occupies a pool thread only while it has work to run.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -16,14 +16,15 @@ use crate::backend::{
 use crate::error::{Error, Result, catch_panic};
 use crate::util::offload;
 
-/// How long a thread spins on an empty stream: about the cost of waking a thread again.
+/// How long a thread spins on an empty stream before it returns to the pool. This is about the cost
+/// of waking a thread again.
 const LINGER: Duration = Duration::from_micros(15);
-/// A smaller block is not worth a mapping of its own.
+/// An allocation of fewer bytes than this is not worth its own memory mapping.
 const PAGE: usize = 4096;
 
-/// What does a queue's work.
+/// Runs the work of a [`HostQueue`].
 pub(crate) trait Executor: Send + Sync {
-    /// An error is the message of a fault.
+    /// Runs one piece of work. An `Err` faults the stream with that message.
     ///
     /// # Safety
     ///
@@ -38,7 +39,7 @@ enum Step {
     Timestamp(Arc<HostTime>),
     Free(Memory),
     Fault(&'static str),
-    /// The flag is set, under the lock of the state, when the hold is released.
+    /// The flag is set when the hold is released, while `Shared::state` is locked.
     Hold(Arc<AtomicBool>),
     Mark(u64),
 }
@@ -58,13 +59,14 @@ struct Shared {
 #[derive(Default)]
 struct State {
     steps: VecDeque<Step>,
-    /// The stream's position. `None` while a thread is running the stream.
+    /// The stream's position. It is `None` while a thread has taken it to run the stream.
     cursor: Option<Cursor>,
 }
 
 #[derive(Default)]
 struct Cursor {
-    /// Steps taken from the queue all at once, to lock the queue less often.
+    /// Steps that were taken from `State::steps` all at once, so that the state is locked less
+    /// often.
     batch: VecDeque<Step>,
     passed: u64,
 }
@@ -91,6 +93,7 @@ impl HostQueue {
 }
 
 impl Shared {
+    /// Starts running the stream on a pool thread, unless the stream is already running or is held.
     fn resume(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
         if let Some(cursor) = state.cursor.take_if(|cursor| !cursor.is_held()) {
             drop(state);
@@ -124,15 +127,17 @@ impl Shared {
         }
     }
 
+    /// Runs one step. `passed` is the last place that has passed, and a mark advances it.
     fn take(&self, step: Step, passed: &mut u64) {
         let place = *passed + 1;
         let fail = |message| self.progress.fail_until_cleared(place, Error::Fault { message });
         let run = |work: &Work<'_>| {
-            // SAFETY: the caller of `submit` or `launch` promised the work is sound in order.
+            // SAFETY: the caller of `submit` or `launch` promised that the work is sound when it
+            // runs in stream order.
             catch_panic(|| unsafe { self.executor.run(work) })
                 .map_err(|panic| format!("kernel {:?} panicked: {panic}", work.name()))?
         };
-        // Dropping a step can run a user's destructor, so that is caught too.
+        // Dropping a step can run a user's destructor, so a panic in the drop is caught too.
         let caught = catch_panic(|| match step {
             Step::Mark(place) => {
                 *passed = place;
@@ -176,12 +181,13 @@ impl Drop for Release {
     }
 }
 
-// SAFETY: the one thread that has the cursor takes the steps in order, and stops at a hold. A
-// failed stream skips its work, but still stops at holds and reports marks.
+// SAFETY: only the thread that has the cursor runs steps. It runs them in order, and stops at a
+// hold. A failed stream skips its work, but still stops at holds and reports marks.
 unsafe impl Queue for HostQueue {
     fn alloc(&self, bytes: usize) -> Result<Memory> {
-        // The pool counts queued frees as done. So a block behind one must take no room until the
-        // stream gets to it, and the heap would write to it at once.
+        // The memory pool counts a queued free as already done. So while a free is queued, a new
+        // block must use no physical memory until the stream's work touches it. A fresh mapping
+        // guarantees that, whereas the heap would zero the block immediately.
         if bytes >= PAGE && self.0.frees.load(Relaxed) > 0 {
             Memory::mapped(bytes)
         } else {
@@ -242,7 +248,7 @@ impl OrderedFree for HostQueue {
     }
 }
 
-/// The time at which a queue reached a timestamp, once it has.
+/// The time at which a queue reached a timestamp. It is unset until then.
 struct HostTime(OnceLock<Instant>);
 
 impl Timestamp for HostTime {

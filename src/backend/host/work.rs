@@ -1,4 +1,4 @@
-//! The work that a GPU leaves to its driver and to cuBLAS: fills, copies and matrix products.
+//! Fills, copies and matrix products on the host. On a GPU, the driver and cuBLAS do this work.
 
 use bytemuck::Pod;
 
@@ -14,7 +14,8 @@ use crate::backend::{Copy2d, CopyRange, Region, Scalar, Work};
 pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
     // SAFETY: the caller's promise. `read` is called only on the work's own operands.
     let read = |from: &Region| unsafe { from.slice::<u8>() };
-    // SAFETY: as above, and `write` is called on what the work writes, for one borrow of each.
+    // SAFETY: as above. `write` is called only on regions that the work writes, and each region has
+    // only one borrow at a time.
     let write = |to: &Region| unsafe { to.slice_mut::<u8>() };
     match work {
         Work::Fill { to, value } => {
@@ -24,7 +25,7 @@ pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
                 4 => fill::<u32>,
                 _ => fill::<u64>,
             };
-            // SAFETY: the caller's promise, with a type of the elements' size.
+            // SAFETY: the caller's promise, and the chosen type has the same size as the elements.
             unsafe { fill(to, value, workers) }
         }
         Work::Copy { to, from } => {
@@ -64,7 +65,7 @@ pub(crate) unsafe fn run(work: &Work<'_>, workers: &Workers) {
 
 /// # Safety
 ///
-/// That of [`Region::slice_mut`].
+/// The contract of [`Region::slice_mut`] holds for `to`.
 unsafe fn fill<T: Pod + Send + Sync>(to: &Region, value: &Scalar, workers: &Workers) {
     let value = bytemuck::pod_read_unaligned::<T>(value.bytes());
     // SAFETY: the caller's promise.

@@ -22,7 +22,8 @@ impl Workers {
 
     const MOST: usize = 1024;
 
-    /// Replaces the threads. A job that has begun ends on the old ones.
+    /// Replaces the pool with one of `count` threads. A job that has begun finishes on the old
+    /// pool.
     pub(crate) fn set(&self, count: usize) -> Result<()> {
         if !(1..=Self::MOST).contains(&count) {
             let reason = format!("{count} is not within 1..={}", Self::MOST);
@@ -32,7 +33,7 @@ impl Workers {
         Ok(())
     }
 
-    /// How many threads would share a job of `bytes`.
+    /// Returns the number of threads that would share a job that takes as long as copying `bytes`.
     pub(crate) fn count_for(&self, bytes: usize) -> usize {
         self.for_job(bytes).map_or(1, |pool| pool.current_num_threads())
     }
@@ -44,7 +45,8 @@ impl Workers {
         pool.map(Arc::new).map_err(|error| threads::refused(io::Error::other(error)))
     }
 
-    /// The pool to share a job of `bytes` with, if any.
+    /// Returns the pool for a job that takes as long as copying `bytes`, and starts the pool if
+    /// necessary. Returns `None` if the job should run on the calling thread.
     fn for_job(&self, bytes: usize) -> Option<Arc<ThreadPool>> {
         if bytes <= Self::WORTH_SHARING {
             return None;
@@ -66,7 +68,8 @@ impl Workers {
         }
     }
 
-    /// Calls `f` with each piece of `chunk` elements of `out`, and the index of its first one.
+    /// Splits `out` into pieces of `chunk` elements, and calls `f` with the start index of each
+    /// piece and the piece itself.
     pub(crate) fn for_chunks<T: Send>(
         &self,
         out: &mut [T],
@@ -76,7 +79,7 @@ impl Workers {
         self.for_chunks_costing(size_of_val(out), out, chunk, f);
     }
 
-    /// Like [`for_chunks`](Self::for_chunks), for a job that takes as long as streaming `bytes`.
+    /// Like [`for_chunks`](Self::for_chunks), for a job that takes as long as copying `bytes`.
     pub(crate) fn for_chunks_costing<T: Send>(
         &self,
         bytes: usize,

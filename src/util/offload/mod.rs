@@ -1,8 +1,8 @@
 //! Threads for whatever may block: CPU streams, host functions, compilers and users' destructors.
 //!
 //! tokio's blocking pool is not used, since the crate works without a runtime and may outlive one.
-//! There are several pools, so that a job never queues behind another job that is waiting for it, or
-//! behind a much longer one.
+//! There are several pools, so that a job never queues behind another job that is waiting for it,
+//! or behind a much longer one.
 
 mod pool;
 mod task;
@@ -23,23 +23,27 @@ use super::threads::Stack::{Deep, Ordinary};
 use super::threads::ending;
 use crate::error::{Error, Result};
 
-/// CPU streams and host functions, which may wait for anything.
+/// Runs CPU streams and host functions, which may wait for anything.
 pub(crate) static USER: Pool = Pool::new("gpu-helper", Threads(256), Ordinary);
-/// Users' destructors. One that calls the driver may wait until a host function has ended.
+/// Runs users' destructors. A destructor that calls the driver may block until a host function has
+/// ended.
 pub(crate) static DESTRUCTORS: Pool = Pool::new("gpu-helper", Threads(64), Ordinary);
-/// The crate's own jobs. The driver may stall them until a host function has ended.
+/// Runs the crate's own jobs. The driver may block them until a host function has ended.
 static OWN: Pool = Pool::new("gpu-helper", Threads(64), Ordinary);
-/// Reports from driver callbacks. A stall may be waiting for these, so they make no driver call.
+/// Reports progress on behalf of driver callbacks. These jobs make no driver calls, because a
+/// blocked driver call may be waiting for them.
 pub(crate) static CALLBACKS: Pool = Pool::new("gpu-callback", Threads(8), Ordinary);
-/// Compiles, which keep a core busy for seconds and wait for nothing.
+/// Runs compilations, which keep a core busy for seconds and wait for nothing.
 pub(crate) static COMPILERS: Pool = Pool::new("gpu-compiler", OneForEachCore, Deep);
-/// What comes before a compile and may make it needless, such as a lookup in the kernel cache.
+/// Runs the steps that come before a compilation and may make it unnecessary, such as a lookup in
+/// the kernel cache.
 pub(crate) static LOOKUPS: Pool = Pool::new("gpu-lookup", OneForEachCore, Deep);
-/// Loads of code, for which a driver compiles PTX. Each device takes one thread for each core at
-/// most, so a stalled device does not delay the others.
+/// Loads code onto devices, during which a driver may compile PTX. The pool is unbounded, but each
+/// device uses at most one thread per core, so a stalled device does not delay the others.
 pub(crate) static LOADERS: Pool = Pool::new("gpu-loader", Threads(usize::MAX), Deep);
 
-/// Makes sure that every job will run, even if the system refuses all further threads.
+/// Starts the standby threads, which ensure that every job runs even if the system refuses all
+/// further threads.
 pub(crate) fn start() -> Result<()> {
     fork::check()?;
     pool::start_standby_threads()
@@ -81,7 +85,8 @@ pub(crate) fn drop_if_last<T: Send + 'static>(handle: Option<Arc<T>>) {
     }
 }
 
-/// Starts one of the crate's own jobs on another thread now, and returns its result.
+/// Starts one of the crate's own jobs on another thread immediately, and returns a future of its
+/// result.
 pub(crate) fn run<T, F>(job: F) -> impl Future<Output = Result<T>> + use<T, F>
 where
     T: Send + 'static,
@@ -91,7 +96,7 @@ where
 }
 
 impl Pool {
-    /// Queues `job` now, and returns its result.
+    /// Queues `job` immediately, and returns a future of its result.
     pub(crate) fn run<T, F>(&'static self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
         T: Send + 'static,
@@ -104,13 +109,13 @@ impl Pool {
     }
 }
 
-/// Starts `steps`, which go on to their end whether or not anyone waits for them. They hold no
-/// thread while they wait for another pool.
+/// Spawns the future `steps`, which runs to completion whether or not anyone waits for it. The
+/// future occupies no thread while it waits for another pool.
 pub(crate) fn spawn_task(steps: impl Future<Output = ()> + Send + 'static) {
     Task::spawn(&OWN, Box::pin(steps.in_current_span()));
 }
 
-/// Like [`spawn_task`] at the first poll, and returns the result of `steps`.
+/// Spawns `steps` with [`spawn_task`] when first polled, and returns the result of `steps`.
 pub(crate) async fn run_task<T: Send + 'static>(
     steps: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
@@ -120,10 +125,10 @@ pub(crate) async fn run_task<T: Send + 'static>(
     received(receiver).await
 }
 
-/// The result of a job, which drops its sender only if it panics.
+/// Awaits the result of a job. A job drops its sender without sending only if it panics.
 pub(crate) async fn received<T>(receiver: oneshot::Receiver<Result<T>>) -> Result<T> {
-    // Another executor may poll this inside a tokio task. That task's budget is not renewed meanwhile,
-    // so a wait that depended on the budget would never end.
+    // Another executor may poll this future from inside a tokio task. That task's cooperative
+    // budget is not renewed in the meantime, so a wait that depended on the budget would never end.
     let mut receiver = tokio::task::unconstrained(receiver);
     let panicked = |_| Error::HostPanic { message: "on a helper thread".to_owned() };
     watched(std::future::poll_fn(|cx| {

@@ -1,7 +1,8 @@
 //! Threads that are started on demand, and what happens when the system refuses one.
 //!
-//! A job cannot fail, since it may be what releases a stream or frees memory. So two threads stand by
-//! from the start. One asks for a refused thread again, and the other runs the jobs if the refusal lasts.
+//! Spawning a job must not fail, since the job may be the one that releases a stream or frees
+//! memory. So two standby threads are started in advance. One retries starting a thread that the
+//! system refused, and the other runs the queued jobs if the system keeps refusing.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -15,8 +16,8 @@ use crate::util::{fork, threads};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause between two attempts to start a thread that was refused.
 const RETRY: Duration = Duration::from_millis(5);
-/// How long a pool's jobs wait before a standby thread runs them. It does not do so at once, because it
-/// runs one job at a time, and a job may block.
+/// How long a pool's jobs wait after a refusal before a standby thread runs them. The standby
+/// thread is a last resort, because it runs one job at a time and a job may block.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -28,7 +29,7 @@ pub(super) enum Width {
     OneForEachCore,
 }
 
-/// Once all of a pool's threads are busy, its jobs queue.
+/// A thread pool. Once it has its maximum number of threads and all are busy, further jobs queue.
 pub(crate) struct Pool {
     name: &'static str,
     width: Width,
@@ -40,10 +41,12 @@ pub(crate) struct Pool {
 struct State {
     jobs: VecDeque<Job>,
     threads: usize,
-    /// A thread has been woken or started, and has not checked `jobs` yet. That thread notifies the
-    /// next if jobs remain, so short jobs need few threads and no job waits behind a blocked one.
+    /// Whether a thread has been woken or started, and has not checked `jobs` yet. That thread
+    /// notifies another thread if jobs remain, so short jobs need few threads and no job waits
+    /// behind a blocked one.
     notified: bool,
-    /// When a thread was first refused, if none of the pool's threads has taken a job since.
+    /// The time when the system first refused to start a thread. It is cleared when one of the
+    /// pool's threads takes a job.
     refused_at: Option<Instant>,
 }
 
@@ -69,6 +72,7 @@ impl Pool {
         }
     }
 
+    /// Wakes or starts a thread for the queued jobs, unless a thread has been notified already.
     fn notify(&'static self, mut state: MutexGuard<'_, State>) {
         if state.notified || state.jobs.is_empty() {
             return;
@@ -90,7 +94,7 @@ impl Pool {
         drop(state);
         RETRIER.look_after(self);
         if is_first_refusal {
-            // A subscriber's panic must not end the standby thread.
+            // This may run on a standby thread, which must survive a panic in a tracing subscriber.
             let _ = catch_panic(|| tracing::warn!(%error, "cannot start a thread; trying again"));
         }
     }
@@ -117,7 +121,7 @@ impl Pool {
         self.state.lock().refused_at.is_some_and(|since| since.elapsed() >= PATIENCE)
     }
 
-    /// Asks for a thread again. Another refusal puts the pool back on the retrier's list.
+    /// Tries again to start a thread. Another refusal puts the pool back on the list of `RETRIER`.
     fn retry(&'static self) {
         if self.is_overdue() {
             RUNNER.look_after(self);
@@ -126,7 +130,8 @@ impl Pool {
         self.notify(self.state.lock());
     }
 
-    /// Runs one job, and then lets the other pools have a turn.
+    /// Runs one job if the pool is overdue. The pool then goes to the back of the list of `RUNNER`,
+    /// so that other pools get a turn.
     fn run_overdue_job(&'static self) {
         let job = self.is_overdue().then(|| self.state.lock().jobs.pop_front()).flatten();
         if let Some(job) = job {
@@ -137,7 +142,7 @@ impl Pool {
 }
 
 static RETRIER: Standby = Standby::new(Stack::Ordinary, Pool::retry);
-/// Its stack is deep because it may have to run any pool's jobs.
+/// This thread has a deep stack, because it may have to run the jobs of any pool.
 static RUNNER: Standby = Standby::new(Stack::Deep, Pool::run_overdue_job);
 
 pub(super) fn start_standby_threads() -> Result<()> {
@@ -168,6 +173,7 @@ impl Standby {
         Ok(())
     }
 
+    /// Adds `pool` to the pools that this thread will help, unless it is listed already.
     fn look_after(&self, pool: &'static Pool) {
         let mut pools = self.pools.lock();
         if !pools.iter().any(|known| std::ptr::eq(*known, pool)) {

@@ -1,9 +1,9 @@
-//! Noticing that a thread which has waited for a helper is ending, or is calling `exit`.
+//! Detects when a thread that has waited for a helper thread ends or calls `exit`.
 
 use std::sync::OnceLock;
 
-/// Each watched thread calls this as it ends. With glibc, a thread that calls `exit` does so before any
-/// exit handler runs.
+/// The function that each watched thread calls as it ends. With glibc, a watched thread that calls
+/// `exit` also calls this function, before any exit handler runs.
 pub(crate) static ON_END: OnceLock<fn()> = OnceLock::new();
 
 struct Watched;
@@ -14,10 +14,10 @@ impl Drop for Watched {
     }
 }
 
-/// Has this thread call [`ON_END`].
+/// Makes this thread call [`ON_END`] when it ends.
 pub(crate) fn watch_this_thread() {
     thread_local!(static WATCHED: Watched = const { Watched });
-    // The first use of `WATCHED` registers its destructor. The error is ignored because it means that
-    // the destructor has run already.
+    // The first use of `WATCHED` registers its destructor. The error is ignored because it means
+    // that the destructor has run already.
     let _ = WATCHED.try_with(|_| ());
 }

@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 
 use libc::cpu_set_t;
 
-/// The stack that stands in for one without a limit, since a thread's stack must have a size.
+/// The stack size to assume when the main thread's stack is unlimited, since a new thread's stack
+/// must have a size.
 const UNLIMITED_STACK: libc::rlim_t = 256 << 20;
 
 struct Settings {
@@ -19,9 +20,10 @@ struct Settings {
 
 static AT_START: OnceLock<Settings> = OnceLock::new();
 
-/// The loader calls this before `main`, which may itself be the thread that pins itself.
+/// The dynamic loader calls this before `main`. Reading the settings later would be too late,
+/// because `main` may pin its own thread to a core.
 #[used]
-// SAFETY: the function only reads the process's settings, which needs nothing else to have started.
+// SAFETY: the function only reads the process's settings, which needs no other initialization.
 #[unsafe(link_section = ".init_array")]
 static READ_AT_START: extern "C" fn() = {
     extern "C" fn read() {
@@ -63,12 +65,13 @@ fn cores_of(thread: libc::pid_t) -> Option<cpu_set_t> {
 }
 
 fn set_own_cores(cores: &cpu_set_t) {
-    // SAFETY: the set has the size given. After a refusal the thread keeps the cores that it had.
+    // SAFETY: the set has the size given. If the call fails, the thread keeps the cores that it
+    // had.
     unsafe { libc::sched_setaffinity(0, size_of::<cpu_set_t>(), cores) };
 }
 
-/// Calls `f` with this thread allowed on all of the process's cores, so that the threads which `f`
-/// starts are too.
+/// Calls `f` with this thread's affinity set to all the cores that the process started with, so
+/// that any threads which `f` starts inherit that affinity.
 pub(crate) fn on_all_cores<T>(f: impl FnOnce() -> T) -> T {
     struct Restore(cpu_set_t);
 

@@ -1,8 +1,8 @@
 //! Starting the threads that all of a process's tasks share.
 //!
-//! A new thread inherits its cores and its priority from the thread that starts it. Whichever thread
-//! first needs a shared one may be pinned or niced, so these threads get the settings that the
-//! process began with instead.
+//! A new thread inherits its CPU affinity and its priority from the thread that starts it. The
+//! thread that first needs a shared thread may be pinned or niced, so shared threads get the
+//! settings that the process started with instead.
 
 pub(crate) mod ending;
 #[cfg(target_os = "linux")]
@@ -24,14 +24,14 @@ use crate::error::Error;
 /// The size of a thread's stack.
 #[derive(Clone, Copy)]
 pub(crate) enum Stack {
-    /// The thread has the stack of any Rust thread.
+    /// The thread has Rust's default stack size.
     Ordinary,
-    /// The thread can run a compiler, which recurses as deeply as its input nests.
+    /// The stack is large enough for a compiler, which recurses as deeply as its input nests.
     Deep,
 }
 
-/// The bytes of a deep stack: 64 MiB, or up to 1 GiB if the main thread has more. Pages that are never
-/// touched take no memory.
+/// Returns the size of a deep stack in bytes, which is the main thread's stack size clamped to
+/// between 64 MiB and 1 GiB. Pages that are never touched take no memory.
 pub(crate) fn deep_stack() -> usize {
     system::main_stack().unwrap_or(0).clamp(64 << 20, 1 << 30)
 }
@@ -70,6 +70,7 @@ pub(crate) fn start(
     on_all_cores(|| builder.spawn(run)).map(drop)
 }
 
+/// Returns the error for a thread that the system refused to start.
 pub(crate) fn refused(error: io::Error) -> Error {
     Error::system("start a thread", error)
 }
