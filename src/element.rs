@@ -24,12 +24,13 @@ mod sealed {
 pub trait Element:
     sealed::Sealed + NoUninit + CheckedBitPattern + Default + PartialEq + fmt::Debug + Send + Sync
 {
-    /// This type as a value.
+    /// The run-time description of this type.
     const TYPE: ElementType;
 }
 
-/// Makes a `#[repr(C)]` structure an [`Element`]. It may have up to 64 KiB, and an alignment of up
-/// to 16 bytes. bytemuck's `Pod` checks that it has no padding, and that any bytes are valid.
+/// Makes a `#[repr(C)]` structure an [`Element`]. The structure may have a size of up to 64 KiB,
+/// and an alignment of up to 16 bytes. bytemuck's `Pod` checks that it has no padding, and that
+/// every bit pattern is valid.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, PlainData, Result};
@@ -44,7 +45,7 @@ pub trait Element:
 /// # Ok(()) }
 /// ```
 ///
-/// One that is aligned to more than device memory is does not compile:
+/// A structure that needs more alignment than device memory guarantees does not compile:
 ///
 /// ```compile_fail,E0080
 /// #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -69,14 +70,14 @@ impl<T: PlainData> Element for T {
 
 macro_rules! elements {
     ($($variant:ident $ty:ident),*) => {
-        /// An [`Element`] type as a value.
+        /// The run-time description of an [`Element`] type.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ElementType {
             $(#[doc = concat!("`", stringify!($ty), "`")] $variant,)*
             /// A [`PlainData`] structure. Its fields and its alignment are not known.
             Structure {
-                /// Its size in bytes, which is not zero.
+                /// The structure's size in bytes, which is not zero.
                 size: u32,
             },
         }
@@ -130,13 +131,13 @@ pub struct Scalar {
 }
 
 impl Scalar {
-    /// Wraps `value`. It does not compile for a [`PlainData`] structure.
+    /// Wraps `value`. A call with a [`PlainData`] structure does not compile.
     pub fn new<T: Element>(value: T) -> Self {
         const { assert!(!T::TYPE.is_structure(), "a structure is not a scalar") };
         Self::of(value).expect("it is no structure")
     }
 
-    /// `None` for a structure.
+    /// Wraps `value`, or returns `None` if it is a structure.
     #[inline]
     pub(crate) fn of<T: Element>(value: T) -> Option<Self> {
         (!T::TYPE.is_structure()).then(|| {
@@ -155,7 +156,7 @@ impl Scalar {
         self.element
     }
 
-    /// The value as it lies in memory.
+    /// The value's bytes, as they are stored in memory.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.element.size()]
     }
@@ -183,7 +184,7 @@ pub(crate) fn byte_len<T: Element>(len: usize) -> Result<usize> {
 }
 
 pub(crate) fn check_aligned<T: Element>(address: u64) -> Result<()> {
-    // A device needs a number aligned to its size, even where the host does not.
+    // A device needs each numeric type to be aligned to its size, even where the host does not.
     let align = if T::TYPE.is_structure() { align_of::<T>() } else { size_of::<T>() };
     if address.is_multiple_of(align as u64) {
         Ok(())

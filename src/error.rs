@@ -11,8 +11,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Everything that can go wrong.
 ///
-/// Only [`DeviceLost`](Self::DeviceLost) and [`Fault`](Self::Fault) outlast the call that returns
-/// them. After any other error the device, its streams and its buffers are as usable as before.
+/// Only [`DeviceLost`](Self::DeviceLost) and [`Fault`](Self::Fault) affect later calls. After any
+/// other error the device, its streams and its buffers are as usable as before.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -54,7 +54,7 @@ pub enum Error {
         message: String,
     },
 
-    /// The device has failed for good, with all of its streams.
+    /// The device has failed permanently, with all of its streams.
     #[error("the device is lost: {message}")]
     DeviceLost {
         /// The driver's own code, if a driver reported the loss.
@@ -63,15 +63,16 @@ pub enum Error {
         message: String,
     },
 
-    /// Work failed on this stream, on a stream that it waited for, or before it could write a
-    /// buffer that this stream read. See [`Stream::clear_fault`](crate::Stream::clear_fault).
-    #[error("the stream has faulted, and its later work is void until `clear_fault`: {message}")]
+    /// Work failed on this stream or on a stream that it waited for, or this stream read a buffer
+    /// that failed work should have written. See
+    /// [`Stream::clear_fault`](crate::Stream::clear_fault).
+    #[error("the stream has faulted, and its later work fails until `clear_fault`: {message}")]
     Fault {
-        /// The stream and the kernel where the fault began, and the way that it took from there.
+        /// The stream and the kernel where the fault began, and how it propagated from there.
         message: String,
     },
 
-    /// A host function panicked. Its stream carries on.
+    /// A host function panicked. Later work on its stream still runs.
     #[error("the host function panicked: {message}")]
     HostPanic {
         /// The message of the panic.
@@ -104,13 +105,13 @@ pub enum Error {
     NotRecorded,
 
     /// An event was made without timing.
-    #[error("the event keeps no time; create it with `Event::timed`")]
+    #[error("the event has timing disabled; create it with `Event::timed`")]
     TimingDisabled,
 
     /// Two things that must share a device do not.
     #[error("{what} is on {found}, but must be on {expected}")]
     DeviceMismatch {
-        /// The thing that is in the wrong place.
+        /// The object that is on the wrong device.
         what: String,
         /// The device that it should be on.
         expected: String,
@@ -118,8 +119,12 @@ pub enum Error {
         found: String,
     },
 
-    /// A setter was called in a spawned task that has neither a scope nor a guard.
-    #[error("nothing would undo this setting; run the task in `Stream::scope`, or hold a guard")]
+    /// `set_device` or `set_stream` was called in a spawned task that has neither a scope nor a
+    /// guard.
+    #[error(
+        "a spawned task needs a scope or a guard to set its device or stream; run the task in \
+         `Stream::scope`, or hold a guard"
+    )]
     NoScope,
 
     /// Guards in concurrent branches of one task, as in `join!` or `buffer_unordered`, chose
@@ -163,7 +168,7 @@ pub enum Error {
     Ambiguous {
         /// The name as it was given.
         name: String,
-        /// Each of them, with its parameters.
+        /// The kernels or variables that match, each kernel with its parameters.
         candidates: Vec<String>,
     },
 
@@ -173,7 +178,7 @@ pub enum Error {
     VariableNotFound {
         /// The name as it was given.
         name: String,
-        /// The variables that exist. Those of a fat binary are not known.
+        /// The variables that exist. The variables of a fat binary cannot be listed.
         known: Vec<String>,
     },
 
@@ -214,7 +219,7 @@ pub enum Error {
     LaunchShape {
         /// The kernel's name.
         kernel: String,
-        /// Which limit was passed.
+        /// Which limit was exceeded.
         reason: String,
     },
 
@@ -228,7 +233,7 @@ pub enum Error {
     },
 
     /// The compiler has no program of that key.
-    #[error("no program has the key {key}; register it, also after `clear`")]
+    #[error("no program has the key {key}; register the program, and do so again after `clear`")]
     UnknownProgram {
         /// The key.
         key: String,
@@ -241,11 +246,11 @@ pub enum Error {
     OutOfMemory {
         /// The size of the allocation in bytes.
         requested: usize,
-        /// Who refused it.
+        /// Why the allocation failed.
         reason: String,
     },
 
-    /// A length is too large to count in bytes.
+    /// A length overflows when it is converted to bytes.
     #[error("{len} elements of {element_size} bytes overflow the address space")]
     SizeOverflow {
         /// The number of elements.
@@ -276,7 +281,7 @@ pub enum Error {
         len: usize,
     },
 
-    /// Memory does not start where an element can.
+    /// An address is not aligned for the element type.
     #[error("the address {address:#x} is not a multiple of {align}, as its elements need")]
     #[non_exhaustive]
     Misaligned {
@@ -296,7 +301,7 @@ pub enum Error {
         element_size: usize,
     },
 
-    /// A value makes no sense, or is past a stated limit.
+    /// A value is invalid, or exceeds a stated limit.
     #[error("invalid {what}: {reason}")]
     Invalid {
         /// The kind of value.
@@ -370,7 +375,8 @@ impl Error {
         }
     }
 
-    /// Names `kernel` in the error of a compile that was shared with another kernel of its source.
+    /// Sets the kernel's name in a compile error. Kernels with the same source share one compile,
+    /// so its error may name another kernel.
     pub(crate) fn for_kernel(self, kernel: &str) -> Self {
         match self {
             Self::Compile { log, .. } => Self::Compile { kernel: kernel.to_owned(), log },
@@ -425,7 +431,8 @@ fn panic_message(payload: Box<dyn Any + Send>) -> String {
     if let Some(message) = payload.downcast_ref::<&str>() {
         return (*message).to_owned();
     }
-    // The destructor of an unknown payload may panic in turn, and so may that of its payload.
+    // Dropping an unknown payload may panic again. The payload of that second panic is leaked,
+    // because dropping it could panic too.
     let dropped = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(payload)));
     std::mem::forget(dropped);
     "a panic without a message".to_owned()

@@ -6,9 +6,9 @@ use half::{bf16, f16};
 
 use crate::element::{Element, ElementType, Scalar};
 
-/// An [`Element`] with arithmetic: any but `bool`.
+/// An [`Element`] with arithmetic: any integer or float type, but not `bool` or a structure.
 pub trait Number: Element {
-    /// What a sum of these is given as: `i128` for integers and `f64` for floats.
+    /// The type of a sum of these elements: `i128` for integers and `f64` for floats.
     type Sum: Total;
 }
 
@@ -18,7 +18,7 @@ pub trait Integer: Number<Sum = i128> + Into<i128> + TryFrom<i128> {}
 /// [`f16`](struct@f16), [`bf16`], `f32` and `f64`.
 pub trait Float: Number<Sum = f64> {}
 
-/// `i128` or `f64`. Not exported.
+/// The type of a sum: `i128` or `f64`. This trait is not exported.
 pub trait Total: Copy + fmt::Debug + PartialOrd + Send + Sync + 'static {
     /// Adds up the words that a [`Work::Sum`](crate::backend::Work::Sum) wrote.
     fn from_partials(words: &[u64]) -> Self;
@@ -109,7 +109,8 @@ impl Scalar {
         float_from_word(self.element(), self.word())
     }
 
-    /// The next value down in its own type, if it is a finite float.
+    /// The next lower value that the scalar's own type can represent, if the scalar is a finite
+    /// float.
     pub(crate) fn float_below(&self) -> Option<f64> {
         let sign = 1 << (8 * self.element().size() - 1);
         let word = match self.float().filter(|value| value.is_finite())? {

@@ -1,4 +1,4 @@
-//! The streams that both this crate and other code know, by their handles.
+//! A registry of the streams that this crate shares with other code, keyed by their CUDA handles.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -12,20 +12,21 @@ use crate::completion::{Completion, Timeline, abort_count};
 use crate::device::stream_state::StreamState;
 use crate::error::Result;
 
-/// The addresses of a stream's context, of its handle, and of cudarc's wrapper if that owns it.
+/// The addresses of a stream's context, of its handle, and of its `CudaStream` wrapper. The last is
+/// zero for a raw handle or a built-in stream.
 type Key = [usize; 3];
 
 struct Known {
     state: Weak<StreamState>,
-    /// Outlives `state`, because the memory of a faulted stream stays bad after the last `Stream`
-    /// for it is dropped.
+    /// The timeline outlives `state`, because a faulted stream's slices still hold invalid data
+    /// after the last `Stream` for it is dropped.
     timeline: Arc<Timeline>,
     wrapper: Weak<CudaStream>,
 }
 
 static KNOWN: Mutex<BTreeMap<Key, Known>> = Mutex::new(BTreeMap::new());
 
-/// One of the driver's streams.
+/// Identifies a CUDA stream.
 #[derive(Clone, Copy)]
 pub(super) struct Handle<'a> {
     pub(super) context: CUcontext,
@@ -34,7 +35,8 @@ pub(super) struct Handle<'a> {
 }
 
 fn key(context: CUcontext, raw: CUstream, wrapper: Option<&CudaStream>) -> Key {
-    // cudarc makes a new wrapper for each use of a built-in stream.
+    // cudarc makes a new wrapper for each use of a built-in stream, so the key leaves the wrapper
+    // out.
     let (raw, wrapper) = match raw {
         _ if raw.is_null() || raw == LEGACY => (0, None),
         _ if raw == PER_THREAD => (raw.addr(), None),
@@ -47,7 +49,8 @@ fn key_of(stream: &CudaStream) -> Key {
     key(stream.context().cu_ctx(), stream.cu_stream(), Some(stream))
 }
 
-/// Returns the state that `handle` has, or registers the one that `create` makes.
+/// Returns the state that is registered for `handle`. If there is none, registers and returns the
+/// state that `create` makes.
 pub(super) fn get_or_create(
     handle: Handle<'_>,
     create: impl FnOnce() -> Result<Arc<StreamState>>,
@@ -65,7 +68,8 @@ pub(super) fn get_or_create(
     if let Some(fault) = all.remove(&own_key).and_then(|old| old.timeline.current_fault()) {
         state.timeline.fail(0, fault);
     }
-    // An adoption of the bare handle gives the same stream, so that one capture covers both.
+    // Also register the raw handle without its wrapper. Adopting the raw handle then gives the same
+    // stream, so that one capture covers work queued through either.
     for (key, wrapper) in [(own_key, wrapper), (key(context, raw, None), None)] {
         all.entry(key).or_insert_with(|| Known {
             state: Arc::downgrade(&state),
@@ -76,8 +80,9 @@ pub(super) fn get_or_create(
     Ok(state)
 }
 
-/// Returns the outcome of the crate's own work on `stream`, unless that is known to be a success.
-/// The driver knows nothing of the crate's faults, so its events do not report them.
+/// Returns a completion for the crate's own work on `stream`, or `None` if there is no such work or
+/// it is known to have succeeded. The driver knows nothing of the crate's faults, so CUDA events do
+/// not report them.
 pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
     let all = KNOWN.lock();
     let known = all.get(&key_of(stream))?;
@@ -90,8 +95,9 @@ pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
     (!last.succeeded()).then(|| Completion::through(last, state.settings.mode))
 }
 
-/// Returns a check that fails once `fail_pending` has been called for `stream`, even if the stream is
-/// adopted only later. The driver's events know nothing of that call.
+/// Returns a function that fails once `fail_pending` has been called for `stream`, even if the
+/// stream is adopted only later. CUDA events are not affected by `fail_pending`, so a wait for an
+/// event needs this check.
 pub(super) fn abort_check(stream: &CudaStream) -> impl Fn() -> Result<()> + use<> {
     let key = key_of(stream);
     let count = abort_count();

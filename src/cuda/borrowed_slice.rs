@@ -1,4 +1,4 @@
-//! cudarc's slices and views in launches and copies, while cudarc keeps them.
+//! Uses cudarc's slices and views in launches and copies, while cudarc still owns them.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -22,7 +22,8 @@ use crate::kernel::{Argument, List, Pointer, Push};
 use crate::memory::{Loan, Readable, View, ViewMut, Writable};
 use crate::submit::Submission;
 
-/// A `CudaSlice`, `CudaView` or `CudaViewMut`. Not exported, since others could lie in `DevicePtr`.
+/// A `CudaSlice`, `CudaView` or `CudaViewMut`. This trait is not exported, because another type's
+/// `DevicePtr` implementation could return an invalid address.
 pub trait AnySlice<T>: DevicePtr<T> {}
 
 impl<T> AnySlice<T> for CudaSlice<T> {}
@@ -31,9 +32,11 @@ impl<T> AnySlice<T> for CudaViewMut<'_, T> {}
 
 /// Queues a copy from a `CudaSlice` or one of its views, to a buffer, a pinned buffer or a view.
 ///
-/// The copy waits for the slice's stream, and that stream for the copy. So the slice can be
-/// written or dropped as soon as this returns. Faults pass both ways as they do for a buffer, with
-/// the slice's stream in the place of the slice.
+/// The copy waits for the slice's stream, and that stream then waits for the copy. So the slice can
+/// be written or dropped as soon as this function returns. Faults propagate as they do for a
+/// buffer, except that the slice's stream carries the fault instead of the slice: work that reads
+/// the slice inherits that stream's fault, and failed work that writes the slice faults that
+/// stream.
 ///
 /// # Errors
 ///
@@ -65,7 +68,8 @@ pub fn copy_to_slice<T: Element>(
 type Located = (CUdeviceptr, Option<Raw<CUevent>>);
 
 fn locate((address, mut guard): (CUdeviceptr, SyncOnDrop<'_>)) -> Located {
-    // Dropping the guard whole would record the event before the work is queued.
+    // Take the event out of the guard. Otherwise dropping the guard would record the event before
+    // the work is queued.
     let SyncOnDrop::Record(tracked) = &mut guard else { return (address, None) };
     (address, tracked.take().map(|(event, _)| Raw(event.cu_event())))
 }
@@ -81,7 +85,8 @@ fn write<T: Element>(slice: &mut (impl AnySlice<T> + DevicePtrMut<T>)) -> Result
     lend(&owner, slice.num_bytes(), Access::Update, || locate(slice.device_ptr_mut(&owner)))
 }
 
-/// `locate` makes `stream` wait for the uses that cudarc has tracked on its other streams.
+/// Starts a loan of a slice that belongs to `stream`. `locate` returns the slice's address and
+/// event, and makes `stream` wait for the uses that cudarc has tracked on other streams.
 fn lend(
     stream: &Arc<CudaStream>,
     bytes: usize,

@@ -1,4 +1,5 @@
-//! Awaiting other code's events and streams. This opens no device, and so never stalls.
+//! Awaiting other code's events and streams. Nothing here opens a `Device`, so nothing here
+//! stalls to open one.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -33,9 +34,9 @@ pub trait CompletedExt: sealed::Sealed {
     where
         Self: 'a;
 
-    /// For a stream, the end of the work queued before this call. For the per-thread stream that is
-    /// the work of all threads. For an event, its latest record at the time of each query, as the
-    /// driver keeps no earlier record.
+    /// For a stream, waits for the work queued before this call. For the per-thread stream that
+    /// includes the work of all threads. For an event, waits for the record that is the latest at
+    /// the time of each query, because the driver keeps no earlier record.
     ///
     /// # Cancel safety
     ///
@@ -76,7 +77,7 @@ impl CompletedExt for CudaStream {
             let raw = event.raw();
             let kind = self.cu_stream().addr();
             let owner = (event, LastAside(Some(Arc::clone(self.context()))));
-            // SAFETY: the owner keeps both alive.
+            // SAFETY: `owner` keeps the event and the context alive.
             Ok(unsafe { watch(context, raw, kind, owner, adopted::abort_check(self)) })
         };
         let end = mark().unwrap_or_else(|error| Completion::ready(Err(error)));
@@ -91,21 +92,22 @@ impl CompletedExt for CudaEvent {
     type Completed<'a> = BorrowedEvent<'a>;
 
     fn completed(&self) -> BorrowedEvent<'_> {
-        // SAFETY: the future borrows the event, which keeps its context.
+        // SAFETY: the future borrows the event, which keeps its context alive.
         BorrowedEvent::new(unsafe { context_of(self.context()) }, self.cu_event())
     }
 }
 
-/// Waits for an event that it does not own. See [`CompletedExt::completed`].
+/// A future that waits for a borrowed event. See [`CompletedExt::completed`].
 ///
-/// A future can be leaked, so the reactor cannot safely query a borrowed event. The task is woken
-/// for each query instead. [`event_completed`] is cheaper.
+/// A future can be leaked, so the reactor cannot safely query a borrowed event. Instead the reactor
+/// wakes the task, which makes each query itself. [`event_completed`] is cheaper.
 #[must_use = "futures do nothing unless awaited"]
 pub struct BorrowedEvent<'a> {
     context: Result<Context>,
-    /// Live whenever this is polled.
+    /// The event is live whenever the future is polled.
     event: Raw<CUevent>,
-    /// Wakes the task, and is never ready unless the reactor cannot run.
+    /// Polling this makes the reactor wake the task for the next query. It is never ready unless
+    /// the reactor cannot run.
     ticks: Completion,
     suspension: Suspension,
     borrow: PhantomData<&'a CudaEvent>,
@@ -175,7 +177,8 @@ pub unsafe fn raw_event_completed(device: &Device, event: CUevent) -> BorrowedEv
     BorrowedEvent::new(gpu(device).map(|gpu| gpu.context), event)
 }
 
-/// An `Arc` whose value is dropped on a helper thread, since that may tear down a context.
+/// Wraps an `Arc`. If it is the last handle, the value is dropped on a helper thread, since
+/// dropping the value may destroy a CUDA context.
 struct LastAside<T: Send + Sync + 'static>(Option<Arc<T>>);
 
 impl<T: Send + Sync> Drop for LastAside<T> {
@@ -197,7 +200,7 @@ where
     C: Fn() -> Result<()> + Send + Sync + 'static,
 {
     fn has_passed(&self, _: u64) -> Result<bool> {
-        // SAFETY: the owner keeps the event.
+        // SAFETY: `_owner` keeps the event alive.
         let has_passed = unsafe { event::query(self.context, self.event.0) }?;
         (self.check)().map(|()| has_passed)
     }
@@ -207,8 +210,9 @@ where
     }
 }
 
-/// Waits for `event` through a timeline of one place. Waits of one `kind` should take as long. The wait
-/// fails if `check` does after a query.
+/// Returns a completion for `event`, on a new timeline that has a single place. Waits with the same
+/// `kind` are expected to take about the same time. `check` is called after each query, and an
+/// error from it fails the wait.
 ///
 /// # Safety
 ///

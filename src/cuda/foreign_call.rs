@@ -62,8 +62,9 @@ impl<'a> ForeignCall<'a> {
     ///
     /// # Safety
     ///
-    /// The result is used only inside this call's [`queue`](Self::queue). cudarc would accept it
-    /// anywhere, untracked. cudarc does not download `bool`s from it, since it would not check them.
+    /// The result must be used only inside this call's [`queue`](Self::queue). cudarc would accept
+    /// it anywhere, but other uses are not tracked. It must not be used to download `bool`s through
+    /// cudarc, which does not check that they are 0 or 1.
     ///
     /// # Errors
     ///
@@ -112,15 +113,16 @@ impl<'a> ForeignCall<'a> {
     /// `call` queues work on the given stream only. That work accesses only the declared buffers of
     /// this crate, and only as declared.
     ///
-    /// If the stream [is capturing](Stream::is_capturing), the work runs at each launch of the graph,
-    /// on whatever the declared buffers hold by then, and it must be sound each time. It finds them
-    /// at the addresses of their declarations. All else that it uses outlives the graph's launches,
-    /// and no other thread queues work directly on the stream during `call`.
+    /// If the stream [is capturing](Stream::is_capturing), the work runs at each launch of the
+    /// graph, on whatever the declared buffers hold by then, and it must be sound each time. The
+    /// work accesses the buffers at the addresses that `reads` and `writes` returned. Everything
+    /// else that the work uses outlives the graph's launches, and no other thread queues work
+    /// directly on the stream during `call`.
     ///
     /// # Errors
     ///
-    /// [`Error::Foreign`] with the error or panic of `call`. Work that it queued is still tracked.
-    /// [`Error::Capture`] if CUDA cannot record it.
+    /// [`Error::Foreign`] with the error or panic of `call`. Any work that `call` queued is still
+    /// tracked. [`Error::Capture`] if CUDA cannot record the work.
     pub unsafe fn queue<E: std::fmt::Debug>(
         self,
         call: impl FnOnce(&Arc<CudaStream>) -> Result<(), E>,
@@ -134,17 +136,19 @@ impl<'a> ForeignCall<'a> {
     /// Like [`queue`](Self::queue), for work that `call` queues on the streams of all `calls` at
     /// once. NCCL does that when a group ends, so `call` must both start and end the group.
     ///
-    /// `call` is given the streams in the order of `calls`, with the first one's context current.
-    /// Returns the completion of all its work.
+    /// `call` is given the streams in the order of `calls`, with the first stream's context
+    /// current. Returns the completion of all the work that `call` queued.
     ///
-    /// Use it for every collective, also with one call where each rank has a task of its own. NCCL before
-    /// 2.23 writes straight into a peer's buffer, so the other open GPUs are first given access to the
-    /// memory of the calls' devices. That blocks the first time.
+    /// Use this function for every collective, even if each rank has its own task and `calls` has a
+    /// single element. NCCL before 2.23 writes directly into a peer's buffer, so this function
+    /// first gives the other open GPUs access to the memory of the calls' devices. That step blocks
+    /// the first time.
     ///
-    /// From 2.22 on, NCCL may block to connect at any message size that is new to it. So call this in
-    /// `spawn_blocking`, or on a thread of its own. Other tasks' waits go on meanwhile.
+    /// From 2.22 on, NCCL may block to set up connections whenever it sees a new message size. So
+    /// call this function in `spawn_blocking`, or on a dedicated thread. Other tasks' waits
+    /// continue meanwhile.
     ///
-    /// A collective whose peer has died never completes, and one that is aborted ends without an
+    /// A collective whose peer has died never completes, and an aborted collective ends without an
     /// error. So call [`Stream::fail_pending`] before the abort, as `examples/all_reduce.rs` does.
     ///
     /// # Safety
@@ -154,8 +158,8 @@ impl<'a> ForeignCall<'a> {
     ///
     /// # Errors
     ///
-    /// As [`queue`](Self::queue), or [`Error::Invalid`] if there are no `calls`. A capture takes
-    /// only a group of one call.
+    /// As [`queue`](Self::queue), or [`Error::Invalid`] if there are no `calls`. Only a group of
+    /// one call can be captured.
     pub unsafe fn queue_group<E: std::fmt::Debug>(
         calls: impl IntoIterator<Item = Self>,
         call: impl FnOnce(&[&Arc<CudaStream>]) -> Result<(), E>,
@@ -164,18 +168,22 @@ impl<'a> ForeignCall<'a> {
         let kind = type_name_of_val(&call);
         for peer in open::open_gpus() {
             for device in calls.iter().map(|call| call.stream.device()).filter(|it| **it != peer) {
-                // Where the driver refuses, NCCL does not write to the peer either.
+                // The result is ignored: if the driver refuses peer access, NCCL does not write to
+                // the peer either.
                 peer.inner().state.enable_peer(&device.inner().state);
             }
         }
-        // NCCL may connect its ranks during the call. It then allocates memory and loads kernels, and
-        // the driver blocks other threads' event queries meanwhile, so the call is marked as a stall.
+        // NCCL may connect its ranks during the call. It then allocates memory and loads kernels,
+        // and the driver blocks other threads' event queries meanwhile, so the call is marked as a
+        // stall.
         let call = |streams: &[&Arc<CudaStream>]| offload::stalling(|| call(streams));
         // SAFETY: the caller's promise.
         unsafe { Self::run(calls, kind, call) }.map(|done| Completion::all(done.into_iter()))
     }
 
-    /// Each closure has a type, and so a name, of its own. `kind` is that name.
+    /// Submits or records `call` on the streams of `calls`, and returns a completion for each
+    /// stream. `kind` is the type name of the user's closure, which identifies the call when its
+    /// duration is learned.
     ///
     /// # Safety
     ///

@@ -1,4 +1,4 @@
-//! Giving a kernel or a module its CUDA code.
+//! The builder methods that give a kernel or a module its CUDA code.
 
 use crate::backend::nvidia::LANGUAGE;
 use crate::kernel::{KernelBuilder, ModuleBuilder};

@@ -1,4 +1,4 @@
-//! Working beside cudarc and other CUDA code.
+//! Interoperation with cudarc and other CUDA code.
 //!
 //! An existing cudarc program becomes async with one import, and keeps its own types:
 //!

@@ -1,4 +1,4 @@
-//! Events that cross processes.
+//! Events that are shared between processes.
 
 use std::any::Any;
 use std::ptr::null_mut;
@@ -19,8 +19,8 @@ use crate::submit::Submission;
 
 /// An event that one process records and another awaits. It does not support timing.
 ///
-/// As with any of the driver's events, a waiter follows the latest record, and an event that was
-/// never recorded is complete. So tell the other process after recording, not before.
+/// As with any CUDA event, a wait is for the latest record, and an event that was never recorded is
+/// complete. So notify the other process after recording, not before.
 #[derive(Clone, Debug)]
 pub struct SharedEvent {
     device: Device,
@@ -40,7 +40,7 @@ impl SharedEvent {
         Ok(Self { device: device.clone(), event })
     }
 
-    /// The bytes by which another process can [`import`](Self::import) the event.
+    /// Returns the handle with which another process can [`import`](Self::import) the event.
     pub fn export(&self) -> Result<[u8; 64]> {
         let _entered = gpu(&self.device)?.context.enter()?;
         let mut handle = CUipcEventHandle { reserved: [0; 64] };
@@ -67,7 +67,7 @@ impl SharedEvent {
         Ok(Self { device: device.clone(), event })
     }
 
-    /// Moves the event to the end of the work queued so far on `stream`.
+    /// Records the event after the work queued so far on `stream`.
     pub fn record_on(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the stream is live during the call.
         self.queue(stream, |raw| unsafe { self.event.record(raw) })

@@ -15,8 +15,8 @@ use crate::error::{Error, Result};
 use crate::memory::{Buffer, Writable};
 use crate::submit::Submission;
 
-/// Runs `calls` with cudarc's deferred error set aside, so that they do not consume an error that
-/// belongs to another caller.
+/// Runs `calls` with cudarc's deferred error temporarily removed, so that `calls` cannot consume an
+/// error that belongs to another caller.
 pub(super) fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce() -> R) -> R {
     let deferred = context.check_err();
     let result = calls();
@@ -24,18 +24,20 @@ pub(super) fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce()
     result
 }
 
-/// Device memory can hold any byte, and cudarc does not check that a `bool` is 0 or 1 when it
-/// downloads one. So the crate writes no `bool` that cudarc can read.
+/// Returns an error if `T` is `bool`. Device memory can hold any byte, and cudarc does not check
+/// that a `bool` is 0 or 1 when it downloads one. So the crate never writes a `bool` that cudarc
+/// can read.
 pub(super) fn refuse_bool<T: Element>() -> Result<()> {
     if T::TYPE == ElementType::Bool {
-        let reason = "cudarc would read them unchecked; `cast` them to `u8` first";
+        let reason = "cudarc does not check that each is 0 or 1; `cast` them to `u8` first";
         return Err(Error::invalid("slice of `bool`s", reason));
     }
     Ok(())
 }
 
-/// Takes over a `CudaSlice`. Uses of the buffer wait for the work queued so far on the slice's
-/// stream, and for whatever else cudarc has tracked. Reading it fails if that stream has faulted.
+/// Converts a `CudaSlice` to a buffer. Uses of the buffer wait for the work queued so far on the
+/// slice's stream, and for any other uses that cudarc has tracked. Reading the buffer fails if that
+/// stream has faulted.
 ///
 /// # Errors
 ///
@@ -57,9 +59,11 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
         let gpu = gpu(stream.device())?;
         let _entered = gpu.context.enter()?;
         let mut submission = Submission::begin(stream.state())?;
-        // `leak` waits for cudarc's tracked uses too, but when that fails the slice is gone.
+        // `leak` also waits for cudarc's tracked uses, but it consumes the slice even if the wait
+        // fails. Waiting here first lets an error return the slice.
         let wait_for_uses = || {
-            // Dropping the guard would record a write, replacing one whose wait may have failed.
+            // Dropping the guard would record cudarc's write event again. That would replace the
+            // previous record, even if the wait for that record has failed.
             std::mem::forget(slice.as_mut().expect("not taken yet").device_ptr_mut(&owner));
             Ok(owner.context().check_err()?)
         };
@@ -79,8 +83,9 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
 }
 
 /// Gives a buffer to cudarc, as a slice of `stream`. Later work on that stream waits for the
-/// buffer's earlier uses. If the work that writes the buffer fails from now on, the stream faults,
-/// which [`completed`](super::CompletedExt::completed) and the crate's reads of the slice report.
+/// buffer's earlier uses. If pending work that writes the buffer fails after this call, the stream
+/// faults. [`completed`](super::CompletedExt::completed) and the crate's reads of the slice then
+/// report that fault.
 ///
 /// # Errors
 ///
@@ -93,7 +98,8 @@ pub fn into_slice<T: Element>(
 ) -> Result<CudaSlice<T>, (Error, Buffer<T>)> {
     let prepare = |buffer: &mut Buffer<T>| {
         refuse_bool::<T>()?;
-        // Checked first, or a graph could be launched and dropped after the ordering below.
+        // Check this first. Otherwise a graph could be launched and dropped after the submission
+        // below, and the stream would not wait for that launch.
         buffer.check_unshared()?;
         let used = buffer.as_view_mut().update();
         if !used.allocation.is_pooled() {
@@ -122,7 +128,8 @@ pub fn into_slice<T: Element>(
     Ok(past_deferred_error(stream.context(), || {
         // SAFETY: the memory is a whole allocation of this context, and has just been disowned.
         let mut slice = unsafe { stream.upgrade_device_ptr(address, len) };
-        // Counts as a write, so that cudarc's other streams wait too.
+        // cudarc records this as a write, so that its other streams also wait for the buffer's
+        // uses.
         drop(slice.device_ptr_mut(stream));
         slice
     }))

@@ -42,14 +42,14 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
 /// A [`Stream`] that queues its work on cudarc's `stream` and keeps that stream alive. Other code
 /// may still use `stream`. Adopting the same stream again gives an equal handle.
 ///
-/// The default, per-thread and created streams all work. The result for the per-thread stream
-/// is ordered with the per-thread streams of all threads, since a task changes threads. A context
-/// other than the primary one becomes a device of its own, and stays alive for the rest of the
-/// process.
+/// The default, per-thread and created streams all work. Work on an adopted per-thread stream is
+/// ordered with the per-thread streams of all threads, since a task can move between threads. A
+/// context other than the primary context becomes a separate device, and stays alive for the rest
+/// of the process.
 ///
 /// The first adoption opens the device, which blocks. See [`Device::open`].
 pub fn adopt_stream(stream: &Arc<CudaStream>) -> Result<Stream> {
-    // SAFETY: the stream is of that context, and its wrapper keeps it alive.
+    // SAFETY: the stream belongs to that context, and its wrapper keeps it alive.
     unsafe { adopt(&device_of(stream.context())?, stream.cu_stream(), Some(stream)) }
 }
 
@@ -83,7 +83,8 @@ unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<&Arc<CudaStream>>)
             Ok(Box::new(queue) as Box<dyn Queue>)
         })?;
         if raw == PER_THREAD {
-            // Like the default stream, this one and its faults last as long as the device.
+            // Leak the state, so that the per-thread stream and its faults last as long as the
+            // device, as the default stream does.
             std::mem::forget(Arc::clone(&state));
         }
         Ok(state)
@@ -96,6 +97,7 @@ fn queue_of(stream: &Stream) -> Result<&CudaQueue> {
     queue.ok_or_else(|| Error::unsupported(format!("CUDA interop: {stream} is not a CUDA stream")))
 }
 
+/// Returns cudarc's wrapper for `stream`, and records that other code can queue work on the stream.
 pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
     let queue = queue_of(stream)?;
     let state = stream.state();
@@ -109,13 +111,13 @@ pub(super) fn share(stream: &Stream) -> Result<&Arc<CudaStream>> {
     capture::lend(state).map(|()| wrapper)
 }
 
-/// `stream` as cudarc's type, for functions such as `CudaBlas::new`. From now on
-/// [`Stream::completed`] covers work that other code queues on it.
+/// Returns `stream` as cudarc's type, for functions such as `CudaBlas::new`. After this call,
+/// [`Stream::completed`] also covers work that other code queues on the stream.
 ///
 /// # Safety
 ///
-/// cudarc does not know of this stream, and so does not order it against others. The caller must
-/// order any use of one `CudaSlice` on this stream and on another.
+/// cudarc does not know of this stream, and so does not order it against other streams. If a
+/// `CudaSlice` is used on both this stream and another, the caller must order those uses.
 ///
 /// # Errors
 ///
@@ -124,8 +126,8 @@ pub unsafe fn cudarc_stream(stream: &Stream) -> Result<Arc<CudaStream>> {
     share(stream).cloned()
 }
 
-/// The driver's handle for `stream`, valid while `stream` lives. From now on
-/// [`Stream::completed`] covers work that other code queues on it.
+/// Returns the driver's handle for `stream`, which is valid while `stream` lives. After this call,
+/// [`Stream::completed`] also covers work that other code queues on the stream.
 ///
 /// # Errors
 ///

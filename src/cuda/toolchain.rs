@@ -6,8 +6,9 @@ use crate::backend::nvidia::CudaToolchain;
 use crate::backend::{Target, Toolchain};
 use crate::error::{Error, Result};
 
-/// The toolchain that compiles CUDA C and programs for `target` with NVRTC. A back end that runs PTX or
-/// cubins returns it from [`ImageLoader::toolchain`](crate::backend::ImageLoader::toolchain).
+/// The toolchain that compiles CUDA C and programs for `target` with NVRTC. A back end that runs
+/// PTX or cubins returns it from
+/// [`ImageLoader::toolchain`](crate::backend::ImageLoader::toolchain).
 ///
 /// # Errors
 ///

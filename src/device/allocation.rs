@@ -1,4 +1,4 @@
-//! A block of memory while it has an owner, with the work that uses it.
+//! A range of memory that is in use, with a record of the work that uses it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -22,12 +22,14 @@ pub(crate) struct Allocation {
     pub(crate) bytes: usize,
     owner: Owner,
     pub(crate) uses: Mutex<Uses>,
-    /// Whether a graph has captured the memory, or it is a module's. Either uses it without a borrow.
+    /// Whether a graph has captured the memory, or the memory belongs to a module. In both cases
+    /// work can use the memory without borrowing it.
     pub(crate) is_in_graph: AtomicBool,
-    /// Whether it was made during a capture, and only recorded work has used it or seen its address.
-    /// If it is dropped there too, the graph can use other memory in its place.
+    /// Whether the allocation was made during a capture, and only recorded work has used it or seen
+    /// its address. If it is also dropped during the capture, the graph can use other memory
+    /// instead.
     pub(crate) is_temporary: AtomicBool,
-    /// Held by a submission that uses a graph's memory, until the use is recorded.
+    /// A submission that uses a graph's memory holds this lock until the use is recorded.
     pub(crate) submit_lock: Mutex<()>,
 }
 
@@ -38,11 +40,14 @@ enum Owner {
     Pool { memory: Memory, size: usize, home: u64 },
     /// The memory is freed once its uses have passed.
     Unpooled(Memory),
-    /// It is a part of that allocation, which has no other use while it has parts.
+    /// The memory is a part of the given allocation. Nothing uses that allocation directly while it
+    /// has parts.
     Whole(Arc<Allocation>),
-    /// It has no memory, and stands for a part of a module whose faults are tracked there.
+    /// The allocation has no memory. It is a placeholder for a module's launches or for one of its
+    /// variables, whose faults the `VariableWrites` tracks.
     Module(Arc<Mutex<VariableWrites>>, Role),
-    /// Another library, which orders its own next use behind those recorded here.
+    /// Another library owns the memory. That library's next use is ordered after the uses that are
+    /// recorded here.
     #[default]
     Foreign,
 }
@@ -83,8 +88,8 @@ impl Allocation {
         }
     }
 
-    /// Memory outside the pool, which is dropped once its uses have passed. The work up to
-    /// `written` has filled it.
+    /// Wraps memory from outside the pool, which is dropped once its uses have passed. The work up
+    /// to place `written` writes its contents.
     pub(crate) fn unpooled(
         device: &Device,
         memory: Memory,
@@ -96,7 +101,7 @@ impl Allocation {
         Arc::new(Self::wrap(device, address, bytes, uses, Owner::Unpooled(memory)))
     }
 
-    /// Another library's memory, which the work up to `written` has filled.
+    /// Wraps another library's memory. The work up to place `written` writes its contents.
     pub(crate) fn foreign(
         device: &Device,
         address: u64,
@@ -107,15 +112,16 @@ impl Allocation {
         Arc::new(Self::wrap(device, address, bytes, uses, Owner::Foreign))
     }
 
-    /// A module's memory, which is used without a borrow.
+    /// Wraps a module's memory, which work uses without borrowing it.
     pub(crate) fn of_module(device: &Device, memory: Memory, bytes: usize) -> Arc<Self> {
         let allocation = Self::unpooled(device, memory, bytes, None);
         allocation.is_in_graph.store(true, Relaxed);
         allocation
     }
 
-    /// The `bytes` bytes from `start`, with a record of uses of their own. The caller has the only
-    /// handle of `self`, gives it up afterwards, and makes no parts that overlap.
+    /// Returns an allocation for the `bytes` bytes from `start`, with its own record of uses. The
+    /// caller must have the only handle of `self`, must drop that handle afterwards, and must not
+    /// make parts that overlap.
     pub(crate) fn part(self: &Arc<Self>, start: usize, bytes: usize) -> Arc<Self> {
         let whole = if let Owner::Whole(whole) = &self.owner { whole } else { self };
         let address = self.address + start as u64;
@@ -123,20 +129,23 @@ impl Allocation {
         Arc::new(Self::wrap(&self.device, address, bytes, uses, Owner::Whole(Arc::clone(whole))))
     }
 
-    /// Has no bytes. It only orders its uses, and keeps `owner` until they have passed.
+    /// Returns an empty allocation that only orders its uses and propagates no faults. It keeps
+    /// `owner` alive until those uses have passed.
     pub(crate) fn for_order(device: &Device, owner: Memory) -> Arc<Self> {
         let allocation = Self::of_module(device, owner, 0);
         allocation.uses.lock().passes_faults = false;
         allocation
     }
 
-    /// Stands for `role` in the module that `writes` belongs to.
+    /// Returns a placeholder allocation for `role` in the module that `writes` belongs to. Its uses
+    /// are recorded in `writes`, to track faults.
     pub(crate) fn for_faults(
         device: &Device,
         writes: &Arc<Mutex<VariableWrites>>,
         role: Role,
     ) -> Arc<Self> {
-        // It counts as one byte, so that a graph can tell reading it from overwriting it.
+        // The placeholder has a size of one byte, so that a graph can tell a read from an
+        // overwrite.
         let owner = Owner::Module(Arc::clone(writes), role);
         Arc::new(Self::wrap(device, 0, 1, Uses::written_by(1, None), owner))
     }
@@ -168,16 +177,17 @@ impl Allocation {
         })
     }
 
-    /// Whether it is a whole block of the pool.
+    /// Whether the allocation is a whole block of the pool.
     pub(crate) fn is_pooled(&self) -> bool {
         matches!(self.owner, Owner::Pool { .. })
     }
 
-    /// Removes [pooled](Self::is_pooled) memory from the pool's accounting. The caller must have
-    /// ordered its next use.
+    /// Takes the memory out of a [pooled](Self::is_pooled) allocation, and removes it from the
+    /// pool's accounting. The caller must have ordered the memory's next use after the recorded
+    /// uses.
     pub(crate) fn into_memory(mut self) -> Memory {
         let Owner::Pool { memory, size, .. } = std::mem::take(&mut self.owner) else {
-            panic!("it is pooled")
+            panic!("`into_memory` needs a pooled allocation")
         };
         let pool = self.device.pool(self.is_pinned);
         pool.transfer(0, size);
@@ -185,7 +195,7 @@ impl Allocation {
         memory
     }
 
-    /// `len` elements from the element at index `start`.
+    /// Returns the region of `len` elements that begins at element index `start`.
     #[inline]
     pub(crate) fn region(&self, element: ElementType, start: usize, len: usize) -> Region {
         debug_assert!((start + len) * element.size() <= self.bytes);
@@ -194,7 +204,7 @@ impl Allocation {
         Region { on_host: self.is_pinned, is_part, ..Region::new(address, len, element) }
     }
 
-    /// All of its bytes.
+    /// Returns the region of all the allocation's bytes.
     pub(crate) fn whole(&self) -> Region {
         self.region(ElementType::U8, 0, self.bytes)
     }
@@ -220,7 +230,8 @@ impl Drop for Allocation {
             Owner::Unpooled(memory) if !uses.is_empty() => {
                 Block { memory, size: self.bytes, home: u64::MAX, uses }.release();
             }
-            // As reads, they are kept side by side for the block's next owner to wait for.
+            // The block's next owner must wait for all of the part's uses. They are recorded as
+            // reads, because a write would replace the uses before it.
             Owner::Whole(whole) => {
                 uses.iter().for_each(|place| whole.uses.lock().note(place, Access::Read));
             }
@@ -254,8 +265,8 @@ impl<'a> Use<'a> {
         self.access.writes()
     }
 
-    /// If this reads a module's variables, returns the work whose fault it inherits. `earlier` are
-    /// the uses that come before it in its submission to `stream`.
+    /// If this use reads a module's variables, returns the work whose faults it inherits. `earlier`
+    /// lists the uses that come before this use in the same submission to `stream`.
     #[inline]
     pub(crate) fn variable_sources(
         &self,

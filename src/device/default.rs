@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::util::fork;
 
 static DEFAULT: Mutex<Option<Device>> = Mutex::new(None);
-/// Counts the changes of `DEFAULT`, so that a thread can trust its copy without the lock.
+/// Counts the changes of `DEFAULT`, so that a thread can validate its cached copy without the lock.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// Makes `device` the current device wherever no scope, guard or setter says otherwise.
@@ -41,7 +41,8 @@ pub(crate) fn default_device() -> Result<Device> {
     Ok(device)
 }
 
-/// Prefers a GPU that is open, because opening another would create a context on it.
+/// Chooses the default device when the user has set none. A GPU that is already open is preferred,
+/// because opening another GPU would create a context on it.
 fn implicit_default() -> Result<Device> {
     static CHOSEN: OnceLock<Device> = OnceLock::new();
 

@@ -1,7 +1,7 @@
-//! The streams that wait on the device for a stream's work.
+//! Tracks the device-side waits of other streams for a stream's work.
 //!
-//! Such a wait ends without an error whatever the work's outcome is. So when the host fails pending
-//! work, the host must pass the fault on.
+//! A device-side wait ends without an error even if the awaited work has failed. So when the host
+//! fails pending work, the host must propagate the fault to the waiting streams.
 
 use std::collections::VecDeque;
 
@@ -14,7 +14,7 @@ use crate::completion::Place;
 pub(crate) enum Cause {
     /// The user asked for the wait.
     Wait,
-    /// The work of this name reads a buffer that the failed work should have written.
+    /// The named work reads a buffer that the failed work should have written.
     Buffer(SmolStr),
     Variable,
 }

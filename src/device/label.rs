@@ -1,11 +1,12 @@
-//! The name of a piece of work, and the kind by which its length is learned.
+//! Labels work with a name, and with the key under which its duration is learned.
 
 use std::mem::discriminant;
 
 use crate::backend::Work;
 use crate::completion::{CostKey, Label};
 
-/// A kernel's arguments are left out: nothing tells which of them, if any, decide its length.
+/// Returns the label of `work`. A kernel's arguments are not part of the key, because there is no
+/// way to tell which of them, if any, affect its duration.
 #[inline]
 pub(crate) fn label(work: &Work<'_>) -> Label {
     let verb = work.verb();
@@ -25,7 +26,8 @@ pub(crate) fn label(work: &Work<'_>) -> Label {
         Work::Gemm { to, gemm, .. } => {
             CostKey::of((verb, to.element, gemm.shape, gemm.batch, gemm.left, gemm.right))
         }
-        // These come through `submit_all`, which is given their size.
+        // These variants are submitted with a label that the caller builds, so no size is needed
+        // here.
         Work::Copy2d { .. } | Work::CopyRanges { .. } | Work::Foreign { .. } => CostKey::of(verb),
     };
     Label::new(verb, kind)

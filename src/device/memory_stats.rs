@@ -4,12 +4,13 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// The sizes of all live buffers.
+    /// The total size of all live buffers.
     pub in_use: usize,
-    /// The most that has been in use at once.
+    /// The highest value that `in_use` has had.
     pub peak: usize,
-    /// The sizes of live buffers, rounded up, and of dropped ones that are kept for reuse.
+    /// The total size of live buffers after rounding up, and of dropped buffers whose memory is
+    /// kept for reuse.
     pub reserved: usize,
-    /// The most that may be reserved.
+    /// The limit on `reserved`.
     pub limit: usize,
 }

@@ -1,4 +1,4 @@
-//! Devices, and what each keeps: its streams and its memory.
+//! Devices, and the streams and memory that each device owns.
 
 pub(crate) mod allocation;
 mod default;
@@ -51,7 +51,8 @@ pub struct Device(Handle);
 
 #[derive(Clone)]
 enum Handle {
-    /// Leaked, so that cloning touches no reference count that threads would contend on.
+    /// The device is leaked, so that cloning a handle touches no reference count that threads would
+    /// contend on.
     Lasting(&'static Inner),
     Counted(Arc<Inner>),
 }
@@ -62,7 +63,8 @@ pub(crate) struct Inner {
     memory: Arc<Pool>,
     pinned: Arc<Pool>,
     pub(crate) dropped_modules: Arc<DroppedModules>,
-    /// A permit for each load that may run at once. A load may compile, so there is one for each core.
+    /// Limits how many loads of code run at once. A load may compile, so the limit is the number of
+    /// cores.
     loads: Semaphore,
 }
 
@@ -79,7 +81,8 @@ impl Deref for Handle {
 
 impl Inner {
     fn new(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
-        // With these threads, the device's work and waits go on even if no other can start.
+        // Start the standby helper threads and the reactor here, so that the device's work and
+        // waits can make progress even if no further thread can be started.
         offload::start()?;
         completion::reactor().start()?;
         let state = DeviceState::new(name, Arc::clone(&backend));
@@ -115,8 +118,8 @@ impl Drop for Inner {
 }
 
 impl Device {
-    /// A device that is not opened by name, such as a connection. It closes once its handles,
-    /// streams and buffers are dropped and its work has ended.
+    /// Creates a device that is not opened by name, such as a connection to a server. The device
+    /// closes once its handles, streams and buffers are dropped and its work has ended.
     ///
     /// # Errors
     ///
@@ -134,7 +137,8 @@ impl Device {
         &self.0
     }
 
-    /// Calls the back end, again if it runs out of memory. Tells every waiter if the device is lost.
+    /// Calls the back end. If the call runs out of memory, frees spare memory and retries. If the
+    /// call reports that the device is lost, fails every waiter.
     pub(crate) fn call<T>(&self, mut call: impl FnMut(&dyn Backend) -> Result<T>) -> Result<T> {
         let state = &self.0.state;
         state.note(state.with_room(|| call(&*state.backend)))
@@ -174,7 +178,7 @@ impl Device {
         (&*self.0.state.backend as &dyn Any).downcast_ref()
     }
 
-    /// Returns an error about `what`, which is on `other`, unless `other` is this device.
+    /// Checks that `other` is this device. `what` names the object on `other`, for the error.
     #[inline]
     pub(crate) fn check_same(&self, other: &Self, what: impl fmt::Display) -> Result<()> {
         if self == other {
@@ -186,11 +190,11 @@ impl Device {
         Err(Error::DeviceMismatch { what, expected, found })
     }
 
-    /// What kernels and programs are compiled to for this device.
+    /// The target that kernels and programs are compiled to for this device.
     ///
     /// # Errors
     ///
-    /// [`Error::Unsupported`] if the device takes no code.
+    /// [`Error::Unsupported`] if the device cannot load compiled code.
     pub fn target(&self) -> Result<Target> {
         let none = || Error::unsupported(format!("compiled code: {self} has no target"));
         self.loader().and_then(Loader::target).ok_or_else(none)
@@ -209,21 +213,22 @@ impl Device {
     /// Limits the device memory that the crate reserves from now on. The default limit is the
     /// device's capacity, which on the CPU is the machine's physical memory.
     ///
-    /// Under a lower limit than that, each new buffer takes exactly its size. So the limit never
-    /// refuses a buffer that fits beside the live ones.
+    /// While the limit is below the capacity, the sizes of new buffers are not rounded up. So a
+    /// buffer is never refused if it and the live buffers together are within the limit.
     pub fn set_memory_limit(&self, bytes: usize) {
         self.0.memory.set_limit(bytes);
     }
 
-    /// Limits the device memory of dropped buffers that is kept for reuse, to leave more to other
-    /// libraries. The rest is freed on a helper thread, as soon as no work uses it.
+    /// Limits how much device memory from dropped buffers is kept for reuse, to leave more for
+    /// other libraries. The excess is freed on a helper thread, as soon as no work uses it.
     pub fn set_spare_limit(&self, bytes: usize) {
         self.0.memory.set_spare_limit(bytes);
     }
 
-    /// Frees the device memory of a dropped buffer once it has not been reused for `timeout`, or at
-    /// most twice that. `None` keeps it. The default is 10 seconds, or `None` on a GPU without memory
-    /// pools, where freeing stalls the device.
+    /// Sets how long the device memory of a dropped buffer is kept for reuse. Memory that is not
+    /// reused is freed after between one and two times `timeout`. With `None` it never expires. The
+    /// default is 10 seconds, or `None` on a GPU without memory pools, where freeing stalls the
+    /// device.
     pub fn set_spare_timeout(&self, timeout: Option<Duration>) {
         self.0.memory.set_spare_timeout(timeout);
     }
@@ -232,7 +237,7 @@ impl Device {
     /// queued so far has ended.
     ///
     /// On CUDA this stalls every thread's launches until running kernels end, so call it when the
-    /// device is quiet.
+    /// device is idle.
     ///
     /// # Cancel safety
     ///

@@ -12,10 +12,12 @@ use super::trace_log::{self, Entry, WorkEntry};
 use crate::backend::Timestamp;
 use crate::completion::may_log;
 
-/// A submission that takes this long behind a large backlog has blocked on a full queue.
+/// A submission that takes this long while many are pending is assumed to have blocked on a full
+/// queue.
 const BLOCKED: Duration = Duration::from_millis(1);
 
-/// The tracing state of a submission. Exists only if it may be logged or recorded.
+/// The tracing state of a submission. It is created only if the submission may be logged or
+/// recorded.
 pub(crate) struct Observed {
     name: SmolStr,
     began: Instant,
@@ -26,7 +28,8 @@ pub(crate) struct Observed {
 }
 
 impl Observed {
-    /// Call it with the submit lock held, just before the work is queued.
+    /// Starts observing a submission, or returns `None` if nothing would be reported. Call this
+    /// with the submit lock held, just before the work is queued.
     #[inline]
     pub(crate) fn start(stream: &StreamState, name: &SmolStr, place: u64) -> Option<Self> {
         let is_recorded = trace_log::is_on();
@@ -45,12 +48,14 @@ impl Observed {
         self.start.is_some()
     }
 
-    /// Call it with the submit lock held, just before the mark.
+    /// Queues the end timestamp, if there is a start timestamp. Call this with the submit lock
+    /// held, just before the place is marked.
     pub(crate) fn end(&mut self, stream: &StreamState) {
         self.end = self.start.as_ref().and_then(|_| timestamp(stream));
     }
 
-    /// Call it with the submit lock released, since a subscriber may do anything.
+    /// Reports the submission to `tracing` and the trace log. Call this with the submit lock
+    /// released, since a `tracing` subscriber may run arbitrary code.
     pub(crate) fn report(self, state: &StreamState, place: u64) {
         let Self { name, began, depth, start, end } = self;
         let device = &*state.device.name;

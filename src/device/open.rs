@@ -21,7 +21,7 @@ const VARIABLE: &str = "GPU_FUTURES_DEVICE";
 
 struct DeviceType {
     open: Box<dyn Fn(usize) -> Result<Arc<dyn Backend>> + Send + Sync>,
-    /// Held during `open`, which may start a library that is not thread-safe.
+    /// This lock is held during `open`, which may initialize a library that is not thread-safe.
     opening: Mutex<()>,
     opened: LoadOnce<usize, Device>,
 }
@@ -32,7 +32,7 @@ impl DeviceType {
         Arc::new(Self { open, opening: Mutex::default(), opened: LoadOnce::default() })
     }
 
-    /// A type with `count` devices, which are all alike.
+    /// Creates a device type with `count` identical devices.
     fn on_host<B: Backend>(
         title: &'static str,
         count: usize,
@@ -79,17 +79,17 @@ fn canonical(name: &str) -> String {
 
 impl Device {
     /// Opens `cuda:N` (also `gpu:N`), `cpu:N` for N in 0..8, or a device of a
-    /// [registered](Self::register) type. No index means 0. Case and spaces do not matter. The
-    /// feature `emulator` adds `emulator:N`, for N in 0..8.
+    /// [registered](Self::register) type. The index defaults to 0. Case, and spaces around the type
+    /// or the index, are ignored. The feature `emulator` adds `emulator:N`, for N in 0..8.
     ///
-    /// The first opening of a GPU blocks: it starts the driver, loads the built-in kernels and
-    /// creates a pool of streams, so that later calls need not.
+    /// The first call for a GPU blocks. It starts the driver, loads the built-in kernels and
+    /// creates a pool of streams, so that later calls do not have to.
     ///
     /// # Errors
     ///
     /// [`Error::UnknownDevice`], [`Error::DeviceUnavailable`], [`Error::LibraryMissing`] without a
-    /// driver, or [`Error::System`] if the crate's first threads cannot start. It never falls back to
-    /// another device. No failure is kept, so a later call tries again.
+    /// driver, or [`Error::System`] if the crate's first threads cannot start. This function never
+    /// falls back to another device. Failures are not cached, so a later call tries again.
     pub fn open(name: &str) -> Result<Self> {
         fork::check()?;
         let (kind, index) = name.split_once(':').unwrap_or((name, "0"));
@@ -105,9 +105,10 @@ impl Device {
         }
     }
 
-    /// The device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU, else
-    /// `cpu:0`. Skipping a GPU logs a warning through `tracing`, with the reason. The choice is made
-    /// once, so that all buffers are on one device. To wait for a GPU, repeat [`open`](Self::open).
+    /// Returns the device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU,
+    /// else `cpu:0`. Skipping a GPU logs a warning through `tracing`, with the reason. The choice
+    /// is made only once, so that all buffers are on one device. To wait for a GPU to become
+    /// usable, retry [`open`](Self::open) instead.
     ///
     /// # Errors
     ///
@@ -185,7 +186,8 @@ pub(super) fn named_device() -> Option<String> {
     (!named.trim().is_empty()).then_some(named)
 }
 
-/// The open GPUs, each with its ordinal and whether its context is other than the primary one.
+/// The open GPUs. The key of each is its ordinal, and a flag that is true if its context is not the
+/// primary context. The GPU with the lowest key is preferred as the default device.
 pub(super) static OPEN_GPUS: Mutex<Vec<((usize, bool), Device)>> = Mutex::new(Vec::new());
 
 pub(crate) fn open_gpus() -> Vec<Device> {

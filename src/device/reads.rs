@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use crate::completion::{Place, Timeline};
 
-/// Up to this many places are searched one by one.
+/// An index is built once there are this many places. Fewer places are searched linearly.
 const FEW: usize = 8;
 
 #[derive(Clone, Default)]
@@ -18,9 +18,10 @@ pub(crate) struct LastReads {
 
 #[derive(Clone)]
 struct Index {
-    /// The position in `places`, by the address of the timeline.
+    /// Maps the address of a timeline to the position of its read in `places`.
     positions: FxHashMap<usize, usize>,
-    /// Places that have passed are removed each time that their number has doubled.
+    /// The length of `places` at which passed places are next removed. This is twice the length
+    /// after the last removal.
     prune_at: usize,
 }
 

@@ -1,4 +1,5 @@
-//! The queue of a stream that stands for an error, where a function can return only a stream.
+//! A queue that fails every submission with a stored error. A function that returns a stream and
+//! not a `Result` uses this queue to report its error later.
 
 use crate::backend::{Hold, Memory, Queue, Work};
 use crate::error::{Error, Result};

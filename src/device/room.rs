@@ -1,4 +1,4 @@
-//! Giving back what a device only keeps for reuse, when a call of its back end runs out of memory.
+//! Frees spare memory and dropped modules when a call to the back end runs out of memory.
 
 use std::any::Any;
 use std::sync::{Arc, Weak, mpsc};
@@ -13,13 +13,14 @@ use crate::backend::{Opaque, Reclaim};
 use crate::completion::Place;
 use crate::util::offload;
 
-/// A device's modules that have been dropped, each batch with the work that was queued before that.
+/// A device's dropped modules that are not unloaded yet, in batches. Each batch lists the work that
+/// was queued before it was collected, which may still use its modules.
 #[derive(Default)]
 pub(crate) struct DroppedModules(Mutex<Vec<(Vec<Place>, Opaque)>>);
 
 impl DroppedModules {
-    /// Takes over the modules that have been dropped since the last call. Returns whether any wait to
-    /// be unloaded.
+    /// Takes from the back end the modules that were dropped since the last call. Returns whether
+    /// any modules are waiting to be unloaded.
     pub(crate) fn collect(&self, device: &DeviceState) -> bool {
         let dropped = device.backend.reclaim().and_then(Reclaim::take_dropped_modules);
         let batch = dropped.map(|modules| (ends(device), modules));
@@ -28,7 +29,8 @@ impl DroppedModules {
         !batches.is_empty()
     }
 
-    /// Asks the device how far it has got with the work that the modules wait for. Blocks.
+    /// Queries the device for the progress of the work that may still use the modules. This may
+    /// block the calling thread.
     pub(crate) fn query(&self) {
         let places = Vec::from_iter(self.0.lock().iter().flat_map(|(places, _)| places.clone()));
         places.iter().for_each(|place| _ = place.query());
@@ -55,7 +57,8 @@ pub(super) fn ends(device: &DeviceState) -> Vec<Place> {
     StreamState::all(device).iter().map(|stream| stream.last()).collect()
 }
 
-/// Frees spare device memory and dropped modules. It blocks for up to `patience` while work uses them.
+/// Frees spare device memory and dropped modules. This blocks for up to `patience` while work still
+/// uses them.
 pub(super) fn free_device_memory(
     device: &DeviceState,
     pool: &Pool,
@@ -76,7 +79,8 @@ pub(super) fn free_device_memory(
     }
 }
 
-/// Each device and its pinned pool. A system's cap on pinned memory is for all GPUs together.
+/// Every device with its pinned pool. The list is global because the system's limit on pinned
+/// memory applies to all GPUs together.
 static PINNED_POOLS: Mutex<Vec<(Weak<DeviceState>, Weak<Pool>)>> = Mutex::new(Vec::new());
 
 pub(super) fn add_pinned_pool(device: &Arc<DeviceState>, pool: &Arc<Pool>) {
@@ -85,8 +89,8 @@ pub(super) fn add_pinned_pool(device: &Arc<DeviceState>, pool: &Arc<Pool>) {
     pools.push((Arc::downgrade(device), Arc::downgrade(pool)));
 }
 
-/// Frees the spare pinned memory of all devices with the same type of back end as `device`. It blocks
-/// for up to `patience` until they are idle.
+/// Frees the spare pinned memory of all devices with the same type of back end as `device`. This
+/// blocks for up to `patience` until those devices are idle, and otherwise frees nothing.
 pub(crate) fn free_pinned_memory(device: &DeviceState, patience: Duration) {
     let backend_type = |device: &DeviceState| (&*device.backend as &dyn Any).type_id();
     let known = PINNED_POOLS.lock().clone();
@@ -101,15 +105,18 @@ pub(crate) fn free_pinned_memory(device: &DeviceState, patience: Duration) {
     }
 }
 
-/// Whether all of the device's work ends in time. Only then may the caller make a call that waits for the
-/// device, since a held stream might be waiting for the caller.
+/// Blocks until the device is idle or `deadline` is reached, and returns whether it is idle. Only
+/// then may the caller make a call that synchronizes with the device, since a held stream might be
+/// waiting for the caller.
 fn is_idle_by(device: &DeviceState, deadline: Instant) -> bool {
-    // The caller may be in the middle of a submission that has put its stream on hold. `ends` covers
-    // only finished submissions, so holds need a check of their own.
+    // The caller may be in the middle of a submission that has put its stream on hold. `ends`
+    // covers only finished submissions, so holds need a check of their own.
     passes_by(ends(device), deadline) && !StreamState::all(device).iter().any(|it| it.is_held())
 }
 
-/// Leaves the queries to the reactor, since they wake tasks and the caller may hold a submit lock.
+/// Blocks until all `places` have passed or `deadline` is reached, and returns whether they passed.
+/// The reactor makes the queries, because a query can wake tasks and the caller may hold a submit
+/// lock.
 fn passes_by(places: Vec<Place>, deadline: Instant) -> bool {
     let (sender, receiver) = mpsc::channel();
     Place::after_all(places, move || _ = sender.send(()));

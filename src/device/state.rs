@@ -16,7 +16,8 @@ use crate::util::fork;
 /// How long a call that has run out of memory waits for the work that still uses spare memory.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Frees what a device keeps for reuse, and waits at most the given time for the work that uses it.
+/// A function that frees the memory that a device keeps for reuse. It waits at most the given time
+/// for work that still uses that memory.
 type FreeSpare = Box<dyn Fn(&DeviceState, Duration) + Send + Sync>;
 
 pub(crate) struct DeviceState {
@@ -24,15 +25,16 @@ pub(crate) struct DeviceState {
     pub(crate) backend: Arc<dyn Backend>,
     /// The timelines of the device's live streams.
     pub(crate) timelines: Mutex<Slab<Arc<Timeline>>>,
-    /// The totals of its dropped streams. Locked after `timelines`.
+    /// The summed statistics of the device's dropped streams. Lock `timelines` before this field.
     pub(crate) retired: Mutex<WorkStats>,
     pub(super) costs: Arc<Mutex<Costs>>,
-    /// For each device whose memory this one has tried to read, whether a test pattern arrived intact.
+    /// The result of the peer access test for each device whose memory this device has tried to
+    /// read. `true` means that the test pattern arrived intact.
     pub(crate) peers: Mutex<Vec<(Weak<DeviceState>, bool)>>,
-    /// The pools set this, since they are made after the state.
+    /// This is set after construction, because it needs the device's pool, which is created later.
     pub(super) free_spare: OnceLock<FreeSpare>,
     lost: OnceLock<Error>,
-    /// The back end has reported that no queue will access memory again.
+    /// Whether the back end has reported the device lost, so that no queue accesses memory again.
     has_stopped: AtomicBool,
 }
 
@@ -56,7 +58,8 @@ impl DeviceState {
         self.timelines.lock().iter().map(|(_, timeline)| Arc::clone(timeline)).collect()
     }
 
-    /// Lets this device read the memory of `peer`, and returns whether it can. The first call may block.
+    /// Enables this device to read the memory of `peer`, and returns whether that succeeded. The
+    /// first call may block.
     pub(crate) fn enable_peer(&self, peer: &Self) -> bool {
         self.backend.peer_access().is_some_and(|access| access.enable(&*peer.backend))
     }
@@ -67,14 +70,14 @@ impl DeviceState {
         self.lost.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Returns a back end's result unchanged. If the device is lost, first fails all its timelines,
-    /// which wakes every waiter and releases all memory.
+    /// Returns a back end's result unchanged. If the result says that the device is lost, first
+    /// fails all of the device's timelines, which wakes every waiter and releases all memory.
     #[inline]
     pub(crate) fn note<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|error| self.note_error(error))
     }
 
-    /// Makes a call of the back end. If that runs out of memory, frees spare memory and repeats it.
+    /// Calls the back end. If the call runs out of memory, frees spare memory and retries.
     #[inline]
     pub(crate) fn with_room<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
         let free = |patience| self.free_spare.get().into_iter().for_each(|it| it(self, patience));
@@ -88,7 +91,7 @@ impl DeviceState {
             && !fork::is_child()
             && !self.has_stopped.swap(true, Relaxed)
         {
-            // A subscriber's panic must not keep the loss from reaching the waiters.
+            // A panic in a `tracing` subscriber must not keep the error from reaching the waiters.
             let _ = catch_panic(|| tracing::error!(device = self.name, %error, "fault"));
             let error = self.lost.get().unwrap_or(error);
             self.timelines().iter().for_each(|timeline| timeline.lose(error.clone()));
@@ -103,8 +106,9 @@ impl DeviceState {
     }
 }
 
-/// Repeats `call`, which has failed with `error`, if it ran out of memory. It first has `free` give up
-/// the memory that is idle, and only then the memory that it must wait for.
+/// Retries `call` if it failed with an out-of-memory `error`. Before the first retry, `free`
+/// releases only idle memory. Before the second, `free` may also wait for memory that work still
+/// uses.
 #[cold]
 pub(crate) fn retry_for_memory<T>(
     error: Error,

@@ -20,8 +20,8 @@ use crate::completion::{
 use crate::error::{Error, Result};
 use crate::util::fork;
 
-/// The depth of a queue that never blocks. Async operations still wait for room in such a queue, so that
-/// it does not grow without bound.
+/// The depth that is assumed for a queue that never blocks. Async operations still wait for room in
+/// such a queue, so that it does not grow without bound.
 const DEFAULT_DEPTH: usize = 1024;
 
 /// The places whose faults a stream most recently inherited, as stream ids and place numbers,
@@ -44,31 +44,35 @@ pub(crate) struct StreamState {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) queue: Box<dyn Queue>,
     pub(crate) device: Arc<DeviceState>,
-    /// The places and sizes of copies through staging blocks that may not have passed.
+    /// The place and size in bytes of each copy through a staging block that may not have passed.
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
-    /// The streams that run parts of this stream's work. Clearing its faults clears them too.
+    /// The streams that run parts of this stream's work. Clearing this stream's faults also clears
+    /// the faults of these streams.
     pub(crate) forks: Mutex<Vec<Arc<StreamState>>>,
-    /// Host-side waits that have no callback yet: this stream's place, and the awaited place.
+    /// This stream's host-side waits for which no callback has been requested yet. Each entry has
+    /// the number of the waiting place, and the place that it waits for.
     unwatched: Mutex<VecDeque<(u64, Place)>>,
     /// Whether the warning about a full queue has been logged.
     pub(super) has_blocked: AtomicBool,
-    /// The key of `timeline` among the device's timelines. A stream that the device does not list has
-    /// the error with which it refuses every submission.
+    /// The key of `timeline` in the device's `timelines`. A stream made by `refusing` is not listed
+    /// there, and instead stores the error that it returns for every submission.
     slot: Result<usize, Box<Error>>,
-    /// The latest marked place. Increases only under `submit_lock`.
+    /// The number of the latest marked place. It increases only under `submit_lock`.
     pub(crate) submitted: AtomicU64,
-    /// The latest place that waits on the host. The device cannot see such a wait fail, so until
-    /// that place passes, other streams must wait for this stream on the host too.
+    /// The latest place that contains a host-side wait. The device cannot see such a wait fail, so
+    /// until that place passes, other streams must also use host-side waits for this stream.
     pub(crate) last_host_wait: AtomicU64,
-    /// Held for a whole submission, which may block on a full queue.
+    /// This lock is held for a whole submission, which may block on a full queue.
     pub(crate) submit_lock: Mutex<RecentWaits>,
-    /// How many captures watch the queue for other code's work. Changes only under `submit_lock`.
+    /// How many captures are watching the queue for work from code outside this crate. The count
+    /// changes only under `submit_lock`.
     pub(crate) watching_captures: AtomicUsize,
-    /// The other streams' waits on the device for this stream's work.
+    /// The device-side waits of other streams for this stream's work.
     dependents: Mutex<Dependents>,
 }
 
-/// Weak, so that a completion or a buffer does not keep a dropped stream out of the pool.
+/// Lets a timeline query its stream. The reference is weak, so that a completion or a buffer does
+/// not keep a dropped stream from returning to the stream pool.
 struct StreamSource(Weak<StreamState>);
 
 impl Source for StreamSource {
@@ -117,7 +121,7 @@ impl StreamState {
         }
         let slot = device.timelines.lock().insert(Arc::clone(&timeline));
         let stream = Self::from_parts(device, settings, timeline, queue, Ok(slot));
-        // Checked again now that the device knows the timeline, so that no loss is missed.
+        // Check again after registering the timeline, in case the device was lost in between.
         device.check().map(|()| stream)
     }
 
@@ -177,7 +181,8 @@ impl StreamState {
         device.timelines().iter().filter_map(|timeline| Self::of(timeline)).collect()
     }
 
-    /// Starts a submission, or refuses it. The submit lock must be held.
+    /// Starts a submission, or returns the reason why the stream cannot accept one. The submit lock
+    /// must be held.
     #[inline]
     pub(crate) fn begin(&self) -> Result<()> {
         if let Err(refusal) = &self.slot {
@@ -186,8 +191,9 @@ impl StreamState {
         self.queue.driver_calls().map_or(Ok(()), |calls| self.device.note(calls.begin()))
     }
 
-    /// Whether the latest mark is known to be the end of the queue. If not, a wait needs a new
-    /// submission, which is also how a wait for a refusing stream gets its error.
+    /// Whether the latest marked place is known to be the end of the queue. If not, waiting for the
+    /// stream needs a new submission. For a stream made by `refusing`, that submission is what
+    /// returns the error.
     pub(crate) fn ends_at_last_mark(&self) -> bool {
         self.slot.is_ok() && self.queue.shared().is_none()
     }
@@ -197,8 +203,9 @@ impl StreamState {
         self.queue.driver_calls().map_or(DEFAULT_DEPTH, |calls| calls.depth().max(1))
     }
 
-    /// The number of pending submissions from which [`Stream::ready`](crate::Stream::ready) waits. A
-    /// submission usually takes up to two entries, so half of the queue is still free then.
+    /// The number of pending submissions at which [`Stream::ready`](crate::Stream::ready) starts to
+    /// wait. A submission usually takes up to two entries, so half of the queue is still free at
+    /// that point.
     pub(crate) fn backlog_limit(&self) -> u64 {
         self.depth().div_ceil(4) as u64
     }
@@ -211,12 +218,12 @@ impl StreamState {
         Place::new(Arc::clone(&self.timeline), number)
     }
 
-    /// Whether a place that waits on the host has yet to pass.
+    /// Whether the stream has a host-side wait whose place has not passed.
     pub(crate) fn is_held(&self) -> bool {
         self.timeline.passed() < self.last_host_wait.load(Acquire)
     }
 
-    /// The latest of the crate's own submissions.
+    /// The place of the crate's latest submission. Work that other code has queued is not counted.
     pub(crate) fn last(&self) -> Place {
         self.place(self.submitted.load(Acquire))
     }
@@ -225,7 +232,7 @@ impl StreamState {
         Completion::new(place, self.settings.mode)
     }
 
-    /// Keeps the stream, and `owner`, until its work has passed.
+    /// Keeps the stream and `owner` alive until the work submitted so far has passed.
     pub(crate) fn drain(self: &Arc<Self>, owner: impl Send + 'static) {
         if fork::is_child() {
             return std::mem::forget((Arc::clone(self), owner));
@@ -236,7 +243,8 @@ impl StreamState {
         last.after(move || drop((stream, owner)));
     }
 
-    /// Waits until a place has left the queue. An uncleared fault ends the wait early.
+    /// Waits until place `number` has passed, and so has left the queue. A fault that has not been
+    /// cleared ends the wait early.
     pub(crate) async fn wait_for_room(&self, number: u64) -> Result<()> {
         let place = self.place(number);
         match Completion::new(place.clone(), WaitMode::Poll).await {
@@ -248,17 +256,18 @@ impl StreamState {
         }
     }
 
-    /// Notes that another stream waits on the device for this stream's work.
+    /// Records that another stream has a device-side wait for this stream's work.
     pub(crate) fn add_dependent(self: &Arc<Self>, dependent: Dependent) {
         let source = dependent.source.clone();
         self.dependents.lock().add(dependent);
-        // The work may have been failed after the waiting stream last checked it.
+        // The host may have failed the work since the waiting stream last checked it.
         if source.has_failed() {
             self.spread_faults();
         }
     }
 
-    /// Fails the work that waits on the device for this stream's failed work, at any distance.
+    /// Fails all work that depends on this stream's failed work through device-side waits, directly
+    /// or transitively.
     pub(crate) fn spread_faults(self: &Arc<Self>) {
         let mut faulted = vec![Arc::clone(self)];
         while let Some(stream) = faulted.pop() {
@@ -274,10 +283,12 @@ impl StreamState {
         }
     }
 
-    /// Call this before holding the queue at place `number` until `dependency` has passed.
+    /// Makes sure that `dependency` is reported without a query when it passes. Call this before
+    /// putting a hold at place `number` that lasts until `dependency` has passed.
     ///
-    /// A call of a driver may block on that hold. So callbacks report the dependency and
-    /// all that it waits for on the host. Other devices only record the dependency, in `unwatched`.
+    /// A driver call, including a query, may block until that hold is released. So a stream that
+    /// makes driver calls requests callbacks for `dependency`, and for every place that
+    /// `dependency` waits for on the host. Any other stream only adds `dependency` to `unwatched`.
     pub(crate) fn watch_dependency(&self, number: u64, dependency: &Place) {
         if self.queue.driver_calls().is_none() {
             let mut unwatched = self.unwatched.lock();

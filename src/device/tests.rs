@@ -1,4 +1,4 @@
-//! The tests of `uses.rs`. They stand apart because the loom models include that file.
+//! The tests of `uses.rs`. They are in a separate file because the loom models include `uses.rs`.
 
 use std::sync::Arc;
 

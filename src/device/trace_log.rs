@@ -25,7 +25,7 @@ pub(crate) struct WorkEntry {
     pub(crate) name: SmolStr,
     pub(crate) place: Place,
     pub(crate) submitted: Instant,
-    /// The device's timestamps.
+    /// The device's timestamps for the start and the end of the work.
     pub(crate) start: Arc<dyn Timestamp>,
     pub(crate) end: Arc<dyn Timestamp>,
 }
@@ -38,7 +38,8 @@ pub(crate) enum Entry {
         start: Instant,
         end: Instant,
     },
-    /// One stream waited for another. Each end is a stream's id and a place on it.
+    /// One stream waited for another. `from` is the awaited work and `to` is the waiting work, each
+    /// as a stream id and a place number.
     StreamWait {
         from: (u64, u64),
         to: (u64, u64),
@@ -56,7 +57,7 @@ pub(crate) struct TraceLog {
 static LOG: Mutex<Option<TraceLog>> = Mutex::new(None);
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
-/// Returns `false` if a log is being kept already.
+/// Starts a log of up to `capacity` entries. Returns `false` if a log is being kept already.
 pub(crate) fn start(capacity: usize) -> bool {
     let mut log = LOG.lock();
     if log.is_some() {

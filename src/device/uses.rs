@@ -11,9 +11,9 @@ use crate::completion::{Place, Timeline};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
     Read,
-    /// May read and write any byte, as a kernel may.
+    /// The work may read and write any byte, as a kernel may.
     Update,
-    /// Writes all bytes in this range, and reads none.
+    /// The work writes all bytes in this range, and reads none.
     Overwrite {
         start: usize,
         end: usize,
@@ -25,7 +25,8 @@ impl Access {
         self != Self::Read
     }
 
-    /// The access of work that was queued only in part, and so may have overwritten nothing.
+    /// Returns the access to record if the work was only partly queued. Such work may not have
+    /// overwritten any byte.
     pub(crate) fn cut_short(self) -> Self {
         if self.reads() { self } else { Self::Overwrite { start: 0, end: 0 } }
     }
@@ -43,24 +44,26 @@ impl Access {
 /// Earlier work that a use must wait for.
 pub(crate) struct Hazard {
     pub(crate) place: Place,
-    /// The use reads what that work wrote, and so fails if that work fails.
+    /// Whether the use reads what the earlier work wrote, and so fails if that work fails.
     pub(crate) is_source: bool,
 }
 
 pub(crate) struct Uses {
     bytes: usize,
-    /// The uses by the block's earlier owners. Cleared by the first write, which waits for them.
+    /// The uses by the block's earlier owners. The first write waits for them and then clears this
+    /// list.
     inherited: SmallVec<[Place; 2]>,
     write: Option<Place>,
     /// Earlier writes that may fail even if `write` succeeds, oldest first. Each is paired with the
-    /// byte offset up to which its data has been overwritten.
+    /// byte offset up to which later writes have overwritten its data.
     pub(super) earlier_writes: Vec<(Place, usize)>,
     /// Each stream's last read since `write`. All of these reads have waited for `write`.
     pub(super) reads: LastReads,
-    /// Counts the writes, so that a copy in several chunks can tell whether one came in between.
+    /// Counts the writes, so that a chunked copy can detect a write between two of its chunks.
     pub(crate) writes: u32,
     pub(crate) host: HostUses,
-    /// False if its uses are only ordered: it has no data, or a remote client tracks its faults.
+    /// Whether reads inherit the faults of writes. If false, the uses are only ordered. That is for
+    /// an allocation that keeps no data, or whose faults a remote client tracks.
     pub(crate) passes_faults: bool,
 }
 
@@ -95,7 +98,8 @@ impl Uses {
         }
     }
 
-    /// The record that a part of `bytes` bytes from `start` begins with.
+    /// Returns the initial record for the part of the allocation that has `bytes` bytes and begins
+    /// at `start`.
     pub(crate) fn part(&mut self, start: usize, bytes: usize) -> Self {
         self.reads.forget_passed();
         let shift = |(write, end): &(Place, usize)| (write.clone(), end.saturating_sub(start));
@@ -112,7 +116,7 @@ impl Uses {
         }
     }
 
-    /// How many places a copy of this record keeps on the heap, at most.
+    /// An upper bound on the number of places that a copy of this record stores on the heap.
     pub(crate) fn heap_entries(&self) -> usize {
         let spilled = |len: usize| if len > 2 { len } else { 0 };
         self.earlier_writes.len()
@@ -120,7 +124,8 @@ impl Uses {
             + spilled(self.reads.places().len())
     }
 
-    /// Lists what a use on `stream` (under its submit lock), or on the host, must wait for.
+    /// Adds to `found` the earlier work that a use must wait for. The use is on `stream`, whose
+    /// submit lock must be held, or on the host if `stream` is `None`.
     #[inline]
     pub(crate) fn hazards(
         &self,
@@ -174,13 +179,15 @@ impl Uses {
         self.inherited.clear();
     }
 
-    /// Records a partial write. Consecutive parts from the first byte to the last count as a whole.
+    /// Records a partial write. Consecutive partial writes that run from the first byte to the last
+    /// count as overwriting the whole allocation.
     fn overwrite_part(&mut self, place: &Place, start: usize, end: usize) {
         let fails_with = |early: &Place, late: &Place| {
             late.has_failed() || (early.is_on(&late.timeline) && !early.is_cleared())
         };
         if let Some(last) = self.write.as_ref().filter(|last| !last.succeeded()) {
-            // Forget earlier writes whose fault `last` would share: more of `last`'s data remains.
+            // Forget each earlier write whose failure implies that `last` fails too. Tracking
+            // `last` is enough, because at least as much of its data remains.
             self.earlier_writes.retain(|(early, _)| !fails_with(early, last));
             if !last.is_on(&place.timeline) || last.is_cleared() {
                 self.earlier_writes.push((last.clone(), 0));
@@ -196,7 +203,7 @@ impl Uses {
         });
     }
 
-    /// The record of memory that the work up to `written` has filled.
+    /// Returns the record for memory that was written by the work up to place `written`.
     pub(crate) fn written_by(bytes: usize, written: Option<Place>) -> Self {
         Self { write: written, ..Self::new(bytes, SmallVec::new()) }
     }

@@ -1,7 +1,9 @@
-//! Which work a module's variables depend on, so that its faults reach their readers.
+//! Tracks which work may have written each of a module's variables, so that work which reads a
+//! variable inherits the faults of its writers.
 //!
-//! It is unknown which variables a kernel uses. So each launch counts as reading all of them, and as
-//! writing all that are not constant. A buffer's record cannot serve here, since launches overlap.
+//! The crate cannot know which variables a kernel uses. So each launch counts as reading all of
+//! them, and as writing all that are not constant. The `Uses` record of a buffer cannot be used for
+//! this, since it orders all writes and a module's launches must be able to overlap.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,7 +11,7 @@ use std::sync::Arc;
 use super::uses::Access;
 use crate::completion::{Place, Timeline};
 
-/// What an allocation stands for in a module.
+/// The part of a module that a placeholder allocation represents.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     /// Each launch of one of the module's kernels reads this allocation.
@@ -21,20 +23,21 @@ pub(crate) enum Role {
 /// One write of one or more variables.
 struct Write {
     place: Place,
-    /// Numbers the writes of a module from 1, in the order of their submission.
+    /// The write's position among the module's writes, counted from 1 in submission order.
     serial: u64,
 }
 
 #[derive(Default)]
 struct Variable {
     kernels_write_it: bool,
-    /// Whether the host has a handle for it.
+    /// Whether the host has a handle for the variable.
     is_looked_up: bool,
     last_copy: Option<Write>,
 }
 
 impl Variable {
-    /// Whether the variable may still hold what `launch` should have written.
+    /// Whether the variable's value may come from `launch`. That is the case if kernels can write
+    /// the variable and no copy has written it since.
     fn depends_on(&self, launch: &Write) -> bool {
         self.kernels_write_it && self.last_copy.as_ref().is_none_or(|it| it.serial < launch.serial)
     }
@@ -45,7 +48,7 @@ pub(crate) struct VariableWrites {
     serial: u64,
     /// The launches that have failed or may yet fail, oldest first.
     launches: Vec<Write>,
-    /// By address.
+    /// The variables, keyed by address.
     variables: BTreeMap<u64, Variable>,
 }
 
@@ -57,15 +60,15 @@ impl VariableWrites {
         Self { variables: writable.iter().map(variable).collect(), ..Self::default() }
     }
 
-    /// Notes that the host has a handle for the variable at `address`. `kernels_write_it` applies if
-    /// [`new`](Self::new) was not told of that variable.
+    /// Records that the host has a handle for the variable at `address`. `kernels_write_it` is used
+    /// only if the variable was not listed in the call of [`new`](Self::new).
     pub(crate) fn look_up(&mut self, address: u64, kernels_write_it: bool) {
         let unlisted = Variable { kernels_write_it, ..Variable::default() };
         self.variables.entry(address).or_insert(unlisted).is_looked_up = true;
     }
 
-    /// Lists the work whose fault a use on `stream` inherits. `is_overwritten` tells which variables
-    /// the same submission overwrites before this use, as a graph may.
+    /// Lists the work whose fault a use on `stream` inherits. `is_overwritten` tells which
+    /// variables the same submission overwrites before this use, as a graph may.
     pub(crate) fn sources(
         &self,
         stream: &Arc<Timeline>,
@@ -76,12 +79,13 @@ impl VariableWrites {
             Role::Launches => !is_overwritten(address),
             Role::Variable(own) => address == own,
         };
-        // Only variables that the host has looked up pass a fault on. The host cannot overwrite the
-        // others to clear one, so a single fault would disable every kernel of the module for good.
+        // Only variables that the host has looked up propagate faults. The host cannot overwrite
+        // any other variable to clear its fault, so a single fault would disable every kernel of
+        // the module permanently.
         let looked_up = || self.variables.iter().filter(|(_, variable)| variable.is_looked_up);
         let read = || looked_up().filter(|(at, _)| is_read(**at)).map(|(_, it)| it);
-        // A launch must not wait for launches that it may overlap. If the user has ordered it behind
-        // one of them, that wait passes the fault on.
+        // A launch must not wait for other launches that it is allowed to overlap. If the user has
+        // ordered it after such a launch, the user's wait propagates the fault.
         let is_source = |Write { place, .. }: &Write| {
             role != Role::Launches
                 || place.has_failed()
@@ -99,7 +103,8 @@ impl VariableWrites {
         let write = Write { place: place.clone(), serial: self.serial };
         match role {
             Role::Launches => {
-                // A later launch spoils at least the variables that an earlier one does.
+                // Launches before the last failed launch can be forgotten, because every variable
+                // that depends on them also depends on that launch.
                 let last_failed = self.launches.iter().rposition(|it| it.place.has_failed());
                 self.launches.drain(..last_failed.unwrap_or(0));
                 self.launches.retain(|Write { place: earlier, .. }| {

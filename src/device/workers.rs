@@ -14,7 +14,7 @@ use crate::backend::host::workers::Workers;
 use crate::error::{Error, Result};
 
 impl Device {
-    /// A loop as a CPU body, which any device that runs on the host can load.
+    /// Converts a fused loop to a CPU body, which any device that runs on the host can load.
     #[cfg(feature = "programs")]
     pub(crate) fn host_body(&self, fused: &FusedLoop) -> HostBody {
         static SHARED: LazyLock<Arc<Workers>> = LazyLock::new(Arc::default);
@@ -25,8 +25,8 @@ impl Device {
     /// Sets how many threads share a CPU device's built-in work: fills, copies and
     /// [`ops`](crate::ops). The default is one per core. Results do not depend on the count.
     ///
-    /// On the emulator, it is how many threads share the blocks of each launch. With one, they run
-    /// in order, so atomics have the same results every time.
+    /// On the emulator, this sets how many threads share the blocks of each launch. With one thread
+    /// the blocks run in order, so atomics give the same results every time.
     ///
     /// # Errors
     ///
@@ -41,16 +41,18 @@ impl Device {
         self.backend::<Cpu>().ok_or_else(other)?.workers.set(count)
     }
 
-    /// Sets how many instructions each block of a kernel may execute on this emulator device, in the
-    /// launches that start to run from now on. One that a warp executes together counts once. A
-    /// launch that needs more fails with [`Error::Fault`]. The default is 2²⁸.
+    /// Sets how many instructions each block of a kernel may execute on this emulator device. The
+    /// budget applies to launches that start running after this call. An instruction that a warp
+    /// executes together counts once. A launch that exceeds the budget fails with [`Error::Fault`].
+    /// The default is 2²⁸.
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`] for 0, and [`Error::Unsupported`] on any other device.
     #[cfg(feature = "emulator")]
     pub fn set_instruction_budget(&self, instructions: u64) -> Result<()> {
-        let other = || Error::unsupported(format!("a budget: {self} is not an emulator"));
+        let other =
+            || Error::unsupported(format!("an instruction budget: {self} is not an emulator"));
         self.backend::<Emulator>().ok_or_else(other)?.machine.set_budget(instructions)
     }
 }

@@ -19,7 +19,8 @@ use crate::util::offload;
 const PINNED_BACKLOG: usize = 256 << 20;
 
 impl Allocation {
-    /// Device memory with unspecified contents, best used first on `stream`.
+    /// Allocates device memory with unspecified contents. The block is chosen for a first use on
+    /// `stream`.
     pub(crate) fn on_device(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         if capture::is_active() {
             return capture::allocate(bytes, || Self::on_device(stream, bytes));
@@ -29,7 +30,8 @@ impl Allocation {
             match pool.take(bytes, FirstUse::Stream(state)) {
                 Some(block) => Ok(Block { home: state.id, ..block }),
                 None => match grow(pool, state, bytes, false) {
-                    // The device may have less free than the limit allows. Evict all spare blocks.
+                    // The device may have less free memory than the limit allows. Evict all spare
+                    // blocks and retry.
                     Err(Error::OutOfMemory { .. })
                         if bytes <= stream.device().inner().state.backend.capacity() =>
                     {
@@ -41,8 +43,8 @@ impl Allocation {
         })
     }
 
-    /// Pinned memory with unspecified contents. If the pool has no block that suits `first_use`,
-    /// this blocks for up to a millisecond for each MiB.
+    /// Allocates pinned memory with unspecified contents. If the pool has no block that suits
+    /// `first_use`, this blocks for up to a millisecond for each MiB.
     pub(crate) fn pinned_now(
         device: &Device,
         bytes: usize,
@@ -61,7 +63,8 @@ impl Allocation {
                     };
                     Ok(reservation.fill(memory, home))
                 };
-                // Freeing pinned memory stalls the device, so the block's exact size is tried first.
+                // Freeing pinned memory stalls the device, so first retry with the exact size
+                // instead of the rounded size.
                 let free = |patience| room::free_pinned_memory(state, patience);
                 match grow(false) {
                     Err(error) if error.is_out_of_memory() => {
@@ -73,8 +76,8 @@ impl Allocation {
         })
     }
 
-    /// Idle pinned memory with unspecified contents. The future owns no memory while pending, so
-    /// leaking the future leaks no memory.
+    /// Allocates idle pinned memory with unspecified contents. The future owns no memory while
+    /// pending, so leaking the future leaks no memory.
     pub(crate) async fn pinned(device: &Device, bytes: usize) -> Result<Arc<Self>> {
         let pool = device.pool(true);
         loop {
@@ -99,7 +102,7 @@ impl Allocation {
     }
 }
 
-/// Allocates a new block in stream order, behind the frees that make room for it.
+/// Allocates a new block in stream order, after freeing the blocks that were evicted to make room.
 fn grow(pool: &Pool, state: &StreamState, bytes: usize, evict_all: bool) -> Result<Block> {
     let mut reservation = pool.reserve(bytes, state, evict_all);
     let mut submission = Submission::begin(state)?;
@@ -112,6 +115,7 @@ fn grow(pool: &Pool, state: &StreamState, bytes: usize, evict_all: bool) -> Resu
     Ok(block)
 }
 
+/// Frees `block` in stream order. If that is not possible, frees it once its uses have passed.
 fn free(submission: &mut Submission<'_>, block: Block) {
     if block.uses.iter().try_for_each(|place| submission.wait(place, Reason::Order)).is_err() {
         return block.release();

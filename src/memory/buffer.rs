@@ -11,7 +11,7 @@ use crate::element::{Element, byte_len};
 use crate::error::Result;
 use crate::stream::Stream;
 
-/// Enough for the largest structure.
+/// Enough zero bytes for the largest `PlainData` structure.
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// Elements in a device's memory.
@@ -58,28 +58,30 @@ pub struct Buffer<T> {
 }
 
 impl<T: Element> Buffer<T> {
-    /// `allocation` has room for `len` elements, and no other handle.
+    /// `allocation` must have room for `len` elements, and must have no other handle.
     pub(crate) fn from_allocation(allocation: Arc<Allocation>, len: usize) -> Self {
         Self { allocation, len, element: PhantomData }
     }
 
-    /// A buffer with whatever contents an earlier buffer left. The caller must overwrite them.
+    /// Allocates a buffer with whatever contents an earlier buffer left. The caller must overwrite
+    /// them.
     pub(crate) fn stale(stream: &Stream, len: usize) -> Result<Self> {
         Ok(Self::from_allocation(Allocation::on_device(stream, byte_len::<T>(len)?)?, len))
     }
 
-    /// `len` zeros, made on the current stream. Returns at once.
+    /// Creates a buffer of `len` zeros on the current stream, without waiting for the fill.
     ///
     /// # Errors
     ///
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) or
     /// [`Error::SizeOverflow`](crate::Error::SizeOverflow).
     pub fn zeros(len: usize) -> Result<Self> {
-        // A structure's default may be something else.
+        // `T::default()` is not used, because a structure's default may not be all zeros.
         Self::full(len, bytemuck::checked::pod_read_unaligned(&ZEROS[..size_of::<T>()]))
     }
 
-    /// `len` copies of `value`, made on the current stream. Returns at once.
+    /// Creates a buffer of `len` copies of `value` on the current stream, without waiting for the
+    /// fill.
     ///
     /// # Errors
     ///
@@ -91,7 +93,8 @@ impl<T: Element> Buffer<T> {
         if !capture::is_active() {
             return fill(Self::stale(&stream, len)?);
         }
-        // The buffer may outlive the capture and be read before any launch, so it is filled now too.
+        // The buffer may outlive the capture and be read before the graph is launched. So the fill
+        // is both run immediately and recorded.
         let make = || Ok(fill(Self::stale(&stream, len)?)?.allocation);
         let allocation = capture::allocate(len.saturating_mul(size_of::<T>()), make)?;
         fill(Self::from_allocation(allocation, len))
@@ -101,8 +104,8 @@ impl<T: Element> Buffer<T> {
     ///
     /// # Safety
     ///
-    /// No element is read before it has been written. Until then it holds whatever an earlier buffer
-    /// or another process left.
+    /// No element may be read before it has been written. Until then an element holds whatever an
+    /// earlier buffer or another process left.
     ///
     /// # Errors
     ///

@@ -1,4 +1,4 @@
-//! Buffers that are made of other memory, without a copy.
+//! Makes buffers from existing memory without a copy: by splitting, casting or borrowing it.
 
 use std::sync::Arc;
 
@@ -15,22 +15,24 @@ use crate::util::offload;
 use crate::{capture, submit};
 
 const MOST_PARTS: usize = 1 << 22;
-/// The host memory that a part takes, with its handle and what the allocator adds.
+/// The host memory that one part takes, including its handle and the allocator's overhead.
 const PART_BYTES: usize = 400;
 /// A part takes up to this much more for each pending use that it inherits.
 const USE_BYTES: usize = 100;
-/// glibc adds memory in arenas of this size, and asks for twice as much in order to align one.
+/// glibc grows the heap in arenas of this size, and maps twice this size in order to align an
+/// arena.
 const ARENA_BYTES: usize = 64 << 20;
 
 const _: () = assert!(size_of::<Allocation>() + size_of::<Buffer<u8>>() + 32 <= PART_BYTES);
 
 impl<T: Element> Buffer<T> {
-    /// Splits the buffer into parts of `len` elements, of which the last may be shorter. Nothing
-    /// is copied, and the parts lie one after another from the first one's
+    /// Splits the buffer into parts of `len` elements, of which the last may be shorter. Nothing is
+    /// copied, and the parts are contiguous in memory, starting at the first part's
     /// [`address`](Self::address).
     ///
-    /// Each part is ordered by itself, behind the buffer's earlier uses. The memory counts as in
-    /// use until all parts are dropped. A part takes up to 400 bytes of the host's memory.
+    /// Work on a part waits for the buffer's earlier uses, but not for work on the other parts. The
+    /// memory counts as in use until all parts are dropped. A part takes up to 400 bytes of the
+    /// host's memory.
     ///
     /// ```
     /// # use gpu_futures::{Buffer, Device, Result, Stream};
@@ -46,9 +48,9 @@ impl<T: Element> Buffer<T> {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] if `len` is 0, if there would be more than 2²² parts, or if a graph refers
-    /// to the buffer. [`Error::OutOfMemory`] if the host has no room for the parts. The buffer is
-    /// handed back with the error, and `?` drops it.
+    /// [`Error::Invalid`] if `len` is 0, if there would be more than 2²² parts, or if a graph
+    /// refers to the buffer. [`Error::OutOfMemory`] if the host has no room for the parts. The
+    /// buffer is handed back with the error, and `?` drops it.
     pub fn into_chunks(self, len: usize) -> Result<Vec<Self>, (Error, Self)> {
         if let Err(error) = self.check_chunks(len) {
             return Err((error, self));
@@ -83,7 +85,8 @@ impl<T: Element> Buffer<T> {
         }
     }
 
-    /// The same bytes as elements of `U`. [`View::cast`](crate::View::cast) does this for a borrow.
+    /// Reinterprets the bytes as elements of `U`. [`View::cast`](crate::View::cast) does the same
+    /// for a borrowed range.
     ///
     /// # Errors
     ///
@@ -97,8 +100,8 @@ impl<T: Element> Buffer<T> {
     }
 
     /// Borrows `len` elements at `address`, such as another framework's tensor. Uses of the buffer
-    /// wait for the work queued on `stream` so far, and reading it fails if that work fails. The memory
-    /// is outside the device's limit.
+    /// wait for the work queued on `stream` so far, and reading the buffer fails if that work
+    /// fails. The memory does not count against the device's memory limit.
     ///
     /// `owner` is dropped on a helper thread, once the buffer is dropped and its work has ended.
     /// If `len` is 0 that happens at once.
@@ -144,13 +147,15 @@ impl<T: Element> Buffer<T> {
     }
 }
 
-/// A small allocation that fails aborts the process. So this first asks for all of the memory at once,
-/// in a way that may fail, and touches none of it.
+/// Checks that the host can allocate `bytes`. Each part makes small allocations, which abort the
+/// process if they fail. So this function first requests the total in one fallible allocation, and
+/// touches none of that memory.
 fn check_host_has(bytes: usize) -> Result<()> {
     let with_arenas = bytes.saturating_add(2 * bytes.min(ARENA_BYTES));
     let mut probe = Vec::<u8>::new();
     let reserved = probe.try_reserve_exact(with_arenas);
-    // Without `black_box`, the optimiser may remove the unused allocation, and the check could not fail.
+    // Without `black_box`, the optimiser may remove the unused allocation, and the check could not
+    // fail.
     std::hint::black_box(&probe);
     let reason = "the host has no room to keep track of so many parts";
     reserved.map_err(|_| Error::OutOfMemory { requested: bytes, reason: reason.to_owned() })
@@ -162,7 +167,8 @@ impl<T> From<(Error, Buffer<T>)> for Error {
     }
 }
 
-/// A user's value, whose destructor may block. The lock makes it `Sync`.
+/// Drops a user's value on a helper thread, because its destructor may block. The mutex is only
+/// there to make the wrapper `Sync`.
 struct DropOnHelper<T: Send + 'static>(Mutex<Option<T>>);
 
 impl<T: Send> Drop for DropOnHelper<T> {

@@ -25,17 +25,20 @@ pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<
     let down = from.device().current_stream();
     let up = to.device().current_stream();
     capture::refuse("capture a copy between devices")?;
-    // The fault of reading a lost device's memory would lose the reader too.
+    // Reading a lost device's memory would cause a fault that loses the reading device too.
     down.state().device.check()?;
     let is_pinned = to.0.allocation.is_pinned || from.allocation.is_pinned;
     if !is_pinned && peer::can_read(up.device(), down.device()) {
         match direct_copy(&up, ViewMut(to.0), from) {
-            // Memory that another library allocated may be out of the peer's reach.
+            // Peer access may not cover memory that another library allocated, so fall back to a
+            // copy through the host.
             Err(Error::Driver { .. }) => {}
             copied => return copied.map(|place| up.state().completion(place)),
         }
     }
-    // A graph's launch could come between two pieces, and would see or leave a mix of two states.
+    // A graph that is launched between two pieces would see or leave a mix of old and new data. So
+    // a source or target that a graph uses is accessed with a single copy, through temporary device
+    // memory.
     let has_pieces = from.len * size_of::<T>() > PIECE_BYTES;
     let snapshot = (has_pieces && from.allocation.is_shared_with_graph())
         .then(|| snapshot(&down, from))
@@ -50,14 +53,16 @@ pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<
     direct_copy(&up, to, staged).map(|place| up.state().completion(place))
 }
 
-/// Queues one copy of `from` to new memory of its device, and returns that memory.
+/// Queues a single copy of `from` to new memory on the stream's device, and returns that memory.
 pub(super) fn snapshot<T: Element>(stream: &Stream, from: View<'_, T>) -> Result<Arc<Allocation>> {
     let snapshot = Allocation::on_device(stream, from.len * size_of::<T>())?;
     direct_copy(stream, ViewMut(View::new(&snapshot, from.len)), from)?;
     Ok(snapshot)
 }
 
-/// The current stream of a device that has both allocations, or can reach them on the host.
+/// Returns the current stream of a device that can access both allocations, if either allocation's
+/// device can. A device can access its own memory, and a device that runs on the host can also
+/// access any host memory.
 pub(super) fn direct_stream(target: &Allocation, source: &Allocation) -> Option<Stream> {
     let reaches = |device: &Device, memory: &Allocation| {
         memory.device == *device || (device.runs_on_host() && memory.is_host_memory())
@@ -66,7 +71,7 @@ pub(super) fn direct_stream(target: &Allocation, source: &Allocation) -> Option<
     devices.find(|it| reaches(it, target) && reaches(it, source)).map(Device::current_stream)
 }
 
-/// One copy, between two views of equal length that the stream's device can reach.
+/// Queues a single copy between two views of equal length, which the stream's device can access.
 pub(super) fn direct_copy<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
@@ -74,13 +79,14 @@ pub(super) fn direct_copy<T: Element>(
 ) -> Result<Place> {
     assert_eq!(to.0.len, from.len);
     let work = Work::Copy { to: to.region(), from: from.region() };
-    // SAFETY: the operands agree, and the target is borrowed mutably.
+    // SAFETY: the views have the same length and type, and the target is borrowed mutably.
     unsafe { submit(stream.state(), &work, &[to.write(), from.read()]) }
 }
 
-/// Copies between memories that no single device can access: to the source's pinned memory, from
-/// there to the target's on a CPU stream, then to the target. Each step waits only for steps queued
-/// before it, so the copy cannot deadlock however few hardware queues there are.
+/// Copies between two views that no single device can access together. Each piece is copied to the
+/// source device's pinned memory, from there to the target device's pinned memory on a CPU stream,
+/// and then to the target. Each step waits only for steps queued before it, so the copy cannot
+/// deadlock however few hardware queues there are.
 fn copy_through_host<T: Element>(
     to: ViewMut<'_, T>,
     from: View<'_, T>,
@@ -90,12 +96,12 @@ fn copy_through_host<T: Element>(
         Some(stream) => stream.clone(),
         None => Stream::new(&Device::open("cpu")?)?,
     };
-    // All pieces are queued at once, and each takes up to three entries of a queue, so their number is
-    // limited to keep the queues from blocking.
+    // All pieces are queued at once, and each takes up to three entries of a queue. So the number
+    // of pieces is limited, to keep the queues from filling up and blocking.
     let most_pieces = down.state().depth().min(up.state().depth()).div_ceil(8);
     let step = (PIECE_BYTES / size_of::<T>()).max(from.len.div_ceil(most_pieces));
     let step = step.min(from.len).max(1);
-    // Two blocks on each side let the copies overlap. Use tracking orders their reuse.
+    // Two blocks on each side let the copies overlap. Each block's record of uses orders its reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {
         let count = if end.is_host_memory() { 0 } else { from.len.div_ceil(step).min(2) };
         let bytes = step * size_of::<T>();

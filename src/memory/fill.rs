@@ -9,7 +9,7 @@ use crate::element::Element;
 use crate::error::Result;
 use crate::stream::Stream;
 
-/// `stream` is on the view's device.
+/// Queues setting every element of `to` to `value`. `stream` must be on the view's device.
 pub(super) fn fill<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
@@ -27,7 +27,8 @@ pub(super) fn fill<T: Element>(
     unsafe { stream.submit(&work, &[to.write()]) }
 }
 
-/// Uploads the first structure, and then doubles what has been filled. Any back end can do that.
+/// Fills `to` with a structure, using only copies so that it works on any back end. The first
+/// element is uploaded, and each further copy doubles the filled range.
 fn repeat<T: Element>(stream: &Stream, to: ViewMut<'_, T>, value: &[u8]) -> Result<Completion> {
     let staged = Allocation::pinned_now(stream.device(), value.len(), FirstUse::Host)?;
     let all = to.region().as_bytes();
@@ -41,6 +42,6 @@ fn repeat<T: Element>(stream: &Stream, to: ViewMut<'_, T>, value: &[u8]) -> Resu
         works.push(Work::Copy { to: all.narrow(filled, len), from: all.narrow(0, len) });
         filled += len;
     }
-    // SAFETY: the view is borrowed mutably, and each copy is between bytes that lie apart.
+    // SAFETY: the view is borrowed mutably, and no copy's source overlaps its target.
     unsafe { stream.submit_all("fill", all.len, &works, &[to.write(), Use::read(&staged)]) }
 }

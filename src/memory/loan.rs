@@ -1,7 +1,8 @@
-//! Another library's memory, in a launch or a copy of this crate's.
+//! Borrows another library's memory for one of this crate's launches or copies.
 //!
-//! That library orders and frees the memory on a stream of its own. So the work waits for that
-//! stream, and that stream then waits for the work, all within the call that queues it.
+//! That library orders and frees the memory on its own stream. So the crate's work waits for that
+//! stream, and that stream then waits for the crate's work. Both waits are queued during the call
+//! that queues the work.
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,11 +19,13 @@ use crate::submit::{Reason, Submission};
 type Notify = Box<dyn Fn(&dyn Queue) -> Result<()> + Send + Sync>;
 
 pub struct Loan {
-    /// Its uses follow the work that the owner's stream had at the start of the loan.
+    /// Uses of this allocation are ordered after the work that was queued on the `owner` stream
+    /// when the loan began.
     pub(crate) allocation: Arc<Allocation>,
     pub(crate) access: Access,
     pub(crate) owner: Stream,
-    /// Tells the library's other streams of the work, which the owner's queue has waited for.
+    /// Makes the library's other streams wait for the crate's work too. It is called with the queue
+    /// of `owner`, after that queue has been ordered behind the work.
     pub(crate) notify: Option<Notify>,
 }
 
@@ -31,7 +34,8 @@ impl Loan {
         Use { allocation: &self.allocation, access: self.access }
     }
 
-    /// Calls `queue`, which may queue work on the memory of `loans`.
+    /// Calls `queue`, which may queue work on the memory of `loans`. Afterwards, even if `queue`
+    /// fails or panics, orders each owner's stream after that work.
     pub(crate) fn during<R>(loans: &[Arc<Self>], queue: impl FnOnce() -> Result<R>) -> Result<R> {
         struct GiveBack<'a>(&'a [Arc<Loan>]);
 
@@ -46,11 +50,12 @@ impl Loan {
         queue()
     }
 
-    /// A graph could not keep the memory allocated.
+    /// Returns an error during a capture, because a graph could not keep the memory allocated.
     pub(crate) fn refuse_capture() -> Result<()> {
         capture::refuse("use another library's slice during a capture")
     }
 
+    /// Ends the loan by ordering the owner's stream after the crate's work on the memory.
     fn give_back(&self) {
         let (pending, sources) = {
             let uses = self.allocation.uses.lock();
@@ -58,7 +63,8 @@ impl Loan {
         };
         let join = || {
             let mut submission = Submission::begin(self.owner.state())?;
-            // The slice has no record of faults, so its stream inherits those of the work that wrote it.
+            // The slice has no record of faults, so its stream inherits the faults of the work that
+            // wrote the slice.
             if self.access.writes() {
                 sources.iter().try_for_each(|place| submission.wait(place, Reason::Wait))?;
             }
@@ -66,7 +72,8 @@ impl Loan {
             self.notify.iter().try_for_each(|notify| submission.queue(notify))
         };
         if join().is_err() {
-            // The owner may free the memory as soon as this returns, so nothing is left but to block.
+            // The waits could not be queued, and the owner may free the memory as soon as this
+            // function returns. So block until the work has passed.
             pending.iter().for_each(|place| _ = place.settle(WaitMode::Poll));
             if let Some(fault) =
                 sources.iter().find_map(Place::fault).filter(|_| self.access.writes())

@@ -35,8 +35,8 @@ macro_rules! readable {
                 self.len() == 0
             }
 
-            /// The device that the memory belongs to. Work on it goes to that device's current
-            /// stream.
+            /// The device that the memory belongs to. Work on the memory is queued on that device's
+            /// current stream.
             pub fn device(&self) -> &Device {
                 &self.as_view().allocation.device
             }
@@ -44,8 +44,8 @@ macro_rules! readable {
             /// The address of the first element as a kernel sees it, for a pointer inside a
             /// structure or a table. It stays the same for as long as the buffer lives.
             ///
-            /// A launch that uses it must declare the memory, with [`Reads`](crate::Reads) or
-            /// [`Writes`](crate::Writes).
+            /// A launch that uses the address must declare the memory, with [`Reads`](crate::Reads)
+            /// or [`Writes`](crate::Writes).
             pub fn address(&self) -> u64 {
                 let view = self.as_view();
                 view.allocation.is_temporary.store(false, Relaxed);
@@ -65,7 +65,7 @@ macro_rules! readable {
     )*};
 }
 
-/// A [`View`] has a method of its own, whose result may outlive it.
+/// Generates `view` for every type but [`View`], whose own `view` returns a longer lifetime.
 macro_rules! viewable {
     ($($name:ident $(<$life:lifetime>)?),*) => {$(
         impl<T: Element> $name<$($life,)? T> {
@@ -108,14 +108,15 @@ macro_rules! writable {
                 copy::copy(self.as_view_mut(), from.as_view())
             }
 
-            /// Queues a copy of `from_range` to the elements from `to_start`. The two may overlap,
-            /// as in [`slice::copy_within`].
+            /// Queues a copy of the elements in `from_range` to the range that begins at
+            /// `to_start`. The two ranges may overlap, as in [`slice::copy_within`].
             ///
             /// # Errors
             ///
             /// [`Error::OutOfRange`](crate::Error::OutOfRange), or
-            /// [`Error::OutOfMemory`](crate::Error::OutOfMemory): a move by less than a 32nd of its
-            /// length needs a temporary block, of a 32nd of its length or up to 1 MiB.
+            /// [`Error::OutOfMemory`](crate::Error::OutOfMemory). Moving a range by less than 1/32
+            /// of its length needs a temporary block. The block has 1/32 of the range's size or 1
+            /// MiB, whichever is more, but is never larger than the range.
             pub fn copy_within(
                 &mut self,
                 from_range: impl RangeBounds<usize>,
@@ -131,8 +132,8 @@ macro_rules! writable {
             ///
             /// [`Error::OutOfRange`](crate::Error::OutOfRange),
             /// [`Error::Invalid`](crate::Error::Invalid) for too many ranges or targets that
-            /// overlap, or [`Error::DeviceMismatch`](crate::Error::DeviceMismatch) unless one device
-            /// reaches both sides. Nothing is queued then.
+            /// overlap, or [`Error::DeviceMismatch`](crate::Error::DeviceMismatch) if no single
+            /// device can access both the source and the target. In these cases nothing is queued.
             pub fn copy_ranges(
                 &mut self,
                 from: &impl Readable<Element = T>,
@@ -141,13 +142,14 @@ macro_rules! writable {
                 ranges::copy_ranges(self.as_view_mut(), from.as_view(), ranges.into_iter())
             }
 
-            /// Queues a copy of rows that lie apart. The first row starts each side, so use views to
-            /// start elsewhere.
+            /// Queues a strided copy of rows. The first row is at the start of both the source and
+            /// the target, so use views to start elsewhere.
             ///
             /// # Errors
             ///
-            /// As [`copy_ranges`](Self::copy_ranges). A device that copies each row by itself, as a
-            /// remote one does, has [`Error::Unsupported`](crate::Error::Unsupported) for over 65,536.
+            /// As [`copy_ranges`](Self::copy_ranges). A device that copies each row separately,
+            /// such as a remote device, returns [`Error::Unsupported`](crate::Error::Unsupported)
+            /// for more than 65,536 rows.
             pub fn copy_2d(
                 &mut self,
                 from: &impl Readable<Element = T>,

@@ -1,7 +1,7 @@
 //! Decides whether one device may copy straight from another's memory.
 //!
-//! With an IOMMU on, such copies can deliver wrong bytes although the driver allows them and reports
-//! success. So each pair of devices first copies a test pattern.
+//! With an IOMMU on, such copies can deliver wrong bytes although the driver allows them and
+//! reports success. So each pair of devices first copies a test pattern.
 
 use std::sync::{Arc, Weak};
 
@@ -12,7 +12,7 @@ use crate::device::pool::FirstUse;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
-/// The pattern covers many pages, since an IOMMU translates each page by itself.
+/// The pattern covers many pages, since an IOMMU translates each page separately.
 const PATTERN_BYTES: usize = 1 << 20;
 
 /// Whether `target`'s streams can read `source`'s memory. The first call for a pair blocks.
@@ -41,7 +41,7 @@ pub(super) fn can_read(target: &Device, source: &Device) -> bool {
 
 /// Returns whether a pattern in `source`'s memory arrives intact in `target`'s.
 fn copy_pattern(target: &Device, source: &Device) -> Result<bool> {
-    // New streams have no backlog to wait for.
+    // Use new streams, so that the test does not wait behind other queued work.
     let reader = Stream::new(target)?;
     let owner = Stream::new(source)?;
     let sent = Allocation::pinned_now(source, PATTERN_BYTES, FirstUse::Host)?;
@@ -49,7 +49,8 @@ fn copy_pattern(target: &Device, source: &Device) -> Result<bool> {
     let original = Allocation::on_device(&owner, PATTERN_BYTES)?;
     let duplicate = Allocation::on_device(&reader, PATTERN_BYTES)?;
 
-    // Each word of the pattern is unique, so the test also catches bytes copied to the wrong offset.
+    // Each word of the pattern is unique, so the test also catches bytes copied to the wrong
+    // offset.
     let word = |index: u32| (index + 1).wrapping_mul(0x9E37_79B1);
     let pattern = Vec::from_iter((0..(PATTERN_BYTES / size_of::<u32>()) as u32).map(word));
     // SAFETY: the block is idle, and has no other handle.
@@ -65,7 +66,7 @@ fn copy_pattern(target: &Device, source: &Device) -> Result<bool> {
         (&reader, &received, &duplicate),
     ] {
         let work = Work::Copy { to: to.whole(), from: from.whole() };
-        // SAFETY: the blocks have one size and no other user, and the stream can reach both ends.
+        // SAFETY: the blocks have the same size and no other user, and the stream can access both.
         unsafe { stream.submit(&work, &[Use::overwrite(to), Use::read(from)]) }?.synchronize()?;
     }
     // SAFETY: the copy into the block has passed, and the block has no other handle.

@@ -19,8 +19,9 @@ use crate::util::{fork, offload};
 
 /// Elements in page-locked host memory, from a pool.
 ///
-/// It is the source or target of copies at the bus's full speed, and can be a kernel's argument.
-/// Host access is awaited, so it cannot overlap with device access.
+/// Copies to and from a pinned buffer run at the bus's full speed, and the buffer can be a kernel's
+/// argument. The host must await access to the elements, so host access cannot race with device
+/// access.
 ///
 /// ```
 /// # use gpu_futures::{Buffer, PinnedBuffer, Result};
@@ -47,7 +48,7 @@ pub struct PinnedBuffer<T> {
 }
 
 impl<T: Element> PinnedBuffer<T> {
-    /// `len` zeros, for the current device.
+    /// Allocates `len` zeros in pinned memory for the current device.
     ///
     /// If more than 256 MiB of dropped pinned memory is still in use by work, this waits for that
     /// work rather than pin more.
@@ -79,7 +80,7 @@ impl<T: Element> PinnedBuffer<T> {
         })
     }
 
-    /// `allocation` is pinned, has room for `len` elements, and has no other handle.
+    /// `allocation` must be pinned, have room for `len` elements, and have no other handle.
     pub(crate) fn from_allocation(allocation: Arc<Allocation>, len: usize) -> Self {
         Self { allocation, len, element: PhantomData }
     }
@@ -97,7 +98,8 @@ impl<T: Element> PinnedBuffer<T> {
         HostAccess::acquire(Use::read(&self.allocation)).await?.lend(self.len)
     }
 
-    /// Like [`read`](Self::read), for a plain thread, which it blocks. In async code, await instead.
+    /// Like [`read`](Self::read), but blocks the calling thread. In async code, await `read`
+    /// instead.
     ///
     /// # Errors
     ///
@@ -119,7 +121,8 @@ impl<T: Element> PinnedBuffer<T> {
         HostAccess::acquire(Use::update(&self.allocation)).await?.lend_mut(self.len)
     }
 
-    /// Like [`write`](Self::write), for a plain thread, which it blocks. In async code, await instead.
+    /// Like [`write`](Self::write), but blocks the calling thread. In async code, await `write`
+    /// instead.
     ///
     /// # Errors
     ///
@@ -129,12 +132,13 @@ impl<T: Element> PinnedBuffer<T> {
     }
 }
 
-/// Proof that the work which conflicts with the host's access has ended, and that no graph will
-/// queue more.
+/// A guard for the host's access to a pinned buffer. Once it is acquired, all work that conflicts
+/// with the access has ended, and no graph can queue more until the guard is dropped.
 struct HostAccess<'a>(Use<'a>);
 
 impl<'a> HostAccess<'a> {
-    /// Counts the access before it waits, so that repeated graph replays cannot starve it.
+    /// Registers the access with the allocation. This comes before the wait, so that repeated graph
+    /// launches cannot starve the host.
     fn count(used: Use<'a>) -> Result<Self> {
         fork::check()?;
         if capture::races_with(used) {
@@ -144,7 +148,8 @@ impl<'a> HostAccess<'a> {
         Ok(Self(used))
     }
 
-    /// Call this once any replay that began before the count has released the submit lock.
+    /// Lists the work that the host must wait for. Call this only after any graph launch that began
+    /// before `count` has released the allocation's submit lock.
     fn hazards(&self) -> impl Iterator<Item = (Hazard, WaitMode)> + use<> {
         let mut hazards = Vec::new();
         self.0.allocation.uses.lock().hazards(None, self.0.access, &mut hazards);
@@ -184,14 +189,15 @@ impl<'a> HostAccess<'a> {
     }
 
     fn lend<T: Element>(self, len: usize) -> Result<PinnedRef<'a, T>> {
-        // SAFETY: all writes have passed, and the buffer's borrow and `self` keep out new ones.
+        // SAFETY: all writes have passed, and the buffer's borrow and `self` prevent new writes.
         let bytes = unsafe { View::<T>::new(self.0.allocation, len).region().slice() };
         Ok(PinnedRef { values: element::checked(bytes)?, _access: self })
     }
 
-    /// The access writes, and so comes from a mutable borrow of the buffer.
+    /// Borrows the elements mutably. `self` must be a write access, which comes from a mutable
+    /// borrow of the buffer.
     fn lend_mut<T: Element>(self, len: usize) -> Result<PinnedMut<'a, T>> {
-        // SAFETY: all uses have passed, and the buffer's borrow and `self` keep out new ones.
+        // SAFETY: all uses have passed, and the buffer's borrow and `self` prevent new uses.
         let bytes = unsafe { View::<T>::new(self.0.allocation, len).region().slice_mut() };
         element::checked::<T>(bytes)?;
         Ok(PinnedMut { values: bytemuck::checked::cast_slice_mut::<u8, T>(bytes), _access: self })

@@ -12,9 +12,9 @@ use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::MOST_RANGES;
 
-/// The most pieces that an overlapping copy is made in.
+/// The maximum number of pieces that an overlapping copy is split into.
 const MOST_PIECES: usize = 32;
-/// The least size of a piece that goes through a temporary block.
+/// The minimum size of a piece that is copied through a temporary block.
 const PIECE_BYTES: usize = 1 << 20;
 
 pub(super) fn copy_within<T: Element>(
@@ -50,7 +50,7 @@ pub(super) fn copy_within<T: Element>(
         works.push(Work::Copy { to, from });
     }
     let uses = Vec::from_iter(temporary.iter().map(Use::overwrite).chain([all.update()]));
-    // SAFETY: the view is borrowed mutably, and the two ends of each copy lie apart.
+    // SAFETY: the view is borrowed mutably, and no copy's source overlaps its target.
     unsafe { stream.submit_all("copy", to.byte_len(), &works, &uses) }
 }
 
@@ -71,7 +71,7 @@ pub(super) fn copy_ranges<T: Element>(
     }
     checked.sort_unstable_by_key(|range| range.to);
     if let Some(pair) = checked.windows(2).find(|pair| pair[0].to + pair[0].len > pair[1].to) {
-        return Err(Error::invalid("ranges", format!("two are copied to index {}", pair[1].to)));
+        return Err(Error::invalid("ranges", format!("two ranges write index {}", pair[1].to)));
     }
     let first_run = checked.chunk_by(|a, b| a.to + a.len == b.to).next().unwrap_or_default();
     let start = first_run.first().map_or(0, |range| range.to);
@@ -82,7 +82,7 @@ pub(super) fn copy_ranges<T: Element>(
     let batched = |ranges| Work::CopyRanges { to: target, from: source, ranges };
     let works = checked.chunks(CopyRange::MOST).map(Into::into).map(batched).collect();
     let bytes = checked.iter().map(|range| range.len * target.element.size()).sum();
-    // SAFETY: the ranges are within both views, and their targets lie apart.
+    // SAFETY: the ranges are within both views, and their targets do not overlap.
     unsafe { submit(&stream, to, from, overwritten, bytes, works) }
 }
 
@@ -105,7 +105,7 @@ pub(super) fn copy_2d<T: Element>(
         view.narrow(..(rows - 1).saturating_mul(pitch).saturating_add(columns))?;
     }
     let overwritten = 0..if to_pitch == columns { rows * columns } else { columns };
-    // The pitch of a single row means nothing, and may be too large to count in bytes.
+    // The pitch is irrelevant for a single row, and could overflow when converted to bytes.
     let [to_pitch, from_pitch] = if rows == 1 { [columns; 2] } else { [to_pitch, from_pitch] };
     let work = if [to_pitch, from_pitch] == [columns; 2] {
         let len = rows * columns;
@@ -114,7 +114,7 @@ pub(super) fn copy_2d<T: Element>(
         let shape = Copy2d { rows, columns, to_pitch, from_pitch };
         Work::Copy2d { to: to.region(), from: from.region(), shape }
     };
-    // SAFETY: the rows are within both views, and their targets lie apart.
+    // SAFETY: the rows are within both views, and their targets do not overlap.
     unsafe { submit(&stream, to, from, overwritten, rows * columns * size_of::<T>(), vec![work]) }
 }
 
@@ -125,11 +125,13 @@ fn common_stream<T: Element>(to: &ViewMut<'_, T>, from: &View<'_, T>) -> Result<
     }
 }
 
-/// `works` write every element of `to` in `overwritten`, and perhaps others.
+/// Submits `works` as one submission. They write every element of `to` in the range `overwritten`,
+/// and may write other elements too.
 ///
 /// # Safety
 ///
-/// `works` copy from within `from` to within `to`, as [`Work`] describes. `stream` reaches both.
+/// `works` copy from within `from` to within `to`, as [`Work`] describes. The device of `stream`
+/// can access both views.
 unsafe fn submit<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
@@ -139,7 +141,7 @@ unsafe fn submit<T: Element>(
     mut works: Vec<Work<'_>>,
 ) -> Result<Completion> {
     if works.is_empty() {
-        // An empty copy is ordered, and reports a fault, like any other.
+        // Queue an empty copy, so that the call is ordered and reports faults like any other copy.
         works.push(Work::Copy { to: to.region().narrow(0, 0), from: from.region().narrow(0, 0) });
     }
     let uses = [to.write_in(overwritten), from.read()];

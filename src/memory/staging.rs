@@ -1,8 +1,9 @@
 //! Copies to and from ordinary memory, in chunks through pinned blocks.
 //!
-//! The driver's own copies of pageable memory block the thread. Here a submission owns each block,
-//! never a pending future, and each stream has its own budget, which copies wait for but do not
-//! reserve. So a copy that is cancelled, leaked or stuck behind other work starves no other copy.
+//! The driver's own copies of pageable memory block the thread. Here each pinned block is owned by
+//! a submission, never by a pending future. Each stream has its own budget of staged bytes. A copy
+//! waits until the stream is under budget, but reserves none of the budget in advance. So a copy
+//! that is cancelled, leaked or stuck behind other work cannot starve another copy.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -23,11 +24,13 @@ use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::util::offload;
 
-/// The most that one poll copies: about 200 µs, even from pages that must first be faulted in.
+/// The most bytes that one poll copies. That takes about 200 µs, even from pages that must first be
+/// faulted in.
 pub(super) const INLINE: usize = 256 << 10;
-/// Download chunks up to this size are copied by the thread that sees them pass, not a helper.
+/// A download chunk up to this size is copied out by the thread that sees its place pass, instead
+/// of by a helper thread.
 const TINY: usize = 16 << 10;
-/// What a helper thread copies at a time.
+/// How many bytes a helper thread copies at a time.
 const CHUNK: usize = 2 << 20;
 /// How many threads one copy may use.
 const THREADS: usize = 8;
@@ -53,6 +56,7 @@ async fn room(stream: &Stream) -> Result<()> {
     }
 }
 
+/// Queues a copy to or from a pinned staging block, and counts it against the stream's budget.
 fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Place> {
     capture::refuse(UNRECORDABLE)?;
     let place = direct_copy(stream, to, from)?;
@@ -60,7 +64,8 @@ fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> 
     Ok(place)
 }
 
-/// `block` is idle pinned memory with room for `values`, and `to` has their length.
+/// Copies `values` into `block`, and queues a copy from `block` to `to`. `block` must be idle
+/// pinned memory with room for `values`, and `to` must have the length of `values`.
 fn send<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
@@ -82,7 +87,8 @@ pub(super) async fn upload_slice<T: Element>(
     if size_of_val(values) <= INLINE || !to.0.allocation.is_shared_with_graph() {
         return upload_chunks(stream, to, values).await;
     }
-    // A graph that is launched between two chunks must not see only some of them.
+    // A graph that is launched between two chunks must not see a partial upload. So upload to
+    // temporary device memory, and then write the target with a single copy.
     room(stream).await?;
     let staged = Allocation::on_device(stream, size_of_val(values))?;
     let staged = View::new(&staged, values.len());
@@ -90,7 +96,7 @@ pub(super) async fn upload_slice<T: Element>(
     direct_copy(stream, to, staged).map(drop)
 }
 
-/// `to` has the length of `values`.
+/// Uploads `values` in chunks, and yields between them. `to` must have the length of `values`.
 async fn upload_chunks<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
@@ -108,7 +114,8 @@ async fn upload_chunks<T: Element>(
     Ok(())
 }
 
-/// `to` is the whole of a new buffer, which the caller drops if this is cancelled.
+/// Uploads `values`, on several helper threads if it is large. `to` must be the whole of a new
+/// buffer, which the caller drops if this future is cancelled.
 pub(super) async fn upload_vec<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
@@ -151,8 +158,9 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
     Ok(values.expect("nothing else writes the snapshot"))
 }
 
-/// Returns `None` if the chunks would mix two states of the memory. A graph causes that if it is
-/// launched between two chunks, since it writes without a borrow.
+/// Downloads `from` in chunks. Returns `None` if the memory was written between two chunks, so that
+/// the result would mix old and new data. A graph launch can cause that, since a graph writes
+/// without borrowing the memory.
 async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Result<Option<Vec<T>>> {
     let step = CHUNK / size_of::<T>();
     let download = Arc::new(Download::<T>::new(from.len)?);
@@ -177,7 +185,8 @@ async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Resu
                 // SAFETY: the copy into the block has passed, and this runs once per chunk.
                 let copied =
                     outcome.and_then(|()| unsafe { download.put(start, View::new(&block, len)) });
-                // Drop both before sending, so that the receiver finds them released.
+                // Drop the block and the download handle before sending, so that both are released
+                // when the receiver wakes.
                 drop((block, download));
                 let _ = sender.send(copied);
             };
@@ -218,7 +227,7 @@ impl<T: Send> Drop for DropAside<T> {
 
 /// The vector of a download, which several threads fill.
 struct Download<T: Element> {
-    /// Has length zero until `finish`.
+    /// The vector's length is zero until `finish`.
     values: DropAside<T>,
     address: usize,
     len: usize,
@@ -240,8 +249,8 @@ impl<T: Element> Download<T> {
 
     /// # Safety
     ///
-    /// `from` is host memory that no work uses. Its range from `start` lies within the vector,
-    /// and no other call writes that range.
+    /// `from` is host memory that no work uses. The `from.len()` elements that begin at `start` lie
+    /// within the vector's capacity, and no other call writes them.
     unsafe fn put(&self, start: usize, from: View<'_, T>) -> Result<()> {
         // SAFETY: the caller's promise.
         let from = element::checked::<T>(unsafe { from.region().slice() })?;
@@ -256,7 +265,7 @@ impl<T: Element> Download<T> {
     /// [`put`](Self::put) has written every element.
     unsafe fn finish(mut self) -> Vec<T> {
         let mut values = self.values.0.take().expect("only `finish` and `drop` take the vector");
-        // SAFETY: the caller's promise, and `new` reserved that many.
+        // SAFETY: the caller's promise, and `new` reserved `self.len` elements.
         unsafe { values.set_len(self.len) };
         values
     }

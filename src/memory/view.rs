@@ -1,4 +1,4 @@
-//! Borrowed ranges of buffers. Every operation on memory is one on a view.
+//! Borrowed ranges of buffers. Every operation on memory is implemented on views.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -34,12 +34,13 @@ pub trait Writable: Readable {
 
 /// A range of a buffer that work can read.
 ///
-/// Streams are ordered by whole buffers, so a view waits for writes to other ranges too. See
-/// [`Buffer::into_chunks`](crate::Buffer::into_chunks) for ranges that are ordered by themselves.
+/// Uses are tracked per buffer, so work on a view also waits for writes to other ranges of the
+/// buffer. See [`Buffer::into_chunks`](crate::Buffer::into_chunks) for ranges that are tracked
+/// independently.
 #[derive(Clone, Copy)]
 pub struct View<'a, T> {
     pub(crate) allocation: &'a Arc<Allocation>,
-    /// In bytes.
+    /// The view's offset in the allocation, in bytes.
     start: usize,
     pub(crate) len: usize,
     element: PhantomData<&'a [T]>,
@@ -90,7 +91,8 @@ impl<'a, T: Element> View<'a, T> {
         self.narrow(range)
     }
 
-    /// The same bytes as elements of `U`, such as `u8`. Not every byte is a `bool`, so `U` cannot be:
+    /// Reinterprets the bytes as elements of `U`, such as `u8`. `U` cannot be `bool`, because not
+    /// every byte is a valid `bool`:
     ///
     /// ```compile_fail,E0277
     /// # fn f(bytes: gpu_futures::View<'_, u8>) {
@@ -136,18 +138,19 @@ impl<'a, T: Element> ViewMut<'a, T> {
         self.0.region()
     }
 
-    /// The use of work that writes every element, and reads none.
+    /// Returns the `Use` for work that writes every element, and reads none.
     pub(crate) fn write(&self) -> Use<'a> {
         self.write_in(0..self.0.len)
     }
 
-    /// The use of work that reads no element, and writes at least those in `range`.
+    /// Returns the `Use` for work that reads no element, and writes at least the elements in
+    /// `range`.
     pub(crate) fn write_in(&self, range: Range<usize>) -> Use<'a> {
         let [start, end] = [range.start, range.end].map(|at| self.0.start + at * size_of::<T>());
         Use { allocation: self.0.allocation, access: Access::Overwrite { start, end } }
     }
 
-    /// The use of unknown work, such as a user's kernel, which may read as well as write.
+    /// Returns the `Use` for work that may read as well as write, such as a user's kernel.
     pub(crate) fn update(&self) -> Use<'a> {
         Use::update(self.0.allocation)
     }

@@ -1,4 +1,4 @@
-//! What the pool holds and hands out.
+//! The blocks of memory that the pool stores and hands out.
 
 use smallvec::SmallVec;
 

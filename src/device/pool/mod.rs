@@ -1,4 +1,4 @@
-//! Memory that has been dropped, kept with the work that may still use it.
+//! A pool of the memory of dropped buffers. Each block lists the work that may still use it.
 //!
 //! Dropping a buffer only returns its block to the pool, and the block's next owner waits for that
 //! work. So a drop makes no driver call, delays no stream, and is safe during a capture.
@@ -23,15 +23,17 @@ use crate::backend::{Backend, Memory, Reclaim};
 use crate::completion::Place;
 use crate::error::{Error, Result};
 
-/// Once this many of a stream's blocks are busy on other streams, the stream waits for one of them
-/// instead of allocating more memory.
+/// Once this many of a stream's spare blocks are busy on other streams, the stream reuses one of
+/// them, and waits for its work, instead of allocating more memory.
 const RUN_AHEAD: usize = 3;
-/// How many blocks of a suitable size are searched from each end. The newest may have been used by
-/// the requesting stream only, and the oldest are the most likely to be idle.
+/// How many spare blocks of a suitable size are searched from each end of the list. The newest
+/// blocks may have been used only by the requesting stream, and the oldest blocks are the most
+/// likely to be idle.
 const CANDIDATES: usize = 1024;
-/// The same, in the search for a block to evict.
+/// How many spare blocks are searched from each end of the list for a block to evict.
 const VICTIMS: usize = 64;
-/// Spare memory up to this size, or up to the peak in use, is evicted only if memory runs out.
+/// Allocating a new block leaves this much spare memory alone, or the peak in use if that is more.
+/// It evicts more only if memory runs out or the spare limit is lower.
 const SLACK: usize = 64 << 20;
 const SPARE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -42,14 +44,15 @@ pub(crate) enum FirstUse<'a> {
     Stream(&'a StreamState),
 }
 
-/// Bytes that count against the limit while a block is found for them.
+/// The bytes of a request, which count against the limit while a block is being found for it.
 pub(crate) struct Admission<'a> {
     pool: &'a Pool,
     bytes: usize,
 }
 
 impl Admission<'_> {
-    /// Counts the bytes as in use. A request that fails before this leaves the peak as it was.
+    /// Counts the bytes as in use. The peak is updated only here, so a failed request does not
+    /// raise it.
     pub(crate) fn commit(self) {
         let mut state = self.pool.0.state.lock();
         state.admitted -= self.bytes;
@@ -66,11 +69,13 @@ impl Drop for Admission<'_> {
     }
 }
 
-/// Bytes counted as reserved for a new block. Dropping this undoes that, unless `fill` was called.
+/// Bytes that are counted as reserved for a new block. Dropping the reservation without calling
+/// `fill` subtracts them again.
 pub(crate) struct Reservation<'a> {
     pool: &'a Pool,
     pub(crate) size: usize,
-    /// Blocks no longer counted as reserved. The caller frees them in stream order, then allocates.
+    /// The blocks that were evicted to make room, and are not counted as reserved. The caller frees
+    /// them in stream order before it allocates.
     pub(crate) evicted: Vec<Block>,
 }
 
@@ -140,7 +145,8 @@ impl Pool {
         }
     }
 
-    /// Only the bytes of live buffers decide whether a request is within the limit.
+    /// Checks that `bytes` more are within the limit, and counts them against it. Only live buffers
+    /// and other requests in progress count, because spare blocks can be evicted.
     pub(crate) fn admit(&self, bytes: usize) -> Result<Admission<'_>> {
         let mut state = self.0.state.lock();
         let held = state.stats.in_use + state.admitted;
@@ -167,7 +173,7 @@ impl Pool {
         }
     }
 
-    /// Takes a spare block of at least `bytes`. For `FirstUse::Host`, only an idle block.
+    /// Takes a spare block of at least `bytes`. For `FirstUse::Host`, the block must be idle.
     pub(crate) fn take(&self, bytes: usize, first_use: FirstUse<'_>) -> Option<Block> {
         let suits = |block: &Block| match first_use {
             FirstUse::Host => block.is_idle(),
@@ -215,7 +221,8 @@ impl Pool {
             if !needs_room && state.spare.bytes <= most_spare {
                 break;
             }
-            // Only a lack of room is worth a wait for another stream.
+            // Evicting a block that another stream uses makes this stream wait, so do that only if
+            // there is no room otherwise.
             let victim = ends(state.spare.oldest_first(), VICTIMS)
                 .find(|(_, block)| block.suits(stream))
                 .or_else(|| state.spare.oldest_first().next().filter(|_| needs_room));
@@ -226,8 +233,8 @@ impl Pool {
         Reservation { pool: self, size, evicted }
     }
 
-    /// Like [`reserve`](Self::reserve), for pinned memory. It evicts nothing, and rounds the size up
-    /// unless `is_exact`.
+    /// Like [`reserve`](Self::reserve), for pinned memory. It evicts nothing, and rounds the size
+    /// up unless `is_exact`.
     pub(crate) fn reserve_pinned(&self, bytes: usize, is_exact: bool) -> Result<Reservation<'_>> {
         let mut state = self.0.state.lock();
         let MemoryStats { reserved, limit, .. } = state.stats;
@@ -239,7 +246,8 @@ impl Pool {
         Ok(Reservation { pool: self, size, evicted: Vec::new() })
     }
 
-    /// A pending use of the oldest busy spare block, if such blocks total more than `bytes`.
+    /// Returns a pending use of the oldest busy spare block, if the busy spare blocks total more
+    /// than `bytes`.
     pub(crate) fn backlog(&self, bytes: usize) -> Option<Place> {
         let state = self.0.state.lock();
         if state.spare.bytes <= bytes {
@@ -259,7 +267,7 @@ impl Pool {
         keys.into_iter().filter_map(|key| state.evict(key)).collect()
     }
 
-    /// The work that spare blocks are still waiting for.
+    /// Returns the pending work that still uses spare blocks.
     pub(crate) fn pending_uses(&self) -> Vec<Place> {
         let state = self.0.state.lock();
         let uses = state.spare.oldest_first().flat_map(|(_, block)| &block.uses);
@@ -281,7 +289,7 @@ impl Drop for Pool {
     }
 }
 
-/// Up to `count` from the front, and then from the back.
+/// Yields up to `count` items from the front of `all`, and then up to `count` from the back.
 fn ends<I: DoubleEndedIterator + Clone>(all: I, count: usize) -> impl Iterator<Item = I::Item> {
     all.clone().take(count).chain(all.rev().take(count))
 }

@@ -1,7 +1,7 @@
-//! A thread that frees the spare blocks which are over the cap, or have not been reused in time.
+//! The reclaimer: a thread that frees spare blocks which exceed a limit or have timed out.
 //!
-//! It frees only idle blocks. A busy one would stay allocated anyway, and a loop that runs ahead of
-//! the device needs to reuse it.
+//! The reclaimer frees only idle blocks. A busy block would stay allocated until its work ends
+//! anyway, and a loop that submits ahead of the device needs to reuse it.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -14,13 +14,14 @@ use super::state::{Reclaimer, Shared, State};
 use crate::util::threads;
 use crate::util::threads::Stack;
 
-/// The shortest and the longest pause before busy blocks are looked at again.
+/// The shortest and the longest pause before the reclaimer checks busy blocks again.
 const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(250)];
-/// How long the thread outlasts the last drop, if spare blocks have no timeout.
+/// If spare blocks have no timeout, the thread exits after this long with no drop and nothing to
+/// free.
 const LINGER: Duration = Duration::from_secs(5);
 
 impl State {
-    /// The spare bytes that the cap or the limit has no room for.
+    /// The number of spare bytes that must be freed to meet the spare limit and the memory limit.
     pub(super) fn excess(&self) -> usize {
         let over_limit = self.stats.reserved.saturating_sub(self.stats.limit);
         self.spare.bytes.saturating_sub(self.spare_limit).max(over_limit).min(self.spare.bytes)
@@ -30,7 +31,9 @@ impl State {
         self.spare.bytes > 0 && (self.spare_timeout.is_some() || self.excess() > 0)
     }
 
-    /// The idle blocks to free, given the last drop whose time is up, and whether busy ones remain.
+    /// Removes the idle blocks that have timed out or exceed a limit. A block has timed out if its
+    /// drop number is at most `expired`. Returns the blocks, and whether busy blocks remain that
+    /// should be freed too.
     fn take_unwanted(&mut self, expired: u64) -> (Vec<Block>, bool) {
         let mut excess = self.excess();
         let mut keys = Vec::new();
@@ -52,7 +55,8 @@ impl State {
 }
 
 impl Shared {
-    /// Has the thread look at the pool, if there may be work for it or `is_changed` settings.
+    /// Starts or wakes the reclaimer if it may have blocks to free. `is_changed` says that a
+    /// setting has changed, which always wakes a waiting reclaimer.
     pub(super) fn reclaim(self: &Arc<Self>, mut state: MutexGuard<'_, State>, is_changed: bool) {
         match state.reclaimer {
             Reclaimer::Absent if state.needs_reclaimer() => {
@@ -72,7 +76,8 @@ impl Shared {
         }
     }
 
-    /// A drop reads no clock. Instead, what was spare at one tick and still is at the next expires.
+    /// The reclaimer's main loop. Dropping a buffer does not read the clock. Instead, this loop
+    /// ticks once per timeout, and a block times out if it stays spare from one tick to the next.
     fn run(&self) {
         let mut state = self.state.lock();
         let mut tick = Instant::now();
@@ -109,7 +114,8 @@ impl Shared {
 
     fn free(&self, blocks: Vec<Block>) {
         let Some(backend) = self.backend.as_ref().and_then(Weak::upgrade) else { return };
-        // A back end's panic must not end the thread, which would not be started again.
+        // A panic in the back end must not end the thread, because the thread would never be
+        // restarted.
         let _ = crate::error::catch_panic(|| Block::free_all(blocks, &*backend));
     }
 }

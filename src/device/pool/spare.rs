@@ -1,4 +1,4 @@
-//! Dropped blocks, by size and by age.
+//! The pool's spare blocks, indexed by size and by age.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,16 +10,16 @@ use rustc_hash::FxHashMap;
 use super::block::Block;
 use crate::completion::Place;
 
-/// A block's size, and the number of the drop that made it spare.
+/// A block's size and its drop number. Blocks are numbered in the order in which they become spare.
 pub(super) type Key = (usize, Reverse<u64>);
 
 #[derive(Default)]
 pub(super) struct Spare {
     by_size: BTreeMap<Key, Block>,
-    /// The size for each number of a drop.
+    /// Maps each block's drop number to its size.
     by_age: BTreeMap<u64, usize>,
     pub(super) bytes: usize,
-    /// The number of the latest drop.
+    /// The latest drop number that was assigned.
     pub(super) drops: u64,
 }
 
@@ -39,7 +39,8 @@ impl Spare {
         Some(block)
     }
 
-    /// The smallest first, and of one size the newest first.
+    /// Returns the blocks whose size is in `sizes`, smallest first. Among blocks of one size, the
+    /// newest comes first.
     pub(super) fn sized(
         &self,
         sizes: RangeInclusive<usize>,
@@ -58,7 +59,8 @@ impl Spare {
     }
 }
 
-/// Each stream's first use of these blocks that may not have passed.
+/// Returns one place for each stream: its first use, in the order of `blocks`, that is not known to
+/// have passed.
 pub(super) fn first_pending<'a>(blocks: impl Iterator<Item = (Key, &'a Block)>) -> Vec<Place> {
     let mut first = FxHashMap::default();
     for place in blocks.flat_map(|(_, block)| &block.uses).filter(|place| !place.has_passed()) {

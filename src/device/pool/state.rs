@@ -1,4 +1,4 @@
-//! A pool's counts and settings, and the sizes of block that follow from them.
+//! A pool's counters and settings, and the choice of block sizes.
 
 use std::ops::RangeInclusive;
 use std::sync::Weak;
@@ -12,7 +12,8 @@ use crate::backend::Backend;
 use crate::device::MemoryStats;
 
 pub(super) struct Shared {
-    /// Never held while querying a device, since a query may run actions that drop buffers.
+    /// This lock is never held while querying a device, since a query may run actions that drop
+    /// buffers.
     pub(super) state: Mutex<State>,
     /// Wakes the reclaimer.
     pub(super) changed: Condvar,
@@ -23,10 +24,10 @@ pub(super) struct Shared {
 #[derive(Default)]
 pub(super) struct State {
     pub(super) is_pinned: bool,
-    /// The limit until the user sets one.
+    /// The default memory limit, which applies until the user sets a limit.
     pub(super) capacity: usize,
     pub(super) stats: MemoryStats,
-    /// The bytes of each [`Admission`].
+    /// The total bytes of all live [`Admission`]s.
     pub(super) admitted: usize,
     pub(super) spare: Spare,
     pub(super) spare_limit: usize,
@@ -39,17 +40,18 @@ pub(super) struct State {
 pub(super) enum Reclaimer {
     #[default]
     Absent,
-    /// It will look at the pool again soon.
+    /// The thread is running, and will check the pool again soon.
     Busy,
-    /// It waits for a block's timeout, or to be notified.
+    /// The thread sleeps until a block may time out, or until it is notified.
     Waiting,
 }
 
 impl State {
-    /// By how much the next block may be larger than its buffer.
+    /// Returns how many bytes larger than its buffer the next block may be.
     ///
-    /// The difference is lost for as long as the buffer lives. Under the user's limit none is
-    /// allowed, since the very next request may ask for all that is left.
+    /// The extra bytes are unusable for as long as the buffer lives. No extra bytes are allowed if
+    /// the user has set a limit below the capacity, since the next request may ask for all the
+    /// memory that is left.
     fn allowance(&self) -> usize {
         let MemoryStats { in_use, reserved, limit, .. } = self.stats;
         let total = if self.is_pinned {
@@ -62,7 +64,8 @@ impl State {
         total.saturating_sub((reserved - self.spare.bytes).saturating_sub(in_use))
     }
 
-    /// Rounds up by at most an eighth, so that similar sizes share blocks.
+    /// Rounds `bytes` up to a size class, so that similar sizes share blocks. This adds at most an
+    /// eighth, or at most 256 bytes for small sizes.
     fn class(&self, bytes: usize) -> usize {
         // Pinned blocks are rarely freed, so they have few size classes.
         let coarsest = if self.is_pinned { usize::MAX } else { 2 << 20 };
@@ -77,7 +80,9 @@ impl State {
     }
 
     pub(super) fn new_size(&self, bytes: usize) -> usize {
-        // Pinned blocks that were outgrown stay. Doubling keeps their sum below the newest's size.
+        // Pinned blocks stay in the pool when requests outgrow them. Rounding a growing request up
+        // to a power of two keeps the total of the outgrown blocks below the size of the newest
+        // block.
         let is_rising = self.is_pinned
             && bytes > 2
             && self.spare.sized(bytes / 2 + 1..=bytes - 1).next().is_some();
