@@ -1,4 +1,4 @@
-//! What a launch can be given.
+//! The types that can be passed as the arguments of a launch.
 
 use std::convert::identity;
 use std::sync::Arc;
@@ -15,12 +15,12 @@ use crate::memory::{Buffer, Loan, PinnedBuffer, Readable, View, ViewMut, Writabl
 pub(crate) mod sealed {
     use super::{Arc, Arg, Loan, Region, Result, SmallVec, Use};
 
-    /// The arguments of one launch, and the memory behind those that are buffers.
+    /// The arguments of one launch, and the memory uses of the arguments that are buffers.
     #[derive(Debug, Default)]
     pub struct List<'a> {
         pub(crate) args: SmallVec<[Arg; 16]>,
         pub(crate) uses: SmallVec<[Use<'a>; 16]>,
-        /// Other libraries' memory. One that is an error has no entry in `args`.
+        /// Memory that is borrowed from other libraries. A loan that failed has no entry in `args`.
         pub(crate) loans: Vec<Result<Arc<Loan>>>,
         /// The id of each `Parameter`, and its index in `args`.
         pub(crate) parameters: Vec<(u64, usize)>,

@@ -31,7 +31,8 @@ use super::argument::{Argument, Arguments};
 /// # }
 /// ```
 ///
-/// A shared list cannot be launched, since two threads could then write its buffers at once:
+/// A list cannot be launched through a shared reference, since two threads could then write its
+/// buffers at once:
 ///
 /// ```compile_fail,E0277
 /// # fn f(kernel: gpu_futures::Kernel, config: gpu_futures::LaunchConfig) {

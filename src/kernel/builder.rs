@@ -15,22 +15,24 @@ use crate::util::offload;
 
 /// The definition of a kernel, which can be loaded on any number of devices. See [`Kernel`].
 ///
-/// Of [`cuda`](Self::cuda), [`ptx`](Self::ptx) and [`cubin`](Self::cubin), the last one counts.
+/// Of [`cuda`](Self::cuda), [`ptx`](Self::ptx) and [`cubin`](Self::cubin), only the one that is
+/// called last takes effect.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct KernelBuilder {
-    /// A lone kernel is a module of one.
+    /// The kernel is built as a module that has only this kernel.
     pub(super) module: ModuleBuilder,
     /// The type of the CPU body, and a serial number if that closure captures something.
     pub(super) body_identity: Option<(TypeId, Option<u64>)>,
 }
 
 impl Kernel {
-    /// Starts on the kernel of this name, such as `add`, `ns::scale` or `twice<float>`. An
-    /// overloaded one also needs its parameters, as in `fill(float*, int)`.
+    /// Returns a builder for the kernel with this name, such as `add`, `ns::scale` or
+    /// `twice<float>`. The name of an overloaded kernel must include its parameter types, as in
+    /// `fill(float*, int)`.
     pub fn builder(name: &str) -> KernelBuilder {
         let mut builder = KernelBuilder::new(name);
-        // Brackets in the parameters do not make it a template.
+        // Angle brackets in the parameter list do not make the kernel a template.
         if name.split('(').next().is_some_and(|name| name.contains('<')) {
             builder.code_mut().add_instance(name);
         }
@@ -59,10 +61,10 @@ impl KernelBuilder {
 
     code_methods!();
 
-    /// The body for the CPU device. It is called once for the whole launch, on the stream's
-    /// thread, and may use rayon. A panic in it faults the stream.
+    /// Sets the body for the CPU device. The body is called once for the whole launch, on the
+    /// stream's thread, and may use rayon. A panic in it faults the stream.
     ///
-    /// Its parameters are checked against the arguments on every device.
+    /// The body's parameters are checked against a launch's arguments on every device.
     pub fn cpu<Parameters>(mut self, body: impl CpuBody<Parameters> + 'static) -> Self {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let serial = (size_of_val(&body) > 0).then(|| SERIALS.fetch_add(1, Relaxed));
@@ -73,12 +75,12 @@ impl KernelBuilder {
     }
 
     /// Compiles the kernel unless it is [cached](crate::kernel_cache), and loads it on `device`.
-    /// That happens on a helper thread, but on CUDA loading stalls all launches until running
+    /// Both steps run on a helper thread, but on CUDA loading stalls all launches until running
     /// kernels end, so load kernels early.
     ///
-    /// Each load has `__device__` variables of its own, which start at their initial values. Kernels
-    /// that share variables need a [`Module`](crate::Module). Code without such variables is not
-    /// loaded again while a kernel from it is alive.
+    /// Each load has `__device__` variables of its own, which start at their initial values.
+    /// Kernels that share variables need a [`Module`](crate::Module). Code without such variables
+    /// is not loaded again while a kernel from it is alive.
     ///
     /// # Errors
     ///
@@ -87,14 +89,15 @@ impl KernelBuilder {
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped, the kernel is still loaded, and then dropped.
+    /// Starts at the first poll. If the future is dropped, the load still finishes, and the kernel
+    /// is then dropped.
     pub async fn load(&self, device: &Device) -> Result<Kernel> {
         let this = self.clone();
         let device = device.clone();
         offload::run_task(async move { this.compile_and_load(&device).await }).await
     }
 
-    /// Unlike [`load`](Self::load), this stops between its steps if it is dropped.
+    /// Unlike [`load`](Self::load), this stops before its next step if the future is dropped.
     pub(crate) async fn compile_and_load(&self, device: &Device) -> Result<Kernel> {
         let name = self.name().to_owned();
         self.module

@@ -1,4 +1,4 @@
-//! Refusing a launch that its kernel or its device is known not to take.
+//! Checks that reject a launch whose shape or arguments the kernel or the device does not support.
 
 use super::Kernel;
 use super::cpu_body::sealed::ArgumentType;
@@ -58,7 +58,8 @@ impl Kernel {
         Ok(())
     }
 
-    /// Checks that the launch's kind exists here, and that what must run at once can.
+    /// Checks that the kernel supports a cooperative, programmatic or cluster launch, and that the
+    /// blocks that must run at the same time fit on the device.
     #[inline(never)]
     fn check_attributes(&self, config: LaunchConfig) -> Result<()> {
         let limits = self.0.function.limits();

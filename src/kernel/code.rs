@@ -1,4 +1,4 @@
-//! The device code of a kernel or a module, and the builder methods that give it.
+//! The device code of a kernel or a module, and the builder methods that set that code.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -20,11 +20,11 @@ enum Form {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub(crate) struct DeviceCode {
-    /// By language, in lower case.
+    /// The code for each language, keyed by the language's name in lower case.
     forms: BTreeMap<String, Form>,
-    /// All but the text and the instances.
+    /// The compiler settings. The `text` and `instances` fields of this `Source` are unused.
     pub(super) settings: Source,
-    /// By their normal forms, the template instances as they were given.
+    /// Maps the normalized name of each template instance to the name as the user wrote it.
     instances: BTreeMap<String, String>,
 }
 
@@ -44,12 +44,13 @@ impl DeviceCode {
 
     #[cfg(feature = "compile")]
     pub(super) fn add_folder(&mut self, folder: &Path) {
-        // The parent of a bare file name is empty, which `absolute` refuses.
+        // Joining to `.` handles an empty path, such as the parent of a bare file name, which
+        // `std::path::absolute` rejects.
         self.settings.include_dirs.push(kernel_cache::absolute(Path::new(".").join(folder)));
     }
 
     pub(super) fn add_instance(&mut self, name: &str) {
-        // The parameters only choose among overloads, after the compile.
+        // Strip the parameter list, which is used only after compiling, to choose among overloads.
         let mut normal = normal_name(name);
         if let Some(at) = normal.rfind(">(").filter(|_| normal.ends_with(')')) {
             normal.truncate(at + 1);
@@ -57,7 +58,8 @@ impl DeviceCode {
         self.instances.insert(normal, name.trim().to_owned());
     }
 
-    /// `kernel` is for messages.
+    /// Returns the image for `toolchain`, and compiles the source if necessary. `kernel` is used
+    /// only in error and log messages.
     pub(super) async fn image(
         &self,
         toolchain: &Arc<dyn Toolchain>,
@@ -77,7 +79,8 @@ impl DeviceCode {
         }
     }
 
-    /// Has the error of an instance that does not exist spell it as the user did.
+    /// If `error` is about a template instance that does not exist, restores the user's spelling of
+    /// the instance's name.
     fn as_given(&self, mut error: Error) -> Error {
         if let Error::EntryNotFound { kernel, .. } = &mut error
             && let Some(given) = self.instances.get(kernel)
@@ -96,18 +99,19 @@ impl DeviceCode {
     }
 }
 
-/// The methods of a builder that has the methods `code`, `code_mut` and `name`.
+/// Defines the methods that `KernelBuilder` and `ModuleBuilder` share. The builder must have the
+/// methods `code`, `code_mut` and `name`.
 macro_rules! code_methods {
     () => {
-        /// Source for the devices whose [toolchain](crate::backend::Toolchain) has this language,
-        /// in any letter case. There can be source in several languages.
+        /// Sets the source for the devices whose [toolchain](crate::backend::Toolchain) compiles
+        /// `language`, which is case-insensitive. A builder can have source in several languages.
         #[cfg(feature = "compile")]
         pub fn source(mut self, language: &str, source: impl AsRef<str>) -> Self {
             self.code_mut().set_source(language, source.as_ref());
             self
         }
 
-        /// A file that the source can `#include` by `name`.
+        /// Adds a file that the source can `#include` by `name`.
         #[cfg(feature = "compile")]
         pub fn header(mut self, name: impl Into<String>, source: impl AsRef<str>) -> Self {
             let text = $crate::util::text::clean(source.as_ref());
@@ -115,31 +119,32 @@ macro_rules! code_methods {
             self
         }
 
-        /// A folder in which `#include` finds files. Folders are searched in the order given,
-        /// before the toolkit's. A relative path starts from the working directory at this call.
+        /// Adds a folder in which `#include` finds files. Folders are searched in the order given,
+        /// before the toolkit's. A relative path is resolved against the working directory at the
+        /// time of this call.
         #[cfg(feature = "compile")]
         pub fn include_dir(mut self, path: impl AsRef<std::path::Path>) -> Self {
             self.code_mut().add_folder(path.as_ref());
             self
         }
 
-        /// One option for the compiler, such as NVRTC's `--use_fast_math` or `-DWIDTH=4`.
+        /// Adds one option for the compiler, such as NVRTC's `--use_fast_math` or `-DWIDTH=4`.
         #[cfg(feature = "compile")]
         pub fn option(mut self, option: impl AsRef<str>) -> Self {
             self.code_mut().settings.options.push(option.as_ref().trim().to_owned());
             self
         }
 
-        /// The GPU code for `target`, by way of the [kernel cache](crate::kernel_cache). This needs
-        /// no device, and the result can be given to [`cubin`](Self::cubin). It is PTX if `target`
-        /// is newer than NVRTC.
+        /// Compiles the GPU code for `target`, using the [kernel cache](crate::kernel_cache). This
+        /// needs no device, and the result can be given to [`cubin`](Self::cubin). The result is
+        /// PTX if `target` is newer than NVRTC.
         ///
         /// # Errors
         ///
         /// [`Error::Unsupported`] for [`Target::Host`], [`Error::NoBody`], [`Error::Compile`],
-        /// [`Error::EntryNotFound`] for a template instance that does not exist,
-        /// [`Error::Invalid`] for source that nests too deeply, or [`Error::LibraryMissing`]
-        /// without an NVRTC that fits.
+        /// [`Error::EntryNotFound`] for a template instance that does not exist, [`Error::Invalid`]
+        /// for source that nests too deeply, or [`Error::LibraryMissing`] if no suitable NVRTC is
+        /// found.
         ///
         /// # Cancel safety
         ///

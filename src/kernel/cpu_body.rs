@@ -12,7 +12,7 @@ use crate::element::{self, Element};
 pub(crate) mod sealed {
     use super::{Arg, ElementType, HostBody};
 
-    /// What a parameter takes, or what an argument is.
+    /// The type of a CPU body's parameter, or of a launch's argument.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum ArgumentType {
         Scalar(ElementType),
@@ -35,7 +35,8 @@ pub(crate) mod sealed {
         ///
         /// # Safety
         ///
-        /// A region in `arg` is host memory that may be used as `arg` says for `'a`.
+        /// Each region in `arg` is host memory that stays valid for the access that `arg` names, a
+        /// read or a write, for as long as the result lives.
         unsafe fn take(arg: &Arg) -> Option<Self::Item<'_>>;
     }
 
@@ -46,10 +47,10 @@ pub(crate) mod sealed {
 
 use sealed::{ArgumentType, Erase, Parameter};
 
-/// A closure that runs a whole launch on the CPU. Its up to 32 parameters have the types that
-/// [`Argument`](super::Argument) lists, and must be written out.
+/// A closure that runs a whole launch on the CPU. The closure has up to 32 parameters, of the types
+/// that [`Argument`](super::Argument) lists, and each needs a type annotation.
 ///
-/// A parameter that is an `Option` also takes a plain buffer. One that is not refuses `None`.
+/// A parameter that is an `Option` also takes a plain buffer. Any other parameter rejects `None`.
 ///
 /// The slices last only for the call:
 ///
@@ -106,7 +107,8 @@ impl ArgumentType {
         }
     }
 
-    /// The size of the parameter that device code has for this, if it has one.
+    /// The size of the corresponding parameter in device code, or `None` if there is no such
+    /// parameter.
     #[cfg(feature = "remote")]
     pub(super) fn parameter_size(self) -> Option<usize> {
         match self {
@@ -146,7 +148,7 @@ fn scalar<T: Element>(arg: &Arg) -> Option<T> {
 
 /// # Safety
 ///
-/// That of [`Region::slice`].
+/// The requirements of [`Region::slice`] apply.
 unsafe fn slice<T: Element>(region: &Region) -> Option<&[T]> {
     // SAFETY: the caller's promise.
     element::checked(unsafe { region.slice() }).ok()
@@ -154,7 +156,7 @@ unsafe fn slice<T: Element>(region: &Region) -> Option<&[T]> {
 
 /// # Safety
 ///
-/// That of [`Region::slice_mut`].
+/// The requirements of [`Region::slice_mut`] apply.
 unsafe fn slice_mut<'a, T: Element>(region: &Region) -> Option<&'a mut [T]> {
     // SAFETY: the caller's promise.
     bytemuck::checked::try_cast_slice_mut::<u8, T>(unsafe { region.slice_mut() }).ok()
@@ -266,7 +268,8 @@ impl<T: Element> Parameter for Writes<Vec<&mut [T]>> {
 
 macro_rules! body {
     ($($name:ident)*) => {
-        // The first bound infers the parameters, and the second keeps their borrows from escaping.
+        // The first `Fn` bound lets the compiler infer the parameter types. The second keeps the
+        // borrowed arguments from outliving the call.
         impl<Body, $($name: Parameter),*> Erase<($($name,)*)> for Body
         where
             Body: Fn($($name),*) + for<'a> Fn($($name::Item<'a>),*) + Send + Sync + 'static,

@@ -12,11 +12,12 @@ use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::util::text::normal_name;
 
-/// All names are in their normal form.
+/// The definitions of a module's CPU bodies and variables. All names are in the form that
+/// `normal_name` returns.
 #[derive(Clone, Debug, Default)]
 pub(super) struct HostCode {
     bodies: BTreeMap<String, Body>,
-    /// The type of the elements, and their first bytes.
+    /// Each variable's element type, and its initial contents as bytes.
     variables: BTreeMap<String, (ElementType, Arc<[u8]>)>,
 }
 
@@ -36,10 +37,11 @@ pub(super) struct HostModule {
     variables: BTreeMap<String, Arc<Allocation>>,
 }
 
-/// A body that takes the kernel's own arguments alone.
+/// A body whose variables are already bound, so that it takes only the kernel's own arguments.
 pub(super) struct BoundBody {
     pub(super) body: HostBody,
-    /// The body is sound only in a launch that makes these uses.
+    /// The variables that the body accesses. Calling the body is sound only in a launch that
+    /// declares these uses.
     pub(super) variables: Vec<(Arc<Allocation>, Access)>,
 }
 
@@ -68,7 +70,8 @@ impl HostCode {
         !self.bodies.is_empty()
     }
 
-    /// Checks the bodies against their variables. With a `host` device, also allocates those.
+    /// Checks each body's parameters against its variables. If `host` is given, this also allocates
+    /// the variables on that device.
     pub(super) fn load(&self, host: Option<&Device>) -> Result<HostModule> {
         let mut module = HostModule::default();
         for (name, body) in &self.bodies {
@@ -78,7 +81,7 @@ impl HostCode {
         for (name, (_, bytes)) in &self.variables {
             let allocation = Allocation::of_module(device, Memory::host(bytes.len())?, bytes.len());
             let region = allocation.region(ElementType::U8, 0, bytes.len());
-            // SAFETY: it is host memory that has just been allocated.
+            // SAFETY: the region is host memory that has just been allocated.
             unsafe { region.slice_mut::<u8>() }.copy_from_slice(bytes);
             module.variables.insert(name.clone(), allocation);
         }
@@ -88,7 +91,8 @@ impl HostCode {
         Ok(module)
     }
 
-    /// The parameters before those of the variables, if those fit.
+    /// Checks that the body's last parameters match its variables, and returns the parameters
+    /// before them.
     fn own_signature<'a>(&self, kernel: &str, body: &'a Body) -> Result<&'a [ArgumentType]> {
         let refusal = |reason| Error::Arguments { kernel: kernel.to_owned(), reason };
         let too_few = || refusal("its CPU body needs a parameter for each variable".to_owned());
@@ -109,7 +113,8 @@ impl HostCode {
         Ok(&body.signature[..own])
     }
 
-    /// `body` has passed [`own_signature`](Self::own_signature).
+    /// Wraps `body` so that each call gets the body's variables as its last arguments.
+    /// [`own_signature`](Self::own_signature) must have accepted `body`.
     fn bind(&self, body: &Body, allocations: &BTreeMap<String, Arc<Allocation>>) -> BoundBody {
         let signature = &body.signature[body.signature.len() - body.variables.len()..];
         let bind = |(name, kind): (&String, &ArgumentType)| {
@@ -127,8 +132,9 @@ impl HostCode {
         if last.is_empty() {
             return BoundBody { body, variables };
         }
-        // SAFETY: the contract of `call` covers the launch's own arguments. The launch also uses
-        // each variable as its argument says, and no variable is passed twice.
+        // SAFETY: the contract of `call` covers the launch's own arguments. The launch also
+        // declares a use of each variable, with the access that the variable's argument has, and no
+        // variable is passed twice.
         let body = HostBody::new(move |args| unsafe { body.call(&[args, &last].concat()) });
         BoundBody { body, variables }
     }

@@ -1,4 +1,4 @@
-//! What programs need of their kernels.
+//! The `KernelBuilder` methods that only programs use.
 
 use std::hash::Hash;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::kernel_cache;
 use crate::util::offload;
 
 impl KernelBuilder {
-    /// The kernel of a program's loop, with nothing left to compile.
+    /// Generates and compiles the kernel of a program's fused loop.
     pub(crate) async fn of_loop(fused: &FusedLoop, toolchain: &Arc<dyn Toolchain>) -> Result<Self> {
         let fused = fused.clone();
         let owner = Arc::clone(toolchain);
@@ -28,7 +28,7 @@ impl KernelBuilder {
         Ok(builder)
     }
 
-    /// The kernel of a program's loop, for a device that runs closures.
+    /// Returns the kernel of a program's fused loop, for a device that runs closures.
     pub(crate) fn of_host_loop(fused: &FusedLoop, device: &Device) -> Self {
         // The steps name the kernel's arguments in order, and the count of indices comes last.
         let parameter = |step: &Step| match step.origin {
@@ -43,7 +43,8 @@ impl KernelBuilder {
         builder
     }
 
-    /// The same kernel, with nothing left for `toolchain` to compile. With none, it is for the host.
+    /// Returns a copy of this builder whose code is already compiled by `toolchain`. If `toolchain`
+    /// is `None`, the copy has only the CPU body.
     pub(crate) async fn compiled(&self, toolchain: Option<&Arc<dyn Toolchain>>) -> Result<Self> {
         let mut code = DeviceCode::default();
         match toolchain {
@@ -64,7 +65,7 @@ impl KernelBuilder {
         Ok(compiled)
     }
 
-    /// Everything that decides what the kernel does.
+    /// Returns a hashable value that covers everything that determines the kernel's behaviour.
     pub(crate) fn identity(&self) -> impl Hash {
         (self.name(), self.code(), self.body_identity)
     }

@@ -1,4 +1,5 @@
-//! Loaded images. A load stalls the whole device, so lone kernels from the same image share one.
+//! Loaded images. A load stalls the whole device, so lone kernels (those loaded without a `Module`)
+//! share one load of the same image.
 
 use std::sync::{Arc, LazyLock, Weak};
 
@@ -19,16 +20,17 @@ pub(super) struct Image {
 /// The id of a device's default stream, and the bytes of an image.
 type Key = (u64, Arc<[u8]>);
 
-/// The images that lone kernels share. An image that cannot be shared has an empty handle.
+/// The images that lone kernels share. An image that cannot be shared has an empty `Weak`.
 static LIVE: LazyLock<LoadOnce<Key, Weak<Image>>> = LazyLock::new(LoadOnce::default);
 
 impl Image {
-    /// Loads `image`, which `label` names in messages. This blocks.
+    /// Loads `image`. `label` is the image's name in messages. This blocks the calling thread.
     pub(super) fn load(device: &Device, label: &str, image: &[u8]) -> Result<Arc<Self>> {
         let Some(Loader::Images(loader)) = device.loader() else {
             return Err(Error::unsupported("compiled code"));
         };
-        // An unload waits for the device, which this load does anyway.
+        // Unloading waits for the device, and so does this load. So dropped modules can be unloaded
+        // here without an extra stall.
         let Inner { state, dropped_modules, .. } = device.inner();
         dropped_modules.collect(state);
         dropped_modules.query();
@@ -39,10 +41,11 @@ impl Image {
         Ok(Arc::new(Self { module, functions: LoadOnce::default() }))
     }
 
-    /// Loads `image` for a lone kernel, or returns an earlier load of it that is still live. This blocks.
+    /// Loads `image` for a lone kernel, or returns an earlier load of it that is still live. This
+    /// blocks the calling thread.
     ///
-    /// An image whose kernels can write variables is never shared. What a new kernel found in those
-    /// variables would otherwise depend on whether an earlier kernel is still alive.
+    /// An image whose kernels can write variables is never shared. Otherwise the values that a new
+    /// kernel finds in those variables would depend on whether an earlier kernel is still alive.
     pub(super) fn shared(device: &Device, kernel: &str, image: &Arc<[u8]>) -> Result<Arc<Self>> {
         let key = (device.inner().default_stream.id, Arc::clone(image));
         forget_dropped_images();

@@ -83,9 +83,10 @@ struct Loaded {
     function: Function,
     /// The parameters of the CPU body, if there is one.
     signature: Option<Vec<ArgumentType>>,
-    /// Those of its [`Module`].
+    /// The variables of the kernel's [`Module`] that its launches use.
     variables: Option<variable::UsedVariables>,
-    /// The latest answer of the back end, which spares repeated launches a driver call each.
+    /// The latest occupancy query and its result, cached so that repeated launches do not each make
+    /// a driver call.
     last_occupancy: Mutex<Option<(LaunchConfig, Occupancy)>>,
     _image: Option<Arc<image::Image>>,
 }
@@ -110,30 +111,31 @@ impl Kernel {
     ///
     /// # Safety
     ///
-    /// The device code, with this shape and these arguments, takes parameters of their types,
-    /// stays within their buffers and those that [`Reads`] and [`Writes`] declare, and writes only
-    /// those passed as `&mut`. A CPU body is safe Rust, and asks for no promise.
+    /// With this shape and these arguments, the device code must take parameters of the arguments'
+    /// types, stay within the arguments' buffers and the buffers that [`Reads`] and [`Writes`]
+    /// declare, and write only the buffers passed as `&mut`. A CPU body is safe Rust, and has no
+    /// safety requirements.
     ///
-    /// If the stream [is capturing](Stream::is_capturing), this holds for every replay. Safe code can
-    /// by then have written any values to the buffers, [rebound](crate::Graph::rebind) them to others
-    /// of their type and length that keep their alignment only up to 16 bytes, and set each
-    /// [`Parameter`](crate::Parameter) to any value. A launch that relies on what a buffer holds must
-    /// check `is_capturing` first.
+    /// If the stream [is capturing](Stream::is_capturing), these conditions must hold for every
+    /// replay. Before a replay, safe code can write any values to the buffers, and set each
+    /// [`Parameter`](crate::Parameter) to any value. It can also [rebind](crate::Graph::rebind) the
+    /// buffers to others of the same type and length, which preserves alignment only up to 16
+    /// bytes. A launch that relies on a buffer's contents must check `is_capturing` first.
     ///
-    /// Launches on different streams may overlap, so the code does not race with those on the
-    /// variables of its module.
+    /// Launches on different streams may overlap, and the code must not race with such launches on
+    /// its module's variables.
     ///
-    /// In a [programmatic](LaunchConfig::programmatic()) launch, the code also executes
-    /// `griddepcontrol.wait` before it ends, and each thread does so before it touches a buffer.
-    /// Before that it may only read buffers whose last write had finished when the launch, or that
-    /// of its graph, was queued.
+    /// In a [programmatic](LaunchConfig::programmatic()) launch, the code must also execute
+    /// `griddepcontrol.wait` before it ends, and each thread must do so before it touches a buffer.
+    /// The exception is that a thread may read a buffer earlier if the buffer's last write had
+    /// finished when the launch, or the launch of its graph, was queued.
     ///
     /// # Errors
     ///
     /// [`Arguments`](crate::Error::Arguments), [`LaunchShape`](crate::Error::LaunchShape),
     /// [`DeviceMismatch`](crate::Error::DeviceMismatch) for a buffer on another device, or
     /// [`Unsupported`](crate::Error::Unsupported) for a kind of launch or argument that the device
-    /// lacks. Nothing is queued then.
+    /// lacks. After an error, nothing is queued.
     pub unsafe fn launch<'a>(
         &self,
         config: LaunchConfig,
@@ -152,8 +154,8 @@ impl Kernel {
 
     /// # Safety
     ///
-    /// That of [`launch`](Self::launch). `stream` is on the kernel's device, and nothing that
-    /// `list` writes is in use elsewhere during the call, or overlaps another argument.
+    /// The requirements of [`launch`](Self::launch) apply. `stream` is on the kernel's device. No
+    /// memory that `list` writes is in use elsewhere during the call, or overlaps another argument.
     pub(crate) unsafe fn launch_list(
         &self,
         stream: &Stream,
@@ -174,7 +176,8 @@ impl Kernel {
 
     /// # Safety
     ///
-    /// That of [`launch_list`](Self::launch_list). `uses` cover the memory of `args`.
+    /// The requirements of [`launch_list`](Self::launch_list) apply. `uses` covers all the memory
+    /// that `args` refers to.
     #[inline]
     unsafe fn submit(
         &self,

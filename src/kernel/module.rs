@@ -44,7 +44,7 @@ pub struct Module(Arc<Inner>);
 
 struct Inner {
     device: Device,
-    /// Its parameters are checked on every device.
+    /// The CPU bodies and variables. The bodies' parameters are checked on every device.
     host: HostModule,
     form: Form,
 }
@@ -52,47 +52,48 @@ struct Inner {
 enum Form {
     Image {
         image: Arc<Image>,
-        /// `None` if it has no variables.
+        /// `None` if the image has no variables, or was loaded for a lone kernel.
         guards: Option<Arc<Guards>>,
     },
     Host,
-    /// The device has its kernels already.
+    /// The device provides its own kernels, as a remote device does, so nothing is loaded.
     Preloaded,
 }
 
 /// The definition of a [`Module`], which can be loaded on any number of devices.
 ///
-/// Of [`cuda`](Self::cuda), [`ptx`](Self::ptx) and [`cubin`](Self::cubin), the last one counts.
+/// Of [`cuda`](Self::cuda), [`ptx`](Self::ptx) and [`cubin`](Self::cubin), only the one that is
+/// called last takes effect.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ModuleBuilder {
     pub(super) code: DeviceCode,
     pub(super) host: HostCode,
-    /// The name of the only kernel that will be taken from the module, if a `KernelBuilder` owns it.
-    /// Nobody can then reach the variables, so launches need no ordering against copies, and loads
-    /// can be shared.
+    /// The name of the only kernel that will be taken from the module, if a `KernelBuilder` owns
+    /// this builder. The host cannot then access the variables, so launches need no ordering
+    /// against copies, and loads can be shared.
     pub(super) lone_kernel: Option<String>,
 }
 
 impl ModuleBuilder {
     code_methods!();
 
-    /// Compiles an instance of a kernel or variable template, such as `twice<float>`. The module
-    /// then knows it by this spelling.
+    /// Compiles an instance of a kernel or variable template, such as `twice<float>`. The instance
+    /// can then be looked up in the module under this name.
     #[cfg(feature = "compile")]
     pub fn instantiate(mut self, name: &str) -> Self {
         self.code.add_instance(name);
         self
     }
 
-    /// The body of kernel `name` for the CPU device, as in
+    /// Sets the body of kernel `name` for the CPU device, as in
     /// [`KernelBuilder::cpu`](crate::KernelBuilder::cpu).
     pub fn cpu<Parameters>(self, name: &str, body: impl CpuBody<Parameters>) -> Self {
         self.cpu_using(name, &[], body)
     }
 
     /// Like [`cpu`](Self::cpu), for a body that uses [variables](Self::cpu_variable). After the
-    /// kernel's own parameters it has a `&[T]` or a `&mut [T]` for each of `variables`.
+    /// kernel's own parameters, the body has a `&[T]` or a `&mut [T]` for each of `variables`.
     pub fn cpu_using<Parameters>(
         mut self,
         name: &str,
@@ -103,31 +104,32 @@ impl ModuleBuilder {
         self
     }
 
-    /// What stands for a `__device__` or `__constant__` variable on the CPU device. Each load starts
-    /// with `values`.
+    /// Defines the CPU device's counterpart of a `__device__` or `__constant__` variable. In each
+    /// load, the variable starts with `values`.
     pub fn cpu_variable<T: Element>(mut self, name: &str, values: &[T]) -> Self {
         self.host.add_variable(name, values);
         self
     }
 
-    /// Compiles the code unless it is [cached](crate::kernel_cache), and loads it on `device`. That
-    /// happens on a helper thread, but on CUDA loading stalls all launches until running kernels
+    /// Compiles the code unless it is [cached](crate::kernel_cache), and loads it on `device`. Both
+    /// steps run on a helper thread, but on CUDA loading stalls all launches until running kernels
     /// end, so load modules early.
     ///
     /// # Errors
     ///
-    /// Those of [`compile`](Self::compile). [`Error::VariableNotFound`] or [`Error::Arguments`] if
-    /// a CPU body does not fit its variables.
+    /// The errors of [`compile`](Self::compile). [`Error::VariableNotFound`] or
+    /// [`Error::Arguments`] if a CPU body's parameters do not match its variables.
     ///
     /// # Cancel safety
     ///
-    /// Starts at the first poll. If it is dropped, the module is still loaded, and then dropped.
+    /// Starts at the first poll. If the future is dropped, the load still finishes, and the module
+    /// is then dropped.
     pub async fn load(&self, device: &Device) -> Result<Module> {
         offload::run_task(self.clone().compile_and_load(device.clone(), Ok)).await
     }
 
     /// Loads the module, and passes it to `finish` on the same thread. Unlike [`load`](Self::load),
-    /// this stops between its steps if it is dropped.
+    /// this stops before its next step if the future is dropped.
     pub(super) async fn compile_and_load<T: Send + 'static>(
         self,
         device: Device,
@@ -166,7 +168,7 @@ impl ModuleBuilder {
         Ok(Module(Arc::new(Inner { device: device.clone(), host, form })))
     }
 
-    /// What messages call the code.
+    /// The name of the code in error and log messages.
     pub(super) fn name(&self) -> &str {
         self.lone_kernel.as_deref().unwrap_or("module")
     }
@@ -181,7 +183,7 @@ impl ModuleBuilder {
 }
 
 impl Module {
-    /// Starts on a module.
+    /// Returns a builder for a module.
     pub fn builder() -> ModuleBuilder {
         ModuleBuilder { code: DeviceCode::default(), host: HostCode::default(), lone_kernel: None }
     }
@@ -191,8 +193,9 @@ impl Module {
         &self.0.device
     }
 
-    /// The kernel of this name, such as `add`, `ns::scale` or `twice<float>`. An overloaded one
-    /// also needs its parameters, as in `fill(float*, int)`. This compiles and loads nothing.
+    /// Returns the kernel with this name, such as `add`, `ns::scale` or `twice<float>`. The name of
+    /// an overloaded kernel must include its parameter types, as in `fill(float*, int)`. This
+    /// compiles and loads nothing.
     ///
     /// # Errors
     ///
@@ -233,8 +236,9 @@ impl Module {
     ///
     /// # Errors
     ///
-    /// [`Error::VariableNotFound`], [`Error::VariableSize`] unless it is a whole number of `T`s, or
-    /// [`Error::Unsupported`] on a device without variables, such as a remote one.
+    /// [`Error::VariableNotFound`], [`Error::VariableSize`] if the variable's size is not a
+    /// multiple of the size of `T`, or [`Error::Unsupported`] on a device without variables, such
+    /// as a remote one.
     pub fn variable<T: Element>(&self, name: &str) -> Result<Variable<T>> {
         let Inner { device, host, form } = &*self.0;
         let name = name.trim();
@@ -249,7 +253,7 @@ impl Module {
             }
             Form::Host => Storage::Own(Arc::clone(host.variable(name)?)),
             Form::Preloaded => {
-                let what = format!("module variables: {device} knows only its kernels' names");
+                let what = format!("module variables: {device} offers only kernels");
                 return Err(Error::unsupported(what));
             }
         };

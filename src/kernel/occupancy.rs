@@ -1,11 +1,12 @@
-//! The queries that size a launch.
+//! Queries of a kernel's limits and occupancy, for choosing the shape of a launch.
 
 use super::Kernel;
 use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy, OccupancyQueries};
 use crate::error::{Error, Result};
 
 impl Kernel {
-    /// The largest launch of this kernel on its device, and the kinds of launch that it takes.
+    /// The largest launch of this kernel on its device, and the kinds of launch that the kernel
+    /// supports.
     pub fn limits(&self) -> LaunchLimits {
         *self.0.function.limits()
     }
@@ -15,7 +16,7 @@ impl Kernel {
     ///
     /// # Errors
     ///
-    /// [`Error::Unsupported`] if the device cannot tell.
+    /// [`Error::Unsupported`] if the device does not support the query.
     pub fn attributes(&self) -> Result<KernelAttributes> {
         let queries = self.queries("queries of a kernel's attributes")?;
         self.device().call(|_| queries.attributes(&self.0.function))
@@ -35,25 +36,25 @@ impl Kernel {
     ///
     /// # Errors
     ///
-    /// [`Error::LaunchShape`] for a block or a cluster that is past the
-    /// [limits](Self::limits), or [`Error::Unsupported`] if the device
-    /// cannot tell.
+    /// [`Error::LaunchShape`] for a block or a cluster that exceeds the [limits](Self::limits), or
+    /// [`Error::Unsupported`] if the device does not support the query.
     pub fn occupancy(&self, mut config: LaunchConfig) -> Result<Occupancy> {
         config.grid = [1; 3];
         self.check_shape(config).map_err(|reason| self.bad_shape(reason))?;
         self.ask_occupancy(config, self.check_cluster(config)?)
     }
 
-    /// The number of threads in a block that keeps the most threads active. Of equally good sizes
-    /// it is the largest. `shared_bytes` gives the dynamic shared memory of a block of so many
-    /// threads, and is `|_| 0` for a kernel that has none.
+    /// Returns the block size, in threads, that keeps the most threads active. If several sizes are
+    /// equally good, the largest is returned. `shared_bytes` maps a block size to that block's
+    /// dynamic shared memory, and is `|_| 0` for a kernel that has none.
     ///
     /// # Errors
     ///
-    /// [`Error::LaunchShape`] if no size fits, or
-    /// [`Error::Unsupported`] if the device cannot tell.
+    /// [`Error::LaunchShape`] if no size fits, or [`Error::Unsupported`] if the device does not
+    /// support the query.
     pub fn suggested_block_size(&self, mut shared_bytes: impl FnMut(u32) -> u32) -> Result<u32> {
-        // Not the driver's own search, whose callback has no user data and which knows one device.
+        // The CUDA driver's own search is not used, because its callback takes no user data and it
+        // does not cover other kinds of device.
         let limits = self.limits();
         let mut best = (0, 0);
         let most = limits.threads.min(limits.block[0]);
@@ -83,7 +84,8 @@ impl Kernel {
             .ok_or_else(|| Error::unsupported(what))
     }
 
-    /// The block and `cluster` are within the limits.
+    /// Queries the back end for the occupancy, unless the previous query was the same. The caller
+    /// has checked that the block and `cluster` are within the limits.
     pub(super) fn ask_occupancy(
         &self,
         config: LaunchConfig,

@@ -9,16 +9,16 @@ use crate::device::allocation::Use;
 /// [addresses](crate::Buffer::address). They are then ordered, kept alive and captured as if each
 /// were passed by `&`.
 ///
-/// It holds anything that iterates over them, such as `[&x, &y]` or `&pages`, and can stand anywhere
-/// among the arguments. Device code has no parameter for it. A CPU body has one, of the type
-/// `Reads<Vec<&[T]>>`, in which each slice starts at its buffer's address.
+/// `Reads` wraps anything that iterates over the buffers, such as `[&x, &y]` or `&pages`, and can
+/// be at any position among the arguments. Device code has no parameter for it. A CPU body has a
+/// parameter of the type `Reads<Vec<&[T]>>`, in which each slice starts at its buffer's address.
 #[derive(Clone, Copy, Debug)]
 pub struct Reads<I>(pub I);
 
 /// Like [`Reads`], for buffers or views that the kernel may also write, as if each were passed by
 /// `&mut`. A CPU body takes `Writes<Vec<&mut [T]>>`.
 ///
-/// Like any other that is written, they cannot be another argument too:
+/// Like any buffer that is written, these buffers cannot also be passed as another argument:
 ///
 /// ```compile_fail,E0502
 /// # use gpu_futures::{Buffer, Kernel, LaunchConfig, Writes};

@@ -29,7 +29,8 @@ pub(super) enum Storage {
         address: u64,
         bytes: usize,
     },
-    /// Memory that each launch declares, if it uses it.
+    /// A separate allocation, as on the CPU device. Only the launches that use the variable list
+    /// that allocation among their uses.
     Own(Arc<Allocation>),
 }
 
@@ -51,15 +52,17 @@ impl UsedVariables {
     }
 }
 
-/// Allocations without memory that stand for an image's variables, since it is unknown which of
-/// those a kernel uses.
+/// Placeholder allocations, without memory, that track the uses of all of an image's variables.
+/// They are needed because it is unknown which variables a kernel uses.
 pub(super) struct Guards {
-    /// Launches read it and copies write it. So a copy runs apart from all launches, and launches
-    /// may overlap each other. It keeps the image loaded, and passes no faults on.
+    /// Launches count as reads of this allocation, and copies as writes. So a copy never overlaps a
+    /// launch, but launches may overlap each other. The allocation keeps the image loaded, and does
+    /// not propagate faults.
     order: Arc<Allocation>,
-    /// Each launch reports to `writes` through this allocation.
+    /// Each launch uses this allocation, which records the launch in `writes`.
     launches: Arc<Allocation>,
-    /// Each copy reports to `writes` through one of these, which are keyed by address.
+    /// One allocation for each variable, keyed by the variable's address. Each copy uses its
+    /// variable's allocation, which records the copy in `writes`.
     values: Mutex<BTreeMap<u64, Arc<Allocation>>>,
     writes: Arc<Mutex<VariableWrites>>,
     /// Whether the back end has listed the variables that kernels can write.
@@ -96,9 +99,9 @@ impl Guards {
 
 /// A `__device__` or `__constant__` variable of a [`Module`](crate::Module), as elements of `T`.
 ///
-/// This is a cheap handle. Each copy goes to the current stream of the module's device. It follows
-/// the earlier launches and copies that could race with it, on any stream, and precedes the later
-/// ones.
+/// This is a cheap handle. Each copy goes to the current stream of the module's device. The copy
+/// runs after the earlier launches and copies that could race with it, on any stream, and before
+/// the later ones.
 #[derive(Clone)]
 pub struct Variable<T> {
     name: Arc<str>,
@@ -138,7 +141,8 @@ impl<T: Element> Variable<T> {
         let from = self.check(from.as_view())?;
         let work = Work::Copy { to: self.region(), from: from.region().as_bytes() };
         let uses = self.uses(Use::overwrite, from.read());
-        // SAFETY: the operands agree, and the allocation's lock stands in for a mutable borrow.
+        // SAFETY: the operands agree, and the allocation's lock gives the exclusive access that a
+        // mutable borrow would.
         unsafe { self.device().current_stream().submit(&work, &uses) }
     }
 
@@ -146,7 +150,7 @@ impl<T: Element> Variable<T> {
     ///
     /// # Errors
     ///
-    /// As [`copy_from`](Self::copy_from).
+    /// The same as for [`copy_from`](Self::copy_from).
     pub fn copy_to(&self, to: &mut impl Writable<Element = T>) -> Result<Completion> {
         let to = to.as_view_mut();
         self.check(to.as_view())?;
@@ -188,7 +192,8 @@ impl<T: Element> Variable<T> {
         })
     }
 
-    /// Ordinary memory is copied in chunks. Through this buffer, no launch comes between two.
+    /// Allocates a device buffer to copy through. Ordinary memory is copied in chunks, so with a
+    /// direct copy a launch could run between two chunks.
     fn staging(&self) -> Result<Buffer<T>> {
         capture::refuse("capture a copy to or from ordinary memory")?;
         Buffer::stale(&self.device().current_stream(), self.len())
@@ -204,7 +209,8 @@ impl<T: Element> Variable<T> {
         Error::check_len(&format!("the memory for variable {:?}", self.name), self.len(), len)
     }
 
-    /// Those of a copy that makes `access` to the variable, and `other` to its other end.
+    /// Returns the uses of a copy. `access` makes the use of the variable, and `other` is the use
+    /// of the copy's other operand.
     fn uses<'a>(
         &'a self,
         access: fn(&'a Arc<Allocation>) -> Use<'a>,

@@ -1,5 +1,5 @@
-//! Entries on disk, a file each. There are no locks: a file appears whole, by a rename, and one
-//! that vanishes is a miss.
+//! The disk cache, which has one file for each entry. It needs no locks: a file is renamed into
+//! place only when complete, and a file that has been removed is a cache miss.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 pub(super) type Key = blake3::Hash;
 
-/// An entry is this line, the checksum, and the image.
+/// An entry's file contains this line, then the checksum, and then the image.
 const FORMAT: &[u8] = b"gpu-futures kernel, format 1\n";
 const EXTENSION: &str = ".kernel";
 const UNFINISHED: &str = ".gpu-futures-unfinished-";
@@ -22,7 +22,7 @@ pub(super) struct Disk {
     pub(super) limit: u64,
 }
 
-/// Keyed, so that a sound entry under another's name is a miss too.
+/// The hash is keyed, so that an intact entry stored under another key's file name is a miss too.
 fn checksum(key: &Key, image: &[u8]) -> [u8; blake3::OUT_LEN] {
     blake3::keyed_hash(key.as_bytes(), image).into()
 }
@@ -46,12 +46,14 @@ impl Disk {
             tracing::warn!(path = %path.display(), "a cache entry is damaged, or of another format");
             return None;
         };
-        // For the order of eviction, which a read-only folder can do without.
+        // Eviction goes by modification time. Errors are ignored, since the folder may be
+        // read-only.
         let _ = file.set_modified(SystemTime::now());
         Some(image.into())
     }
 
-    /// A failure only costs a later compile.
+    /// Stores an entry, and evicts old ones. A failure is only logged, since its only effect is
+    /// that the source is compiled again later.
     pub(super) fn write(&self, key: &Key, image: &[u8]) {
         let Some(directory) = &self.directory else { return };
         let entry = [FORMAT, &checksum(key, image), image].concat();
@@ -62,7 +64,8 @@ impl Disk {
         }
     }
 
-    /// Removes the least recently used entries that pass the limit. Others' files are left alone.
+    /// Removes the least recently used entries until the rest fit within the limit. Files that do
+    /// not belong to the cache are left alone.
     pub(super) fn evict(&self) -> io::Result<()> {
         let Some(directory) = &self.directory else { return Ok(()) };
         let unless_gone = |error: io::Error| match error.kind() {
@@ -98,10 +101,12 @@ impl Disk {
     }
 }
 
-/// Not synced: an entry that a crash leaves torn fails its checksum.
+/// Writes an entry's file. The file is not synced, because an entry that a crash leaves incomplete
+/// fails its checksum.
 fn store(directory: &Path, key: &Key, entry: &[u8]) -> io::Result<()> {
     fs::create_dir_all(directory)?;
-    // With the usual permissions, so that one user can fill a folder for others.
+    // Use the default permissions instead of tempfile's private ones, so that one user can fill a
+    // cache folder for other users.
     let create = |path: &Path| File::create_new(path);
     let mut file = tempfile::Builder::new().prefix(UNFINISHED).make_in(directory, create)?;
     file.write_all(entry)?;

@@ -18,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::util::load_once::LoadOnce;
 use crate::util::offload;
 
-/// Never held during a compile, or any work on files.
+/// This lock is never held during a compile or during file I/O.
 static CACHE: LazyLock<Mutex<Cache>> = LazyLock::new(|| {
     let disk = Disk { directory: default_directory(), limit: 1 << 30 };
     let memory = LruCache::unbounded();
@@ -56,13 +56,14 @@ impl Cache {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Requests that were answered from memory, or joined one under way.
+    /// Requests that were answered from memory, or that shared the result of a request in progress.
     pub memory_hits: u64,
     /// Requests that were answered from disk.
     pub disk_hits: u64,
     /// Calls of the compiler, failed ones included.
     pub compiles: u64,
-    /// Modules that were loaded on a device. Live kernels from the same code share one.
+    /// Modules that were loaded on a device. Live kernels from the same code share one load, unless
+    /// that code has writable variables.
     pub loads: u64,
 }
 
@@ -76,37 +77,38 @@ fn default_directory() -> Option<PathBuf> {
     }
 }
 
-/// So that a folder does not move with the working directory.
+/// Makes `path` absolute, so that a later change of the working directory does not affect it.
 pub(crate) fn absolute(path: PathBuf) -> PathBuf {
     std::path::absolute(&path).unwrap_or(path)
 }
 
-/// The counters.
+/// Returns the cache's counters.
 pub fn stats() -> Stats {
     CACHE.lock().stats
 }
 
 /// The folder on disk, unless that part of the cache is off.
 ///
-/// It starts as `GPU_FUTURES_CACHE`, which is a path or `off`, or else as `gpu-futures` in the
-/// platform's cache folder.
+/// The initial value comes from the environment variable `GPU_FUTURES_CACHE`, which is a path or
+/// `off`. Without that variable, the folder is `gpu-futures` in the platform's cache folder.
 pub fn directory() -> Option<PathBuf> {
     CACHE.lock().disk.directory.clone()
 }
 
-/// Uses another folder from now on, or none. It is made when it is first written.
+/// Sets the folder on disk, or turns the disk cache off with `None`. The folder is created at the
+/// first write.
 ///
 /// Whoever can write to the folder can choose the code that the GPU runs.
 pub fn set_directory(directory: Option<PathBuf>) {
     CACHE.lock().disk.directory = directory.map(absolute);
 }
 
-/// Limits the entries on disk, from the next write on. The limit starts as 1 GiB.
+/// Limits the total size of the entries on disk, from the next write on. The default is 1 GiB.
 pub fn set_disk_limit(bytes: u64) {
     CACHE.lock().disk.limit = bytes;
 }
 
-/// Limits the entries in memory. The limit starts as 64 MiB.
+/// Limits the total size of the entries in memory. The default is 64 MiB.
 pub fn set_memory_limit(bytes: usize) {
     let mut cache = CACHE.lock();
     cache.memory_limit = bytes;
@@ -118,7 +120,7 @@ pub fn set_memory_limit(bytes: usize) {
 ///
 /// # Errors
 ///
-/// [`Error::System`] if an entry on disk cannot be removed. The others are.
+/// [`Error::System`] if an entry on disk cannot be removed. The other entries are still removed.
 ///
 /// # Cancel safety
 ///
@@ -138,7 +140,8 @@ pub(crate) fn count_load() {
     CACHE.lock().stats.loads += 1;
 }
 
-/// What `source` compiles to. Callers that ask for the same image at once share a compile.
+/// Returns the image that `source` compiles to. Callers that ask for the same image at once share a
+/// compile.
 pub(crate) async fn image(
     toolchain: &Arc<dyn Toolchain>,
     kernel: &str,
@@ -163,7 +166,7 @@ pub(crate) async fn image(
     Ok(image)
 }
 
-/// The entry in memory or on disk. Blocks.
+/// Looks for the entry in memory, and then on disk. This blocks the calling thread.
 fn stored(key: Key) -> Option<Arc<[u8]>> {
     let mut cache = CACHE.lock();
     if let Some(image) = cache.memory.get(&key).cloned() {
@@ -179,7 +182,7 @@ fn stored(key: Key) -> Option<Arc<[u8]>> {
     Some(image)
 }
 
-/// A source to be compiled. All of its methods block.
+/// A source to be compiled. All of its methods block the calling thread.
 struct Request {
     toolchain: Arc<dyn Toolchain>,
     kernel: String,
@@ -189,7 +192,8 @@ struct Request {
 impl Request {
     /// Returns `None` if the source cannot be cached.
     fn key(&self) -> Result<Option<Key>> {
-        // The hash is keyed by the language, so that one toolchain's key cannot find another's image.
+        // The hash is keyed by the language, so that one toolchain's key cannot find another's
+        // image.
         let language = blake3::hash(self.toolchain.language().as_bytes());
         let given = self.toolchain.cache_key(&self.source)?;
         Ok(given.map(|given| blake3::keyed_hash(language.as_bytes(), &given)))
@@ -205,7 +209,8 @@ impl Request {
 
     fn compile_and_store(&self, key: Key) -> Result<Arc<[u8]>> {
         let image = self.compile()?;
-        // A header that was saved meanwhile may be in the image, and is not in the key.
+        // Compute the key again. If a header changed during the compile, the image may reflect a
+        // change that `key` does not, and must not be cached.
         if self.key()? == Some(key) {
             let disk = CACHE.lock().disk.clone();
             disk.write(&key, &image);

@@ -21,6 +21,6 @@ pub(crate) fn from_code(code: u32) -> Result<ElementType, String> {
     if let Some(size @ 1..=0x1_0000) = code.checked_sub(STRUCTURES) {
         return Ok(Structure { size });
     }
-    let unknown = || format!("there is no element type {code}; the smallest types take one byte");
+    let unknown = || format!("there is no element type {code}");
     BY_CODE.get(code as usize).copied().ok_or_else(unknown)
 }

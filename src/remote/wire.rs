@@ -14,8 +14,9 @@ pub const TOKEN_HEADER: &str = "gpu-futures-token-bin";
 
 /// The most bytes that one upload or download carries.
 pub const CHUNK: usize = 256 << 10;
-/// The most bytes in a stream's unreported uploads and downloads. With more, chunks arrive in
-/// bursts, and the allocator unmaps their buffers and page-faults them in again for each burst.
+/// The most bytes that a stream's unreported uploads and downloads may total. With a larger window,
+/// chunks arrive in bursts, and the allocator unmaps their buffers and page-faults them in again
+/// for each burst.
 pub const WINDOW: usize = 4 * CHUNK;
 /// The largest message. A batch is sent once its size reaches [`CHUNK`].
 pub const MAX_MESSAGE: usize = 2 * CHUNK + 1024;
@@ -28,7 +29,8 @@ pub const MAX_OPERANDS: usize = 256;
 pub const HTTP_WINDOW: u32 = 8 << 20;
 pub const HTTP_FRAME: u32 = MAX_MESSAGE as u32;
 
-/// The bytes that an allocation counts for. The minimum bounds the number of allocations.
+/// The bytes that an allocation counts against the memory limit. The minimum bounds the number of
+/// allocations.
 pub fn charge(bytes: u64) -> u64 {
     bytes.max(256)
 }
@@ -41,14 +43,16 @@ pub struct Batch {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Command {
-    /// The allocation for `Alloc` and `Free`, and otherwise the stream. The client picks both.
+    /// The id of the allocation for `Alloc` and `Free`, and otherwise the id of the stream. The
+    /// client picks both kinds of id.
     #[prost(uint32, tag = "1")]
     pub id: u32,
     #[prost(oneof = "Action", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10")]
     pub action: Option<Action>,
 }
 
-/// `Work` and the variants after it are a stream's steps, which reports count.
+/// What a command does. `Work` and the variants after it are called steps. They run in order on a
+/// stream, and a [`Report`] counts how many have passed.
 #[derive(Clone, PartialEq, Oneof)]
 pub enum Action {
     /// The size in bytes.
@@ -69,7 +73,7 @@ pub enum Action {
     Download(Region),
     #[prost(message, tag = "9")]
     Timestamp(()),
-    /// Lets the later steps of a stream that has faulted run.
+    /// Clears the stream's fault, so that its later steps run.
     #[prost(message, tag = "10")]
     ClearFault(()),
 }
@@ -115,11 +119,11 @@ pub enum Opcode {
     Unknown = 0,
     Fill = 1,
     Copy = 2,
-    /// The numbers are the kernel's index in the welcome, the grid, the block, the shared bytes, 1 for a
-    /// cooperative launch or else 0, and the cluster or three zeros.
+    /// `numbers` holds the kernel's index in [`Welcome::kernels`], the grid, the block, the bytes
+    /// of shared memory, 1 for a cooperative launch or else 0, and the cluster size or three zeros.
     Launch = 3,
-    /// The numbers of the three random fills are the seed and the position. Or there are none, and
-    /// the last operand is a generator.
+    /// For the three random fills, `numbers` holds the seed and the position. Alternatively,
+    /// `numbers` is empty and the last operand is a generator's state in device memory.
     Uniform = 4,
     Normal = 5,
     Integers = 6,
@@ -127,9 +131,9 @@ pub enum Opcode {
     Multiply = 8,
     Scale = 9,
     Sum = 10,
-    /// The numbers are the rows, the inner dimension, the columns, the bits of alpha and beta as `f64`,
-    /// and the batch. Then each operand has 1 if it is transposed or else 0, its leading dimension and
-    /// its stride.
+    /// `numbers` holds the rows, the inner dimension, the columns, the bits of alpha and of beta as
+    /// `f64`, and the batch size. Three numbers follow for each operand: 1 if the operand is
+    /// transposed or else 0, its leading dimension, and its batch stride.
     Gemm = 11,
 }
 

@@ -1,4 +1,4 @@
-//! Holding a stream still.
+//! Pausing a stream.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::stream::Stream;
 use crate::submit::Submission;
 
-/// Holds back a stream's later work, on any device, until it is opened or dropped.
+/// Holds back a stream's later work, on any device, until the gate is opened or dropped.
 ///
 /// ```
 /// # use gpu_futures::{Device, Result, Stream, testing::Gate};
@@ -23,9 +23,10 @@ use crate::submit::Submission;
 /// # }
 /// ```
 ///
-/// On CUDA a held stream occupies one of 8 hardware queues, so hold at most four at once. One
-/// that waits for another device or a gated stream counts too, and may count twice. Loading a
-/// kernel, and `trim`, wait for held streams: do those first.
+/// On CUDA a held stream occupies one of 8 hardware queues, so hold at most four at once. A stream
+/// that waits for another device or for a gated stream also counts as held, and may count twice.
+/// Loading a kernel and calling `trim` both wait for held streams, so do them before you hold a
+/// stream.
 #[must_use = "the gate opens when it is dropped"]
 pub struct Gate(Mutex<Option<Hold>>);
 
@@ -37,7 +38,7 @@ impl Gate {
         Ok(Self(Mutex::new(Some(submission.finish_held()?))))
     }
 
-    /// Lets the stream go on. Opening it again does nothing.
+    /// Lets the stream continue. Opening the gate again does nothing.
     pub fn open(&self) {
         let hold = self.0.lock().take();
         drop(hold);

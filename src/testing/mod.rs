@@ -1,4 +1,5 @@
-//! Tools for tests that hold work still, instead of sleeping, and a suite that tests a back end.
+//! Test tools: gates that pause a stream so that tests need not sleep, injected faults, and a
+//! conformance suite for back ends.
 
 #[cfg(feature = "conformance")]
 mod conformance;

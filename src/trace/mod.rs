@@ -1,4 +1,4 @@
-//! Seeing what the device did: warnings about slow waits, and a timeline for Perfetto.
+//! Seeing what the device did: warnings about slow waits, and a trace for Perfetto.
 
 #[cfg(feature = "recorder")]
 mod recorder;

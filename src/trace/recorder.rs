@@ -1,4 +1,4 @@
-//! A timeline of all streams' work, in Chrome's trace format.
+//! A recording of all streams' work, in Chrome's trace format.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufWriter, Write};
@@ -16,8 +16,9 @@ const HOST: u32 = 2;
 
 /// Records the work of all streams, the waits between them, and the host's waits for them.
 ///
-/// Each submission is bracketed by two timed events. On CUDA that costs about 4 µs of device time
-/// each, and reduces the overlap between streams. Dropping the recorder discards the recording.
+/// Each submission is bracketed by two timed events. On CUDA the events cost about 4 µs of device
+/// time per submission, and reduce the overlap between streams. Dropping the recorder discards the
+/// recording.
 ///
 /// ```
 /// use gpu_futures::{Buffer, trace::Recorder};
@@ -34,8 +35,8 @@ const HOST: u32 = 2;
 pub struct Recorder(());
 
 impl Recorder {
-    /// Starts recording. It keeps the first `capacity` entries, of about 200 bytes and two of the
-    /// device's events each, and then stops by itself.
+    /// Starts recording. The recorder keeps the first `capacity` entries, and then stops by itself.
+    /// Each entry takes about 200 bytes and two of the device's events.
     ///
     /// # Errors
     ///
@@ -49,9 +50,9 @@ impl Recorder {
     }
 
     /// Stops recording, and writes Chrome's trace format. Work that has not succeeded by now is
-    /// left out, so await it first. This blocks for as long as the writing takes.
+    /// left out, so await it first. This blocks the calling thread until the trace is written.
     pub fn finish(self, writer: impl Write) -> io::Result<()> {
-        // The drop would end a recording that another thread has begun since.
+        // Skip `Drop`, which could stop a recording that another thread starts after this one ends.
         std::mem::forget(self);
         let log = trace_log::stop().expect("only the recorder stops its log");
         let mut writer = BufWriter::new(writer);
@@ -72,7 +73,7 @@ impl Drop for Recorder {
     }
 }
 
-/// A piece of work, in microseconds since the recording began.
+/// A piece of work, with its times in microseconds. `start` counts from the start of the recording.
 struct Slice<'a> {
     work: &'a WorkEntry,
     start: f64,
@@ -84,7 +85,7 @@ fn micros(log: &TraceLog, time: Instant) -> f64 {
 }
 
 impl Slice<'_> {
-    /// Its stream and its place.
+    /// The id of the work's stream, and the number of its place.
     fn key(&self) -> (u64, u64) {
         (self.work.track.id, self.work.place.number)
     }
@@ -92,7 +93,8 @@ impl Slice<'_> {
 
 /// The finished work, sorted by key.
 fn slices(log: &TraceLog) -> Vec<Slice<'_>> {
-    // For each device, the timestamp that its times count from, and what must be added to them.
+    // For each device, this holds the timestamp that the device's times are measured from, and the
+    // offset that converts those times to the recording's clock.
     let mut clocks = HashMap::new();
     let mut slices = Vec::with_capacity(log.entries.len());
     for entry in &log.entries {
@@ -121,7 +123,7 @@ fn slices(log: &TraceLog) -> Vec<Slice<'_>> {
     slices
 }
 
-/// One of the format's events, whose fields depend on its phase.
+/// An event in Chrome's trace format. Its fields depend on its phase (`ph`).
 type Event = BTreeMap<&'static str, Box<dyn Serialize>>;
 
 macro_rules! event {
@@ -141,7 +143,8 @@ fn events(log: &TraceLog, mut write: impl FnMut(Event) -> io::Result<()>) -> io:
     for (id, entry) in log.entries.iter().enumerate() {
         match entry {
             Entry::Work(_) => {}
-            // Asynchronous events, since waits for one stream may overlap.
+            // Host waits are written as asynchronous events, since waits for one stream may
+            // overlap.
             Entry::HostWait { track, start, end } => {
                 for (phase, time) in [("b", start), ("e", end)] {
                     write(event! {
@@ -157,7 +160,8 @@ fn events(log: &TraceLog, mut write: impl FnMut(Event) -> io::Result<()>) -> io:
                 if (before.key().0, after.key().0) != (from.0, to.0) {
                     continue;
                 }
-                // An arrow attaches to the slice that encloses its time.
+                // The viewer attaches each end of a flow arrow to the slice that encloses its
+                // timestamp, so both timestamps lie just inside their slices.
                 for (phase, slice, share) in [("s", before, 0.99), ("f", after, 0.01)] {
                     write(event! {
                         ph: phase, cat: "order", name: "wait", id: id, bp: "e",

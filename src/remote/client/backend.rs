@@ -49,8 +49,9 @@ impl LoadedModule for Remote {
         };
         let parameters = kernels[index].parameters.as_ref();
         let sizes = parameters.map(|all| all.sizes.iter().map(|&size| size as usize).collect());
-        // Addresses here are the client's own, and a server cannot trust a client to launch only
-        // kernels that wait as programmatic ones. So both stay off.
+        // `declared_memory` stays off, because buffer addresses are made up by the client and mean
+        // nothing on the server. `programmatic` stays off, because a server cannot trust a client
+        // to use it only for kernels that execute `griddepcontrol.wait`.
         let wire::Kernel { cooperative, cluster_blocks, .. } = kernels[index];
         let limits = LaunchLimits { cooperative, cluster_blocks, ..LaunchLimits::default() };
         Ok(Function::new(name, sizes, limits, Offered(index)))

@@ -62,7 +62,8 @@ impl ConnectOptions {
             guard.shared = Some(Arc::clone(&shared));
             let (_open, closed) = oneshot::channel();
             let _ = tx.send(Ok(Remote { shared: Arc::clone(&shared), _open }));
-            // A task is woken more cheaply than the future that the runtime blocks on.
+            // Reports are received in a spawned task, because waking a task is cheaper than waking
+            // the future that `block_on` runs.
             let reason = tokio::select! {
                 ended = tokio::spawn(receive_reports(shared, replies)) => {
                     ended.unwrap_or_else(|panic| panic.to_string())

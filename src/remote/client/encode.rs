@@ -15,7 +15,7 @@ const MAX_WORK: usize = 64 << 10;
 /// A kernel that the server offers, by its index in [`wire::Welcome::kernels`].
 pub(super) struct Offered(pub(super) usize);
 
-/// Returns `None` if there is nothing to do.
+/// Converts `work` to a step. Returns `None` for an empty fill or copy of host memory.
 pub(super) fn step(work: &Work<'_>) -> Result<Option<Step>> {
     let (host, transfer) = match *work {
         Work::Fill { to, value, .. } if to.on_host => (to, Transfer::Fill(value)),
@@ -40,7 +40,7 @@ fn message(work: &Work<'_>) -> Result<Step> {
         Work::Launch { ref function, config, ref args, .. } => {
             let &Offered(index) = function.handle().expect("this device loaded the function");
             if args.len() > MAX_OPERANDS {
-                let reason = format!("the server takes {MAX_OPERANDS}, not {}", args.len());
+                let reason = format!("the server takes at most {MAX_OPERANDS}, not {}", args.len());
                 return Err(Error::Invalid { what: "number of arguments", reason });
             }
             let options = [config.shared_bytes, config.cooperative.into()];

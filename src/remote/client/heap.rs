@@ -1,6 +1,7 @@
 //! The client's accounting of its memory on the server.
 //!
-//! An allocation returns at once, so the client picks addresses and enforces the limit itself.
+//! Allocating does not wait for the server, so the client picks addresses and enforces the limit
+//! itself.
 
 use std::collections::VecDeque;
 
@@ -32,8 +33,9 @@ pub(super) struct Heap {
     reserved: u64,
     /// The total charge of the entries that exist on the server. Never above `limit`.
     allocated: u64,
-    /// Allocations that wait for others to be freed. Granting in order cannot deadlock: the work
-    /// that delays a free may need an earlier allocation, but never a later one.
+    /// Allocations that wait for others to be freed. An allocation is granted when its `Alloc`
+    /// command is queued. Granting in order cannot deadlock: the work that delays a free may need
+    /// an earlier allocation, but never a later one.
     waiting: VecDeque<u32>,
     granted: u64,
 }
@@ -62,7 +64,8 @@ impl Heap {
         if !has_address || charge(entry.bytes) > self.limit - self.reserved {
             let reserved = self.reserved;
             let limit = self.limit;
-            let reason = format!("{reserved} are held, and the server allows a client {limit}");
+            let reason =
+                format!("{reserved} bytes are held, and the server allows a client {limit} bytes");
             return Err(Error::OutOfMemory { requested, reason });
         }
         self.reserved += charge(entry.bytes);
@@ -88,7 +91,8 @@ impl Heap {
     pub(super) fn free(&mut self, id: u32, outbox: &mut VecDeque<Command>) {
         self.unreserve(id);
         let entry = self.entries.remove(id as usize);
-        // A stream waits for its grants, so this happens only after the device is lost.
+        // A stream waits until its allocations are granted, so an allocation that is still waiting
+        // is freed only after the device is lost.
         if let Some(index) = self.waiting.iter().position(|&waiting| waiting == id) {
             self.waiting.remove(index);
             return;

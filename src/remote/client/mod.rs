@@ -50,8 +50,8 @@ impl Client {
         self
     }
 
-    /// Allows a connection without [TLS](Self::tls) to an address other than loopback. Anyone on the
-    /// network between the two can then read and change the token and all data.
+    /// Allows a connection without [TLS](Self::tls) to an address other than loopback. Anyone on
+    /// the network between the two can then read and change the token and all data.
     pub fn allow_cleartext(mut self) -> Self {
         self.allows_cleartext = true;
         self
@@ -65,7 +65,8 @@ impl Client {
         self
     }
 
-    /// Connects, and returns the server's device, which needs no runtime and outlives the caller's.
+    /// Connects, and returns the server's device. The device needs no tokio runtime, and keeps
+    /// working after the caller's runtime shuts down.
     ///
     /// Each call makes a device of its own. The connection closes once that device's handles,
     /// streams and buffers are dropped and its work has ended.
@@ -113,8 +114,9 @@ impl Client {
     }
 }
 
-/// Other names do not count, since they may resolve to anything. A connection to the unspecified
-/// address, which a server on all interfaces reports as its own, goes to loopback.
+/// Whether `host` is known to be this machine. No name but `localhost` counts, since other names
+/// may resolve to anything. The unspecified address counts, because a server on all interfaces
+/// reports it as its own, and a connection to it goes to loopback.
 fn is_this_machine(host: &str) -> bool {
     match host.parse::<IpAddr>().map(|ip| ip.to_canonical()) {
         Ok(ip) => ip.is_loopback() || ip.is_unspecified(),

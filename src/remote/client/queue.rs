@@ -109,7 +109,8 @@ impl Timestamp for ServerTime {
 }
 
 impl OrderedFree for RemoteQueue {
-    /// Returns the memory for the crate to drop, but lets later allocations reserve its bytes now.
+    /// Returns the memory for the crate to drop, but lets later allocations reserve its bytes
+    /// immediately.
     unsafe fn free(&self, memory: Memory) -> Option<Memory> {
         self.shared.update(|state| state.heap.unreserve(heap::locate(memory.address()).0));
         Some(memory)

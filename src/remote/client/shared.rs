@@ -15,7 +15,8 @@ use crate::remote::wire::{Action, Batch, Command, Report, Welcome};
 
 pub(super) struct Shared {
     pub(super) welcome: Welcome,
-    /// Never locked while publishing progress, because a waiter may release holds and drop memory.
+    /// This lock is never held while progress is published, because a waiter may then release holds
+    /// and drop memory, which takes the lock.
     state: Mutex<State>,
 }
 
@@ -26,7 +27,7 @@ pub(super) struct State {
     /// Commands that belong to no stream, which are sent before any step.
     outbox: VecDeque<Command>,
     pub(super) heap: Heap,
-    /// The task that polls for batches.
+    /// The waker of the task that polls for batches.
     waker: Option<Waker>,
     /// The server has broken the protocol, so no further place may pass.
     broken: bool,
@@ -90,7 +91,8 @@ impl Shared {
         if !batch.commands.is_empty() {
             return Poll::Ready(Batch { commands: batch.commands });
         }
-        // Host-only work filled the batch without a command. Yield, so that the socket is polled.
+        // Fills and copies of host memory used up the batch's budget without producing a command.
+        // Yield, so that the socket is polled.
         if batch.is_full() {
             cx.waker().wake_by_ref();
         }
@@ -150,7 +152,8 @@ impl State {
     pub(super) fn open(&mut self, progress: Progress, is_high: bool, limit: u32) -> Result<usize> {
         self.check()?;
         if self.streams.len() >= limit as usize {
-            let reason = format!("the server allows a client {limit}, the default one included");
+            let reason =
+                format!("the server allows a client {limit} streams, including the default stream");
             return Err(Error::Invalid { what: "number of streams", reason });
         }
         let id = self.streams.insert(ClientStream::new(progress));

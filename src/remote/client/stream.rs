@@ -134,7 +134,8 @@ pub(super) struct ClientStream {
     marked: u64,
     /// The last place published to waiters.
     published: u64,
-    /// The server skips this stream's steps.
+    /// Whether the server has reported a fault, and so skips this stream's steps until it gets a
+    /// `ClearFault`.
     faulted: bool,
 }
 
@@ -153,20 +154,22 @@ impl ClientStream {
         }
     }
 
-    /// Takes steps until one must wait or `batch` is full. At most `depth` are in flight.
+    /// Takes steps until one must wait or `batch` is full. At most `depth` steps are in flight.
     pub(super) fn advance(&mut self, id: u32, depth: usize, heap: &Heap, batch: &mut BatchBuilder) {
         while !batch.is_full()
             && let Some(step) = self.steps.pop_front()
         {
             let place = self.marked + 1;
-            // Up to date, because this thread publishes each fault before it advances again.
+            // This result covers every reported fault, because this thread publishes each fault
+            // before it advances again.
             let failed = self.progress.has_failed(place);
             let waits = match &step {
                 Step::Mark(_) => false,
                 Step::Hold(released) => released.get().is_none(),
                 Step::Allocation(ticket) => !heap.has_granted(*ticket),
                 _ if failed => false,
-                // The steps in flight were skipped, and their reports are read as those of a faulted stream.
+                // The server skipped the steps in flight, and `complete` accepts their reports only
+                // while `faulted` is set. So the `ClearFault` must wait for those reports.
                 _ if self.faulted => !self.in_flight.is_empty(),
                 _ if self.in_flight.len() >= depth => true,
                 Step::Transfer(span, transfer) => !self.may_start(span.chunk(), *transfer),
@@ -211,7 +214,7 @@ impl ClientStream {
         }
     }
 
-    /// Starts the first chunk, and puts the rest back in `steps`.
+    /// Starts the first chunk of a transfer, and puts the rest back in `steps`.
     fn transfer(
         &mut self,
         whole: Span,

@@ -30,9 +30,9 @@ use crate::util::offload;
 struct ServerStream {
     stream: Stream,
     steps: mpsc::Sender<PendingStep>,
-    /// Bytes of [`WINDOW`] that are not staged.
+    /// Has one permit for each byte of [`WINDOW`] that no staged upload or download is using.
     window: Arc<Semaphore>,
-    /// A step was refused, so later steps must not run.
+    /// Whether a step was refused. Later steps are then skipped until a `ClearFault`.
     refused: bool,
     reporter: JoinHandle<()>,
 }
@@ -87,7 +87,8 @@ pub(super) async fn run(
     tokio::join!(conn.shutdown(), send_status);
 }
 
-/// Runs on another thread, because creating a CUDA stream blocks once the pool is empty.
+/// Creates a stream on a helper thread, because creating a CUDA stream blocks once the pool is
+/// empty.
 async fn new_stream(config: &Config, priority: Priority) -> Result<Stream> {
     let builder = Stream::builder(&config.device).priority(priority);
     offload::run(move || builder.build()).await
@@ -135,7 +136,7 @@ impl Connection {
             return bad_request!("stream {id} exists already");
         }
         if self.streams.len() >= self.config.streams {
-            return bad_request!("one more stream would pass the limit of {}", self.config.streams);
+            return bad_request!("a new stream would exceed the limit of {}", self.config.streams);
         }
         let priority = if high_priority { Priority::High } else { Priority::Normal };
         let stream = new_stream(&self.config, priority).await?;
@@ -187,7 +188,8 @@ impl Connection {
         Ok(())
     }
 
-    /// Keeps the permit until the work has passed, so that reconnecting cannot evade a limit.
+    /// Frees the client's resources. The permit is kept until the client's work has passed, so that
+    /// reconnecting cannot evade a limit.
     async fn shutdown(mut self) {
         let mut ends = vec![self.memory.zeroing_stream.state().last()];
         for (_, entry) in self.streams.drain() {

@@ -22,7 +22,7 @@ pub(super) fn submit(
     kernels: &[RegisteredKernel],
 ) -> CommandResult<()> {
     let Ok(opcode) = Opcode::try_from(work.opcode) else {
-        return bad_request!("there is no kind of work {}", work.opcode);
+        return bad_request!("there is no opcode {}", work.opcode);
     };
     let list = operands(work.operands, memory)?;
     if opcode == Opcode::Launch {
@@ -122,7 +122,7 @@ fn launch(
     Ok(())
 }
 
-/// The kernel's index, and the shape.
+/// Decodes the numbers of a launch into the kernel's index and the launch's shape.
 fn launch_config(numbers: &[u32]) -> Option<(u32, LaunchConfig)> {
     let (&[index, x, y, z, width, height, depth, shared], rest) = numbers.split_first_chunk()?;
     let mut config = LaunchConfig::new([x, y, z], [width, height, depth]).shared_bytes(shared);
@@ -193,6 +193,6 @@ fn scalar(wire::Scalar { element: code, bits }: wire::Scalar) -> CommandResult<S
         ElementType::Bf16 => Scalar::new(bf16::from_bits(bits as u16)),
         ElementType::F32 => Scalar::new(f32::from_bits(bits as u32)),
         ElementType::F64 => Scalar::new(f64::from_bits(bits)),
-        ElementType::Structure { .. } => unreachable!("it was refused above"),
+        ElementType::Structure { .. } => unreachable!("a structure was rejected above"),
     })
 }

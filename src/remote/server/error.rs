@@ -6,7 +6,7 @@ pub(super) type CommandResult<T> = Result<T, CommandError>;
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CommandError {
-    /// No correct client sends the command. This ends the connection.
+    /// The command breaks the protocol, so no correct client sends it. This ends the connection.
     #[error("a bad request: {0}")]
     BadRequest(String),
     /// The device or a kernel's check rejected the command. For a step, this faults the stream.

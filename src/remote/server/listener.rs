@@ -18,7 +18,8 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 use tonic::transport::server::{Connected, TcpIncoming};
 
-/// The most connections that may be open without being clients. One more closes the oldest.
+/// The most connections that may be open without having been accepted as clients. When another
+/// arrives, the oldest is closed.
 const MAX_UNAUTHENTICATED: usize = 128;
 /// The pause after a failed `accept`. Without free file handles, a retry would fail at once.
 const BACKOFF: Duration = Duration::from_millis(100);
@@ -29,7 +30,8 @@ pub(super) struct Peer {
     timeout: Duration,
     /// When to close the connection. `None` while the peer is a client.
     deadline: Mutex<Option<Instant>>,
-    /// Shared between calls, because a proxy may start a call before its last call's work ends.
+    /// All gRPC calls on the connection share one guard, because a proxy may start a call before
+    /// the work of its previous call ends.
     guard: Mutex<Weak<KeepAlive>>,
     waker: AtomicWaker,
 }

@@ -1,4 +1,4 @@
-//! One client's memory. A handle means nothing outside this table.
+//! One client's allocations. Their ids are valid only within that client's table.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -34,7 +34,7 @@ impl MemoryTable {
     pub(super) fn alloc(&mut self, id: u32, bytes: u64) -> CommandResult<()> {
         let limit = self.limit;
         if bytes >= wire::MAX_ALLOCATION || wire::charge(bytes) > limit - self.allocated {
-            return bad_request!("{bytes} more bytes would pass the memory limit of {limit}");
+            return bad_request!("{bytes} more bytes would exceed the memory limit of {limit}");
         }
         if self.entries.contains_key(&id) {
             return bad_request!("allocation {id} exists already");
@@ -44,7 +44,8 @@ impl MemoryTable {
         Ok(())
     }
 
-    /// Returns the work that still uses the memory. The next command must wait for that work.
+    /// Removes an allocation, and returns the places of the work that still uses its memory. The
+    /// next command must wait for that work.
     pub(super) fn free(&mut self, id: u32) -> CommandResult<Vec<Place>> {
         let Some(entry) = self.entries.remove(&id) else {
             return bad_request!("there is no allocation {id}");
@@ -70,7 +71,8 @@ impl MemoryTable {
         if end.is_none_or(|end| end > entry.bytes) {
             return bad_request!("{len} {element} at byte {offset} lie outside allocation {id}");
         }
-        // The alignment of a structure is not known, and only kernels look inside one.
+        // A structure's alignment is not checked, because the server does not know it. Only kernels
+        // access a structure's fields.
         if !element.is_structure() && offset % size != 0 {
             return bad_request!("byte {offset} is not aligned for {element}");
         }
@@ -88,7 +90,8 @@ impl MemoryTable {
 
     fn zeroed(&self, bytes: usize) -> Result<Arc<Allocation>> {
         let allocation = Allocation::on_device(&self.zeroing_stream, bytes)?;
-        // The client propagates faults, because only it knows when memory is split or reused.
+        // The server does not propagate faults through memory. The client does, because only the
+        // client knows when memory is split or reused.
         allocation.uses.lock().passes_faults = false;
         let to = allocation.region(ElementType::U8, 0, bytes);
         let work = Work::Fill { to, value: Scalar::new(0u8) };

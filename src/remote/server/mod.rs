@@ -31,7 +31,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernel::Kernel;
 
-/// The highest queue limit. A device with shallow queues gets a lower one.
+/// The highest queue limit. A device with shallow queues gets a lower limit.
 const MAX_STEPS: usize = 256;
 
 /// A running server, which serves one device to [`Client`](super::Client)s.
@@ -111,7 +111,8 @@ impl ServerBuilder {
     }
 
     /// Sets how long a client may be silent before it is disconnected (an idle client still answers
-    /// pings), and how long a connection has to become a client. The default is 10 seconds.
+    /// pings), and how long a new connection may take to be accepted as a client. The default is 10
+    /// seconds.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.config.timeout = timeout;
         self
@@ -129,7 +130,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Limits each client's streams, its default one included, to at most 4,096. The default is 64.
+    /// Limits each client's streams, including its default stream. The default is 64, and the
+    /// maximum is 4,096.
     pub fn stream_limit(mut self, streams: usize) -> Self {
         self.config.streams = streams;
         self
@@ -145,15 +147,17 @@ impl ServerBuilder {
     /// Lets clients launch `kernel`, which they load by its name.
     ///
     /// A client chooses the shape and the arguments, so `check` sees each launch first. The shape
-    /// may be cooperative or have clusters, and an argument may be [`Arg::Null`]. The check
-    /// runs on the runtime, so keep it brief. An `Err` or a panic faults the client's stream.
+    /// may be cooperative or have clusters, and an argument may be [`Arg::Null`]. The check runs on
+    /// a worker of the tokio runtime, so keep it brief. An `Err` or a panic faults the client's
+    /// stream.
     ///
     /// # Safety
     ///
     /// Every launch that `check` accepts meets the contract of [`Kernel::launch`], whatever its
     /// buffers contain. The server ensures only that each region lies within the client's own
-    /// memory, that a written region overlaps no other, and what [`Kernel::launch`] itself
-    /// checks. A CPU body has no safety requirements.
+    /// memory, that a written region overlaps no other, and what [`Kernel::launch`] itself checks.
+    /// A region of structures may start at any byte, so `check` must test its alignment. A CPU body
+    /// has no safety requirements.
     pub unsafe fn kernel(
         mut self,
         kernel: &Kernel,
@@ -169,8 +173,8 @@ impl ServerBuilder {
     ///
     /// # Errors
     ///
-    /// [`Error::Invalid`] for a bad setting, for an address that needs a token or TLS, and outside a
-    /// runtime. [`Error::System`] if the address cannot be bound. [`Error::DeviceMismatch`] for a
+    /// [`Error::Invalid`] for a bad setting, for an address that needs a token or TLS, and outside
+    /// a runtime. [`Error::System`] if the address cannot be bound. [`Error::DeviceMismatch`] for a
     /// kernel of another device.
     ///
     /// # Panics

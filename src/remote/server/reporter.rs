@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::remote::wire::{Outcome, Reply, Report};
 
-/// How often [`Clock`] moves its anchor. Longer `f32` intervals lose sub-microsecond precision.
+/// The interval in milliseconds after which [`Clock`] takes a newer event as its anchor. Longer
+/// `f32` intervals lose sub-microsecond precision.
 const ANCHOR_MS: f32 = 1000.0;
 /// A fault's message is cut to this many characters.
 const MAX_FAULT: usize = 4096;
@@ -25,7 +26,7 @@ pub(super) type Replies = mpsc::Sender<Result<Reply, Status>>;
 pub(super) struct PendingStep {
     pub(super) place: Place,
     pub(super) step: Step,
-    /// Whether the step ends the stream's fault, so that the next failure is reported again.
+    /// Whether the step ends the stream's fault, so that the next failure must be reported.
     pub(super) clears_fault: bool,
 }
 
@@ -54,7 +55,8 @@ impl AsRef<[u8]> for Downloaded {
     }
 }
 
-/// Converts a connection's events to times, measured from an anchor: a recent event and its time.
+/// Converts a connection's events to times. Each time is measured from the anchor, which is a
+/// recent event whose time is known.
 #[derive(Default)]
 pub(super) struct Clock(Mutex<Option<(Event, f64)>>);
 

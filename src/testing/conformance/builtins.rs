@@ -25,7 +25,7 @@ checks! {
 
 type Fill<T> = fn(&mut Generator, &mut Buffer<T>) -> Result<Completion>;
 
-/// What two fills in a row give on the current device, and on the CPU.
+/// Returns the values from two consecutive fills, first on the current device and then on the CPU.
 async fn drawn<T: Element>(fill: Fill<T>) -> Result<(Vec<T>, Vec<T>)> {
     let draw = async || {
         let mut generator = Generator::new(0x0123_4567_89ab_cdef);
@@ -40,8 +40,9 @@ async fn drawn<T: Element>(fill: Fill<T>) -> Result<(Vec<T>, Vec<T>)> {
     Ok((draw().await?, cpu_stream()?.scope(draw()).await?))
 }
 
-/// The CPU device agrees with itself whatever it draws. So `digest`, like the normals below, comes
-/// from a separate implementation of the mapping in `docs/random.md`.
+/// Checks the values against the CPU device's, and against `digest`. The first comparison proves
+/// nothing when the CPU device itself is tested. So `digest`, like the known normal values below,
+/// comes from a separate implementation of the mapping in `docs/random.md`.
 async fn assert_draws<T: Element>(digest: u32, fill: Fill<T>) -> Result<Vec<T>> {
     let (found, on_cpu) = drawn(fill).await?;
     assert_same(&found, &on_cpu);
@@ -139,7 +140,8 @@ async fn matrices_multiply(_: &Device) -> Result<()> {
 }
 
 async fn products_follow_their_layouts_and_factors(_: &Device) -> Result<()> {
-    // Both products use [[1, 2], [3, 4]] on the left, which is stored transposed with a gap after each row.
+    // Both products use [[1, 2], [3, 4]] on the left, which is stored transposed with a gap after
+    // each row.
     let left = Buffer::from_slice(&[1.0f32, 3.0, f32::NAN, 2.0, 4.0]).await?;
     let right = Buffer::from_slice(&[1.0f32, 0.0, 5.0, 6.0]).await?;
     let mut products = Buffer::full(5, 1.0f32)?;

@@ -41,12 +41,13 @@ async fn a_panicking_kernel_faults_only_its_stream(device: &Device) -> Result<()
     let kernel = Kernel::builder("panics").cpu(body).load(device).await?;
     let (faulted, waiting) = two_streams(device)?;
     let mut buffer = Buffer::<u8>::zeros(1)?;
-    // SAFETY: a CPU body asks for no promise.
+    // SAFETY: a CPU body has no safety requirements.
     faulted.in_scope(|| unsafe { kernel.launch(LaunchConfig::for_len(1), (&mut buffer,)) })?;
     waiting.wait_stream(&faulted)?;
     for stream in [faulted, waiting] {
         assert!(matches!(stream.completed().await, Err(Error::Fault { .. })));
-        // A dropped stream stays for a moment, and would fail the first check of another run.
+        // A dropped stream stays part of its device for a moment, so its fault would fail the first
+        // check of another run.
         let _ = stream.clear_fault();
     }
     drop(buffer);

@@ -24,7 +24,8 @@ checks! {
     ],
 }
 
-/// No stretch of it repeats at a power of two, so a misplaced chunk shows.
+/// Returns test bytes with a period of 251. No power of two is a multiple of that period, so a
+/// misplaced chunk is detected.
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251) as u8).collect()
 }
@@ -106,7 +107,8 @@ async fn pinned_memory_is_used_in_stream_order(_: &Device) -> Result<()> {
     let mut first = PinnedBuffer::zeros(LEN).await?;
     let mut second = PinnedBuffer::zeros(LEN).await?;
 
-    // A device that reads or writes the host's memory at the call gets every one of these wrong.
+    // All of these results are wrong on a device that accesses host memory when the work is
+    // submitted, instead of in stream order.
     let gate = Gate::hold(&current_stream()?)?;
     first.copy_from(&from)?;
     to.copy_from(&first)?;
@@ -134,7 +136,8 @@ async fn streams_do_not_race_on_a_buffer(device: &Device) -> Result<()> {
     let (reader, rewriter) = two_streams(device)?;
     let mut shared = Buffer::<u16>::zeros(1000)?;
     let mut copy = Buffer::<u16>::zeros(1000)?;
-    // Only with the reader held does the rewrite have nothing but the read to wait for.
+    // The second round holds the reader, because only then is the read the only pending work that
+    // the rewrite must wait for.
     for held in [&current_stream()?, &reader] {
         let gate = Gate::hold(held)?;
         shared.fill(1)?;
@@ -151,7 +154,8 @@ async fn dropped_memory_is_reused_in_order(device: &Device) -> Result<()> {
     const LEN: usize = 5000;
     let (held, free) = two_streams(device)?;
     let mut kept = Buffer::zeros(8 * LEN)?;
-    // Filled ahead of the hold, or the fills would repair what too early a reuse overwrites.
+    // These buffers are filled before the hold. Fills that ran after it would hide the damage from
+    // a premature reuse of their memory.
     let briefs: Result<Vec<_>> = (0..8u8).map(|value| Buffer::full(LEN, value)).collect();
     current_stream()?.await?;
     let gate = Gate::hold(&held)?;

@@ -14,13 +14,14 @@ use futures_util::future::LocalBoxFuture;
 use crate::error::catch_panic;
 use crate::{Buffer, Completion, Device, Element, Error, Result, Stream};
 
-/// Only turns a hang into a failure.
+/// The time limit of one check. Its only purpose is to turn a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 struct Check {
     name: &'static str,
-    /// A device may answer [`Error::Unsupported`].
+    /// Whether the check is skipped, instead of failed, if the device returns
+    /// [`Error::Unsupported`] or [`Error::LibraryMissing`].
     is_optional: bool,
     run: fn(&Device) -> LocalBoxFuture<'_, Result<()>>,
 }
@@ -40,16 +41,17 @@ macro_rules! checks {
 }
 use checks;
 
-/// How a device did in [`conformance`]. Its text form has a line for each check.
+/// The results of [`conformance`]. The `Display` output has a line for each check.
 #[derive(Clone, Debug, Default)]
 #[must_use = "look at `failed`"]
 #[non_exhaustive]
 pub struct Conformance {
     /// The names of the checks that passed.
     pub passed: Vec<&'static str>,
-    /// The checks of optional abilities that the device lacks, and what it said.
+    /// The checks of optional abilities that the device lacks, each with the device's error
+    /// message.
     pub skipped: Vec<(&'static str, String)>,
-    /// The checks that failed, and how.
+    /// The checks that failed, each with its error or panic message.
     pub failed: Vec<(&'static str, String)>,
 }
 
@@ -61,14 +63,16 @@ impl fmt::Display for Conformance {
     }
 }
 
-/// Checks that `device` behaves as every device must. It blocks, and needs no runtime.
+/// Checks that `device` behaves as every device must. This blocks the calling thread, and needs no
+/// runtime.
 ///
 /// Streams, holds, fills and copies are required. The checks of timing, random fills, operations
 /// and kernels are skipped if the device answers [`Error::Unsupported`] or
 /// [`Error::LibraryMissing`]. A check that hangs fails after a minute, and ends the run.
 ///
-/// The suite waits for the whole device, so leave no other stream of it held. It needs 8 streams
-/// and 64 MiB, and uses `cpu:0` as a reference. Later releases may add checks.
+/// The suite waits for the whole device, so none of the device's other streams may be held. The
+/// suite needs 8 streams and 64 MiB, and uses `cpu:0` as a reference. Later releases may add
+/// checks.
 ///
 /// ```
 /// let report = gpu_futures::testing::conformance(&gpu_futures::Device::best()?);
@@ -121,14 +125,16 @@ async fn assert_contents<T: Element>(buffer: &Buffer<T>, expected: &[T]) -> Resu
     buffer.to_vec().await.map(|found| assert_same(&found, expected))
 }
 
-/// Gives a faulty device time to run what it should not. A correct one passes at any speed.
+/// Asserts that the work is still pending. The sleep gives a faulty device time to run work that
+/// should be held. A correct device passes however fast or slow it is.
 #[track_caller]
 fn assert_held(completion: &Completion) {
     std::thread::sleep(Duration::from_millis(10));
     assert_eq!(completion.query(), Ok(false), "work ended although it was held");
 }
 
-/// Names the first difference, instead of printing both.
+/// Asserts that the slices are equal. A failure reports the first difference, instead of printing
+/// both slices.
 #[track_caller]
 fn assert_same<T: PartialEq + fmt::Debug>(found: &[T], expected: &[T]) {
     assert_eq!(found.len(), expected.len());

@@ -13,7 +13,8 @@ use crate::{
 
 checks! {
     required: [
-        // First, since a stream that a later check faults would fail the whole device's completion.
+        // This check runs first, since a stream that a later check faults would fail the whole
+        // device's completion.
         a_device_covers_its_dropped_streams,
         nothing_queued_is_complete,
         streams_and_events_know_their_device,
@@ -77,7 +78,7 @@ async fn every_wait_mode_ends(device: &Device) -> Result<()> {
         let stream = Stream::builder(device).wait_mode(mode).build()?;
         let gate = Gate::hold(&stream)?;
         let mut buffer = stream.in_scope(|| Buffer::<u8>::zeros(1))?;
-        // Both wait before the gate opens.
+        // `try_join3` polls in order, so both waits start before the gate opens.
         let open = async {
             gate.open();
             Ok(())
@@ -168,7 +169,8 @@ async fn a_fault_passes_to_streams_that_wait(device: &Device) -> Result<()> {
 }
 
 async fn a_device_covers_its_dropped_streams(device: &Device) -> Result<()> {
-    // A stream that the caller has faulted would fail the completion whatever else it covers.
+    // Skip the check if the caller has faulted a stream, since the device's completion then fails
+    // whichever other streams it covers.
     if device.completed().await.is_err() {
         return Ok(());
     }
