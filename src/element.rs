@@ -64,7 +64,7 @@ impl<T: PlainData> Element for T {
         assert!(size_of::<T>() > 0, "a `PlainData` structure cannot be empty");
         assert!(size_of::<T>() <= 64 << 10, "a `PlainData` structure has at most 64 KiB");
         assert!(align_of::<T>() <= 16, "a `PlainData` structure is aligned to at most 16 bytes");
-        ElementType::Structure { size: size_of::<T>() as u32 }
+        ElementType::Structure { size: size_of::<T>() as u32, align: align_of::<T>() as u8 }
     };
 }
 
@@ -75,10 +75,12 @@ macro_rules! elements {
         #[non_exhaustive]
         pub enum ElementType {
             $(#[doc = concat!("`", stringify!($ty), "`")] $variant,)*
-            /// A [`PlainData`] structure. Its fields and its alignment are not known.
+            /// A [`PlainData`] structure. Its fields are not known.
             Structure {
                 /// The structure's size in bytes, which is not zero.
                 size: u32,
+                /// The structure's alignment in bytes: 1, 2, 4, 8 or 16.
+                align: u8,
             },
         }
 
@@ -90,7 +92,16 @@ macro_rules! elements {
             pub const fn size(self) -> usize {
                 match self {
                     $(Self::$variant => size_of::<$ty>(),)*
-                    Self::Structure { size } => size as usize,
+                    Self::Structure { size, .. } => size as usize,
+                }
+            }
+
+            /// The alignment of an element in bytes. A device needs each number to be aligned to
+            /// its size, even where the host does not.
+            pub const fn align(self) -> usize {
+                match self {
+                    Self::Structure { align, .. } => align as usize,
+                    _ => self.size(),
                 }
             }
 
@@ -104,7 +115,9 @@ macro_rules! elements {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {
                     $(Self::$variant => f.write_str(stringify!($ty)),)*
-                    Self::Structure { size } => write!(f, "structure of {size} bytes"),
+                    Self::Structure { size, align } => {
+                        write!(f, "structure of {size} bytes aligned to {align}")
+                    }
                 }
             }
         }
@@ -184,8 +197,7 @@ pub(crate) fn byte_len<T: Element>(len: usize) -> Result<usize> {
 }
 
 pub(crate) fn check_aligned<T: Element>(address: u64) -> Result<()> {
-    // A device needs each numeric type to be aligned to its size, even where the host does not.
-    let align = if T::TYPE.is_structure() { align_of::<T>() } else { size_of::<T>() };
+    let align = T::TYPE.align();
     if address.is_multiple_of(align as u64) {
         Ok(())
     } else {

@@ -116,7 +116,7 @@ impl Event {
             mode == WaitMode::Callback && stream.wait_mode() != mode && !capture::is_active();
         let record = if *timing || needs_callback {
             let mut submission = Submission::begin(state)?;
-            let time = timing.then(|| submission.queue_with_room(timestamp)).transpose()?;
+            let time = timing.then(|| submission.queue_retrying_on_oom(timestamp)).transpose()?;
             if needs_callback {
                 submission.ring();
             }

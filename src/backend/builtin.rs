@@ -140,7 +140,7 @@ pub struct CopyRange {
 impl CopyRange {
     /// The maximum number of ranges in one piece of work. This many ranges fit into the 4 KiB of a
     /// kernel's parameters.
-    pub const MOST: usize = 128;
+    pub const MAX_COUNT: usize = 128;
 }
 
 /// Returns the number of partial sums that a sum of `len` elements produces.

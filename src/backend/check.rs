@@ -26,7 +26,7 @@ impl Work<'_> {
             Self::RandomFrom { to, generator, distribution } => {
                 same_type("the generator", ElementType::U64, generator.element)?;
                 Error::check_len("the generator", 3, generator.len)?;
-                apart("the generator", generator, to)?;
+                check_disjoint("the generator", generator, to)?;
                 Sampler::new(distribution, to.element).map(drop)
             }
             Self::Binary { to, left, right, .. } => {
@@ -44,19 +44,19 @@ impl Work<'_> {
                 let (element, len) = sum_target(from);
                 same_type("the target of the sum", element, to.element)?;
                 Error::check_len("the target of the sum", len, to.len)?;
-                apart("the operand", from, to)
+                check_disjoint("the operand", from, to)
             }
             Self::Gemm { to, left, right, gemm } => batch([to, left, right], gemm),
         }
     }
 }
 
-const MOST: usize = i32::MAX as usize;
+const MAX_DIMENSION: usize = i32::MAX as usize;
 
 impl MatMulShape {
     pub(crate) fn check_dimensions(self) -> Result<()> {
-        if self.rows.max(self.inner).max(self.columns) > MOST {
-            let reason = format!("{self:?} has a dimension above {MOST}");
+        if self.rows.max(self.inner).max(self.columns) > MAX_DIMENSION {
+            let reason = format!("{self:?} has a dimension above {MAX_DIMENSION}");
             return Err(Error::invalid("matrix shape", reason));
         }
         Ok(())
@@ -78,17 +78,20 @@ fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
     let [to, ..] = regions;
     let batch = gemm.batch;
     product(to, gemm.shape)?;
-    if batch > MOST {
-        return Err(Error::invalid("batch", format!("{batch} products are more than {MOST}")));
+    if batch > MAX_DIMENSION {
+        return Err(Error::invalid(
+            "batch",
+            format!("{batch} products are more than {MAX_DIMENSION}"),
+        ));
     }
     let names = ["the product", "the left matrix", "the right matrix"];
     for (index, (layout, [rows, columns])) in gemm.stored().into_iter().enumerate() {
         let what = names[index];
         let region = regions[index];
         let MatrixLayout { leading, stride, .. } = layout;
-        if !(columns..=MOST).contains(&leading) {
+        if !(columns..=MAX_DIMENSION).contains(&leading) {
             let reason =
-                format!("that of {what} is {leading}, but must be from {columns} to {MOST}");
+                format!("{what} has {leading}, but needs from {columns} to {MAX_DIMENSION}");
             return Err(Error::invalid("leading dimension", reason));
         }
         if [batch, rows, columns].contains(&0) {
@@ -101,7 +104,7 @@ fn batch(regions: [&Region; 3], gemm: &Gemm) -> Result<()> {
         }
         let is_side_by_side = stride >= columns && last + columns <= leading;
         if index > 0 {
-            same_type(what, to.element, region.element).and(apart(what, region, to))?;
+            same_type(what, to.element, region.element).and(check_disjoint(what, region, to))?;
         } else if batch > 1 && stride < one && !is_side_by_side {
             let reason =
                 format!("with {stride}, the products are neither consecutive nor side by side");
@@ -132,11 +135,11 @@ fn same_type(what: &str, expected: ElementType, found: ElementType) -> Result<()
 fn operand(what: &str, from: &Region, to: &Region, len: usize) -> Result<()> {
     same_type(what, to.element, from.element)?;
     Error::check_len(what, len, from.len)?;
-    apart(what, from, to)
+    check_disjoint(what, from, to)
 }
 
 /// Checks that `from` does not overlap `to`.
-fn apart(what: &str, from: &Region, to: &Region) -> Result<()> {
+fn check_disjoint(what: &str, from: &Region, to: &Region) -> Result<()> {
     let end = |region: &Region| {
         u128::from(region.address) + region.len as u128 * region.element.size() as u128
     };

@@ -5,11 +5,11 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::draw::{Draw, SharedPosition};
 use super::foreign::shared;
-use super::memory::Held;
+use super::memory::RetainedAllocation;
+use super::random_fill::{RandomFill, SharedPosition};
 use super::recording::Recording;
-use super::state::{Capture, Exposed, is_captured};
+use super::state::{Capture, DeclaredMemory, is_captured};
 use crate::backend::{ParameterUse, Region, Work};
 use crate::completion::Place;
 use crate::device::Device;
@@ -104,6 +104,11 @@ pub(crate) fn fail(error: &Error) {
     with(|capture| capture.watched.fail(error));
 }
 
+/// Makes `stream` a part of this thread's capture, if there is one.
+pub(crate) fn add_stream(stream: &StreamState) -> Result<()> {
+    with(|capture| capture.join(stream, Vec::new())).unwrap_or(Ok(()))
+}
+
 #[inline]
 pub(crate) fn is_active() -> bool {
     with(|_| ()).is_some()
@@ -177,20 +182,23 @@ pub(crate) fn record<'w>(
 pub(crate) fn record_graph<'w, 'm>(
     stream: &StreamState,
     works: impl ExactSizeIterator<Item: Deref<Target = Work<'w>>>,
-    memory: impl Iterator<Item = &'m Held> + Clone,
+    memory: impl Iterator<Item = &'m RetainedAllocation> + Clone,
     parameters: &[ParameterUse],
-    draws: &[Draw],
+    random_fills: &[RandomFill],
 ) -> Result<Place> {
     let count = works.len();
-    let uses = Vec::from_iter(memory.clone().map(Held::as_use));
+    let uses = Vec::from_iter(memory.clone().map(RetainedAllocation::as_use));
     let place = record(stream, works, &uses)?;
     with(|Capture { recording, .. }| {
         let start = recording.nodes.len() - count;
         let shift = |used: &ParameterUse| ParameterUse { node: start + used.node, ..*used };
         recording.parameters.extend(parameters.iter().map(shift));
-        let shift = |draw: &Draw| Draw { node: start + draw.node, ..draw.clone() };
-        recording.draws.extend(draws.iter().map(shift));
-        for Held { allocation, has_temporaries, .. } in memory {
+        let shift = |random_fill: &RandomFill| RandomFill {
+            node: start + random_fill.node,
+            ..random_fill.clone()
+        };
+        recording.random_fills.extend(random_fills.iter().map(shift));
+        for RetainedAllocation { allocation, has_temporaries, .. } in memory {
             let known = recording.memory.entry(Arc::as_ptr(allocation));
             known.and_modify(|known| known.has_temporaries = *has_temporaries);
         }
@@ -217,33 +225,38 @@ pub(crate) fn with_parameters<R>(
 
 /// Calls `record`, which must record one random fill. Each launch of the graph will advance
 /// `position` by `blocks` Philox blocks for that fill.
-pub(crate) fn with_draw<R>(
+pub(crate) fn with_random_fill<R>(
     position: SharedPosition,
     blocks: u64,
     record: impl FnOnce() -> Result<R>,
 ) -> Result<R> {
     let recorded = record()?;
     with(|Capture { recording, .. }| {
-        recording.draws.push(Draw { node: recording.nodes.len() - 1, position, blocks });
+        recording.random_fills.push(RandomFill {
+            node: recording.nodes.len() - 1,
+            position,
+            blocks,
+        });
     });
     Ok(recorded)
 }
 
 /// Chooses the address that a foreign call is given for `region`. During a capture, that may differ
 /// from the buffer's own address.
-pub(crate) fn expose(used: Use<'_>, region: Region) -> Exposed<'_> {
-    with(|capture| capture.expose(used, region)).unwrap_or_else(|| Exposed::in_place(used, region))
+pub(crate) fn declare(used: Use<'_>, region: Region) -> DeclaredMemory<'_> {
+    with(|capture| capture.declare(used, region))
+        .unwrap_or_else(|| DeclaredMemory::in_place(used, region))
 }
 
 /// If this thread is capturing, runs `call` and records the work that it makes another library
 /// queue on `stream`. Otherwise returns `None` without running `call`.
 pub(crate) fn record_foreign(
     stream: &StreamState,
-    memory: &[Exposed<'_>],
+    memory: &[DeclaredMemory<'_>],
     mut call: impl FnMut() -> Result<()>,
 ) -> Result<Option<Place>> {
     CAPTURE.with_borrow(|capture| memory.iter().try_for_each(|it| it.check(capture.as_deref())))?;
-    let uses: Vec<_> = memory.iter().map(|exposed| exposed.used).collect();
+    let uses: Vec<_> = memory.iter().map(|declared| declared.used).collect();
     if with(|capture| capture.join(stream, capture.hazards(&uses))).transpose()?.is_none() {
         return Ok(None);
     }

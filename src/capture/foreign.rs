@@ -26,7 +26,7 @@ impl Watched {
             return Ok(());
         }
         let submit_lock = stream.submit_lock.lock();
-        let watched = queue.watch(&self.failure);
+        let watched = queue.intercept(&self.failure);
         if watched.is_ok() {
             stream.watching_captures.fetch_add(1, Relaxed);
             let owned = StreamState::of(&stream.timeline).expect("the stream is borrowed");
@@ -62,7 +62,7 @@ impl Drop for Watched {
     fn drop(&mut self) {
         for stream in self.streams.values() {
             let _submit_lock = stream.submit_lock.lock();
-            shared(stream).unwatch(&self.failure);
+            shared(stream).stop_intercepting(&self.failure);
             stream.watching_captures.fetch_sub(1, Relaxed);
         }
     }

@@ -8,9 +8,9 @@ use std::ops::Range;
 /// The alignment that `cuMemAlloc` guarantees, on which kernels and cuBLAS may rely.
 const ALIGN: usize = 256;
 /// Largest-first packing takes time for each pair of temporaries that are alive together. It is
-/// used for up to `MOST_PAIRS` such pairs, plus `MOST_PAIRS_EACH` for each temporary.
-const MOST_PAIRS: usize = 1 << 17;
-const MOST_PAIRS_EACH: usize = 64;
+/// used for up to `MAX_PAIRS` such pairs, plus `MAX_PAIRS_EACH` for each temporary.
+const MAX_PAIRS: usize = 1 << 17;
+const MAX_PAIRS_EACH: usize = 64;
 
 /// A range of bytes within one block.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ pub(super) fn plan(block_sizes: &[usize], mut requests: Vec<Request>) -> Vec<Slo
 /// Returns, for each request, the requests whose lives overlap its own. Returns `None` if there are
 /// too many such pairs.
 fn neighbours(requests: &[Request]) -> Option<Vec<Vec<usize>>> {
-    let mut pairs_left = MOST_PAIRS + MOST_PAIRS_EACH * requests.len();
+    let mut pairs_left = MAX_PAIRS + MAX_PAIRS_EACH * requests.len();
     let mut all = vec![Vec::new(); requests.len()];
     let mut live = Vec::<usize>::new();
     for (at, request) in requests.iter().enumerate() {
@@ -173,9 +173,9 @@ mod tests {
         let mut rng = StdRng::seed_from_u64(seed);
         let longest = rng.random_range(longest);
         let largest = rng.random_range(1..64);
-        let draw =
+        let random_fill =
             |at| (ALIGN * rng.random_range(1..=largest), at..at + rng.random_range(1..=longest));
-        let all: Vec<_> = (0..count).map(draw).collect();
+        let all: Vec<_> = (0..count).map(random_fill).collect();
         let request = |(bytes, life)| Request { bytes, life, slot: None };
         let slots = plan(&[], all.iter().cloned().map(request).collect());
         let mut peak = 0;

@@ -14,14 +14,14 @@ pub(super) type MemoryUses = BTreeMap<*const Allocation, MemoryUse>;
 
 /// An allocation that a graph keeps alive. `access` combines all of the graph's uses of it.
 #[derive(Clone)]
-pub(crate) struct Held {
+pub(crate) struct RetainedAllocation {
     pub(crate) allocation: Arc<Allocation>,
     pub(crate) access: Access,
     /// Whether the allocation holds only a graph's temporaries, and belongs to no buffer.
     pub(crate) has_temporaries: bool,
 }
 
-impl Held {
+impl RetainedAllocation {
     pub(crate) fn temporaries(allocation: Arc<Allocation>) -> Self {
         let access = Use::overwrite(&allocation).access;
         Self { allocation, access, has_temporaries: true }
@@ -94,12 +94,16 @@ impl MemoryUse {
         }
     }
 
-    pub(super) fn into_held(self) -> Held {
+    pub(super) fn into_retained(self) -> RetainedAllocation {
         let access = match (self.write.is_some(), self.is_input) {
             (false, _) => Access::Read,
             (true, true) => Access::Update,
             (true, false) => Access::Overwrite { start: 0, end: self.overwritten },
         };
-        Held { allocation: self.allocation, access, has_temporaries: self.has_temporaries }
+        RetainedAllocation {
+            allocation: self.allocation,
+            access,
+            has_temporaries: self.has_temporaries,
+        }
     }
 }

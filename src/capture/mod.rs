@@ -5,20 +5,20 @@
 //! stream.
 
 mod current;
-mod draw;
 mod foreign;
 mod layout;
 mod memory;
 mod order;
+mod random_fill;
 mod recording;
 mod state;
 mod temporaries;
 
 pub(crate) use current::{
-    allocate, end, expose, fail, has, is_active, is_on, lend, races_with, record, record_foreign,
-    record_graph, refuse, run, suspended, wait, with_draw, with_parameters,
+    add_stream, allocate, declare, end, fail, has, is_active, is_on, lend, races_with, record,
+    record_foreign, record_graph, refuse, run, suspended, wait, with_parameters, with_random_fill,
 };
-pub(crate) use draw::{Draw, SharedPosition};
-pub(crate) use memory::Held;
+pub(crate) use memory::RetainedAllocation;
+pub(crate) use random_fill::{RandomFill, SharedPosition};
 pub(crate) use recording::Recorded;
-pub(crate) use state::Exposed;
+pub(crate) use state::DeclaredMemory;

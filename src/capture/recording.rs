@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::draw::Draw;
 use super::layout::{self, Request, Slot};
-use super::memory::{Held, MemoryUse, MemoryUses};
+use super::memory::{MemoryUse, MemoryUses, RetainedAllocation};
 use super::order;
+use super::random_fill::RandomFill;
 use super::temporaries::{Temporaries, Temporary, region_of};
 use crate::backend::{Node, ParameterUse, Region, Work};
 use crate::device::allocation::Allocation;
@@ -22,7 +22,7 @@ pub(crate) struct Recording {
     pub(super) streams: Vec<u64>,
     pub(super) memory: MemoryUses,
     pub(super) parameters: Vec<ParameterUse>,
-    pub(super) draws: Vec<Draw>,
+    pub(super) random_fills: Vec<RandomFill>,
     pub(super) temporaries: Temporaries,
 }
 
@@ -30,9 +30,9 @@ pub(crate) struct Recording {
 /// in the order of first use.
 pub(crate) struct Recorded {
     pub(crate) nodes: Vec<Node>,
-    pub(crate) memory: Vec<Held>,
+    pub(crate) memory: Vec<RetainedAllocation>,
     pub(crate) parameters: Vec<ParameterUse>,
-    pub(crate) draws: Vec<Draw>,
+    pub(crate) random_fills: Vec<RandomFill>,
 }
 
 impl Recording {
@@ -42,7 +42,7 @@ impl Recording {
             streams: Vec::new(),
             memory: MemoryUses::new(),
             parameters: Vec::new(),
-            draws: Vec::new(),
+            random_fills: Vec::new(),
             temporaries: Temporaries::new(blocks),
         }
     }
@@ -65,7 +65,8 @@ impl Recording {
         self,
         arena: impl FnOnce(usize) -> Result<Arc<Allocation>>,
     ) -> Result<Recorded> {
-        let Self { mut nodes, streams, memory, mut parameters, mut draws, temporaries } = self;
+        let Self { mut nodes, streams, memory, mut parameters, mut random_fills, temporaries } =
+            self;
         let Temporaries { mut blocks, mut ended, .. } = temporaries;
         ended.sort_by_key(|temporary| temporary.life.start);
         let request = |Temporary { recorded, life, slot, .. }: &Temporary| Request {
@@ -84,18 +85,20 @@ impl Recording {
         order::reduce(&mut nodes, &streams);
         let (nodes, new_index) = add_copies(nodes, &ended, &regions);
         parameters.iter_mut().for_each(|used| used.node = new_index[used.node]);
-        draws.iter_mut().for_each(|draw| draw.node = new_index[draw.node]);
+        random_fills
+            .iter_mut()
+            .for_each(|random_fill| random_fill.node = new_index[random_fill.node]);
 
         let used = BTreeSet::from_iter(slots.iter().map(|slot| slot.block));
         let blocks = used.range(..sizes.len()).map(|&index| Arc::clone(&blocks[index]));
         let mut memory = Vec::from_iter(memory.into_values());
         memory.sort_unstable_by_key(|used| (used.life.start, used.index));
-        let memory = memory.into_iter().map(MemoryUse::into_held);
+        let memory = memory.into_iter().map(MemoryUse::into_retained);
         Ok(Recorded {
             nodes,
-            memory: memory.chain(blocks.map(Held::temporaries)).collect(),
+            memory: memory.chain(blocks.map(RetainedAllocation::temporaries)).collect(),
             parameters,
-            draws,
+            random_fills,
         })
     }
 }

@@ -32,7 +32,7 @@ pub(super) struct Capture {
 
 /// Memory that a foreign call has declared.
 #[derive(Debug)]
-pub(crate) struct Exposed<'a> {
+pub(crate) struct DeclaredMemory<'a> {
     pub(crate) used: Use<'a>,
     own: Region,
     /// The memory that the call is given instead of `own`, and the capture in which that memory is
@@ -49,7 +49,7 @@ impl std::fmt::Debug for Identity {
     }
 }
 
-impl<'a> Exposed<'a> {
+impl<'a> DeclaredMemory<'a> {
     pub(super) fn in_place(used: Use<'a>, own: Region) -> Self {
         used.allocation.is_temporary.store(false, Relaxed);
         Self { used, own, moved: None }
@@ -183,21 +183,21 @@ impl Capture {
         self.end(stream)
     }
 
-    pub(super) fn expose<'a>(&mut self, used: Use<'a>, own: Region) -> Exposed<'a> {
+    pub(super) fn declare<'a>(&mut self, used: Use<'a>, own: Region) -> DeclaredMemory<'a> {
         let Recording { nodes, memory, temporaries, .. } = &mut self.recording;
         let known = memory.get(&Arc::as_ptr(used.allocation));
         let start = known.map_or(nodes.len(), |known| known.life.start);
-        let moved = temporaries.expose(used.allocation, start).map(|slot| {
+        let moved = temporaries.declare(used.allocation, start).map(|slot| {
             (own.moved(&used.allocation.whole(), &slot), Identity(Arc::clone(&self.timeline)))
         });
-        Exposed { used, own, moved }
+        DeclaredMemory { used, own, moved }
     }
 
     /// Records the work that the driver has `captured` from a foreign call.
     pub(super) fn record_foreign(
         &mut self,
         stream: &StreamState,
-        memory: &[Exposed<'_>],
+        memory: &[DeclaredMemory<'_>],
         captured: Option<Opaque>,
     ) -> Place {
         let node = self.recording.nodes.len();

@@ -48,7 +48,7 @@ struct Live {
     allocation: Weak<Allocation>,
     bytes: usize,
     /// Whether a foreign call has been told where the buffer is.
-    is_exposed: bool,
+    is_declared: bool,
     foreign_uses: Vec<ForeignUse>,
 }
 
@@ -86,7 +86,7 @@ impl Temporaries {
         let bytes = allocation.bytes;
         let allocation = Arc::downgrade(allocation);
         self.serials.insert(allocation.as_ptr(), self.next_serial);
-        let live = Live { allocation, bytes, is_exposed: false, foreign_uses: Vec::new() };
+        let live = Live { allocation, bytes, is_declared: false, foreign_uses: Vec::new() };
         self.live.insert(self.next_serial, live);
         self.next_serial += 1;
         self.live_bytes += bytes;
@@ -141,7 +141,7 @@ impl Temporaries {
         self.live_bytes -= live.bytes;
         let used = memory.get(&live.allocation.as_ptr())?;
         let is_temporary = used.allocation.is_temporary.swap(false, Relaxed) && is_dropped;
-        if is_temporary && live.is_exposed && slot.is_none() {
+        if is_temporary && live.is_declared && slot.is_none() {
             slot = Some(Slot { block: self.blocks.len(), bytes: 0..live.bytes });
             self.blocks.push(Arc::clone(&used.allocation));
         }
@@ -158,10 +158,10 @@ impl Temporaries {
 
     /// Returns the memory that a foreign call must use in place of `allocation`, or `None` if the
     /// call uses the allocation itself. `start` is the first node that uses the allocation.
-    pub(super) fn expose(&mut self, allocation: &Arc<Allocation>, start: usize) -> Option<Region> {
+    pub(super) fn declare(&mut self, allocation: &Arc<Allocation>, start: usize) -> Option<Region> {
         let serial = *self.serials.get(&Arc::as_ptr(allocation))?;
         let live = self.live.get_mut(&serial).filter(|_| allocation.is_temporary.load(Relaxed))?;
-        if !std::mem::replace(&mut live.is_exposed, true) {
+        if !std::mem::replace(&mut live.is_declared, true) {
             let ended = self.ended_in_slots.range((start + 1, 0)..);
             let ended = ended.filter_map(|&(_, index)| self.ended[index].slot.as_ref());
             let sizes = self.blocks.iter().map(|block| block.bytes);

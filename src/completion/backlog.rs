@@ -180,7 +180,7 @@ impl Backlog {
 
     /// Notes the results of queries at `now`: the place `passed` has passed, and the place
     /// `pending` has not.
-    pub(crate) fn saw(&mut self, passed: Option<u64>, pending: Option<u64>, now: Instant) {
+    pub(crate) fn record_query(&mut self, passed: Option<u64>, pending: Option<u64>, now: Instant) {
         if let Some(place) = passed
             && let Some((_, after)) = self.pending.take_if(|(pending, _)| *pending <= place)
         {

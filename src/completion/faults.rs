@@ -8,7 +8,7 @@ use crate::error::Error;
 
 /// The most streams that a fault's message lists as having inherited the fault. If there are more,
 /// the message lists the first ones and the last one.
-const TOLD_STEPS: usize = 8;
+const MAX_LISTED_STREAMS: usize = 8;
 /// A stream keeps this many of its latest faults even if they have no [`Claim`]. Code briefly holds
 /// only a place's number before it creates the `Place` with its claim, and the fault must not be
 /// forgotten in between.
@@ -20,21 +20,21 @@ pub(crate) struct Fault {
     cause: Error,
     steps: Vec<String>,
     /// How many steps are left out before the last one.
-    untold: usize,
+    omitted: usize,
 }
 
 impl From<Error> for Fault {
     fn from(cause: Error) -> Self {
-        Self { cause, steps: Vec::new(), untold: 0 }
+        Self { cause, steps: Vec::new(), omitted: 0 }
     }
 }
 
 impl Fault {
     /// Records that another stream inherits the fault. `step` says which stream, and how.
     pub(crate) fn reaching(mut self, step: String) -> Self {
-        if self.steps.len() == TOLD_STEPS {
+        if self.steps.len() == MAX_LISTED_STREAMS {
             self.steps.pop();
-            self.untold += 1;
+            self.omitted += 1;
         }
         self.steps.push(step);
         self
@@ -44,8 +44,8 @@ impl Fault {
         if self.steps.is_empty() {
             return self.cause;
         }
-        if self.untold > 0 {
-            self.steps.insert(TOLD_STEPS - 1, format!("{} more streams", self.untold));
+        if self.omitted > 0 {
+            self.steps.insert(MAX_LISTED_STREAMS - 1, format!("{} more streams", self.omitted));
         }
         // The loss of another device is only a fault of the stream that waited for it.
         let cause = match self.cause {
@@ -85,7 +85,7 @@ pub(super) struct Faults {
     /// The claim of the places after the last clear.
     claim: Option<Claim>,
     /// The first place of a fault that cannot be cleared, and that fault.
-    lasting: Option<(u64, Fault)>,
+    permanent: Option<(u64, Fault)>,
     /// The places that have just failed, and may still have waiters.
     pub(super) unwoken: Vec<RangeInclusive<u64>>,
     /// [`record_all_from`](Self::record_all_from) has failed every pending place up to this one.
@@ -136,16 +136,16 @@ impl Faults {
         }
     }
 
-    pub(super) fn record_lasting(&mut self, first: u64, fault: Fault) {
-        self.count += u64::from(self.lasting.is_none());
+    pub(super) fn record_permanent(&mut self, first: u64, fault: Fault) {
+        self.count += u64::from(self.permanent.is_none());
         if self.lasting_at(first).is_none() {
-            self.lasting = Some((first, fault));
+            self.permanent = Some((first, fault));
             self.unwoken.push(first..=u64::MAX);
         }
     }
 
-    pub(super) fn lasting(&self) -> Option<Error> {
-        self.lasting.clone().map(|(_, fault)| fault.into_error())
+    pub(super) fn permanent(&self) -> Option<Error> {
+        self.permanent.clone().map(|(_, fault)| fault.into_error())
     }
 
     /// Stops faults at or before `last` from failing later places. `last` must be the latest place
@@ -172,7 +172,7 @@ impl Faults {
 
     /// The last place that has failed, or 0.
     pub(super) fn last(&self) -> u64 {
-        match self.lasting {
+        match self.permanent {
             Some(_) => u64::MAX,
             None => self.spans.last_key_value().map_or(0, |(&last, _)| last),
         }
@@ -183,7 +183,7 @@ impl Faults {
     }
 
     fn lasting_at(&self, place: u64) -> Option<&Fault> {
-        self.lasting.as_ref().filter(|(first, _)| *first <= place).map(|(_, fault)| fault)
+        self.permanent.as_ref().filter(|(first, _)| *first <= place).map(|(_, fault)| fault)
     }
 
     pub(super) fn covers(&self, place: u64) -> bool {

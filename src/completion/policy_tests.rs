@@ -79,7 +79,7 @@ impl Stream {
         let ended = (self.ends.partition_point(|&end| end <= self.now) as u64 - 1).min(last);
         let passed = Some(ended).filter(|&ended| ended >= first);
         let pending = Some(first.max(ended + 1)).filter(|&pending| pending <= last);
-        self.backlog.saw(passed, pending, self.now);
+        self.backlog.record_query(passed, pending, self.now);
         self.passed = passed.unwrap_or(self.passed);
     }
 

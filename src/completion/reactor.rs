@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::policy::MIN_POLL_INTERVAL;
-use super::sync::{Condvar, Mutex, drop_aside, now, start_reactor};
+use super::sync::{Condvar, Mutex, drop_on_helper, now, start_reactor};
 use crate::error::Result;
 
 /// With more streams than this awaited at once, the reactor is busy: adaptive waits do not spin,
@@ -138,7 +138,7 @@ impl<T: Watch> Reactor<T> {
             due.is_none()
         };
         // A timeline may own a driver's handle, whose destruction can block.
-        watched.extract_if(.., is_over).for_each(drop_aside);
+        watched.extract_if(.., is_over).for_each(drop_on_helper);
         self.is_busy.store(young > MAX_STREAMS_FOR_SPINNING, Relaxed);
         if let Some(due) = next {
             self.schedule_by(&mut self.inbox.lock(), due);

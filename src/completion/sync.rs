@@ -26,7 +26,7 @@ pub(crate) fn now() -> Instant {
 }
 
 /// Drops `handle`. If it is the last handle, the destructor runs on a helper thread.
-pub(crate) fn drop_aside<T: Send + 'static>(handle: Arc<T>) {
+pub(crate) fn drop_on_helper<T: Send + 'static>(handle: Arc<T>) {
     offload::drop_if_last(Some(handle));
 }
 

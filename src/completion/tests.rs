@@ -89,7 +89,7 @@ fn a_chain_of_actions_needs_no_stack_and_outlasts_a_panic() {
 fn no_clear_ends_a_fault_that_lasts() {
     let timeline = timeline();
     timeline.clear(1).unwrap();
-    timeline.fail_for_good(1, fault());
+    timeline.fail_permanently(1, fault());
     assert_eq!((timeline.outcome(2), timeline.clear(2)), (Some(Err(fault())), Err(fault())));
 }
 

@@ -216,15 +216,15 @@ impl Timeline {
     }
 
     /// Like [`fail`](Self::fail), but the fault cannot be cleared.
-    pub(crate) fn fail_for_good(self: &Arc<Self>, from: u64, error: Error) {
-        self.change_faults(|faults, next| faults.record_lasting(from.max(next), error.into()));
+    pub(crate) fn fail_permanently(self: &Arc<Self>, from: u64, error: Error) {
+        self.change_faults(|faults, next| faults.record_permanent(from.max(next), error.into()));
     }
 
     /// Stops faults at or before `last` from failing later places. `last` must be the latest place
     /// that was submitted.
     pub(crate) fn clear(self: &Arc<Self>, last: u64) -> Result<()> {
         self.change_faults(|faults, next| {
-            faults.lasting().map_or(Ok(()), Err)?;
+            faults.permanent().map_or(Ok(()), Err)?;
             faults.clear(last, next - 1);
             self.cleared.store(last, Release);
             self.was_cleared.store(true, Release);
@@ -246,7 +246,7 @@ impl Timeline {
     /// Marks the device as lost: all pending places fail for good, and pass as soon as their
     /// dependencies allow. Call this only if the device will never access memory again.
     pub(crate) fn lose(self: &Arc<Self>, error: Error) {
-        self.fail_for_good(0, error);
+        self.fail_permanently(0, error);
         let mut state = self.state.lock();
         state.lost = true;
         self.settle(state);
@@ -259,7 +259,7 @@ impl Timeline {
     /// running on another device, so the latest use must not pass before them.
     pub(crate) fn add_dependency(&self, place: u64) -> Result<()> {
         let mut state = self.state.lock();
-        if let Some(error) = state.faults.lasting().filter(|_| state.lost) {
+        if let Some(error) = state.faults.permanent().filter(|_| state.lost) {
             return Err(error);
         }
         state.dependencies.push_back(place);
@@ -311,7 +311,7 @@ impl Timeline {
         }
         let asked = now();
         if !source.has_passed(first)? {
-            self.backlog.lock().saw(None, Some(first), asked);
+            self.backlog.lock().record_query(None, Some(first), asked);
             return Ok(false);
         }
         let mut passed = first;
@@ -326,7 +326,7 @@ impl Timeline {
             }
             next = passed.midpoint(pending);
         }
-        self.backlog.lock().saw(Some(passed), (pending <= last).then_some(pending), asked);
+        self.backlog.lock().record_query(Some(passed), (pending <= last).then_some(pending), asked);
         self.raise(passed);
         Ok(true)
     }
@@ -429,7 +429,7 @@ impl Timeline {
         let is_new = state.due.replace(due).is_none();
         drop(state);
         if let Err(error) = reactor().call(is_new.then(|| Arc::clone(self)), due) {
-            self.fail_for_good(0, error);
+            self.fail_permanently(0, error);
         }
     }
 

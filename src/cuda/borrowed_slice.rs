@@ -8,7 +8,7 @@ use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
 
-use super::slice::{past_deferred_error, refuse_bool};
+use super::slice::{preserving_deferred_error, refuse_bool};
 use super::{adopt_stream, gpu};
 use crate::backend::gpu::queue::CudaQueue;
 use crate::backend::nvidia::driver::Raw;
@@ -102,7 +102,7 @@ fn lend(
         let located = locate();
         Ok(context.check_err().map(|()| located)?)
     };
-    let (address, event) = submission.queue(|_| past_deferred_error(context, checked))?;
+    let (address, event) = submission.queue(|_| preserving_deferred_error(context, checked))?;
     let allocation = Allocation::foreign(owner.device(), address, bytes, submission.finish());
     let notify = event.map(|event| {
         Box::new(move |queue: &dyn Queue| {

@@ -76,7 +76,7 @@ impl CompletedExt for CudaStream {
             unsafe { event.record(stream) }?;
             let raw = event.raw();
             let kind = self.cu_stream().addr();
-            let owner = (event, LastAside(Some(Arc::clone(self.context()))));
+            let owner = (event, DropArcOnHelper(Some(Arc::clone(self.context()))));
             // SAFETY: `owner` keeps the event and the context alive.
             Ok(unsafe { watch(context, raw, kind, owner, adopted::abort_check(self)) })
         };
@@ -162,7 +162,7 @@ pub fn event_completed(event: impl Into<Arc<CudaEvent>>) -> Completion {
     match unsafe { context_of(event.context()) } {
         // SAFETY: as above.
         Ok(context) => unsafe {
-            watch(context, event.cu_event(), 0, LastAside(Some(event)), || Ok(()))
+            watch(context, event.cu_event(), 0, DropArcOnHelper(Some(event)), || Ok(()))
         },
         Err(error) => Completion::ready(Err(error)),
     }
@@ -179,9 +179,9 @@ pub unsafe fn raw_event_completed(device: &Device, event: CUevent) -> BorrowedEv
 
 /// Wraps an `Arc`. If it is the last handle, the value is dropped on a helper thread, since
 /// dropping the value may destroy a CUDA context.
-struct LastAside<T: Send + Sync + 'static>(Option<Arc<T>>);
+struct DropArcOnHelper<T: Send + Sync + 'static>(Option<Arc<T>>);
 
-impl<T: Send + Sync> Drop for LastAside<T> {
+impl<T: Send + Sync> Drop for DropArcOnHelper<T> {
     fn drop(&mut self) {
         offload::drop_if_last(self.0.take());
     }

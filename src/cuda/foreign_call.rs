@@ -11,7 +11,7 @@ use super::gpu;
 use super::stream::share;
 use crate::backend::Region;
 use crate::backend::gpu::context::end_scope;
-use crate::capture::{self, Exposed};
+use crate::capture::{self, DeclaredMemory};
 use crate::completion::{Completion, CostKey, Label, Place};
 use crate::device::allocation::Use;
 use crate::device::open;
@@ -45,7 +45,7 @@ use crate::util::offload;
 pub struct ForeignCall<'a> {
     stream: &'a Stream,
     cudarc: &'a Arc<CudaStream>,
-    memory: Vec<Exposed<'a>>,
+    memory: Vec<DeclaredMemory<'a>>,
 }
 
 impl<'a> ForeignCall<'a> {
@@ -96,9 +96,9 @@ impl<'a> ForeignCall<'a> {
 
     fn add<T>(&mut self, used: Use<'a>, region: Region) -> Result<ForeignSlice<'a, T>> {
         self.stream.device().check_same(&used.allocation.device, "the buffer")?;
-        let exposed = capture::expose(used, region);
-        let region = exposed.region();
-        self.memory.push(exposed);
+        let declared = capture::declare(used, region);
+        let region = declared.region();
+        self.memory.push(declared);
         Ok(ForeignSlice { region, stream: self.cudarc, element: PhantomData })
     }
 
@@ -226,7 +226,7 @@ impl<'a> ForeignCall<'a> {
     ) -> Result<Vec<(&'a StreamState, Place)>> {
         let member = |call: &Self| Member {
             stream: call.stream.state(),
-            uses: call.memory.iter().map(|exposed| exposed.used).collect(),
+            uses: call.memory.iter().map(|declared| declared.used).collect(),
         };
         let members: Vec<_> = calls.iter().map(member).collect();
         let uses = members.iter().flat_map(|member| &member.uses);

@@ -17,7 +17,7 @@ use crate::submit::Submission;
 
 /// Runs `calls` with cudarc's deferred error temporarily removed, so that `calls` cannot consume an
 /// error that belongs to another caller.
-pub(super) fn past_deferred_error<R>(context: &CudaContext, calls: impl FnOnce() -> R) -> R {
+pub(super) fn preserving_deferred_error<R>(context: &CudaContext, calls: impl FnOnce() -> R) -> R {
     let deferred = context.check_err();
     let result = calls();
     context.record_err(deferred);
@@ -53,7 +53,7 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
         let stream = adopt_stream(&owner)?;
         if len == 0 {
             // cudarc gives an empty slice no memory.
-            return Buffer::stale(&stream, 0);
+            return Buffer::uninitialized(&stream, 0);
         }
         capture::refuse("take over a slice during a capture")?;
         let gpu = gpu(stream.device())?;
@@ -67,14 +67,14 @@ pub fn from_slice<T: Element>(slice: CudaSlice<T>) -> Result<Buffer<T>, (Error, 
             std::mem::forget(slice.as_mut().expect("not taken yet").device_ptr_mut(&owner));
             Ok(owner.context().check_err()?)
         };
-        submission.queue(|_| past_deferred_error(owner.context(), wait_for_uses))?;
+        submission.queue(|_| preserving_deferred_error(owner.context(), wait_for_uses))?;
         let written = submission.finish();
         let allocation = Allocation::adopt(stream.device(), size, || {
             let slice = slice.take().expect("the slice is taken only once");
-            let address = past_deferred_error(owner.context(), || slice.leak());
+            let address = preserving_deferred_error(owner.context(), || slice.leak());
             // SAFETY: the slice was leaked, so nothing else frees the address.
             let memory = unsafe { gpu.own(address) };
-            Block { memory, size, home: u64::MAX, uses: Default::default() }
+            Block { memory, size, last_stream: u64::MAX, uses: Default::default() }
         })?;
         allocation.uses.lock().note(&written, Access::Update);
         Ok(Buffer::from_allocation(allocation, len))
@@ -125,7 +125,7 @@ pub fn into_slice<T: Element>(
     let memory = Arc::into_inner(buffer.allocation).expect("it is not shared").into_memory();
     let address = memory.address();
     gpu.disown(memory);
-    Ok(past_deferred_error(stream.context(), || {
+    Ok(preserving_deferred_error(stream.context(), || {
         // SAFETY: the memory is a whole allocation of this context, and has just been disowned.
         let mut slice = unsafe { stream.upgrade_device_ptr(address, len) };
         // cudarc records this as a write, so that its other streams also wait for the buffer's

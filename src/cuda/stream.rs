@@ -33,7 +33,7 @@ fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
         return Ok(device.clone());
     }
     let name = format!("{name} (context {})", others.len() + 1);
-    let device = Device::lasting(name, Arc::new(Gpu::adopt(context)?))?;
+    let device = Device::leaked(name, Arc::new(Gpu::adopt(context)?))?;
     open::note_opened(&device, false);
     others.insert(key, device.clone());
     Ok(device)
@@ -72,7 +72,6 @@ unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<&Arc<CudaStream>>)
     let handle = Handle { context: gpu.context.raw(), raw, wrapper: owner };
     if raw.is_null() || raw == LEGACY {
         let stream = device.default_stream();
-        queue_of(&stream)?.lend();
         adopted::get_or_create(handle, || Ok(Arc::clone(stream.state())))?;
         return capture::lend(stream.state()).map(|()| stream);
     }

@@ -45,7 +45,7 @@ impl Choice {
 }
 
 /// The source lines of two guards that belong to concurrent branches, the older guard first.
-pub(super) type Rivals = [&'static Location<'static>; 2];
+pub(super) type ConflictSites = [&'static Location<'static>; 2];
 
 #[derive(Clone, Copy)]
 pub(super) enum Origin {
@@ -55,10 +55,10 @@ pub(super) enum Origin {
     Guard {
         site: Site,
         /// The guards after this one, up to this number, were created by other branches.
-        last_rival: u64,
+        last_concurrent_guard: u64,
     },
     /// The choice was copied from a context whose guards were in conflict.
-    Ambiguous(Rivals),
+    Ambiguous(ConflictSites),
 }
 
 pub(super) struct Entry {

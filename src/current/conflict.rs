@@ -8,11 +8,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::choice::{Entry, Origin, Rivals};
+use super::choice::{ConflictSites, Entry, Origin};
 
 #[derive(Clone, Copy)]
 pub(super) struct Conflict {
-    pub(super) rivals: Rivals,
+    pub(super) sites: ConflictSites,
     /// The entries from this index on are inside an `in_scope` closure that began after both
     /// guards. No other branch can have run since then, so those entries are not ambiguous.
     pub(super) trusted_from: usize,
@@ -33,10 +33,11 @@ pub(super) fn find(entries: &[Entry]) -> Option<Conflict> {
     let after = |owner: u64| entries.partition_point(|entry| entry.owner <= owner);
     let mut newer_by_site = FxHashMap::default();
     guards(entries).rev().find_map(|older| {
-        let Origin::Guard { site, last_rival } = older[0].origin else { return None };
+        let Origin::Guard { site, last_concurrent_guard } = older[0].origin else { return None };
         let number = older[0].owner;
         let same_site = newer_by_site.insert(site, older);
-        let seen_on_resuming = guards(&entries[after(number)..after(last_rival.max(number))]).rev();
+        let seen_on_resuming =
+            guards(&entries[after(number)..after(last_concurrent_guard.max(number))]).rev();
         let newer = seen_on_resuming.chain(same_site).find(|newer| disagree(older, newer))?;
 
         let start = after(newer[0].owner);
@@ -44,7 +45,7 @@ pub(super) fn find(entries: &[Entry]) -> Option<Conflict> {
             |entry: &Entry| matches!(entry.origin, Origin::Enclosing) && !entry.is_dropped();
         let closure = entries[start..].iter().position(is_closure);
         Some(Conflict {
-            rivals: [site.line, newer[0].site()?.line],
+            sites: [site.line, newer[0].site()?.line],
             trusted_from: closure.map_or(entries.len(), |offset| start + offset),
         })
     })

@@ -22,7 +22,10 @@ impl Entry {
     #[track_caller]
     fn new(choice: Choice) -> Self {
         OBSERVER.get_or_init(|| Observer { suspend, resume });
-        Self::with_origin(choice, Origin::Guard { site: Site::of_guard(), last_rival: 0 })
+        Self::with_origin(
+            choice,
+            Origin::Guard { site: Site::of_guard(), last_concurrent_guard: 0 },
+        )
     }
 
     #[inline]

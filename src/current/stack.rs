@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::choice::{Choice, Entry, Origin, Rivals};
+use super::choice::{Choice, ConflictSites, Entry, Origin};
 use super::conflict::{self, Conflict};
 use crate::device::{Device, default_device};
 use crate::error::{Error, Result};
@@ -51,13 +51,11 @@ impl Found {
 
 impl<'a> Choices<'a> {
     /// If a conflict between guards makes the entry at `index` ambiguous, returns those guards.
-    fn doubt(self, index: usize) -> Option<Rivals> {
+    fn conflict_at(self, index: usize) -> Option<ConflictSites> {
         match self.entries[index].origin {
             Origin::Enclosing => None,
-            Origin::Guard { .. } => {
-                Some(self.conflict.filter(|it| index < it.trusted_from)?.rivals)
-            }
-            Origin::Ambiguous(rivals) => Some(rivals),
+            Origin::Guard { .. } => Some(self.conflict.filter(|it| index < it.trusted_from)?.sites),
+            Origin::Ambiguous(sites) => Some(sites),
         }
     }
 
@@ -66,7 +64,7 @@ impl<'a> Choices<'a> {
     fn latest<T>(self, pick: impl Fn(&'a Choice) -> Option<T>) -> Option<Result<T>> {
         let mut latest_first = self.entries.iter().enumerate().rev();
         let (index, value) = latest_first.find_map(|(at, it)| Some((at, pick(&it.choice)?)))?;
-        Some(match self.doubt(index) {
+        Some(match self.conflict_at(index) {
             Some([first, second]) => Err(Error::AmbiguousStream { first, second }),
             None => Ok(value),
         })
@@ -89,9 +87,10 @@ impl<'a> Choices<'a> {
     pub(super) fn snapshot(self) -> Stack {
         let mut stack = Stack::default();
         for (index, entry) in self.entries.iter().enumerate().filter(|(_, it)| !it.is_dropped()) {
-            let origin = self.doubt(index).map_or(Origin::Enclosing, Origin::Ambiguous);
+            let origin = self.conflict_at(index).map_or(Origin::Enclosing, Origin::Ambiguous);
             let choice = entry.choice.clone();
-            let lease = entry.lease.clone();
+            // A setter's choice holds no lease, but the scope or task that inherits the choice must.
+            let lease = entry.lease.clone().or_else(|| choice.lease());
             stack.add(Entry { owner: BASE, choice, origin, lease });
         }
         stack
@@ -176,8 +175,8 @@ impl Stack {
         let Some(newest) = self.innermost().filter(|&newest| newest != guard) else { return };
         let span = self.span(guard);
         for entry in &mut self.entries[span] {
-            if let Origin::Guard { last_rival, .. } = &mut entry.origin {
-                *last_rival = newest;
+            if let Origin::Guard { last_concurrent_guard, .. } = &mut entry.origin {
+                *last_concurrent_guard = newest;
                 self.may_conflict = true;
             }
         }

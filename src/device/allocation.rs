@@ -37,7 +37,7 @@ pub(crate) struct Allocation {
 #[derive(Default)]
 enum Owner {
     /// The memory is a [`Block`] of the device's pool, and goes back to it.
-    Pool { memory: Memory, size: usize, home: u64 },
+    Pool { memory: Memory, size: usize, last_stream: u64 },
     /// The memory is freed once its uses have passed.
     Unpooled(Memory),
     /// The memory is a part of the given allocation. Nothing uses that allocation directly while it
@@ -63,11 +63,12 @@ impl Allocation {
         fork::check()?;
         let pool = device.pool(is_pinned);
         let admission = pool.admit(bytes)?;
-        let Block { memory, size, home, uses } = find(pool)?;
+        let Block { memory, size, last_stream, uses } = find(pool)?;
         admission.commit();
         let address = memory.address();
         let uses = Uses::new(bytes, uses);
-        let mut this = Self::wrap(device, address, bytes, uses, Owner::Pool { memory, size, home });
+        let mut this =
+            Self::wrap(device, address, bytes, uses, Owner::Pool { memory, size, last_stream });
         this.is_pinned = is_pinned;
         Ok(Arc::new(this))
     }
@@ -223,12 +224,12 @@ impl Drop for Allocation {
         }
         let uses = self.uses.get_mut().pending();
         match owner {
-            Owner::Pool { memory, size, home } => {
-                let block = Block { memory, size, home, uses };
+            Owner::Pool { memory, size, last_stream } => {
+                let block = Block { memory, size, last_stream, uses };
                 self.device.pool(self.is_pinned).put(self.bytes, Some(block));
             }
             Owner::Unpooled(memory) if !uses.is_empty() => {
-                Block { memory, size: self.bytes, home: u64::MAX, uses }.release();
+                Block { memory, size: self.bytes, last_stream: u64::MAX, uses }.release();
             }
             // The block's next owner must wait for all of the part's uses. They are recorded as
             // reads, because a write would replace the uses before it.

@@ -7,10 +7,10 @@ pub(crate) mod label;
 mod memory_stats;
 pub(crate) mod observe;
 pub(crate) mod open;
+pub(crate) mod out_of_memory;
 pub(crate) mod pool;
 mod reads;
 mod refusing;
-pub(crate) mod room;
 pub(crate) mod state;
 pub(crate) mod stream_state;
 #[cfg(test)]
@@ -31,8 +31,8 @@ use std::time::Duration;
 pub(crate) use default::default_device;
 pub use default::set_default_device;
 pub use memory_stats::MemoryStats;
+use out_of_memory::DroppedModules;
 use pool::Pool;
-use room::DroppedModules;
 use state::DeviceState;
 use stream_state::{Settings, StreamState};
 use tokio::sync::{Semaphore, oneshot};
@@ -53,7 +53,7 @@ pub struct Device(Handle);
 enum Handle {
     /// The device is leaked, so that cloning a handle touches no reference count that threads would
     /// contend on.
-    Lasting(&'static Inner),
+    Static(&'static Inner),
     Counted(Arc<Inner>),
 }
 
@@ -73,7 +73,7 @@ impl Deref for Handle {
 
     fn deref(&self) -> &Inner {
         match self {
-            Self::Lasting(inner) => inner,
+            Self::Static(inner) => inner,
             Self::Counted(inner) => inner,
         }
     }
@@ -96,13 +96,13 @@ impl Inner {
         let pool = Arc::downgrade(&memory);
         let modules = Arc::downgrade(&dropped_modules);
         state.free_spare.get_or_init(|| {
-            Box::new(move |state, patience| {
+            Box::new(move |state, timeout| {
                 if let Some((pool, modules)) = pool.upgrade().zip(modules.upgrade()) {
-                    room::free_device_memory(state, &pool, &modules, patience);
+                    out_of_memory::free_device_memory(state, &pool, &modules, timeout);
                 }
             })
         });
-        room::add_pinned_pool(&state, &pinned);
+        out_of_memory::add_pinned_pool(&state, &pinned);
         let loads = Semaphore::new(threads::cores());
         Ok(Self { state, default_stream, memory, pinned, dropped_modules, loads })
     }
@@ -129,8 +129,8 @@ impl Device {
         Ok(Self(Handle::Counted(Arc::new(Inner::new(name.into(), Arc::new(backend))?))))
     }
 
-    pub(crate) fn lasting(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
-        Ok(Self(Handle::Lasting(Box::leak(Box::new(Inner::new(name, backend)?)))))
+    pub(crate) fn leaked(name: String, backend: Arc<dyn Backend>) -> Result<Self> {
+        Ok(Self(Handle::Static(Box::leak(Box::new(Inner::new(name, backend)?)))))
     }
 
     pub(crate) fn inner(&self) -> &Inner {
@@ -141,7 +141,7 @@ impl Device {
     /// call reports that the device is lost, fails every waiter.
     pub(crate) fn call<T>(&self, mut call: impl FnMut(&dyn Backend) -> Result<T>) -> Result<T> {
         let state = &self.0.state;
-        state.note(state.with_room(|| call(&*state.backend)))
+        state.note(state.retry_on_oom(|| call(&*state.backend)))
     }
 
     /// Runs `load`, which loads code on this device, on a thread that may block and may compile.
@@ -248,7 +248,7 @@ impl Device {
         self.0.dropped_modules.collect(&self.0.state);
         let mut pending = self.0.memory.pending_uses();
         pending.extend(self.0.pinned.pending_uses());
-        pending.extend(room::ends(&self.0.state));
+        pending.extend(out_of_memory::ends(&self.0.state));
         let (sender, receiver) = oneshot::channel();
         let release = move || {
             drop((device.0.memory.drain_idle(), device.0.pinned.drain_idle()));

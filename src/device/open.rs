@@ -54,7 +54,7 @@ impl DeviceType {
     fn device(&self, name: &str, index: usize) -> Result<Device> {
         let open = || {
             let _opening = self.opening.lock();
-            let device = Device::lasting(format!("{name}:{index}"), (self.open)(index)?)?;
+            let device = Device::leaked(format!("{name}:{index}"), (self.open)(index)?)?;
             note_opened(&device, true);
             Ok(device)
         };
@@ -122,7 +122,7 @@ impl Device {
         }
         let find = || {
             let count = gpu::count().unwrap_or_else(|error| {
-                if driver::hides_a_gpu(&error) {
+                if driver::gpu_seems_present(&error) {
                     tracing::warn!(%error, "passing over CUDA")
                 } else {
                     tracing::info!(%error, "passing over CUDA")

@@ -14,7 +14,7 @@ use crate::error::{Error, Result, catch_panic};
 use crate::util::fork;
 
 /// How long a call that has run out of memory waits for the work that still uses spare memory.
-const PATIENCE: Duration = Duration::from_secs(5);
+const RECLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A function that frees the memory that a device keeps for reuse. It waits at most the given time
 /// for work that still uses that memory.
@@ -79,8 +79,8 @@ impl DeviceState {
 
     /// Calls the back end. If the call runs out of memory, frees spare memory and retries.
     #[inline]
-    pub(crate) fn with_room<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
-        let free = |patience| self.free_spare.get().into_iter().for_each(|it| it(self, patience));
+    pub(crate) fn retry_on_oom<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
+        let free = |timeout| self.free_spare.get().into_iter().for_each(|it| it(self, timeout));
         call().or_else(|error| retry_for_memory(error, free, call))
     }
 
@@ -116,9 +116,9 @@ pub(crate) fn retry_for_memory<T>(
     mut call: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let mut result = Err(error);
-    for patience in [Duration::ZERO, PATIENCE] {
+    for timeout in [Duration::ZERO, RECLAIM_TIMEOUT] {
         if result.as_ref().is_err_and(Error::is_out_of_memory) {
-            free(patience);
+            free(timeout);
             result = call();
         }
     }

@@ -111,7 +111,7 @@ impl StreamState {
         device.check()?;
         let timeline = Timeline::without_reporting(Arc::clone(&device.costs));
         let progress = completion::progress(&timeline);
-        let queue = device.note(device.with_room(|| queue(progress.clone())))?;
+        let queue = device.note(device.retry_on_oom(|| queue(progress.clone())))?;
         if queue.polling().is_some() {
             timeline.set_reporting(Reporting::Polled);
         } else if !progress.has_clones() {

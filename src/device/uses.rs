@@ -27,7 +27,7 @@ impl Access {
 
     /// Returns the access to record if the work was only partly queued. Such work may not have
     /// overwritten any byte.
-    pub(crate) fn cut_short(self) -> Self {
+    pub(crate) fn if_partly_queued(self) -> Self {
         if self.reads() { self } else { Self::Overwrite { start: 0, end: 0 } }
     }
 

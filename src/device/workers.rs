@@ -23,7 +23,7 @@ impl Device {
     }
 
     /// Sets how many threads share a CPU device's built-in work: fills, copies and
-    /// [`ops`](crate::ops). The default is one per core. Results do not depend on the count.
+    /// operations. The default is one per core. Results do not depend on the count.
     ///
     /// On the emulator, this sets how many threads share the blocks of each launch. With one thread
     /// the blocks run in order, so atomics give the same results every time.

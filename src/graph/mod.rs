@@ -22,7 +22,7 @@ pub(crate) use template::Template;
 use version::Version;
 
 use crate::backend::{Region, Work};
-use crate::capture::{self, Draw, Held, Recorded};
+use crate::capture::{self, RandomFill, Recorded, RetainedAllocation};
 use crate::completion::Completion;
 use crate::device::Device;
 use crate::device::allocation::{Allocation, Use};
@@ -59,7 +59,7 @@ type Arena = Arc<Mutex<Arc<Allocation>>>;
 
 struct Shared {
     device: Device,
-    draws: Vec<Draw>,
+    random_fills: Vec<RandomFill>,
     arena: Option<Arena>,
     /// An update holds this lock throughout. A launch holds it only to call `follow_arena` and to
     /// clone the `Arc`.
@@ -83,11 +83,11 @@ impl Graph {
     /// The movable temporaries of `recorded` must lie in the allocation that `arena` currently
     /// holds.
     fn new(device: &Device, recorded: Recorded, arena: Option<Arena>) -> Result<Self> {
-        let Recorded { nodes, memory, parameters, draws } = recorded;
+        let Recorded { nodes, memory, parameters, random_fills } = recorded;
         let replay = Replay::new(device, nodes, parameters)?;
         let region = arena.as_ref().map(|arena| arena.lock().whole());
         let version = Mutex::new(Arc::new(Version::new(replay, memory, region)));
-        Ok(Self(Arc::new(Shared { device: device.clone(), draws, arena, version })))
+        Ok(Self(Arc::new(Shared { device: device.clone(), random_fills, arena, version })))
     }
 
     /// Returns the current version. Its temporaries may still have the addresses of an earlier
@@ -101,7 +101,7 @@ impl Graph {
     /// A graph is moved only when it is next used, so that a pool need not update all of its graphs
     /// each time it grows. A launch or an update must call this method first, because the old
     /// arena's addresses may have been given to a buffer.
-    fn follow_arena(&self, version: &mut Arc<Version>) -> Result<Option<Held>> {
+    fn follow_arena(&self, version: &mut Arc<Version>) -> Result<Option<RetainedAllocation>> {
         let Some((arena, from)) = self.0.arena.as_ref().zip(version.arena) else { return Ok(None) };
         let arena = Arc::clone(&arena.lock());
         let to = arena.whole();
@@ -110,7 +110,7 @@ impl Graph {
             version.relocate(self.device(), &from, &to)?;
             version.arena = Some(Region { len: from.len, ..to });
         }
-        Ok(Some(Held::temporaries(arena)))
+        Ok(Some(RetainedAllocation::temporaries(arena)))
     }
 
     /// Applies `change` to the current version. If `change` fails, it must leave the version
@@ -140,8 +140,14 @@ impl Graph {
     /// keep for the graph is not counted.
     pub fn memory(&self) -> GraphMemory {
         let mut memory = GraphMemory::default();
-        let arena = self.0.arena.as_ref().map(|arena| Held::temporaries(Arc::clone(&arena.lock())));
-        for Held { allocation, has_temporaries, .. } in self.version().memory.iter().chain(&arena) {
+        let arena = self
+            .0
+            .arena
+            .as_ref()
+            .map(|arena| RetainedAllocation::temporaries(Arc::clone(&arena.lock())));
+        for RetainedAllocation { allocation, has_temporaries, .. } in
+            self.version().memory.iter().chain(&arena)
+        {
             *match (allocation.is_pinned, has_temporaries) {
                 (true, _) => &mut memory.pinned,
                 (_, true) => &mut memory.temporaries,
@@ -171,12 +177,13 @@ impl Graph {
         let memory = version.memory.iter().chain(&arena);
         if capture::is_active() {
             let parameters = replay.changes.parameter_uses();
-            let draws = &self.0.draws;
-            let place = capture::record_graph(state, replay.works(), memory, parameters, draws)?;
+            let random_fills = &self.0.random_fills;
+            let place =
+                capture::record_graph(state, replay.works(), memory, parameters, random_fills)?;
             return Ok(state.completion(place));
         }
-        let uses: SmallVec<[_; 16]> = memory.map(Held::as_use).collect();
-        if !self.0.draws.is_empty() {
+        let uses: SmallVec<[_; 16]> = memory.map(RetainedAllocation::as_use).collect();
+        if !self.0.random_fills.is_empty() {
             // SAFETY: as for `replay.launch` below.
             return unsafe { self.launch_with_fresh_numbers(replay, &stream, &uses) };
         }
@@ -197,20 +204,20 @@ impl Graph {
         stream: &Stream,
         uses: &[Use<'_>],
     ) -> Result<Completion> {
-        let take = |draw: &Draw| draw.position.take(draw.blocks);
-        let starts = Vec::from_iter(self.0.draws.iter().map(take));
-        let fills = self.0.draws.iter().zip(&starts).map(|(draw, &start)| {
-            let mut work = replay.changes.work(&replay.nodes, draw.node).into_owned();
+        let take = |random_fill: &RandomFill| random_fill.position.take(random_fill.blocks);
+        let starts = Vec::from_iter(self.0.random_fills.iter().map(take));
+        let fills = self.0.random_fills.iter().zip(&starts).map(|(random_fill, &start)| {
+            let mut work = replay.changes.work(&replay.nodes, random_fill.node).into_owned();
             if let Work::Random { position, .. } = &mut work {
                 *position = start;
             }
-            (draw.node, work)
+            (random_fill.node, work)
         });
         let moved = replay.with(self.device(), replay.changes.with_works(fills));
         // SAFETY: the caller's promise, and a fill is sound at any position.
         moved.and_then(|replay| unsafe { replay.launch(stream, uses) }).inspect_err(|_| {
-            for (draw, &start) in self.0.draws.iter().zip(&starts).rev() {
-                draw.position.give_back(start, draw.blocks);
+            for (random_fill, &start) in self.0.random_fills.iter().zip(&starts).rev() {
+                random_fill.position.give_back(start, random_fill.blocks);
             }
         })
     }

@@ -65,7 +65,7 @@ impl GraphPool {
         let known = blocks.len();
         let recording = capture::run(&self.device, stream.state(), blocks, || stream.in_scope(f))?;
         let added = recording.blocks()[known..].to_vec();
-        added.iter().for_each(dedicate);
+        added.iter().for_each(mark_as_temporary_storage);
 
         let mut state = self.state.lock();
         let known_arena = state.arena.as_ref().map(|arena| Arc::clone(&arena.lock()));
@@ -77,7 +77,7 @@ impl GraphPool {
         let mut memory = None;
         let recorded = recording.finish(|bytes| {
             let large_enough = known_arena.filter(|arena| arena.bytes >= bytes);
-            let make = || Allocation::on_device(stream, bytes).inspect(dedicate);
+            let make = || Allocation::on_device(stream, bytes).inspect(mark_as_temporary_storage);
             Ok(Arc::clone(memory.insert(large_enough.map_or_else(make, Ok)?)))
         })?;
         let arena = memory.map(|memory| {
@@ -94,7 +94,7 @@ impl GraphPool {
 
 /// Marks `allocation` as memory for temporaries. Temporaries carry no data from one launch to the
 /// next, so a launch inherits no fault through this memory.
-fn dedicate(allocation: &Arc<Allocation>) {
+fn mark_as_temporary_storage(allocation: &Arc<Allocation>) {
     allocation.is_in_graph.store(true, Relaxed);
     allocation.uses.lock().passes_faults = false;
 }

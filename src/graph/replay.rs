@@ -78,7 +78,8 @@ impl Replay {
         let place = match self.native.as_ref() {
             Some(native) => Submission::run(state, label, uses, |submission| {
                 // SAFETY: the caller's promise; `run` keeps other streams off the memory.
-                submission.queue_with_room(|queue| unsafe { Arc::clone(native).launch(queue) })
+                submission
+                    .queue_retrying_on_oom(|queue| unsafe { Arc::clone(native).launch(queue) })
             }),
             // SAFETY: the caller's promise.
             None => unsafe { submit_all(state, label, self.works(), uses) },

@@ -32,6 +32,10 @@ impl Template {
         Self { replay: version.replay.clone(), values, arena: version.arena }
     }
 
+    pub(crate) fn uses_parameter(&self, id: usize) -> bool {
+        self.replay.changes.nodes_with(id as u64).next().is_some()
+    }
+
     /// Launches the work, with `values` as its parameters.
     ///
     /// # Safety

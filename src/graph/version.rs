@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::Replay;
 use crate::backend::{Region, Work};
-use crate::capture::Held;
+use crate::capture::RetainedAllocation;
 use crate::device::Device;
 use crate::device::allocation::Allocation;
 use crate::error::Result;
@@ -19,7 +19,7 @@ use crate::error::Result;
 pub(super) struct Version {
     pub(super) replay: Replay,
     /// Every allocation that the work uses, except for the arena.
-    pub(super) memory: Vec<Held>,
+    pub(super) memory: Vec<RetainedAllocation>,
     /// The address range at which the nodes expect the pool's arena. The pool may have replaced the
     /// arena since.
     pub(super) arena: Option<Region>,
@@ -47,7 +47,11 @@ fn addresses(work: &Work<'static>, node: usize) -> Vec<(u64, usize)> {
 }
 
 impl Version {
-    pub(super) fn new(replay: Replay, memory: Vec<Held>, arena: Option<Region>) -> Self {
+    pub(super) fn new(
+        replay: Replay,
+        memory: Vec<RetainedAllocation>,
+        arena: Option<Region>,
+    ) -> Self {
         Self { replay, memory, arena, index: None }
     }
 
@@ -62,7 +66,7 @@ impl Version {
     }
 
     /// How the graph uses `allocation`, if it does.
-    pub(super) fn find(&mut self, allocation: &Arc<Allocation>) -> Option<&Held> {
+    pub(super) fn find(&mut self, allocation: &Arc<Allocation>) -> Option<&RetainedAllocation> {
         let position = *self.index().positions.get(&key(allocation))?;
         Some(&self.memory[position])
     }

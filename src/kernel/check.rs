@@ -84,7 +84,7 @@ impl Kernel {
             None if !config.cooperative => return Ok(()),
             _ => {}
         }
-        let active = match self.ask_occupancy(config, cluster) {
+        let active = match self.query_occupancy(config, cluster) {
             Err(Error::Unsupported { .. }) => return Ok(()),
             answer => answer?,
         };

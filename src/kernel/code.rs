@@ -74,14 +74,14 @@ impl DeviceCode {
                 let source = Source { text: text.clone(), instances, ..self.settings.clone() };
                 kernel_cache::image(toolchain, kernel, source)
                     .await
-                    .map_err(|error| self.as_given(error))
+                    .map_err(|error| self.restore_instance_name(error))
             }
         }
     }
 
     /// If `error` is about a template instance that does not exist, restores the user's spelling of
     /// the instance's name.
-    fn as_given(&self, mut error: Error) -> Error {
+    fn restore_instance_name(&self, mut error: Error) -> Error {
         if let Error::EntryNotFound { kernel, .. } = &mut error
             && let Some(given) = self.instances.get(kernel)
         {

@@ -10,7 +10,7 @@ use super::code::{DeviceCode, code_methods};
 use super::cpu_body::CpuBody;
 use super::cpu_module::{BoundBody, HostCode, HostModule};
 use super::image::Image;
-use super::variable::{Guards, Storage, UsedVariables, Variable};
+use super::variable::{Storage, UsedVariables, Variable, VariableTracker};
 use super::{Kernel, Loaded};
 use crate::backend::{Loader, Target};
 use crate::device::Device;
@@ -53,7 +53,7 @@ enum Form {
     Image {
         image: Arc<Image>,
         /// `None` if the image has no variables, or was loaded for a lone kernel.
-        guards: Option<Arc<Guards>>,
+        tracker: Option<Arc<VariableTracker>>,
     },
     Host,
     /// The device provides its own kernels, as a remote device does, so nothing is loaded.
@@ -153,14 +153,14 @@ impl ModuleBuilder {
         let host = self.host.load(device.runs_on_host().then_some(device))?;
         let form = match (image, &self.lone_kernel) {
             (Some(image), Some(kernel)) => {
-                Form::Image { image: Image::shared(device, kernel, &image)?, guards: None }
+                Form::Image { image: Image::shared(device, kernel, &image)?, tracker: None }
             }
             (Some(image), None) => {
                 let image = Image::load(device, self.name(), &image)?;
-                let guards = image.variables().map(|variables| {
-                    Guards::new(device, Arc::clone(&image.module), variables.writable())
+                let tracker = image.variables().map(|variables| {
+                    VariableTracker::new(device, Arc::clone(&image.module), variables.writable())
                 });
-                Form::Image { image, guards }
+                Form::Image { image, tracker }
             }
             (None, _) if device.runs_on_host() => Form::Host,
             (None, _) => Form::Preloaded,
@@ -206,8 +206,8 @@ impl Module {
         let name = name.trim();
         device.inner().state.check()?;
         let (function, variables, _image) = match (form, device.loader()) {
-            (Form::Image { image, guards }, _) => {
-                let variables = guards.clone().map(UsedVariables::InImage);
+            (Form::Image { image, tracker }, _) => {
+                let variables = tracker.clone().map(UsedVariables::InImage);
                 (image.function(device, name)?, variables, Some(Arc::clone(image)))
             }
             (_, Some(Loader::Closures(loader))) => {
@@ -244,12 +244,12 @@ impl Module {
         let name = name.trim();
         device.inner().state.check()?;
         let storage = match form {
-            Form::Image { image, guards } => {
+            Form::Image { image, tracker } => {
                 let variables = image.module.variables();
                 let variables = variables.ok_or_else(|| Error::unsupported("module variables"))?;
                 let addresses = device.call(|_| variables.find(name))?;
                 let none = || Error::VariableNotFound { name: name.to_owned(), known: Vec::new() };
-                guards.as_ref().ok_or_else(none)?.storage(addresses)
+                tracker.as_ref().ok_or_else(none)?.storage(addresses)
             }
             Form::Host => Storage::Own(Arc::clone(host.variable(name)?)),
             Form::Preloaded => {

@@ -41,7 +41,7 @@ impl Kernel {
     pub fn occupancy(&self, mut config: LaunchConfig) -> Result<Occupancy> {
         config.grid = [1; 3];
         self.check_shape(config).map_err(|reason| self.bad_shape(reason))?;
-        self.ask_occupancy(config, self.check_cluster(config)?)
+        self.query_occupancy(config, self.check_cluster(config)?)
     }
 
     /// Returns the block size, in threads, that keeps the most threads active. If several sizes are
@@ -86,7 +86,7 @@ impl Kernel {
 
     /// Queries the back end for the occupancy, unless the previous query was the same. The caller
     /// has checked that the block and `cluster` are within the limits.
-    pub(super) fn ask_occupancy(
+    pub(super) fn query_occupancy(
         &self,
         config: LaunchConfig,
         cluster: Option<[u32; 3]>,

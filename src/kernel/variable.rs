@@ -24,7 +24,7 @@ use crate::memory::{Buffer, Readable, View, Writable};
 #[derive(Clone)]
 pub(super) enum Storage {
     InImage {
-        guards: Arc<Guards>,
+        tracker: Arc<VariableTracker>,
         value: Arc<Allocation>,
         address: u64,
         bytes: usize,
@@ -36,7 +36,7 @@ pub(super) enum Storage {
 
 /// The variables that a kernel's launches use.
 pub(super) enum UsedVariables {
-    InImage(Arc<Guards>),
+    InImage(Arc<VariableTracker>),
     Own(Vec<(Arc<Allocation>, Access)>),
 }
 
@@ -44,8 +44,8 @@ impl UsedVariables {
     pub(super) fn accesses(&self) -> SmallVec<[(Arc<Allocation>, Access); 4]> {
         match self {
             Self::Own(variables) => variables.iter().cloned().collect(),
-            Self::InImage(guards) => {
-                let both = [&guards.order, &guards.launches].into_iter();
+            Self::InImage(tracker) => {
+                let both = [&tracker.order, &tracker.launches].into_iter();
                 both.map(|allocation| (Arc::clone(allocation), Access::Read)).collect()
             }
         }
@@ -54,7 +54,7 @@ impl UsedVariables {
 
 /// Placeholder allocations, without memory, that track the uses of all of an image's variables.
 /// They are needed because it is unknown which variables a kernel uses.
-pub(super) struct Guards {
+pub(super) struct VariableTracker {
     /// Launches count as reads of this allocation, and copies as writes. So a copy never overlaps a
     /// launch, but launches may overlap each other. The allocation keeps the image loaded, and does
     /// not propagate faults.
@@ -69,7 +69,7 @@ pub(super) struct Guards {
     is_listed: bool,
 }
 
-impl Guards {
+impl VariableTracker {
     /// `writable` is the result of [`Variables::writable`](crate::backend::Variables::writable).
     pub(super) fn new(
         device: &Device,
@@ -93,7 +93,7 @@ impl Guards {
         let new =
             || Allocation::for_faults(&self.order.device, &self.writes, Role::Variable(address));
         let value = Arc::clone(self.values.lock().entry(address).or_insert_with(new));
-        Storage::InImage { guards: Arc::clone(self), value, address, bytes: bytes as usize }
+        Storage::InImage { tracker: Arc::clone(self), value, address, bytes: bytes as usize }
     }
 }
 
@@ -196,7 +196,7 @@ impl<T: Element> Variable<T> {
     /// direct copy a launch could run between two chunks.
     fn staging(&self) -> Result<Buffer<T>> {
         capture::refuse("capture a copy to or from ordinary memory")?;
-        Buffer::stale(&self.device().current_stream(), self.len())
+        Buffer::uninitialized(&self.device().current_stream(), self.len())
     }
 
     fn check<'a>(&self, other: View<'a, T>) -> Result<View<'a, T>> {
@@ -217,7 +217,7 @@ impl<T: Element> Variable<T> {
         other: Use<'a>,
     ) -> SmallVec<[Use<'a>; 3]> {
         let order = match &self.storage {
-            Storage::InImage { guards, .. } => Some(Use::update(&guards.order)),
+            Storage::InImage { tracker, .. } => Some(Use::update(&tracker.order)),
             Storage::Own(_) => None,
         };
         [Some(access(self.allocation())), order, Some(other)].into_iter().flatten().collect()

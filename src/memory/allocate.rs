@@ -9,7 +9,7 @@ use crate::device::allocation::Allocation;
 use crate::device::pool::{Block, FirstUse, Pool};
 use crate::device::state::retry_for_memory;
 use crate::device::stream_state::StreamState;
-use crate::device::{Device, room};
+use crate::device::{Device, out_of_memory};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::{Reason, Submission};
@@ -28,14 +28,14 @@ impl Allocation {
         let state = stream.state();
         Self::new(stream.device(), false, bytes, |pool| {
             match pool.take(bytes, FirstUse::Stream(state)) {
-                Some(block) => Ok(Block { home: state.id, ..block }),
+                Some(block) => Ok(Block { last_stream: state.id, ..block }),
                 None => match grow(pool, state, bytes, false) {
                     // The device may have less free memory than the limit allows. Evict all spare
                     // blocks and retry.
                     Err(Error::OutOfMemory { .. })
                         if bytes <= stream.device().inner().state.backend.capacity() =>
                     {
-                        state.device.with_room(|| grow(pool, state, bytes, true))
+                        state.device.retry_on_oom(|| grow(pool, state, bytes, true))
                     }
                     grown => grown,
                 },
@@ -50,9 +50,9 @@ impl Allocation {
         bytes: usize,
         first_use: FirstUse<'_>,
     ) -> Result<Arc<Self>> {
-        let home = if let FirstUse::Stream(state) = first_use { state.id } else { u64::MAX };
+        let last_stream = if let FirstUse::Stream(state) = first_use { state.id } else { u64::MAX };
         Self::new(device, true, bytes, |pool| match pool.take(bytes, first_use) {
-            Some(block) => Ok(Block { home, ..block }),
+            Some(block) => Ok(Block { last_stream, ..block }),
             None => {
                 let state = &device.inner().state;
                 let grow = |is_exact| -> Result<Block> {
@@ -61,11 +61,11 @@ impl Allocation {
                         Some(pinned) => state.note(pinned.alloc(reservation.size))?,
                         None => Memory::host(reservation.size)?,
                     };
-                    Ok(reservation.fill(memory, home))
+                    Ok(reservation.fill(memory, last_stream))
                 };
                 // Freeing pinned memory stalls the device, so first retry with the exact size
                 // instead of the rounded size.
-                let free = |patience| room::free_pinned_memory(state, patience);
+                let free = |timeout| out_of_memory::free_pinned_memory(state, timeout);
                 match grow(false) {
                     Err(error) if error.is_out_of_memory() => {
                         grow(true).or_else(|error| retry_for_memory(error, free, || grow(true)))
@@ -79,11 +79,12 @@ impl Allocation {
     /// Allocates idle pinned memory with unspecified contents. The future owns no memory while
     /// pending, so leaking the future leaks no memory.
     pub(crate) async fn pinned(device: &Device, bytes: usize) -> Result<Arc<Self>> {
-        let pool = device.pool(true);
         loop {
-            if let Some(block) = pool.take(bytes, FirstUse::Host) {
-                // The block is reserved already, and the pinned limit is never lowered.
-                return Self::new(device, true, bytes, |_| Ok(block));
+            // The block is taken only after the request is admitted, so a refusal loses no block.
+            let spare = |pool: &Pool| pool.take(bytes, FirstUse::Host).ok_or(Error::NotReady);
+            match Self::new(device, true, bytes, spare) {
+                Err(Error::NotReady) => {}
+                taken => return taken,
             }
             let device = device.clone();
             offload::run(move || Self::pinned_now(&device, bytes, FirstUse::Host).map(drop))

@@ -65,7 +65,7 @@ impl<T: Element> Buffer<T> {
 
     /// Allocates a buffer with whatever contents an earlier buffer left. The caller must overwrite
     /// them.
-    pub(crate) fn stale(stream: &Stream, len: usize) -> Result<Self> {
+    pub(crate) fn uninitialized(stream: &Stream, len: usize) -> Result<Self> {
         Ok(Self::from_allocation(Allocation::on_device(stream, byte_len::<T>(len)?)?, len))
     }
 
@@ -91,11 +91,11 @@ impl<T: Element> Buffer<T> {
         let fill =
             |mut buffer: Self| fill::fill(&stream, buffer.as_view_mut(), value).map(|_| buffer);
         if !capture::is_active() {
-            return fill(Self::stale(&stream, len)?);
+            return fill(Self::uninitialized(&stream, len)?);
         }
         // The buffer may outlive the capture and be read before the graph is launched. So the fill
         // is both run immediately and recorded.
-        let make = || Ok(fill(Self::stale(&stream, len)?)?.allocation);
+        let make = || Ok(fill(Self::uninitialized(&stream, len)?)?.allocation);
         let allocation = capture::allocate(len.saturating_mul(size_of::<T>()), make)?;
         fill(Self::from_allocation(allocation, len))
     }
@@ -111,7 +111,7 @@ impl<T: Element> Buffer<T> {
     ///
     /// As [`zeros`](Self::zeros).
     pub unsafe fn uninit(len: usize) -> Result<Self> {
-        Self::stale(&current_stream()?, len)
+        Self::uninitialized(&current_stream()?, len)
     }
 
     /// Uploads `values` on the current stream. The future is ready once `values` has been read and
@@ -127,7 +127,7 @@ impl<T: Element> Buffer<T> {
         in_callers_context(async move {
             let stream = current_stream()?;
             stream.ready().await?;
-            let mut buffer = Self::stale(&stream, values.len())?;
+            let mut buffer = Self::uninitialized(&stream, values.len())?;
             staging::upload_slice(&stream, buffer.as_view_mut(), values).await?;
             Ok(buffer)
         })
@@ -142,7 +142,7 @@ impl<T: Element> Buffer<T> {
         in_callers_context(async move {
             let stream = current_stream()?;
             stream.ready().await?;
-            let mut buffer = Self::stale(&stream, values.len())?;
+            let mut buffer = Self::uninitialized(&stream, values.len())?;
             staging::upload_vec(&stream, buffer.as_view_mut(), values).await?;
             Ok(buffer)
         })

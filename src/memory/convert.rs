@@ -14,7 +14,7 @@ use crate::stream::Stream;
 use crate::util::offload;
 use crate::{capture, submit};
 
-const MOST_PARTS: usize = 1 << 22;
+const MAX_PARTS: usize = 1 << 22;
 /// The host memory that one part takes, including its handle and the allocator's overhead.
 const PART_BYTES: usize = 400;
 /// A part takes up to this much more for each pending use that it inherits.
@@ -68,8 +68,8 @@ impl<T: Element> Buffer<T> {
             return Err(Error::invalid("length of a part", "it must be at least 1"));
         }
         let count = self.len().div_ceil(len);
-        if count > MOST_PARTS {
-            let reason = format!("it makes {count} parts, and the limit is {MOST_PARTS}");
+        if count > MAX_PARTS {
+            let reason = format!("it makes {count} parts, and the limit is {MAX_PARTS}");
             return Err(Error::invalid("length of a part", reason));
         }
         self.check_unshared()?;
@@ -127,7 +127,7 @@ impl<T: Element> Buffer<T> {
         let owner = DropOnHelper(Mutex::new(Some(owner)));
         if len == 0 {
             // Frameworks give an empty tensor no address.
-            return Self::stale(stream, 0);
+            return Self::uninitialized(stream, 0);
         }
         let bytes = byte_len::<T>(len)?;
         if address == 0 {

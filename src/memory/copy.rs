@@ -27,6 +27,10 @@ pub(super) fn copy<T: Element>(to: ViewMut<'_, T>, from: View<'_, T>) -> Result<
     capture::refuse("capture a copy between devices")?;
     // Reading a lost device's memory would cause a fault that loses the reading device too.
     down.state().device.check()?;
+    if from.len == 0 {
+        // An empty copy is ordered on the target's stream, and reports its fault, like any other.
+        return direct_copy(&up, ViewMut(to.0), to.0).map(|place| up.state().completion(place));
+    }
     let is_pinned = to.0.allocation.is_pinned || from.allocation.is_pinned;
     if !is_pinned && peer::can_read(up.device(), down.device()) {
         match direct_copy(&up, ViewMut(to.0), from) {

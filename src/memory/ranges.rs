@@ -10,10 +10,10 @@ use crate::device::allocation::{Allocation, Use};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
-use crate::submit::MOST_RANGES;
+use crate::submit::MAX_RANGES;
 
 /// The maximum number of pieces that an overlapping copy is split into.
-const MOST_PIECES: usize = 32;
+const MAX_PIECES: usize = 32;
 /// The minimum size of a piece that is copied through a temporary block.
 const PIECE_BYTES: usize = 1 << 20;
 
@@ -30,10 +30,10 @@ pub(super) fn copy_within<T: Element>(
     let distance = to.address.abs_diff(from.address) as usize / to.element.size();
     let len = if distance == 0 { 0 } else { to.len };
     // A piece that is no longer than the distance does not overlap its own target.
-    let (step, temporary) = if distance >= len.div_ceil(MOST_PIECES) {
+    let (step, temporary) = if distance >= len.div_ceil(MAX_PIECES) {
         (distance.max(1), None)
     } else {
-        let step = len.div_ceil(MOST_PIECES).max(PIECE_BYTES / to.element.size()).min(len);
+        let step = len.div_ceil(MAX_PIECES).max(PIECE_BYTES / to.element.size()).min(len);
         (step, Some(Allocation::on_device(&stream, step * to.element.size())?))
     };
     let mut starts = Vec::from_iter((0..len.max(1)).step_by(step));
@@ -62,8 +62,8 @@ pub(super) fn copy_ranges<T: Element>(
     let stream = common_stream(&to, &from)?;
     let mut checked = Vec::new();
     for (count, (range, start)) in (1..).zip(ranges) {
-        if count > MOST_RANGES {
-            return Err(Error::invalid("ranges", format!("there are more than {MOST_RANGES}")));
+        if count > MAX_RANGES {
+            return Err(Error::invalid("ranges", format!("there are more than {MAX_RANGES}")));
         }
         let len = from.narrow(range.clone())?.len;
         to.0.narrow(start..start.saturating_add(len))?;
@@ -80,7 +80,7 @@ pub(super) fn copy_ranges<T: Element>(
     let target = to.region();
     let source = from.region();
     let batched = |ranges| Work::CopyRanges { to: target, from: source, ranges };
-    let works = checked.chunks(CopyRange::MOST).map(Into::into).map(batched).collect();
+    let works = checked.chunks(CopyRange::MAX_COUNT).map(Into::into).map(batched).collect();
     let bytes = checked.iter().map(|range| range.len * target.element.size()).sum();
     // SAFETY: the ranges are within both views, and their targets do not overlap.
     unsafe { submit(&stream, to, from, overwritten, bytes, works) }

@@ -126,7 +126,7 @@ pub(super) async fn upload_vec<T: Element>(
     }
     let len = values.len();
     let step = CHUNK / size_of::<T>();
-    let values = Arc::new(DropAside(Some(values)));
+    let values = Arc::new(DropOnHelper(Some(values)));
     let target = to.0.allocation;
     let chunk = |start: usize| {
         let values = Arc::clone(&values);
@@ -215,9 +215,9 @@ async fn in_parallel(chunks: impl Iterator<Item: Future<Output = Result<()>>>) -
 }
 
 /// A vector that is freed on a helper thread if it is large, since unmapping takes milliseconds.
-struct DropAside<T: Send + 'static>(Option<Vec<T>>);
+struct DropOnHelper<T: Send + 'static>(Option<Vec<T>>);
 
-impl<T: Send> Drop for DropAside<T> {
+impl<T: Send> Drop for DropOnHelper<T> {
     fn drop(&mut self) {
         if let Some(large) = self.0.take_if(|values| values.capacity() * size_of::<T>() > CHUNK) {
             offload::spawn(|| drop(large));
@@ -228,7 +228,7 @@ impl<T: Send> Drop for DropAside<T> {
 /// The vector of a download, which several threads fill.
 struct Download<T: Element> {
     /// The vector's length is zero until `finish`.
-    values: DropAside<T>,
+    values: DropOnHelper<T>,
     address: usize,
     len: usize,
 }
@@ -244,7 +244,7 @@ impl<T: Element> Download<T> {
             });
         }
         let address = values.as_mut_ptr().expose_provenance();
-        Ok(Self { values: DropAside(Some(values)), address, len })
+        Ok(Self { values: DropOnHelper(Some(values)), address, len })
     }
 
     /// # Safety

@@ -27,7 +27,9 @@ impl Draft {
         if std::ptr::eq(self, owner) {
             node
         } else {
-            self.edit(|_| Err(Error::invalid("program", "it uses another's expression")))
+            self.edit(|_| {
+                Err(Error::invalid("program", "it uses an expression of another builder"))
+            })
         }
     }
 }

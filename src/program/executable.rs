@@ -77,7 +77,7 @@ impl Executable {
         if scheduler == Scheduler::Replay && !capture::is_active() {
             return replays.launch(launches, &stream, &ports);
         }
-        let run = Run::start(launches, &stream, &ports, scheduler == Scheduler::Parallel);
+        let run = Run::start(launches, &stream, &ports, scheduler != Scheduler::Sequential);
         run.and_then(Run::finish).inspect_err(capture::fail)
     }
 
@@ -94,10 +94,12 @@ impl Executable {
         let ports = bindings.resolve(&program.ir, device)?;
         let stream = device.current_stream();
         stream.ready().await?;
+        // The run began outside any capture, so it is real even if it is polled in one.
         if scheduler == Scheduler::Replay {
-            return replays.launch(launches, &stream, &ports);
+            return capture::suspended(|| replays.launch(launches, &stream, &ports));
         }
-        let run = Run::start(launches, &stream, &ports, scheduler == Scheduler::Parallel)?;
+        let is_parallel = scheduler == Scheduler::Parallel;
+        let run = capture::suspended(|| Run::start(launches, &stream, &ports, is_parallel))?;
         run.finish_with_room().await
     }
 }

@@ -8,8 +8,8 @@ use super::ir::{Argument, Ir, NodeSource};
 use crate::backend::fused::Operation;
 
 /// The limits on one fused loop. They keep compiles short, and arguments within CUDA's 4 KiB.
-const MOST_NODES: usize = 256;
-const MOST_SOURCES: usize = 32;
+const MAX_NODES: usize = 256;
+const MAX_SOURCES: usize = 32;
 
 impl Ir {
     /// The nodes that `node` depends on directly.
@@ -35,7 +35,7 @@ impl Ir {
 
     /// Whether `user` can consume each element of `operand` in the loop that computes it, so that
     /// the two nodes can be fused.
-    fn flows(&self, operand: usize, user: usize) -> bool {
+    fn can_fuse(&self, operand: usize, user: usize) -> bool {
         use Operation::Sum;
         matches!(self.nodes[operand].source, NodeSource::Operation(op) if !matches!(op, Sum(_)))
             && matches!(self.nodes[user].source, NodeSource::Operation(_))
@@ -52,7 +52,7 @@ pub(super) fn groups(ir: &Ir) -> Vec<Vec<usize>> {
     for user in (0..depths.len()).rev() {
         let Some(depth) = depths[user] else { continue };
         for operand in ir.needs(user) {
-            let least = depth + usize::from(!ir.flows(operand, user));
+            let least = depth + usize::from(!ir.can_fuse(operand, user));
             depths[operand] = depths[operand].max(Some(least));
         }
     }
@@ -91,7 +91,7 @@ fn split(ir: &Ir, nodes: &[usize]) -> Vec<Vec<usize>> {
     let mut sources = FxHashSet::default();
     let mut group = Vec::new();
     for &node in nodes {
-        if group.len() == MOST_NODES || sources.len() >= MOST_SOURCES {
+        if group.len() == MAX_NODES || sources.len() >= MAX_SOURCES {
             groups.push(std::mem::take(&mut group));
             sources.clear();
         }

@@ -43,9 +43,9 @@ pub(super) struct Stage {
     /// The stage's stream in a parallel run. Branch 0 is the caller's stream.
     pub(super) branch: usize,
     /// The temporaries that this stage is the first to use.
-    pub(super) makes: Vec<usize>,
+    pub(super) allocates: Vec<usize>,
     /// The temporaries that this stage is the last to use.
-    pub(super) drops: Vec<usize>,
+    pub(super) frees: Vec<usize>,
 }
 
 pub(super) struct Temporary {
@@ -120,8 +120,8 @@ impl Plan {
     /// Notes the first and the last stage that uses each temporary.
     fn find_lifetimes(&mut self) {
         for (index, Temporary { users, .. }) in self.temporaries.iter().enumerate() {
-            self.stages[users[0]].makes.push(index);
-            self.stages[users[users.len() - 1]].drops.push(index);
+            self.stages[users[0]].allocates.push(index);
+            self.stages[users[users.len() - 1]].frees.push(index);
         }
     }
 }
@@ -159,8 +159,8 @@ impl Planner<'_> {
             updates,
             after,
             branch: 0,
-            makes: Vec::new(),
-            drops: Vec::new(),
+            allocates: Vec::new(),
+            frees: Vec::new(),
         });
     }
 

@@ -40,16 +40,19 @@ impl Replays {
         ports: &[Bound<'_>],
     ) -> Result<Completion> {
         let values: SmallVec<[Arg; 8]> = ports.iter().map(|port| port.to_arg()).collect();
-        let mut uses = SmallVec::<[Use<'_>; 8]>::new();
-        for port in ports {
-            if let Bound::Memory(_, used) = *port {
-                uses.push(used);
-            }
-        }
         let mut graph = match self.take(stream) {
             Some(graph) => graph,
             None => self.capture(launches, stream, ports)?,
         };
+        let mut uses = SmallVec::<[Use<'_>; 8]>::new();
+        for (id, port) in ports.iter().enumerate() {
+            // An input that no launch reads must not pass its fault on to the run.
+            if let Bound::Memory(_, used) = *port
+                && graph.uses_parameter(id)
+            {
+                uses.push(used);
+            }
+        }
         // SAFETY: a run is sound with any bindings that match the program, and every binding is a
         // parameter of the graph. `uses` cover the memory of the bindings.
         let launched = unsafe { graph.launch(stream, &values, &uses) };

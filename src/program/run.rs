@@ -82,13 +82,16 @@ impl<'a> Run<'a> {
         // A batch is a small part of the queue's depth, because a stage may take several queue
         // entries for its allocations and its waits.
         let batch = self.streams.branch(0).state().depth().div_ceil(16);
-        while self.stages.len() > batch {
-            self.queue(batch)?;
+        loop {
             for stream in self.streams.all() {
                 stream.ready().await?;
             }
+            // The run began outside any capture, so it goes on for real even if it is polled in one.
+            if self.stages.len() <= batch {
+                return capture::suspended(|| self.finish());
+            }
+            capture::suspended(|| self.queue(batch))?;
         }
-        self.finish()
     }
 
     /// Queues up to `count` stages, and returns the place of the last.
@@ -97,12 +100,12 @@ impl<'a> Run<'a> {
         for _ in 0..count {
             let Some(stage) = self.stages.next() else { break };
             let stream = self.streams.branch(stage.branch);
-            for &index in &stage.makes {
+            for &index in &stage.allocates {
                 let bytes = self.launches.plan.temporaries[index].bytes();
                 self.temporaries[index] = Some(Allocation::on_device(stream, bytes)?);
             }
             last = Some(self.submit(stage, stream)?);
-            for &index in &stage.drops {
+            for &index in &stage.frees {
                 self.temporaries[index] = None;
             }
         }

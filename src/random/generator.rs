@@ -194,7 +194,7 @@ impl Generator {
             unsafe { to.device().current_stream().submit(&work, &[to.write()]) }
         };
         if capture::is_active() {
-            return capture::with_draw(self.share_position(), blocks, || submit(0));
+            return capture::with_random_fill(self.share_position(), blocks, || submit(0));
         }
         let start = self.take(blocks);
         submit(start).inspect_err(|_| match &mut self.position {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Created, Handle, Stream};
 use crate::error::Result;
-use crate::submit;
+use crate::{capture, submit};
 
 /// Streams that have forked from a root stream. Dropping this value makes the root wait for the
 /// forks, so that a wait for the root covers their work even if the caller failed or was cancelled.
@@ -23,6 +23,8 @@ impl Stream {
     pub(crate) fn fork(&self, count: usize) -> Result<Forks<'_>> {
         let mut forks = Forks { root: self, streams: SmallVec::new() };
         if count > 0 {
+            // A capture cannot wait for real work, so the forks start from the recorded end.
+            capture::add_stream(self.state())?;
             let start = submit::end(self.state())?;
             for index in 0..count {
                 let fork = self.fork_at(index)?;
@@ -67,7 +69,12 @@ impl Forks<'_> {
 
     /// Makes the root wait for the forks, and removes the forks from this value.
     pub(crate) fn join(&mut self) -> Result<()> {
-        self.streams.drain(..).try_for_each(|fork| self.root.wait_stream(&fork))
+        // One failed wait must not leave the other forks unjoined.
+        let mut joined = Ok(());
+        for fork in self.streams.drain(..) {
+            joined = joined.and(self.root.wait_stream(&fork));
+        }
+        joined
     }
 }
 

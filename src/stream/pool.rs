@@ -13,7 +13,7 @@ use crate::submit;
 use crate::util::suspension::watched;
 use crate::util::{fork, offload};
 
-const MOST_STREAMS: usize = 4096;
+const MAX_STREAMS: usize = 4096;
 
 /// A fixed set of streams, which tasks lease in the order of their requests.
 ///
@@ -48,10 +48,10 @@ impl StreamPool {
     ///
     /// [`Error::Invalid`] unless `size` is from 1 to 4,096.
     pub fn new(builder: StreamBuilder, size: usize) -> Result<Self> {
-        if !(1..=MOST_STREAMS).contains(&size) {
+        if !(1..=MAX_STREAMS).contains(&size) {
             return Err(Error::invalid(
                 "pool size",
-                format!("{size} is not from 1 to {MOST_STREAMS}"),
+                format!("{size} is not from 1 to {MAX_STREAMS}"),
             ));
         }
         let idle = Mutex::new((0..size).map(|_| builder.build()).collect::<Result<_>>()?);

@@ -23,7 +23,7 @@ pub(crate) use group::{Member, run_group};
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 use smol_str::SmolStr;
-pub(crate) use strided::MOST_RANGES;
+pub(crate) use strided::MAX_RANGES;
 
 use crate::backend::{Hold, Queue, Work};
 use crate::capture;
@@ -220,12 +220,12 @@ impl<'a> Submission<'a> {
     /// Like [`queue`](Self::queue), but if the call runs out of memory, this frees spare memory and
     /// repeats the call.
     #[inline]
-    pub(crate) fn queue_with_room<T>(
+    pub(crate) fn queue_retrying_on_oom<T>(
         &mut self,
         mut call: impl FnMut(&dyn Queue) -> Result<T>,
     ) -> Result<T> {
         let device = &self.stream.device;
-        self.queue(|queue| device.with_room(|| call(queue)))
+        self.queue(|queue| device.retry_on_oom(|| call(queue)))
     }
 
     /// Step 2, for one piece of work.
@@ -237,7 +237,7 @@ impl<'a> Submission<'a> {
     unsafe fn queue_work(&mut self, work: &Work<'_>) -> Result<()> {
         let mut submit = |work: &Work<'_>| {
             // SAFETY: the caller's promise, which also covers plain copies of parts of `work`.
-            self.queue_with_room(|queue| unsafe { queue.submit(work) })
+            self.queue_retrying_on_oom(|queue| unsafe { queue.submit(work) })
         };
         submit(work)
             .or_else(|error| strided::plain_copies(work, error)?.iter().try_for_each(submit))
@@ -279,7 +279,7 @@ impl<'a> Submission<'a> {
         if self.waits.is_some() {
             self.is_marked = self.stream.submitted.load(Relaxed) == self.number;
             if self.stream.watching_captures.load(Relaxed) > 0 {
-                self.stream.queue.shared().inspect(|queue| queue.resume_watching());
+                self.stream.queue.shared().inspect(|queue| queue.resume_intercepting());
             }
             self.waits = None;
         }
@@ -310,13 +310,25 @@ impl<'a> Submission<'a> {
         let Some(other) = StreamState::of(&place.timeline) else {
             return self.wait_on_host(place, reason);
         };
+        let waited = self.wait_for_stream(&other, place, reason, is_implied);
+        // `other` may be the last handle to a stream of another back end, whose destructor must not
+        // run inside this queue's `DriverCalls::enter`.
+        offload::drop_if_last(Some(other));
+        waited
+    }
+
+    /// Waits for `place` of `other`. If `is_implied`, a wait for a later place covers this one.
+    fn wait_for_stream(
+        &mut self,
+        other: &Arc<StreamState>,
+        place: &Place,
+        reason: Reason<'_>,
+        is_implied: bool,
+    ) -> Result<()> {
         let covers = |&(id, number): &(u64, u64)| {
             id == other.id && (number == place.number || (is_implied && number > place.number))
         };
         if self.waits.as_ref().is_some_and(|waits| waits.iter().any(covers)) {
-            // `other` may be the last handle to a stream of another back end, whose destructor must
-            // not run inside this queue's `DriverCalls::enter`.
-            offload::drop_if_last(Some(other));
             return Ok(());
         }
 
@@ -326,7 +338,7 @@ impl<'a> Submission<'a> {
         let on_device = Arc::ptr_eq(&other.device, &self.stream.device)
             && other.id != self.stream.id
             && !may_fail
-            && self.wait_on_device(&other, place)?;
+            && self.wait_on_device(other, place)?;
         if !on_device {
             self.wait_on_host(place, reason)?;
         } else if let Some(cause) = reason.cause() {
@@ -337,7 +349,9 @@ impl<'a> Submission<'a> {
             Err(kind) => self.behind.1 = Some(kind),
         }
         observe::stream_waited((other.id, place.number), (self.stream.id, self.number));
-        if inherits && let Some(waits) = &mut self.waits {
+        if reason != Reason::Order
+            && let Some(waits) = &mut self.waits
+        {
             waits.retain(|(id, _)| *id != other.id);
             let most = waits.inline_size();
             waits.truncate(most - 1);
@@ -371,7 +385,7 @@ impl<'a> Submission<'a> {
             // A device's loss is reported to its streams one at a time, and may not have reached
             // this stream yet.
             if let Err(loss) = device.check() {
-                here.timeline.fail_for_good(here.number, loss);
+                here.timeline.fail_permanently(here.number, loss);
             } else if let Some(((cause, waiter), fault)) = waiter.zip(there.fault()) {
                 here.timeline.fail(here.number, fault.reaching(cause.describe(&waiter)));
             }
@@ -406,7 +420,7 @@ impl Drop for Submission<'_> {
 #[inline]
 fn record(place: &Place, uses: &[Use<'_>], is_whole: bool) {
     for used in uses {
-        let access = if is_whole { used.access } else { used.access.cut_short() };
+        let access = if is_whole { used.access } else { used.access.if_partly_queued() };
         used.allocation.note(place, access);
     }
 }

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 
 /// The most ranges in one call, on every device. The limit bounds the number of queue entries that
 /// the call adds.
-pub(crate) const MOST_RANGES: usize = 512 * CopyRange::MOST;
+pub(crate) const MAX_RANGES: usize = 512 * CopyRange::MAX_COUNT;
 
 /// Returns plain copies that are equivalent to `work`, which a queue has refused with `error`.
 /// Returns an error if `error` is not `Error::Unsupported`, if `work` is not a copy of rows or
@@ -21,8 +21,8 @@ pub(super) fn plain_copies(work: &Work<'_>, error: Error) -> Result<Vec<Work<'st
         Work::CopyRanges { to, from, ref ranges } => {
             Ok(ranges.iter().map(|&range| copy(to, from, range)).collect())
         }
-        Work::Copy2d { shape, .. } if shape.rows > MOST_RANGES => {
-            Err(Error::unsupported(format!("copies of over {MOST_RANGES} rows")))
+        Work::Copy2d { shape, .. } if shape.rows > MAX_RANGES => {
+            Err(Error::unsupported(format!("copies of over {MAX_RANGES} rows")))
         }
         Work::Copy2d { to, from, shape: Copy2d { rows, columns, to_pitch, from_pitch } } => {
             let row = |row| CopyRange { to: row * to_pitch, from: row * from_pitch, len: columns };

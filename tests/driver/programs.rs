@@ -52,3 +52,36 @@ fn neither_many_runs_nor_a_long_one_fill_a_queue() {
         }
     });
 }
+
+#[test]
+fn short_parallel_runs_fill_no_fork_s_queue() {
+    stand_in::run(async {
+        // The caller's stream gets one launch of each run, and its fork gets 60.
+        let builder = Program::builder();
+        let start = builder.input::<i32>("a", 1).sum();
+        builder.output("c", start + 1);
+        builder.output("d", (0..60).fold(builder.input::<i32>("b", 1), |x, _| (x + 1).sum()));
+        let compiler = Compiler::new();
+        let key = compiler.register(&builder.build().unwrap());
+        compiler.load(key, &gpu()).await.unwrap();
+        let [stream] = streams();
+        let _guard = stream.enter();
+        let [a, mut c, mut d] = [(); 3].map(|()| Buffer::full(1, 5).unwrap());
+        let gate = Gate::hold(&stream).unwrap();
+        let runs = async {
+            let mut bindings = Bindings::new();
+            bindings.input("a", &a).input("b", &a).output("c", &mut c).output("d", &mut d);
+            for _ in 0..40 {
+                compiler.run(key, Scheduler::Parallel, &mut bindings).await.unwrap();
+            }
+        };
+        {
+            // A launch into the full queue would block this thread until the gate opens.
+            let mut runs = pin!(tokio::task::unconstrained(runs));
+            assert!(poll_once(&mut runs).is_pending());
+            gate.open();
+            runs.await;
+        }
+        assert_eq!((c.to_vec().await.unwrap(), d.to_vec().await.unwrap()), (vec![6], vec![65]));
+    });
+}

@@ -55,7 +55,7 @@ pub fn wake(waker: std::task::Waker) {
     waker.wake();
 }
 
-pub fn drop_aside<T>(_: T) {}
+pub fn drop_on_helper<T>(_: T) {}
 
 /// The models run the reactor's turns themselves.
 pub fn start_reactor(_: impl FnMut()) -> Result<()> {

@@ -18,6 +18,7 @@ const U8: u32 = 2;
 const I32: u32 = 5;
 const F32: u32 = 11;
 
+/// A structure's code is this times its alignment, plus its size.
 const STRUCTURE: u32 = 1 << 24;
 
 fn command(id: u32, action: Action) -> Command {
@@ -95,6 +96,8 @@ async fn each_bad_request_ends_the_connection_and_is_named() {
         (0, fill(region(0, 1, STRUCTURE + 4), scalar(STRUCTURE + 4, 0)), "cannot be a structure"),
         (0, fill(region(0, 1, STRUCTURE), scalar(U8, 0)), "no element type"),
         (0, fill(region(1, 2, STRUCTURE + 2048), scalar(U8, 0)), "outside"),
+        (0, fill(region(2, 1, 4 * STRUCTURE + 8), scalar(U8, 0)), "not aligned"),
+        (0, fill(region(0, 1, 4 * STRUCTURE + 6), scalar(U8, 0)), "no element type"),
         (1, Action::ClearFault(()), "no stream 1"),
         (0, work(Opcode::Launch, overlapping, &[2, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]), "overlaps"),
         (0, work(Opcode::Launch, [], &[3, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]), "no kernel 3"),

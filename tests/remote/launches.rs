@@ -113,6 +113,9 @@ async fn a_server_tells_structures_from_bytes() -> Result<()> {
     // SAFETY: as above.
     let of_bytes =
         unsafe { kernel.launch(LaunchConfig::for_len(1), (&mut Buffer::<u8>::zeros(24)?,)) }?;
-    assert_fault(of_bytes.await, "is &mut [u8], but must be &mut [structure of 8 bytes]");
+    assert_fault(
+        of_bytes.await,
+        "is &mut [u8], but must be &mut [structure of 8 bytes aligned to 4]",
+    );
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! A program's run inside a capture.
 
 use gpu_futures::program::{Bindings, KernelArg, ProgramBuilder};
+use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Error, Kernel, LaunchConfig, Parameter, Result};
 
 use crate::program_results::SCHEDULERS;
@@ -101,6 +102,26 @@ async fn a_graph_updates_a_program_s_parameter_and_buffers() -> Result<()> {
         graph.rebind(&x, &other)?;
         graph.launch()?;
         assert_eq!(y.to_vec().await?, expected(4.0, 7.0), "{scheduler:?}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_run_is_captured_on_a_stream_that_has_real_work_pending() -> Result<()> {
+    let rig = Rig::new().await;
+    let executable = load(&branching(), &rig.device).await?;
+    let [root, busy] = rig.streams();
+    let x = Buffer::full(LEN, 3.0)?;
+    let mut y = Buffer::zeros(LEN)?;
+    for scheduler in SCHEDULERS {
+        let gate = Gate::hold(&busy)?;
+        let graph = root.capture(|| {
+            busy.in_scope(|| run((&executable, scheduler), &x, 2.0, &mut y)).map(drop)
+        })?;
+        gate.open();
+        y.fill(0.0)?;
+        graph.launch()?;
+        assert_eq!(y.to_vec().await?, expected(3.0, 2.0));
     }
     Ok(())
 }

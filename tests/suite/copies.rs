@@ -164,3 +164,17 @@ async fn a_view_of_a_view_outlives_it() -> Result<()> {
     assert_eq!(middle(&Buffer::from_vec(counting(4)).await?)?.to_vec().await?, [1, 2]);
     Ok(())
 }
+
+#[tokio::test]
+async fn an_empty_copy_between_devices_is_ordered_like_any_other() -> Result<()> {
+    let other_device = crate::backends::polled_device().default_stream();
+    let from = other_device.in_scope(|| Buffer::<u8>::zeros(0))?;
+    let stream = crate::support::cpu_stream(2);
+    let _guard = stream.enter();
+    let mut to = Buffer::<u8>::zeros(0)?;
+    let gate = gpu_futures::testing::Gate::hold(&stream)?;
+    let copied = to.copy_from(&from)?;
+    assert!(!copied.query()?);
+    gate.open();
+    copied.await
+}

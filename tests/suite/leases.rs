@@ -112,3 +112,23 @@ async fn a_scope_keeps_its_lease_while_a_setter_chooses_another_stream() {
     scoped.await;
     drop(pool.lease().await.unwrap());
 }
+
+#[tokio::test]
+async fn a_task_keeps_a_lease_that_a_setter_chose_again() {
+    let device = Device::open("cpu").unwrap();
+    let pool = StreamPool::new(Stream::builder(&device), 1).unwrap();
+    let (finish, finished) = tokio::sync::oneshot::channel::<()>();
+    let mut task = None;
+    let job = async {
+        let leased = gpu_futures::set_stream(&device.default_stream()).unwrap();
+        gpu_futures::set_stream(&leased).unwrap();
+        task = Some(gpu_futures::spawn(finished));
+    };
+    let scoped = pool.lease().await.unwrap().scope(job);
+    scoped.await;
+    let second = tokio::time::timeout(std::time::Duration::from_millis(20), pool.lease());
+    assert!(second.await.is_err());
+    finish.send(()).unwrap();
+    task.unwrap().await.unwrap().unwrap();
+    drop(pool.lease().await.unwrap());
+}

@@ -100,8 +100,8 @@ async fn a_layout_that_does_not_fit_is_refused() -> Result<()> {
     let (from, mut to) = (Buffer::full(12, 1.0f32)?, Buffer::full(12, 7.0f32)?);
     let (shape, new) = (MatMulShape { rows: 2, inner: 2, columns: 2 }, MatMulOptions::new());
     for (options, text) in [
-        (new.leading_dimensions(2, 1, 2), "that of the left matrix is 1"),
-        (new.leading_dimensions(2, 2, usize::MAX), "that of the right matrix"),
+        (new.leading_dimensions(2, 1, 2), "the left matrix has 1"),
+        (new.leading_dimensions(2, 2, usize::MAX), "the right matrix has"),
         (new.batch(2).batch_strides(3, 0, 0), "batch stride"),
         (new.batch(usize::MAX), "batch"),
     ] {

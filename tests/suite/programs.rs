@@ -139,7 +139,7 @@ fn mistakes_in_building_are_errors() {
     let foreign = other.input::<f32>("x", 1);
     assert!(message(&|_| ()).contains("no output"));
     assert!(message(&|p| p.output("x", p.input::<f32>("x", 1))).contains(r#"name "x""#));
-    assert!(message(&|p| p.output("y", p.constant(1.0) + foreign)).contains("another's"));
+    assert!(message(&|p| p.output("y", p.constant(1.0) + foreign)).contains("another builder"));
     assert!(message(&|p| p.output("y", p.input::<f64>("x", usize::MAX))).contains("overflow"));
     let uneven = |p: &ProgramBuilder| p.output("z", p.input::<i32>("x", 2) * p.input("y", 3));
     assert!(message(&uneven).contains("Mul (node 2) has 3 elements, but must have 2"));
@@ -407,4 +407,25 @@ async fn a_stream_covers_the_forks_of_a_run_that_is_cancelled() -> Result<()> {
         stream.completed().await?;
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn an_input_that_nothing_reads_passes_no_fault_on() -> Result<()> {
+    let program = build(|p| {
+        let _ = p.input::<i32>("unused", 1);
+        p.output("y", p.input::<i32>("x", 1) + 1);
+    })?;
+    let [stream, faulted] = [cpu_stream(4), cpu_stream(4)];
+    let _guard = stream.enter();
+    let executable = load(&program, stream.device()).await?;
+    let [x, mut y, mut unused] = [1, 0, 0].map(|value| Buffer::full(1, value).unwrap());
+    gpu_futures::testing::fault(&faulted)?;
+    assert!(faulted.in_scope(|| unused.fill(1))?.await.is_err());
+    for scheduler in SCHEDULERS {
+        let mut bindings = Bindings::new();
+        bindings.input("unused", &unused).input("x", &x).output("y", &mut y);
+        executable.run(scheduler, &mut bindings)?.await?;
+    }
+    assert_eq!(y.to_vec().await?, [2]);
+    faulted.clear_fault()
 }

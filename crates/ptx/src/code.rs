@@ -11,9 +11,9 @@ use super::types::{Space, Type};
 pub(crate) type Register = u32;
 
 /// The most bytes of local memory that a thread may have, as on a GPU.
-pub(crate) const MOST_LOCAL: u64 = 512 << 10;
+pub(crate) const MAX_LOCAL: u64 = 512 << 10;
 /// The most registers that a thread may have in all of its calls.
-pub(crate) const MOST_REGISTERS: usize = 1 << 16;
+pub(crate) const MAX_REGISTERS: usize = 1 << 16;
 /// The address of a thread's first byte of local memory. It is nonzero, so that no local variable
 /// has a null address.
 pub(crate) const LOCAL_START: u64 = 1 << 20;
@@ -201,7 +201,7 @@ impl Access {
 pub(crate) enum Strength {
     Plain,
     /// A non-atomic load whose value a later atomic operation checks, so a stale value is harmless.
-    Guess,
+    Speculative,
     Volatile,
     Atomic,
 }
@@ -370,21 +370,21 @@ impl SharedVariable {
     /// The index of dynamic shared memory, which all `extern` arrays refer to.
     pub(crate) const DYNAMIC: usize = 1;
     /// The most variables whose address ranges fit in 32 bits.
-    pub(crate) const MOST: usize = (1 << (32 - Self::STRETCH_BITS)) - 1;
-    const STRETCH_BITS: u32 = 18;
+    pub(crate) const MOST: usize = (1 << (32 - Self::RANGE_BITS)) - 1;
+    const RANGE_BITS: u32 = 18;
     /// An address up to this many bytes before a variable is reported as a negative offset from
     /// that variable.
     const MARGIN: u64 = 16 << 10;
 
     pub(crate) fn address(index: usize) -> u64 {
-        (index as u64 + 1) << Self::STRETCH_BITS
+        (index as u64 + 1) << Self::RANGE_BITS
     }
 
     /// The index of the variable that `address` belongs to, and the offset within it.
     #[inline]
     pub(crate) fn at(address: u64) -> (usize, i64) {
-        let stretch = (address + Self::MARGIN) >> Self::STRETCH_BITS;
-        let offset = address.wrapping_sub(stretch << Self::STRETCH_BITS);
+        let stretch = (address + Self::MARGIN) >> Self::RANGE_BITS;
+        let offset = address.wrapping_sub(stretch << Self::RANGE_BITS);
         ((stretch as usize).wrapping_sub(1), offset as i64)
     }
 }

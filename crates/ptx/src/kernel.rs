@@ -10,9 +10,9 @@ use super::module::Module;
 use super::refusal::{Refusal, Result};
 
 /// The most static shared memory that a kernel may have, as on a GPU.
-const MOST_SHARED: u64 = 48 << 10;
+const MAX_SHARED: u64 = 48 << 10;
 /// The limit on static shared memory for an architecture-specific target, such as `sm_90a`.
-const MOST_SPECIFIC_SHARED: u64 = 227 << 10;
+const MAX_SPECIFIC_SHARED: u64 = 227 << 10;
 
 /// An entry point that is ready to launch. It keeps its module alive.
 pub struct Kernel {
@@ -58,7 +58,7 @@ impl Kernel {
         let mut shared = vec![0..0; used.last().map_or(0, |last| last + 1)];
         let mut kept = 0;
         let mut declared = 0u64;
-        let most = if module.is_specific { MOST_SPECIFIC_SHARED } else { MOST_SHARED };
+        let most = if module.is_specific { MAX_SPECIFIC_SHARED } else { MAX_SHARED };
         for index in used {
             let SharedVariable { bytes, align, .. } = module.decoded.shared[index];
             if index != SharedVariable::RESERVED {

@@ -24,12 +24,12 @@ thread_local! {
 /// The storage and the element type of a step's current tile.
 #[derive(Clone, Copy)]
 struct Location {
-    home: Home,
+    home: Storage,
     element: ElementType,
 }
 
 #[derive(Clone, Copy)]
-enum Home {
+enum Storage {
     Argument(usize),
     Register(usize),
     /// A single running sum, stored at the start of the register with this index.
@@ -75,20 +75,20 @@ impl Routine {
         for (index, step) in fused.steps.iter().enumerate() {
             let at = |home| Location { home, element: step.element };
             let location = match step.origin {
-                Origin::Load(arg) => at(Home::Argument(arg)),
+                Origin::Load(arg) => at(Storage::Argument(arg)),
                 Origin::Broadcast(arg) => routine.uniform(step.element, Uniform::Broadcast(arg)),
                 Origin::Parameter(arg) => routine.uniform(step.element, Uniform::Parameter(arg)),
                 Origin::Constant(value) => routine.uniform(step.element, Uniform::Constant(value)),
                 Origin::Operation(operation) => {
                     let to = match step.store {
-                        Some(arg) if step.is_sum() => routine.total(at(Home::Argument(arg))),
-                        Some(arg) => at(Home::Argument(arg)),
+                        Some(arg) if step.is_sum() => routine.total(at(Storage::Argument(arg))),
+                        Some(arg) => at(Storage::Argument(arg)),
                         None => {
                             let free = scratch.iter().position(|&(_, until)| until < index);
                             let reused = free.map(|free| scratch.swap_remove(free).0);
                             let register = reused.unwrap_or_else(|| routine.register());
                             scratch.push((register, last_users[index]));
-                            at(Home::Register(register))
+                            at(Storage::Register(register))
                         }
                     };
                     let operands = operation.operands();
@@ -109,7 +109,7 @@ impl Routine {
     }
 
     fn uniform(&mut self, element: ElementType, uniform: Uniform) -> Location {
-        let location = Location { home: Home::Register(self.register()), element };
+        let location = Location { home: Storage::Register(self.register()), element };
         self.uniforms.push((location, uniform));
         location
     }
@@ -118,7 +118,7 @@ impl Routine {
     /// location of the running sum.
     fn total(&mut self, to: Location) -> Location {
         let element = fused::accumulator(to.element);
-        let total = Location { home: Home::Total(self.register()), element };
+        let total = Location { home: Storage::Total(self.register()), element };
         let run = loops::cast(element, to.element);
         self.totals.push(Instruction { run, to, from: [total; 3] });
         total
@@ -153,7 +153,7 @@ impl Routine {
             for (location, uniform) in &self.uniforms {
                 let value = match uniform {
                     Uniform::Broadcast(arg) => {
-                        let first = Location { home: Home::Argument(*arg), ..*location };
+                        let first = Location { home: Storage::Argument(*arg), ..*location };
                         // SAFETY: the argument has one element, which is only read.
                         unsafe { &*frame.tile(first, 0, 1) }
                     }
@@ -194,9 +194,9 @@ impl Frame<'_> {
     fn tile(&self, location: Location, start: usize, len: usize) -> *mut [u8] {
         let size = location.element.size();
         let (first, len) = match location.home {
-            Home::Register(index) => (self.registers.wrapping_add(index).cast(), len),
-            Home::Total(index) => (self.registers.wrapping_add(index).cast(), 1),
-            Home::Argument(index) => match &self.args[index] {
+            Storage::Register(index) => (self.registers.wrapping_add(index).cast(), len),
+            Storage::Total(index) => (self.registers.wrapping_add(index).cast(), 1),
+            Storage::Argument(index) => match &self.args[index] {
                 Arg::Read(region) | Arg::Write(region) if start + len <= region.len => {
                     (region.pointer::<u8>().wrapping_add(start * size), len)
                 }

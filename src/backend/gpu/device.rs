@@ -116,7 +116,7 @@ impl Gpu {
         let stalling = || {
             let load = |ptx: &[u8]| Module::load("built-in kernels", ptx, &retired);
             let builtins = Builtins::load(multiprocessors, load, Module::entry)?;
-            streams.stock()?;
+            streams.prefill()?;
             Ok((builtins, has_pools.then(|| streams.take(Priority::Normal)).transpose()?))
         };
         let (builtins, free_stream) = stalling().inspect_err(|_: &Error| {

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::util::offload::stalling;
 
 /// How long a failed allocation waits for pending frees, on a GPU without memory pools.
-const PATIENCE: Duration = Duration::from_secs(5);
+const FREE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Allocates and frees a device's memory. The context must be entered for its methods.
 pub(super) struct Allocator {
@@ -22,13 +22,13 @@ pub(super) struct Allocator {
     /// stream is never destroyed. This is `None` on a GPU without memory pools.
     free_stream: Option<Raw<CUstream>>,
     /// How many frees are under way.
-    leaving: Mutex<usize>,
-    left: Condvar,
+    pending_frees: Mutex<usize>,
+    freed: Condvar,
 }
 
 impl Allocator {
     pub(super) fn new(context: Context, free_stream: Option<Raw<CUstream>>) -> Self {
-        Self { context, free_stream, leaving: Mutex::new(0), left: Condvar::new() }
+        Self { context, free_stream, pending_frees: Mutex::new(0), freed: Condvar::new() }
     }
 
     /// # Safety
@@ -47,7 +47,11 @@ impl Allocator {
     pub(super) unsafe fn alloc(&self, stream: CUstream, bytes: usize) -> Result<Memory> {
         if self.free_stream.is_none() {
             return self.alloc_now(bytes).or_else(|_| {
-                self.left.wait_while_for(&mut self.leaving.lock(), |count| *count > 0, PATIENCE);
+                self.freed.wait_while_for(
+                    &mut self.pending_frees.lock(),
+                    |count| *count > 0,
+                    FREE_TIMEOUT,
+                );
                 self.alloc_now(bytes)
             });
         }
@@ -73,7 +77,7 @@ impl Allocator {
     /// is live.
     pub(super) unsafe fn free(&'static self, stream: CUstream, memory: Memory) -> Option<Memory> {
         if self.free_stream.is_none() {
-            return Some(Memory::new(memory.address(), (memory, self.leaving())));
+            return Some(Memory::new(memory.address(), (memory, self.begin_free())));
         }
         // SAFETY: the memory belongs to this device, and its uses are ordered before this call.
         if unsafe { cu!(cuMemFreeAsync(memory.address(), stream)) }.is_err() {
@@ -84,10 +88,10 @@ impl Allocator {
     }
 
     /// Returns a guard that counts as a pending free. On a GPU without memory pools, an allocation
-    /// that fails waits up to [`PATIENCE`] for all such guards to be dropped, and then tries again.
-    pub(super) fn leaving(&'static self) -> Leaving {
-        *self.leaving.lock() += 1;
-        Leaving(self)
+    /// that fails waits up to [`FREE_TIMEOUT`] for all such guards to be dropped, and then tries again.
+    pub(super) fn begin_free(&'static self) -> PendingFree {
+        *self.pending_frees.lock() += 1;
+        PendingFree(self)
     }
 
     pub(super) fn has_pool(&self) -> bool {
@@ -117,12 +121,12 @@ impl Allocator {
     }
 }
 
-pub(super) struct Leaving(&'static Allocator);
+pub(super) struct PendingFree(&'static Allocator);
 
-impl Drop for Leaving {
+impl Drop for PendingFree {
     fn drop(&mut self) {
-        *self.0.leaving.lock() -= 1;
-        self.0.left.notify_all();
+        *self.0.pending_frees.lock() -= 1;
+        self.0.freed.notify_all();
     }
 }
 

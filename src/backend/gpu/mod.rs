@@ -130,7 +130,7 @@ impl PinnedMemory for Gpu {
 
 impl Reclaim for &'static Gpu {
     fn free_spare(&self, memory: Vec<Memory>) {
-        let _leaving = self.allocator.leaving();
+        let _pending = self.allocator.begin_free();
         let workspaces = std::mem::take(&mut *self.blas.spare_workspaces.lock());
         drop((memory, workspaces));
         self.context.clean_up(|| self.allocator.flush_frees());

@@ -58,9 +58,7 @@ impl CudaQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
         let markers = Markers::new(gpu, progress.clone());
         let workspace = gpu.workspace();
-        // Any code can reach the null stream, but that stream counts as lent only once other code
-        // is known to use it.
-        let is_lent = matches!(origin, Origin::Foreign) && !raw.0.is_null();
+        let is_lent = matches!(origin, Origin::Foreign);
         let shared = SharedStream::new(gpu.context, raw, is_lent);
         let raw = Raw(for_all_threads(raw.0));
         Self {
@@ -112,11 +110,6 @@ impl CudaQueue {
         self.markers.keep(value);
     }
 
-    /// Records that other code uses the stream.
-    pub(crate) fn lend(&self) {
-        self.shared.is_lent.store(true, Relaxed);
-    }
-
     pub(crate) fn has_wrapper(&self) -> bool {
         self.wrapper.get().is_some()
     }
@@ -125,7 +118,7 @@ impl CudaQueue {
     /// stream.
     pub(crate) fn share(&self) -> Result<&Arc<CudaStream>> {
         let context = self.gpu.cudarc()?;
-        self.lend();
+        self.shared.is_lent.store(true, Relaxed);
         // SAFETY: pooled streams are never destroyed, and a foreign stream without a wrapper is
         // kept alive by the code that adopted it.
         Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.shared.raw.0) }))

@@ -32,7 +32,7 @@ pub(super) struct SharedStream {
     context: Context,
     /// The handle that other code knows. It is live for as long as this value.
     pub(super) raw: Raw<CUstream>,
-    /// Whether the crate has given the handle to other code, or has received it from other code.
+    /// Whether the crate has given the handle to other code, or did not create the stream.
     pub(super) is_lent: AtomicBool,
     /// CUDA cannot capture the null stream. But any use of the null stream invalidates the capture
     /// of a blocking stream, so this private blocking stream is captured in its place.
@@ -64,7 +64,7 @@ impl SharedStream {
     /// Whether other code may know the handle.
     #[inline]
     pub(super) fn is_reachable(&self) -> bool {
-        self.raw.0.is_null() || self.is_lent.load(Relaxed)
+        self.is_lent.load(Relaxed)
     }
 
     /// Ends the driver's capture, so that the crate can queue real work on the stream.
@@ -162,7 +162,7 @@ fn explain(error: Error) -> Error {
 }
 
 impl SharedQueue for SharedStream {
-    fn watch(&self, failure: &CaptureFailure) -> Result<()> {
+    fn intercept(&self, failure: &CaptureFailure) -> Result<()> {
         let mut state = self.state.lock();
         self.stop_watching(&mut state);
         if state.capturer.is_some() {
@@ -175,11 +175,11 @@ impl SharedQueue for SharedStream {
         Ok(())
     }
 
-    fn resume_watching(&self) {
+    fn resume_intercepting(&self) {
         self.start_watching(&mut self.state.lock());
     }
 
-    fn unwatch(&self, failure: &CaptureFailure) {
+    fn stop_intercepting(&self, failure: &CaptureFailure) {
         let mut state = self.state.lock();
         self.stop_watching(&mut state);
         state.watchers.retain(|watcher| !Arc::ptr_eq(watcher, failure));
@@ -192,7 +192,7 @@ impl SharedQueue for SharedStream {
             return Err(Error::Capture { what });
         }
         let recorded = self.record_call(call);
-        self.resume_watching();
+        self.resume_intercepting();
         recorded
     }
 }

@@ -52,7 +52,7 @@ impl StreamPool {
         Ok(Self { spare: Mutex::default(), highest })
     }
 
-    pub(super) fn stock(&self) -> Result<()> {
+    pub(super) fn prefill(&self) -> Result<()> {
         for (priority, count) in [(Priority::High, 8), (Priority::Normal, 72)] {
             for _ in 0..count {
                 self.put(self.create(priority)?, priority, None);

@@ -20,13 +20,13 @@ impl Workers {
     /// Below this many bytes, handing work to other threads costs more than it saves.
     const WORTH_SHARING: usize = 1 << 18;
 
-    const MOST: usize = 1024;
+    const MAX_THREADS: usize = 1024;
 
     /// Replaces the pool with one of `count` threads. A job that has begun finishes on the old
     /// pool.
     pub(crate) fn set(&self, count: usize) -> Result<()> {
-        if !(1..=Self::MOST).contains(&count) {
-            let reason = format!("{count} is not within 1..={}", Self::MOST);
+        if !(1..=Self::MAX_THREADS).contains(&count) {
+            let reason = format!("{count} is not within 1..={}", Self::MAX_THREADS);
             return Err(Error::invalid("worker count", reason));
         }
         *self.0.lock() = Some(Self::build(count)?);

@@ -126,7 +126,7 @@ pub(crate) fn start() -> Result<()> {
 }
 
 /// Whether the machine seems to have a GPU, although [`start`] has failed with `error`.
-pub(crate) fn hides_a_gpu(error: &Error) -> bool {
+pub(crate) fn gpu_seems_present(error: &Error) -> bool {
     error.code() != Some(NO_DEVICE)
         && (LIBRARY.get().is_some() || std::path::Path::new("/dev/nvidiactl").exists())
 }

@@ -21,7 +21,7 @@ use crate::util::threads::ending;
 pub(crate) const DEINITIALIZED: u32 = 4;
 /// The longest time that exit waits for calls in progress. There is a limit because a call may be
 /// stalled behind a kernel that never ends.
-const PATIENCE: Duration = Duration::from_secs(60);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 /// How many [`Delay`]s there are.
@@ -106,7 +106,7 @@ extern "C" fn begin() {
         word.fetch_add(1, Release);
     }
     let start = Instant::now();
-    while DELAYS.load(SeqCst) > OWN_DELAYS.get() && start.elapsed() < PATIENCE {
+    while DELAYS.load(SeqCst) > OWN_DELAYS.get() && start.elapsed() < EXIT_TIMEOUT {
         std::thread::sleep(Duration::from_millis(1));
     }
 }

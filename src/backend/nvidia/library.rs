@@ -80,7 +80,7 @@ pub(crate) struct Releases<T> {
     /// Windows.
     companions: [&'static str; 2],
     /// The advice that an error gives on how to install the library.
-    cure: &'static str,
+    install_hint: &'static str,
     load: fn(&Library, &Path) -> Loaded<T>,
     /// Two lists of candidates: the bare file names, which the system looks up on the library path,
     /// and then the files that the crate's own search has found.
@@ -92,10 +92,17 @@ impl<T> Releases<T> {
         title: &'static str,
         files: [&'static str; 5],
         companions: [&'static str; 2],
-        cure: &'static str,
+        install_hint: &'static str,
         load: fn(&Library, &Path) -> Loaded<T>,
     ) -> Self {
-        Self { title, files, companions, cure, load, candidates: [const { OnceLock::new() }; 2] }
+        Self {
+            title,
+            files,
+            companions,
+            install_hint,
+            load,
+            candidates: [const { OnceLock::new() }; 2],
+        }
     }
 
     fn found(&self) -> impl Iterator<Item = &Loaded<T>> {
@@ -127,14 +134,14 @@ impl<T> Releases<T> {
 
     /// Returns the error that explains why no release can be used for `target`.
     pub(crate) fn refusal(&self, driver: Option<Version>, target: Target) -> Error {
-        let Self { title, files, cure, .. } = self;
+        let Self { title, files, install_hint, .. } = self;
         let mut versions: Vec<_> = self.iter().map(|(version, _)| version.to_string()).collect();
         versions.sort();
         versions.dedup();
         let reason = match self.found().next() {
             None => format!(
                 "none of {} could be loaded from the library path, CUDA_HOME, CUDA_PATH, \
-                 CONDA_PREFIX, /usr/local/cuda or the active Python's site-packages; {cure}",
+                 CONDA_PREFIX, /usr/local/cuda or the active Python's site-packages; {install_hint}",
                 files.join(", ")
             ),
             Some(Err(error)) if versions.is_empty() => return error.clone(),

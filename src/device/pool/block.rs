@@ -10,7 +10,7 @@ pub(crate) struct Block {
     pub(crate) memory: Memory,
     pub(crate) size: usize,
     /// The id of the stream that last took the block.
-    pub(crate) home: u64,
+    pub(crate) last_stream: u64,
     /// Work of earlier owners that may not have passed.
     pub(crate) uses: SmallVec<[Place; 2]>,
 }

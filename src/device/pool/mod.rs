@@ -80,8 +80,8 @@ pub(crate) struct Reservation<'a> {
 }
 
 impl Reservation<'_> {
-    pub(crate) fn fill(mut self, memory: Memory, home: u64) -> Block {
-        Block { memory, size: std::mem::take(&mut self.size), home, uses: SmallVec::new() }
+    pub(crate) fn fill(mut self, memory: Memory, last_stream: u64) -> Block {
+        Block { memory, size: std::mem::take(&mut self.size), last_stream, uses: SmallVec::new() }
     }
 }
 
@@ -197,7 +197,7 @@ impl Pool {
         let key = find(&state).or_else(|| {
             let FirstUse::Stream(stream) = first_use else { return None };
             let newest = state.spare.sized(sizes.clone()).take(CANDIDATES);
-            let mut own = newest.filter(|(_, block)| block.home == stream.id);
+            let mut own = newest.filter(|(_, block)| block.last_stream == stream.id);
             own.nth(RUN_AHEAD - 1).map(|(key, _)| key)
         })?;
         state.spare.remove(key)
@@ -295,5 +295,8 @@ fn ends<I: DoubleEndedIterator + Clone>(all: I, count: usize) -> impl Iterator<I
 }
 
 fn over_limit(requested: usize, held: usize, limit: usize) -> Error {
-    Error::OutOfMemory { requested, reason: format!("{held} are held, and the limit is {limit}") }
+    Error::OutOfMemory {
+        requested,
+        reason: format!("{held} bytes are held, and the limit is {limit}"),
+    }
 }

@@ -27,7 +27,7 @@ pub(super) struct State {
     /// The default memory limit, which applies until the user sets a limit.
     pub(super) capacity: usize,
     pub(super) stats: MemoryStats,
-    /// The total bytes of all live [`Admission`]s.
+    /// The total bytes of all live `Admission`s.
     pub(super) admitted: usize,
     pub(super) spare: Spare,
     pub(super) spare_limit: usize,

@@ -112,7 +112,9 @@ fn operand(arg: &Arg) -> Result<Operand> {
         Arg::Read(read) => Value::Read(region(read)?),
         Arg::Write(written) => Value::Write(region(written)?),
         Arg::Null => Value::Null(()),
-        Arg::Reads(_) | Arg::Writes(_) => return Err(Error::unsupported("buffers' addresses")),
+        Arg::Reads(_) | Arg::Writes(_) => {
+            return Err(Error::unsupported("`Reads` and `Writes` arguments"));
+        }
     };
     Ok(Operand { value: Some(value) })
 }

@@ -195,7 +195,7 @@ impl Connection {
         for (_, entry) in self.streams.drain() {
             // Fail the stream, so that a device that skips failed work does not run the rest.
             let gone = Error::Fault { message: "the client has left".to_owned() };
-            entry.stream.state().timeline.fail(0, gone);
+            entry.stream.state().timeline.fail_permanently(0, gone);
             ends.push(entry.stream.state().last());
         }
         for end in ends {

@@ -71,9 +71,7 @@ impl MemoryTable {
         if end.is_none_or(|end| end > entry.bytes) {
             return bad_request!("{len} {element} at byte {offset} lie outside allocation {id}");
         }
-        // A structure's alignment is not checked, because the server does not know it. Only kernels
-        // access a structure's fields.
-        if !element.is_structure() && offset % size != 0 {
+        if !offset.is_multiple_of(element.align() as u64) {
             return bad_request!("byte {offset} is not aligned for {element}");
         }
         let allocation = match entry.allocation.get() {

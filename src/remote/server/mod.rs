@@ -155,9 +155,9 @@ impl ServerBuilder {
     ///
     /// Every launch that `check` accepts meets the contract of [`Kernel::launch`], whatever its
     /// buffers contain. The server ensures only that each region lies within the client's own
-    /// memory, that a written region overlaps no other, and what [`Kernel::launch`] itself checks.
-    /// A region of structures may start at any byte, so `check` must test its alignment. A CPU body
-    /// has no safety requirements.
+    /// memory and is aligned for its element type, that a written region overlaps no other, and
+    /// what [`Kernel::launch`] itself checks.
+    /// A CPU body has no safety requirements.
     pub unsafe fn kernel(
         mut self,
         kernel: &Kernel,

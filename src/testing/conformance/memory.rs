@@ -156,10 +156,10 @@ async fn dropped_memory_is_reused_in_order(device: &Device) -> Result<()> {
     let mut kept = Buffer::zeros(8 * LEN)?;
     // These buffers are filled before the hold. Fills that ran after it would hide the damage from
     // a premature reuse of their memory.
-    let briefs: Result<Vec<_>> = (0..8u8).map(|value| Buffer::full(LEN, value)).collect();
+    let temporaries: Result<Vec<_>> = (0..8u8).map(|value| Buffer::full(LEN, value)).collect();
     current_stream()?.await?;
     let gate = Gate::hold(&held)?;
-    for (start, brief) in (0..).step_by(LEN).zip(briefs?) {
+    for (start, brief) in (0..).step_by(LEN).zip(temporaries?) {
         held.in_scope(|| kept.view_mut(start..start + LEN)?.copy_from(&brief))?;
         drop(brief);
         drop(free.in_scope(|| Buffer::full(LEN, u8::MAX))?);

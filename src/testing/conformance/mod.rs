@@ -15,7 +15,7 @@ use crate::error::catch_panic;
 use crate::{Buffer, Completion, Device, Element, Error, Result, Stream};
 
 /// The time limit of one check. Its only purpose is to turn a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 struct Check {
@@ -89,7 +89,7 @@ pub fn conformance(device: &Device) -> Conformance {
             report.failed.push((check.name, format!("its thread could not start: {error}")));
             break;
         }
-        match receiver.recv_timeout(PATIENCE) {
+        match receiver.recv_timeout(CHECK_TIMEOUT) {
             Ok(Ok(Ok(()))) => report.passed.push(check.name),
             Ok(Ok(Err(error @ (Error::Unsupported { .. } | Error::LibraryMissing { .. }))))
                 if check.is_optional =>
@@ -99,7 +99,9 @@ pub fn conformance(device: &Device) -> Conformance {
             Ok(Ok(Err(error))) => report.failed.push((check.name, error.to_string())),
             Ok(Err(panic)) => report.failed.push((check.name, panic)),
             Err(_) => {
-                report.failed.push((check.name, format!("it did not end within {PATIENCE:?}")));
+                report
+                    .failed
+                    .push((check.name, format!("it did not end within {CHECK_TIMEOUT:?}")));
                 break;
             }
         }

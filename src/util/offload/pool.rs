@@ -18,7 +18,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(5);
 /// How long a pool's jobs wait after a refusal before a standby thread runs them. The standby
 /// thread is a last resort, because it runs one job at a time and a job may block.
-const PATIENCE: Duration = Duration::from_secs(1);
+const FALLBACK_DELAY: Duration = Duration::from_secs(1);
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -92,7 +92,7 @@ impl Pool {
         let is_first_refusal = state.refused_at.is_none();
         state.refused_at.get_or_insert_with(Instant::now);
         drop(state);
-        RETRIER.look_after(self);
+        RETRIER.enqueue(self);
         if is_first_refusal {
             // This may run on a standby thread, which must survive a panic in a tracing subscriber.
             let _ = catch_panic(|| tracing::warn!(%error, "cannot start a thread; trying again"));
@@ -118,13 +118,13 @@ impl Pool {
     }
 
     fn is_overdue(&self) -> bool {
-        self.state.lock().refused_at.is_some_and(|since| since.elapsed() >= PATIENCE)
+        self.state.lock().refused_at.is_some_and(|since| since.elapsed() >= FALLBACK_DELAY)
     }
 
     /// Tries again to start a thread. Another refusal puts the pool back on the list of `RETRIER`.
     fn retry(&'static self) {
         if self.is_overdue() {
-            RUNNER.look_after(self);
+            RUNNER.enqueue(self);
         }
         std::thread::sleep(RETRY);
         self.notify(self.state.lock());
@@ -136,7 +136,7 @@ impl Pool {
         let job = self.is_overdue().then(|| self.state.lock().jobs.pop_front()).flatten();
         if let Some(job) = job {
             let _ = catch_panic(job);
-            RUNNER.look_after(self);
+            RUNNER.enqueue(self);
         }
     }
 }
@@ -174,7 +174,7 @@ impl Standby {
     }
 
     /// Adds `pool` to the pools that this thread will help, unless it is listed already.
-    fn look_after(&self, pool: &'static Pool) {
+    fn enqueue(&self, pool: &'static Pool) {
         let mut pools = self.pools.lock();
         if !pools.iter().any(|known| std::ptr::eq(*known, pool)) {
             pools.push_back(pool);

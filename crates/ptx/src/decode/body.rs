@@ -5,14 +5,12 @@ use std::collections::HashMap;
 use super::globals::{Globals, defined_twice};
 use super::scope::{Binding, Labels, Scopes};
 use super::{flow, instruction, signals};
-use crate::code::{
-    Control, Entry, Instruction, Location, MOST_REGISTERS, Op, Parts, Routine, Slot,
-};
+use crate::code::{Control, Entry, Instruction, Location, MAX_REGISTERS, Op, Parts, Routine, Slot};
 use crate::refusal::{Refusal, Result};
 use crate::syntax::tree::{Function, Position, Statement, Variable};
 
 /// The limit on a kernel's parameters, as on a GPU of compute capability 7.0 or later.
-const MOST_PARAMETER_BYTES: u64 = 32_764;
+const MAX_PARAMETER_BYTES: u64 = 32_764;
 
 /// Appends the function's instructions to `code`.
 pub(super) fn decode<'a>(
@@ -54,8 +52,8 @@ pub(super) fn decode<'a>(
     flow::order(&mut own, routine.start);
     signals::inspect(&mut own, routine.start, &mut scopes.needs);
     routine.registers = flow::share_registers(&mut own, scopes.registers, &mut routine);
-    if routine.registers > MOST_REGISTERS {
-        let message = format!("the function needs over {MOST_REGISTERS} registers");
+    if routine.registers > MAX_REGISTERS {
+        let message = format!("the function needs over {MAX_REGISTERS} registers");
         return Err(Refusal::malformed(function.line, message));
     }
     code.append(&mut own);
@@ -100,10 +98,8 @@ fn entry<'a>(function: &Function<'a>, scopes: &mut Scopes<'a, '_, '_>) -> Result
         scopes.line = parameter.line;
         let start = end.next_multiple_of(parameter.align);
         end = start + parameter.bytes;
-        if end > MOST_PARAMETER_BYTES {
-            return Err(
-                scopes.malformed(format!("over {MOST_PARAMETER_BYTES} bytes of parameters"))
-            );
+        if end > MAX_PARAMETER_BYTES {
+            return Err(scopes.malformed(format!("over {MAX_PARAMETER_BYTES} bytes of parameters")));
         }
         scopes.bind(parameter.name, Binding::Parameter(start))?;
         entry.parameters.push(start as usize..end as usize);

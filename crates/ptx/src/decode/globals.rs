@@ -10,7 +10,7 @@ use crate::syntax::tree::{Function, Unit, Variable};
 use crate::types::Space;
 
 /// The most memory that a module's variables may take together.
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
 pub(super) enum Symbol {
@@ -119,8 +119,8 @@ impl<'a> Globals<'a> {
         // being the start address of another.
         let padded = bytes + align;
         self.bytes += padded;
-        if self.bytes > MOST_BYTES {
-            let message = format!("the variables exceed the limit of {} GiB", MOST_BYTES >> 30);
+        if self.bytes > MAX_BYTES {
+            let message = format!("the variables exceed the limit of {} GiB", MAX_BYTES >> 30);
             return Err(Refusal::malformed(line, message));
         }
         let mut memory = vec![0u8; padded as usize];

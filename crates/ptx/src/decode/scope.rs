@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::globals::{Globals, Symbol, defined_twice};
 use super::special;
-use crate::code::{MOST_LOCAL, Needs, Operand, Register, SharedVariable, Slot, function_address};
+use crate::code::{MAX_LOCAL, Needs, Operand, Register, SharedVariable, Slot, function_address};
 use crate::refusal::{Refusal, Result, quote};
 use crate::regions::Origin;
 use crate::syntax::tree::{self, Variable};
@@ -135,8 +135,8 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         self.frame_end = offset + bytes;
         self.frame_bytes = self.frame_bytes.max(self.frame_end);
         self.frame_align = self.frame_align.max(align);
-        if self.frame_end > MOST_LOCAL {
-            return Err(self.malformed(format!("over {MOST_LOCAL} bytes of local memory")));
+        if self.frame_end > MAX_LOCAL {
+            return Err(self.malformed(format!("over {MAX_LOCAL} bytes of local memory")));
         }
         Ok(Binding::Frame { offset, bytes })
     }

@@ -15,7 +15,7 @@ pub(super) fn inspect(code: &mut [Instruction], start: usize, needs: &mut Needs)
         let is_confirmed = is_confirmed(instruction, after);
         let access = match &mut instruction.op {
             Op::Load(access) if is_confirmed => {
-                access.strength = Strength::Guess;
+                access.strength = Strength::Speculative;
                 access
             }
             Op::Load(access) | Op::Store(access) | Op::Atomic(access, _) => access,

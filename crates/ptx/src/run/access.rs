@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 
 use super::fault::{Cause, Fault, Result, Unwritten};
-use super::locate::{Spaces, Touch};
+use super::locate::{AccessKind, Spaces};
 use super::races::{Accessor, Conflict};
 use super::registers::Value;
 use super::turn::{Scratch, Turn};
@@ -47,7 +47,7 @@ impl Turn<'_> {
             self.copy(Operand::Constant(bits, origin), output, mask, addresses);
             return Ok(());
         }
-        let spaces = self.locate(access, base, Touch::Read, mask, addresses)?;
+        let spaces = self.locate(access, base, AccessKind::Read, mask, addresses)?;
         for (index, &output) in outputs.iter().enumerate() {
             self.set_origin(output, mask, Origin::NONE);
             let register = self.register(output);
@@ -148,7 +148,7 @@ impl Turn<'_> {
         mask: Mask,
         [addresses, values, ..]: &mut Scratch,
     ) -> Result<()> {
-        let spaces = self.locate(access, inputs[0], Touch::Write, mask, addresses)?;
+        let spaces = self.locate(access, inputs[0], AccessKind::Write, mask, addresses)?;
         let has_unwritten = self.warp.registers.has_unwritten();
         if has_unwritten {
             self.require_written(&inputs[1..], spaces.global, "is stored to global memory")?;
@@ -193,7 +193,7 @@ impl Turn<'_> {
             let size = elements.size;
             let is_same = self.shared.store(index, size, values[lane]);
             let noted = self.shared.races.write(by, index, size, is_same);
-            noted.map_err(|other| self.race(Touch::Write, lane, elements, &other))?;
+            noted.map_err(|other| self.race(AccessKind::Write, lane, elements, &other))?;
         }
         Ok(())
     }
@@ -206,7 +206,7 @@ impl Turn<'_> {
         mask: Mask,
         [addresses, values, swaps, olds]: &mut Scratch,
     ) -> Result<()> {
-        let spaces = self.locate(access, inputs[0], Touch::Update, mask, addresses)?;
+        let spaces = self.locate(access, inputs[0], AccessKind::Update, mask, addresses)?;
         self.before_strong_write();
         self.after_strong_read();
         self.read(inputs[inputs.len() - 1], swaps);
@@ -231,7 +231,7 @@ impl Turn<'_> {
                 let at = elements.at(lane);
                 let read = self.unwritten_at(lane, elements, unwritten);
                 let noted = self.shared.races.write(by, at, size, false);
-                noted.map_err(|other| self.race(Touch::Update, lane, elements, &other))?;
+                noted.map_err(|other| self.race(AccessKind::Update, lane, elements, &other))?;
                 olds[lane] = self.shared.load(at, size);
                 changes |= !self.shared.store(at, size, new(lane, olds[lane], false));
                 if read.is_some() {
@@ -262,12 +262,12 @@ impl Turn<'_> {
     ) -> Result<()> {
         let mut targets = [0; WARP];
         let mut sources = [0; WARP];
-        self.locate(to, inputs[0], Touch::Write, mask, &mut targets)?;
+        self.locate(to, inputs[0], AccessKind::Write, mask, &mut targets)?;
         let mut bytes = [[0; 16]; WARP];
         for lane in lanes(mask) {
             let count = u64::from(self.value(inputs[2], lane).bits as u32).min(to.bytes());
             if count == from.bytes() {
-                self.locate(from, inputs[1], Touch::Read, 1 << lane, &mut sources)?;
+                self.locate(from, inputs[1], AccessKind::Read, 1 << lane, &mut sources)?;
             }
             let source = self.value(inputs[1], lane);
             for (offset, byte) in (0..count).zip(&mut bytes[lane]) {
@@ -296,7 +296,7 @@ impl Turn<'_> {
             Access { space: Space::Generic, offset, element, count: 1, strength: Strength::Plain };
         let base = Operand::Constant(pointer.bits, pointer.origin);
         let mut addresses = [0; WARP];
-        let spaces = self.locate(&access, base, Touch::Read, 1 << lane, &mut addresses)?;
+        let spaces = self.locate(&access, base, AccessKind::Read, 1 << lane, &mut addresses)?;
         // The register after the frame's last register is free as a temporary, because none of this
         // lane's calls uses it.
         let spare = self.frame.registers_end;
@@ -314,7 +314,7 @@ impl Turn<'_> {
             // A `volatile` access counts as atomic only in a kernel that has flags or locks.
             // Elsewhere, `volatile` is no substitute for a barrier.
             Strength::Volatile => self.launch.kernel.signals,
-            Strength::Guess | Strength::Atomic => true,
+            Strength::Speculative | Strength::Atomic => true,
         };
         Accessor { warp: self.warp.index, at: self.at as u32, is_atomic }
     }
@@ -324,7 +324,7 @@ impl Turn<'_> {
     fn note_reads(&mut self, access: &Access, mask: Mask, elements: Elements<'_>) -> Result<Mask> {
         let by = self.accessor(access);
         let noted = self.shared.races.read(by, mask, |lane| elements.at(lane), elements.size);
-        noted.map_err(|(lane, other)| self.race(Touch::Read, lane, elements, &other))
+        noted.map_err(|(lane, other)| self.race(AccessKind::Read, lane, elements, &other))
     }
 
     /// Returns the read of unwritten memory that a lane's element derives from, if any. For the
@@ -347,7 +347,7 @@ impl Turn<'_> {
     #[cold]
     fn race(
         &self,
-        touch: Touch,
+        touch: AccessKind,
         lane: usize,
         elements: Elements<'_>,
         other: &Conflict,

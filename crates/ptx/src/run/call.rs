@@ -7,11 +7,11 @@ use super::paths::{Frame, Path};
 use super::registers::Value;
 use super::turn::Turn;
 use crate::code::{
-    Body, Control, Function, MOST_LOCAL, MOST_REGISTERS, Op, Routine, Slot, function_at,
+    Body, Control, Function, MAX_LOCAL, MAX_REGISTERS, Op, Routine, Slot, function_at,
 };
 use crate::lanes::{Mask, first, lanes};
 
-const MOST_DEPTH: usize = 1024;
+const MAX_DEPTH: usize = 1024;
 
 impl Turn<'_> {
     pub(super) fn call(
@@ -70,12 +70,12 @@ impl Turn<'_> {
     ) -> Result<()> {
         let frame = Frame::new(function, routine, Some((Rc::clone(&path.frame), path.at)));
         let excess = match frame {
-            Frame { depth, .. } if depth > MOST_DEPTH => Some((MOST_DEPTH, "nested calls")),
-            Frame { registers_end, .. } if registers_end > MOST_REGISTERS => {
-                Some((MOST_REGISTERS, "registers"))
+            Frame { depth, .. } if depth > MAX_DEPTH => Some((MAX_DEPTH, "nested calls")),
+            Frame { registers_end, .. } if registers_end > MAX_REGISTERS => {
+                Some((MAX_REGISTERS, "registers"))
             }
-            Frame { local_end, .. } if local_end > MOST_LOCAL => {
-                Some((MOST_LOCAL as usize, "bytes of local memory"))
+            Frame { local_end, .. } if local_end > MAX_LOCAL => {
+                Some((MAX_LOCAL as usize, "bytes of local memory"))
             }
             _ => None,
         };

@@ -12,7 +12,7 @@ use crate::types::Type;
 
 /// The lanes that wait for one kind of operation, and their operands.
 #[derive(Default)]
-struct Meeting {
+struct Participants {
     present: Mask,
     members: [Mask; WARP],
     values: [Value; WARP],
@@ -37,7 +37,7 @@ impl Turn<'_> {
     fn complete(&mut self, kind: Collective) -> Mask {
         let is_waiting = |path: &mut Path| path.state == State::Collective(kind);
         let waiting = Vec::from_iter(self.warp.paths.0.extract_if(.., is_waiting));
-        let mut meeting = Meeting::default();
+        let mut meeting = Participants::default();
         waiting.iter().for_each(|path| self.join(path, &mut meeting));
         let ready = select(meeting.present, |lane| meeting.members[lane] & !meeting.present == 0);
         for path in waiting {
@@ -57,7 +57,7 @@ impl Turn<'_> {
         meeting.present
     }
 
-    fn join(&mut self, path: &Path, meeting: &mut Meeting) {
+    fn join(&mut self, path: &Path, meeting: &mut Participants) {
         self.enter(path);
         let inputs = &self.launch.code()[path.at].inputs;
         meeting.present |= path.lanes;
@@ -74,7 +74,7 @@ impl Turn<'_> {
     }
 }
 
-impl Meeting {
+impl Participants {
     /// Returns the result for one lane, and the predicate that some operations have as a second
     /// result.
     fn result(&self, kind: Collective, lane: usize) -> (Value, bool) {

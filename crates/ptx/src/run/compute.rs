@@ -7,7 +7,7 @@ use crate::regions::Origin;
 
 /// If `and` on a pointer gives less than this, the result is treated as an offset, such as the
 /// pointer's misalignment, and not as a pointer.
-const LEAST_POINTER: u64 = 1 << 20;
+const MIN_POINTER: u64 = 1 << 20;
 
 impl Turn<'_> {
     #[inline]
@@ -101,7 +101,7 @@ impl Turn<'_> {
             let origin = match flow {
                 Flow::Opaque => Origin::NONE,
                 Flow::From(index) => of(index),
-                Flow::And if self.warp.registers.values[register][lane] < LEAST_POINTER => {
+                Flow::And if self.warp.registers.values[register][lane] < MIN_POINTER => {
                     Origin::NONE
                 }
                 Flow::Sum | Flow::Or | Flow::And => of(0).plus(of(1)),

@@ -14,7 +14,7 @@ const ROUNDS: u32 = 4096;
 /// A loop that has polled memory this often lets the warp's other paths run.
 const POLLS: u32 = 4;
 /// The most threads in a block. A barrier that expects more would collect arrivals forever.
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// Why a turn has ended.
 pub(super) enum Stop {
@@ -209,7 +209,7 @@ impl Turn<'_> {
             let message = format!("barrier {number} is for {threads} threads, not for whole warps");
             return Err(self.fault(lane, message));
         }
-        if threads > MOST_THREADS {
+        if threads > MAX_THREADS {
             let message = format!("barrier {number} is for {threads} threads, which no block has");
             return Err(self.fault(lane, message));
         }

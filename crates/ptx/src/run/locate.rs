@@ -11,13 +11,13 @@ use crate::types::Space;
 const NULL_PAGE: u64 = 1 << 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Touch {
+pub(super) enum AccessKind {
     Read,
     Write,
     Update,
 }
 
-impl Touch {
+impl AccessKind {
     pub(super) fn describe(self, size: u64) -> String {
         let noun = match self {
             Self::Read => "read",
@@ -42,7 +42,7 @@ pub(super) struct Spaces {
 struct Request {
     base: Operand,
     size: u64,
-    touch: Touch,
+    touch: AccessKind,
 }
 
 impl Turn<'_> {
@@ -53,7 +53,7 @@ impl Turn<'_> {
         &self,
         access: &Access,
         base: Operand,
-        touch: Touch,
+        touch: AccessKind,
         mask: Mask,
         addresses: &mut Lanes,
     ) -> Result<Spaces> {
@@ -81,7 +81,7 @@ impl Turn<'_> {
             let origin = self.origin(base, lane);
             let address = addresses[lane];
             let region =
-                match self.launch.global().find(origin, address, size, touch != Touch::Read) {
+                match self.launch.global().find(origin, address, size, touch != AccessKind::Read) {
                     Ok(region) if address & (size - 1) == 0 => region,
                     Ok(region) => {
                         return Err(self.refuse_global(request, lane, address, Some(region)));
@@ -113,7 +113,7 @@ impl Turn<'_> {
                 let why = match region {
                     Region { start: 0, .. } => "which is a null pointer".to_owned(),
                     _ if !region.holds(address, size) => format!("which has {}", bytes(region.len)),
-                    _ if region.is_writable || touch == Touch::Read => misaligned(size),
+                    _ if region.is_writable || touch == AccessKind::Read => misaligned(size),
                     Region { name: Name::Variable(_), .. } => "which is constant".to_owned(),
                     _ => "which was passed as `&` and is read-only".to_owned(),
                 };
@@ -180,13 +180,13 @@ impl Turn<'_> {
             }
         }
         let (refused, why) = match request.touch {
-            Touch::Update if spaces.local != 0 => {
+            AccessKind::Update if spaces.local != 0 => {
                 (spaces.local, "local memory, which has no atomics")
             }
-            Touch::Update | Touch::Write => {
+            AccessKind::Update | AccessKind::Write => {
                 (spaces.parameter, "the parameter list, which is constant")
             }
-            Touch::Read => return Ok(()),
+            AccessKind::Read => return Ok(()),
         };
         lanes(refused).next().map_or(Ok(()), |lane| {
             Err(self.refuse(request, lane, &format!("offset {} of {why}", addresses[lane])))

@@ -7,7 +7,7 @@ use super::registers::Value;
 use super::turn::Turn;
 
 /// The most bytes that are read of a string, and that one conversion prints.
-const MOST_BYTES: usize = 1 << 16;
+const MAX_BYTES: usize = 1 << 16;
 
 #[cfg_attr(target_env = "msvc", link(name = "legacy_stdio_definitions"))]
 unsafe extern "C" {
@@ -60,7 +60,7 @@ impl Turn<'_> {
                 None if conversion.letter == b'%' => output.push(b'%'),
                 None => output.extend(&whole[..whole.len() - rest.len()]),
             }
-            if output.len() > MOST_BYTES {
+            if output.len() > MAX_BYTES {
                 (self.launch.print)(&std::mem::take(&mut output));
             }
         }
@@ -72,7 +72,7 @@ impl Turn<'_> {
     /// Reads a C string, up to `most` bytes.
     pub(super) fn string(&mut self, pointer: Value, most: usize, lane: usize) -> Result<Vec<u8>> {
         let mut text = Vec::new();
-        while text.len() < most.min(MOST_BYTES) {
+        while text.len() < most.min(MAX_BYTES) {
             match self.load_one(pointer, text.len() as u64, 1, lane)? {
                 0 => break,
                 byte => text.push(byte as u8),
@@ -90,7 +90,7 @@ impl Turn<'_> {
     /// Reads what follows a `%`.
     fn conversion(&mut self, rest: &mut &[u8], values: &mut Values) -> Result<Conversion> {
         let mut number = |rest: &mut &[u8]| -> Result<i32> {
-            let most = MOST_BYTES as i32;
+            let most = MAX_BYTES as i32;
             if let Some(after) = rest.strip_prefix(b"*") {
                 *rest = after;
                 return Ok((self.next_value(values, 4)? as i32).clamp(-most, most));

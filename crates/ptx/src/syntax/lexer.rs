@@ -4,7 +4,7 @@ use super::tree::Number;
 use crate::refusal::{Refusal, Result, quote};
 
 /// How deeply braces and brackets may nest. It bounds the parser's recursion.
-pub(super) const MOST_DEPTH: usize = 64;
+pub(super) const MAX_DEPTH: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Token<'a> {
@@ -119,8 +119,8 @@ impl<'a> Lexer<'a> {
     }
 
     pub(super) fn check_depth(&self, depth: usize) -> Result<()> {
-        if depth > MOST_DEPTH {
-            Err(self.error(format!("this nests more than {MOST_DEPTH} deep")))
+        if depth > MAX_DEPTH {
+            Err(self.error(format!("this nests more than {MAX_DEPTH} deep")))
         } else {
             Ok(())
         }

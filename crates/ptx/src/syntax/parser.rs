@@ -7,7 +7,7 @@ use super::variable::{declarations, parameter};
 use crate::refusal::{Refusal, Result, quote};
 use crate::types::Space;
 
-const MOST_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 
 pub(crate) fn parse(image: &[u8]) -> Result<Unit<'_>> {
     let lexer = &mut Lexer::new(text(image)?)?;
@@ -40,9 +40,9 @@ pub(crate) fn parse(image: &[u8]) -> Result<Unit<'_>> {
 
 fn text(image: &[u8]) -> Result<&str> {
     let line_at = |at: usize| 1 + image[..at].iter().filter(|&&it| it == b'\n').count() as u32;
-    if image.len() > MOST_BYTES {
-        let message = format!("the text exceeds the limit of {} MiB", MOST_BYTES >> 20);
-        return Err(Refusal::malformed(line_at(MOST_BYTES), message));
+    if image.len() > MAX_BYTES {
+        let message = format!("the text exceeds the limit of {} MiB", MAX_BYTES >> 20);
+        return Err(Refusal::malformed(line_at(MAX_BYTES), message));
     }
     let text = str::from_utf8(image)
         .map_err(|error| Refusal::malformed(line_at(error.valid_up_to()), "this is not UTF-8"))?;

@@ -6,8 +6,8 @@ use super::tree::{Number, Pointer, Variable};
 use crate::refusal::Result;
 use crate::types::{Space, Type};
 
-const MOST_ALIGN: u64 = 4096;
-const MOST_BYTES: u64 = 1 << 40;
+const MAX_ALIGN: u64 = 4096;
+const MAX_BYTES: u64 = 1 << 40;
 
 /// Parses everything after the state space, up to and including the semicolon.
 pub(super) fn declarations<'a>(lexer: &mut Lexer<'a>, space: Space) -> Result<Vec<Variable<'a>>> {
@@ -53,8 +53,8 @@ fn element<'a>(lexer: &mut Lexer<'a>, space: Space) -> Result<Variable<'a>> {
             _ => {}
         }
     }
-    if !u64::is_power_of_two(align) || align > MOST_ALIGN {
-        return Err(lexer.error(format!("an alignment must be a power of 2, up to {MOST_ALIGN}")));
+    if !u64::is_power_of_two(align) || align > MAX_ALIGN {
+        return Err(lexer.error(format!("an alignment must be a power of 2, up to {MAX_ALIGN}")));
     }
     let ty = ty.ok_or_else(|| lexer.expected("a type"))?;
     let bytes = ty.bytes() as u64 * width;
@@ -87,7 +87,7 @@ fn declarator<'a>(lexer: &mut Lexer<'a>, mut variable: Variable<'a>) -> Result<V
     let size = variable.ty.bytes() as u64;
     lengths.extend(Some(variable.bytes / size).filter(|&width| width > 1));
     let most = lengths.iter().fold(size, |bytes, &len| bytes.saturating_mul(len.max(1)));
-    if most > MOST_BYTES {
+    if most > MAX_BYTES {
         return Err(lexer.error("this array is too large"));
     }
     if lexer.eat("=")? {
@@ -114,7 +114,7 @@ fn initializer<'a>(
     let mut given = 0;
     lexer.expect("{")?;
     lexer.list("}", |lexer| {
-        if (len > 0 && given == len) || stride == 0 || given * stride > MOST_BYTES {
+        if (len > 0 && given == len) || stride == 0 || given * stride > MAX_BYTES {
             return Err(lexer.error("there are more values than elements"));
         }
         given += 1;

@@ -56,7 +56,7 @@ struct State {
 
 struct Part {
     nodes: Range<usize>,
-    /// `None` for one node that [stands alone](Foreign::stands_alone).
+    /// `None` for one node that [stands alone](Foreign::needs_own_launch).
     built: Option<Built>,
 }
 
@@ -141,10 +141,12 @@ impl Executable {
         let branches = assign_branches(nodes.iter().map(|node| &node.after[..]), WIDTH);
         let workspaces = Arc::new(Vec::from_iter((0..WIDTH).map(|_| gpu.workspace())));
         let mut parts = Vec::<Part>::new();
-        for run in nodes.chunk_by(|a, b| alone(a).is_none() && alone(b).is_none()) {
+        for run in
+            nodes.chunk_by(|a, b| separate_foreign(a).is_none() && separate_foreign(b).is_none())
+        {
             let start = parts.last().map_or(0, |last| last.nodes.end);
             let build = || Built::new(gpu, start, run, &branches, &workspaces);
-            let built = alone(&run[0]).is_none().then(build).transpose()?;
+            let built = separate_foreign(&run[0]).is_none().then(build).transpose()?;
             parts.push(Part { nodes: start..start + run.len(), built });
         }
         let end = (parts.len() > 1).then(|| OwnedEvent::new(gpu.context, OwnedEvent::UNTIMED));
@@ -192,7 +194,7 @@ impl State {
         // SAFETY: the stream is live.
         self.end.iter().try_for_each(|end| unsafe { end.make_wait(stream) })?;
         for part in &mut self.parts {
-            match (&mut part.built, alone(&nodes[part.nodes.start])) {
+            match (&mut part.built, separate_foreign(&nodes[part.nodes.start])) {
                 // SAFETY: the caller's promise.
                 (Some(built), _) => unsafe { built.instance.launch(stream) },
                 // SAFETY: as above.
@@ -238,9 +240,9 @@ impl Built {
 
 /// Returns the node's foreign work, if that work cannot be a child graph and must be launched
 /// separately.
-fn alone(node: &Node) -> Option<&Foreign> {
+fn separate_foreign(node: &Node) -> Option<&Foreign> {
     let Work::Foreign { captured, .. } = &node.work else { return None };
-    Some(Foreign::of(captured)).filter(|foreign| foreign.stands_alone)
+    Some(Foreign::of(captured)).filter(|foreign| foreign.needs_own_launch)
 }
 
 /// Returns the base-2 logarithm of the alignment of each operand of a matrix product. The alignment

@@ -20,7 +20,7 @@ pub(crate) struct Foreign {
     pub(super) graph: Mutex<Graph>,
     /// Whether the graph has nodes that a child graph may not contain, so that it must be launched
     /// separately. For example, cuBLAS adds allocation nodes if it has no workspace.
-    pub(super) stands_alone: bool,
+    pub(super) needs_own_launch: bool,
     /// The executable graph. It is shared, because a graph with allocation nodes can have only one
     /// instance at a time.
     instance: Mutex<Option<Instance>>,
@@ -34,17 +34,17 @@ impl Foreign {
             return Ok(None);
         }
         let mut nodes = vec![null_mut(); count];
-        let mut stands_alone = false;
+        let mut needs_own_launch = false;
         // SAFETY: the graph is live, and there is room for `count` nodes.
         unsafe { cu!(cuGraphGetNodes(graph.raw.0, nodes.as_mut_ptr(), &mut count)) }?;
         for node in nodes {
             let mut kind = 0;
             // SAFETY: the node is live, and the pointer is to a local.
             unsafe { cu!(cuGraphNodeGetType(node, &mut kind)) }?;
-            stands_alone |= matches!(kind, MEM_ALLOC | MEM_FREE | CONDITIONAL);
+            needs_own_launch |= matches!(kind, MEM_ALLOC | MEM_FREE | CONDITIONAL);
         }
-        let instance = stands_alone.then(|| graph.instantiate(true)).transpose()?;
-        Ok(Some(Self { graph: graph.into(), stands_alone, instance: instance.into() }))
+        let instance = needs_own_launch.then(|| graph.instantiate(true)).transpose()?;
+        Ok(Some(Self { graph: graph.into(), needs_own_launch, instance: instance.into() }))
     }
 
     pub(crate) fn of(captured: &Opaque) -> &Self {

@@ -152,7 +152,7 @@ impl<K> Builtins<K> {
     /// Copies all the ranges in one launch. A separate driver call would cost 4 µs for each range.
     fn ranges(&self, to: Region, from: Region, all: &[CopyRange]) -> Result<BuiltinLaunch<'_, K>> {
         let size = to.element.size();
-        let mut table = [[0u64; 3]; CopyRange::MOST];
+        let mut table = [[0u64; 3]; CopyRange::MAX_COUNT];
         for (row, range) in table.iter_mut().zip(all) {
             *row = [range.to, range.from, range.len].map(|count| (count * size) as u64);
         }

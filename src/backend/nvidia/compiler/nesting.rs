@@ -18,15 +18,23 @@ pub(crate) fn check(text: &str, stack: usize) -> Result<()> {
     let mut outer_chains = Vec::new();
     let mut needed = 0;
     let mut previous_word = "";
+    let mut follows_bracket = false;
     for piece in text.split_inclusive(|c| !is_word(c)) {
         let word = piece.trim_end_matches(|c| !is_word(c));
         match word {
-            "else" => (chain, needed) = (chain + 1, needed + ELSE_BYTES),
+            // A statement is nested in the `if` before it, both after `else` and after a condition.
+            _ if word == "else" || (word == "if" && follows_bracket) => {
+                chain += 1;
+                needed += ELSE_BYTES;
+            }
             "if" if previous_word != "else" => needed -= ELSE_BYTES * std::mem::take(&mut chain),
             _ => {}
         }
         if !word.is_empty() {
             previous_word = word;
+        }
+        if !piece.trim().is_empty() {
+            follows_bracket = piece.ends_with(')');
         }
         if piece.ends_with(['(', '[', '{']) {
             outer_chains.push(std::mem::take(&mut chain));
@@ -61,6 +69,8 @@ mod tests {
         assert!(fits(brackets(10).repeat(100)) && !fits(brackets(11)));
         let chain = |len| "if (a) {} else ".repeat(len) + "b;\n";
         assert!(fits(chain(36).repeat(100)) && !fits(chain(41)));
+        assert!(!fits("if (a) if (b) c; else d; else ".repeat(20)));
+        assert!(fits("if (a) if (b) c(); ".repeat(100)) && !fits("if (a) ".repeat(50)));
         assert!(fits("))) elsewhere ".repeat(100)));
     }
 }

@@ -79,13 +79,13 @@ impl Toolkit {
             _ => (["runtime", "cccl", "crt"], ""),
         };
         let wheels = wheels.map(|wheel| format!("'nvidia-cuda-{wheel}{suffix}=={release}.*'"));
-        let cure = format!(
+        let install_hint = format!(
             "install the CUDA {release} toolkit and set CUDA_HOME, or run `pip install {}` \
              (and nvidia-curand{suffix} for cuRAND's)",
             wheels.join(" ")
         );
         if self.is_whole() {
-            return format!("If the header is one of NVIDIA's, {cure}.");
+            return format!("If the header is one of NVIDIA's, {install_hint}.");
         }
         let mut text = format!(
             "The headers of CUDA {release}, which this NVRTC needs, are not all beside it, nor under \
@@ -99,7 +99,7 @@ impl Toolkit {
             let has = found.map_or("none".to_owned(), |other| format!("those of CUDA {other}"));
             text += &format!("  {} has {has}\n", folder.display());
         }
-        format!("{text}For NVIDIA's headers, {cure}.")
+        format!("{text}For NVIDIA's headers, {install_hint}.")
     }
 }
 

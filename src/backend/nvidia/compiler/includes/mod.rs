@@ -53,7 +53,7 @@ pub(crate) struct Includes<'a> {
     on_disk: FxHashMap<PathBuf, Option<Origin>>,
     /// For each header name, the files to which NVRTC resolves that name. There can be several,
     /// because the result depends on the including file.
-    meanings: BTreeMap<String, BTreeSet<Origin>>,
+    resolutions: BTreeMap<String, BTreeSet<Origin>>,
     /// The cleaned text of each file that NVRTC would misread, such as a file with a byte order
     /// mark.
     cleaned: BTreeMap<PathBuf, String>,
@@ -73,7 +73,7 @@ impl<'a> Includes<'a> {
             found: FxHashMap::default(),
             unread: Vec::new(),
             on_disk: FxHashMap::default(),
-            meanings: BTreeMap::new(),
+            resolutions: BTreeMap::new(),
             cleaned: BTreeMap::new(),
         };
         let (pre_includes, other_options) = options::split_pre_includes(&source.options);
@@ -171,7 +171,7 @@ impl<'a> Includes<'a> {
                 }
             };
             let matches = self.matches(&name, beside);
-            self.meanings.entry(name).or_default().extend(matches.first().cloned());
+            self.resolutions.entry(name).or_default().extend(matches.first().cloned());
             let numbers = Vec::from_iter(matches.into_iter().map(|origin| self.add(origin) as u64));
             self.update(bytemuck::cast_slice(&numbers));
         }

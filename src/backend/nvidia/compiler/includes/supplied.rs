@@ -18,7 +18,7 @@ pub(crate) const IMPLICIT_STD: &str = "implicit_std.h";
 /// The text of each header that the crate implements itself, and the names under which it can be
 /// included. These versions of the C library's headers need no toolkit, and compile far faster than
 /// libcu++'s versions.
-const WRITTEN: [(&str, &[&str]); 11] = [
+const IMPLEMENTED: [(&str, &[&str]); 11] = [
     (include_str!("headers/cub.h"), &["cub/cub.cuh"]),
     (include_str!("headers/algorithm.h"), &["algorithm"]),
     (include_str!("headers/float.h"), &["float.h", "cfloat"]),
@@ -51,14 +51,14 @@ const FORWARDED: &[&str] = &[
 ];
 
 fn names() -> impl Iterator<Item = &'static str> {
-    WRITTEN.iter().flat_map(|(_, names)| *names).chain(FORWARDED).copied()
+    IMPLEMENTED.iter().flat_map(|(_, names)| *names).chain(FORWARDED).copied()
 }
 
 /// Returns the primary name of the supplied header that `#include <name>` finds. That is the first
 /// of the header's names.
 pub(crate) fn find(name: &str) -> Option<&'static str> {
     let written =
-        WRITTEN.iter().find(|(_, names)| names.contains(&name)).map(|(_, names)| names[0]);
+        IMPLEMENTED.iter().find(|(_, names)| names.contains(&name)).map(|(_, names)| names[0]);
     written.or_else(|| FORWARDED.iter().copied().find(|known| *known == name))
 }
 
@@ -73,7 +73,7 @@ pub(crate) fn text(name: &str) -> Option<String> {
             "#include <cuda/std/{name}>\nnamespace std {{ using namespace ::cuda::std; }}\n"
         ));
     }
-    WRITTEN.iter().find(|(_, names)| names[0] == name).map(|(text, _)| (*text).to_owned())
+    IMPLEMENTED.iter().find(|(_, names)| names[0] == name).map(|(text, _)| (*text).to_owned())
 }
 
 /// A temporary folder that has all of the headers.

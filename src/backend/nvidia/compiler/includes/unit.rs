@@ -43,8 +43,8 @@ impl Includes<'_> {
         // NVRTC uses an in-memory header for every `#include` that spells its name, before it
         // searches any folder. So a cleaned copy may replace a file only if all such lines refer to
         // that file.
-        for (spelling, meanings) in &self.meanings {
-            if let (Some(Origin::Disk(path)), 1) = (meanings.first(), meanings.len())
+        for (spelling, resolutions) in &self.resolutions {
+            if let (Some(Origin::Disk(path)), 1) = (resolutions.first(), resolutions.len())
                 && let Some((text, path)) = self.cleaned.get(path).zip(path.to_str())
             {
                 for header in [(path.to_owned(), text.clone()), (spelling.clone(), forward(path))] {
@@ -62,7 +62,7 @@ impl Includes<'_> {
     /// replaced by a cleaned copy.
     pub(crate) fn unclean_file_advice(&self, log: &str) -> Option<String> {
         let is_refused = |line: &str| line.contains('\u{feff}');
-        let mut ambiguous = self.meanings.values().filter(|it| it.len() > 1).flatten();
+        let mut ambiguous = self.resolutions.values().filter(|it| it.len() > 1).flatten();
         let path = ambiguous.find_map(|origin| match origin {
             Origin::Disk(path) if self.cleaned.contains_key(path) => Some(path),
             _ => None,

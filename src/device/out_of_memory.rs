@@ -57,24 +57,24 @@ pub(super) fn ends(device: &DeviceState) -> Vec<Place> {
     StreamState::all(device).iter().map(|stream| stream.last()).collect()
 }
 
-/// Frees spare device memory and dropped modules. This blocks for up to `patience` while work still
+/// Frees spare device memory and dropped modules. This blocks for up to `timeout` while work still
 /// uses them.
 pub(super) fn free_device_memory(
     device: &DeviceState,
     pool: &Pool,
     modules: &DroppedModules,
-    patience: Duration,
+    timeout: Duration,
 ) {
     let now = Instant::now();
     let stalls_to_free = device.backend.reclaim().is_some_and(Reclaim::stalls_to_free);
     let has_modules = modules.collect(device);
-    let patience_for_idle = if has_modules || pool.has_spare() { patience } else { Duration::ZERO };
-    let may_stall = (has_modules || stalls_to_free) && is_idle_by(device, now + patience_for_idle);
+    let idle_timeout = if has_modules || pool.has_spare() { timeout } else { Duration::ZERO };
+    let may_stall = (has_modules || stalls_to_free) && is_idle_by(device, now + idle_timeout);
     if may_stall {
         modules.unload_idle();
     }
     if may_stall || !stalls_to_free {
-        passes_by(pool.pending_uses(), now + patience);
+        passes_by(pool.pending_uses(), now + timeout);
         Block::free_all(pool.drain_idle(), &*device.backend);
     }
 }
@@ -90,11 +90,11 @@ pub(super) fn add_pinned_pool(device: &Arc<DeviceState>, pool: &Arc<Pool>) {
 }
 
 /// Frees the spare pinned memory of all devices with the same type of back end as `device`. This
-/// blocks for up to `patience` until those devices are idle, and otherwise frees nothing.
-pub(crate) fn free_pinned_memory(device: &DeviceState, patience: Duration) {
+/// blocks for up to `timeout` until those devices are idle, and otherwise frees nothing.
+pub(crate) fn free_pinned_memory(device: &DeviceState, timeout: Duration) {
     let backend_type = |device: &DeviceState| (&*device.backend as &dyn Any).type_id();
     let known = PINNED_POOLS.lock().clone();
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     let live = known.iter().filter_map(|(owner, pool)| owner.upgrade().zip(pool.upgrade()));
     let alike =
         Vec::from_iter(live.filter(|(owner, _)| backend_type(owner) == backend_type(device)));

@@ -33,7 +33,7 @@ impl SharedPosition {
 }
 
 #[derive(Clone)]
-pub(crate) struct Draw {
+pub(crate) struct RandomFill {
     /// The index of the fill among the graph's nodes.
     pub(crate) node: usize,
     pub(crate) position: SharedPosition,
