@@ -75,7 +75,7 @@ pub(crate) fn run(
 
 /// Runs `f` with this thread's capture suspended, so that the work of `f` is queued, not recorded.
 pub(crate) fn suspended<R>(f: impl FnOnce() -> R) -> R {
-    scope(None, f)
+    if is_active() { scope(None, f) } else { f() }
 }
 
 /// Calls `make` with the capture suspended, and tracks the new allocation as a possible temporary.

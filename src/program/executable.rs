@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::bindings::Bindings;
+use super::bindings::{Bindings, Bound};
 use super::ir::{Argument, Ir};
 use super::plan::{Action, Plan, Slot, Stage, Temporary};
 use super::replay::Replays;
@@ -16,6 +16,7 @@ use crate::completion::Completion;
 use crate::device::Device;
 use crate::error::Result;
 use crate::kernel::Kernel;
+use crate::stream::Stream;
 
 /// A program, loaded on one device. This is a cheap handle, and may be dropped while runs of it
 /// are queued.
@@ -71,13 +72,21 @@ impl Executable {
     /// written. Inside a capture, such an error also fails the whole capture, so that no graph
     /// contains part of a run.
     pub fn run(&self, scheduler: Scheduler, bindings: &mut Bindings<'_>) -> Result<Completion> {
-        let Loaded { program, device, launches, replays } = &*self.0;
-        let ports = bindings.resolve(&program.ir, device)?;
-        let stream = device.current_stream();
+        let ports = bindings.resolve(&self.0.program.ir, self.device())?;
+        self.queue(scheduler, &self.device().current_stream(), &ports)
+    }
+
+    fn queue(
+        &self,
+        scheduler: Scheduler,
+        stream: &Stream,
+        ports: &[Bound<'_>],
+    ) -> Result<Completion> {
+        let Loaded { launches, replays, .. } = &*self.0;
         if scheduler == Scheduler::Replay && !capture::is_active() {
-            return replays.launch(launches, &stream, &ports);
+            return replays.launch(launches, stream, ports);
         }
-        let run = Run::start(launches, &stream, &ports, scheduler != Scheduler::Sequential);
+        let run = Run::start(launches, stream, ports, scheduler != Scheduler::Sequential);
         run.and_then(Run::finish).inspect_err(capture::fail)
     }
 
@@ -90,17 +99,19 @@ impl Executable {
         if capture::is_active() {
             return self.run(scheduler, bindings);
         }
-        let Loaded { program, device, launches, replays } = &*self.0;
-        let ports = bindings.resolve(&program.ir, device)?;
-        let stream = device.current_stream();
+        let ports = bindings.resolve(&self.0.program.ir, self.device())?;
+        let stream = self.device().current_stream();
         stream.ready().await?;
+        let Launches { plan, .. } = &self.0.launches;
+        let has_forks = scheduler == Scheduler::Parallel && plan.width > 1;
+        let is_one_batch = !has_forks && plan.stages.len() <= Run::batch_size(&stream);
         // The run began outside any capture, so it is real even if it is polled in one.
-        if scheduler == Scheduler::Replay {
-            return capture::suspended(|| replays.launch(launches, &stream, &ports));
+        if scheduler == Scheduler::Replay || is_one_batch {
+            return capture::suspended(|| self.queue(scheduler, &stream, &ports));
         }
-        let is_parallel = scheduler == Scheduler::Parallel;
-        let run = capture::suspended(|| Run::start(launches, &stream, &ports, is_parallel))?;
-        run.finish_with_room().await
+        let run = capture::suspended(|| Run::start(&self.0.launches, &stream, &ports, has_forks))?;
+        // The box keeps the future of the usual, short run small.
+        Box::pin(run.finish_with_room()).await
     }
 }
 

@@ -77,11 +77,15 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// How many stages are queued between two waits for room. It is a small part of the queue's
+    /// depth, because a stage may take several queue entries for its allocations and its waits.
+    pub(super) fn batch_size(stream: &Stream) -> usize {
+        stream.state().depth().div_ceil(16)
+    }
+
     /// Like [`finish`](Self::finish), but waits for room in the queues between batches of stages.
     pub(super) async fn finish_with_room(mut self) -> Result<Completion> {
-        // A batch is a small part of the queue's depth, because a stage may take several queue
-        // entries for its allocations and its waits.
-        let batch = self.streams.branch(0).state().depth().div_ceil(16);
+        let batch = Self::batch_size(self.streams.branch(0));
         loop {
             for stream in self.streams.all() {
                 stream.ready().await?;
