@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use smallvec::SmallVec;
-
 use super::ir::{Ir, Port, Role};
 use crate::backend::{Arg, Region, Scalar};
 use crate::device::Device;
@@ -24,7 +22,7 @@ use crate::memory::{Readable, Writable};
 /// # }
 /// ```
 #[derive(Default)]
-pub struct Bindings<'a>(Vec<(&'a str, Bound<'a>)>);
+pub struct Bindings<'a>(Vec<Binding<'a>>);
 
 #[derive(Clone, Copy)]
 pub(super) enum Bound<'a> {
@@ -43,8 +41,8 @@ impl Bound<'_> {
     }
 }
 
-/// What is bound to each port, in the order of the ports.
-pub(super) type Resolved<'a> = SmallVec<[Bound<'a>; 8]>;
+/// A port's name, and what is bound to it.
+pub(super) type Binding<'a> = (&'a str, Bound<'a>);
 
 mod sealed {
     pub trait Sealed {
@@ -118,7 +116,7 @@ impl<'a> Bindings<'a> {
 
     /// Puts the bindings in the order of the ports, and checks them.
     #[inline]
-    pub(super) fn resolve(&mut self, ir: &Ir, device: &Device) -> Result<Resolved<'a>> {
+    pub(super) fn resolve(&mut self, ir: &Ir, device: &Device) -> Result<&[Binding<'a>]> {
         let names = self.0.iter().map(|(name, _)| *name);
         if !names.eq(ir.ports.iter().map(|port| &*port.name)) {
             self.sort(ir)?;
@@ -126,7 +124,7 @@ impl<'a> Bindings<'a> {
         for (port, (_, bound)) in ir.ports.iter().zip(&self.0) {
             check(port, bound, device)?;
         }
-        Ok(self.0.iter().map(|&(_, bound)| bound).collect())
+        Ok(&self.0)
     }
 
     fn sort(&mut self, ir: &Ir) -> Result<()> {

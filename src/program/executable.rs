@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::bindings::{Bindings, Bound};
+use super::bindings::{Binding, Bindings};
 use super::ir::{Argument, Ir};
 use super::plan::{Action, Plan, Slot, Stage, Temporary};
 use super::replay::Replays;
@@ -73,14 +73,14 @@ impl Executable {
     /// contains part of a run.
     pub fn run(&self, scheduler: Scheduler, bindings: &mut Bindings<'_>) -> Result<Completion> {
         let ports = bindings.resolve(&self.0.program.ir, self.device())?;
-        self.queue(scheduler, &self.device().current_stream(), &ports)
+        self.queue(scheduler, &self.device().current_stream(), ports)
     }
 
     fn queue(
         &self,
         scheduler: Scheduler,
         stream: &Stream,
-        ports: &[Bound<'_>],
+        ports: &[Binding<'_>],
     ) -> Result<Completion> {
         let Loaded { launches, replays, .. } = &*self.0;
         if scheduler == Scheduler::Replay && !capture::is_active() {
@@ -107,9 +107,9 @@ impl Executable {
         let is_one_batch = !has_forks && plan.stages.len() <= Run::batch_size(&stream);
         // The run began outside any capture, so it is real even if it is polled in one.
         if scheduler == Scheduler::Replay || is_one_batch {
-            return capture::suspended(|| self.queue(scheduler, &stream, &ports));
+            return capture::suspended(|| self.queue(scheduler, &stream, ports));
         }
-        let run = capture::suspended(|| Run::start(&self.0.launches, &stream, &ports, has_forks))?;
+        let run = capture::suspended(|| Run::start(&self.0.launches, &stream, ports, has_forks))?;
         // The box keeps the future of the usual, short run small.
         Box::pin(run.finish_with_room()).await
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::bindings::Bound;
+use super::bindings::{Binding, Bound};
 use super::run::{Launches, Run};
 use crate::backend::{Arg, Memory};
 use crate::completion::{Completion, Place};
@@ -37,15 +37,15 @@ impl Replays {
         &self,
         launches: &Launches,
         stream: &Stream,
-        ports: &[Bound<'_>],
+        ports: &[Binding<'_>],
     ) -> Result<Completion> {
-        let values: SmallVec<[Arg; 8]> = ports.iter().map(|port| port.to_arg()).collect();
+        let values: SmallVec<[Arg; 8]> = ports.iter().map(|(_, port)| port.to_arg()).collect();
         let mut graph = match self.take(stream) {
             Some(graph) => graph,
             None => self.capture(launches, stream, ports)?,
         };
         let mut uses = SmallVec::<[Use<'_>; 8]>::new();
-        for (id, port) in ports.iter().enumerate() {
+        for (id, (_, port)) in ports.iter().enumerate() {
             // An input that no launch reads must not pass its fault on to the run.
             if let Bound::Memory(_, used) = *port
                 && graph.uses_parameter(id)
@@ -73,7 +73,7 @@ impl Replays {
         &self,
         launches: &Launches,
         stream: &Stream,
-        ports: &[Bound<'_>],
+        ports: &[Binding<'_>],
     ) -> Result<Template> {
         // The capture tracks an empty placeholder allocation for each port, instead of the bound
         // buffer. The graph's edges are then correct for any later bindings, and this run's buffers
@@ -81,10 +81,13 @@ impl Replays {
         let device = stream.device();
         let placeholder = |_| Allocation::for_order(device, Memory::new(0, ()));
         let placeholders = Vec::from_iter(ports.iter().map(placeholder));
-        let tracked = ports.iter().zip(&placeholders).map(|(&port, placeholder)| match port {
-            Bound::Memory(region, _) => Bound::Memory(region, Use::overwrite(placeholder)),
-            scalar => scalar,
-        });
+        let tracked =
+            ports.iter().zip(&placeholders).map(|(&(name, port), placeholder)| match port {
+                Bound::Memory(region, _) => {
+                    (name, Bound::Memory(region, Use::overwrite(placeholder)))
+                }
+                scalar => (name, scalar),
+            });
         let tracked = Vec::from_iter(tracked);
 
         // The capture uses a new stream. Other libraries may be using the caller's stream, and
@@ -95,6 +98,6 @@ impl Replays {
             run.with_ports_as_parameters().finish().map(drop)
         })?;
         self.count.fetch_add(1, Relaxed);
-        Ok(Template::new(&graph, ports.iter().map(|port| port.to_arg()).collect()))
+        Ok(Template::new(&graph, ports.iter().map(|(_, port)| port.to_arg()).collect()))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::bindings::Bound;
+use super::bindings::{Binding, Bound};
 use super::ir::Argument;
 use super::plan::{Action, Plan, Slot, Stage, Temporary};
 use crate::backend::{Arg, Scalar, Work};
@@ -30,7 +30,7 @@ pub(super) struct Launches {
 /// A run that is being queued.
 pub(super) struct Run<'a> {
     launches: &'a Launches,
-    ports: &'a [Bound<'a>],
+    ports: &'a [Binding<'a>],
     /// Whether a capture records each port as a parameter, whose id is the port's index.
     ports_are_parameters: bool,
     streams: Forks<'a>,
@@ -45,7 +45,7 @@ impl<'a> Run<'a> {
     pub(super) fn start(
         launches: &'a Launches,
         root: &'a Stream,
-        ports: &'a [Bound<'a>],
+        ports: &'a [Binding<'a>],
         is_parallel: bool,
     ) -> Result<Self> {
         let plan = &*launches.plan;
@@ -150,10 +150,10 @@ impl<'a> Run<'a> {
             | Argument::Parameter(port) => {
                 if self.ports_are_parameters {
                     list.parameters.push((port as u64, list.args.len()));
-                } else if let Bound::Scalar(_, Some(id)) = self.ports[port] {
+                } else if let Bound::Scalar(_, Some(id)) = self.ports[port].1 {
                     list.parameters.push((id, list.args.len()));
                 }
-                self.ports[port]
+                self.ports[port].1
             }
             Argument::Read(Slot::Temporary(index)) | Argument::Write(Slot::Temporary(index)) => {
                 let Temporary { element, len, .. } = self.launches.plan.temporaries[index];
