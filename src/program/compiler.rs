@@ -177,7 +177,8 @@ impl Compiler {
                 Some(executable) => executable,
                 None => {
                     bindings.resolve(&self.find(key)?.program.ir, &device)?;
-                    self.load(key, &device).await?
+                    // The box keeps the future small, since every run moves it and only the first loads.
+                    Box::pin(self.load(key, &device)).await?
                 }
             };
             executable.run_with_room(scheduler, bindings).await

@@ -109,9 +109,9 @@ impl Executable {
         if scheduler == Scheduler::Replay || is_one_batch {
             return capture::suspended(|| self.queue(scheduler, &stream, ports));
         }
-        let run = capture::suspended(|| Run::start(&self.0.launches, &stream, ports, has_forks))?;
+        let start = || Run::start(&self.0.launches, &stream, ports, has_forks);
         // The box keeps the future of the usual, short run small.
-        Box::pin(run.finish_with_room()).await
+        Box::pin(async { capture::suspended(start)?.finish_with_room().await }).await
     }
 }
 
