@@ -10,6 +10,8 @@ use super::cpu_body::CpuBody;
 use super::{Kernel, Module, ModuleBuilder};
 use crate::backend::Target;
 use crate::device::Device;
+#[cfg(doc)]
+use crate::error::Error;
 use crate::error::Result;
 use crate::util::offload;
 
