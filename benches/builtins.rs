@@ -7,8 +7,8 @@ mod support;
 use std::hint::black_box;
 use std::time::Instant;
 
-use gpu_futures::ops::{self, MatMulShape};
-use gpu_futures::{Buffer, Device, Event, Generator, Result, Stream, Target};
+use gpu_futures::ops::{self, MatMulOptions, MatMulShape};
+use gpu_futures::{Buffer, Device, Event, Float, Generator, Result, Stream, Target, f16};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rand_distr::{Distribution, Normal};
@@ -41,7 +41,11 @@ async fn main() -> Result<()> {
     }
     if wanted("matmul") {
         match ops::prepare_matmul(&device).await {
-            Ok(()) => bench.matmul().await?,
+            Ok(()) => {
+                bench.matmul().await?;
+                bench.one_row::<f32>("f32").await?;
+                bench.one_row::<f16>("f16").await?;
+            }
             Err(error) => println!("skipped the matrix product: {error}"),
         }
     }
@@ -134,6 +138,29 @@ impl Bench {
         println!("{:<72} {:>9.3}", "matmul: GFLOP/s", 2.0 * side.pow(3) as f64 / time / 1e6);
         Ok(())
     }
+
+    /// Times one row by weights that exceed the processor's caches, as in a decode step.
+    async fn one_row<T: Float>(&self, name: &str) -> Result<()> {
+        let shape = MatMulShape { rows: 1, inner: size(4096), columns: size(16384) };
+        let mut weights = Buffer::<T>::zeros(shape.inner * shape.columns)?;
+        let mut row = Buffer::zeros(shape.inner)?;
+        let mut to = Buffer::zeros(shape.columns)?;
+        Generator::new(1).fill_nonzero(&mut weights)?;
+        Generator::new(2).fill_nonzero(&mut row)?;
+        let read = if self.is_gpu {
+            self.time("reading the weights", || ops::sum(&weights)).await?
+        } else {
+            time_read(weights.len() * size_of::<T>())
+        };
+        let plain = MatMulOptions::new();
+        for (layout, options) in [("row-major", plain), ("transposed", plain.transpose_right())] {
+            let what = format!("one row by {layout} {name} weights");
+            let multiply = || ops::matmul_with(&mut to, &row, &weights, shape, options);
+            let time = self.time(&what, multiply).await?;
+            report(&format!("{what}: time over reading them"), time / read, AtMost(1.5));
+        }
+        Ok(())
+    }
 }
 
 /// The milliseconds that one thread takes to fill memory that it has touched before.
@@ -147,6 +174,22 @@ fn time_loop(what: &str, draw: impl Fn(&mut StdRng) -> f32) -> f64 {
         start.elapsed().as_secs_f64() * 1e3
     });
     median_after_warm_up(what, samples.collect())
+}
+
+/// The milliseconds that all cores take to read `bytes` bytes once.
+fn time_read(bytes: usize) -> f64 {
+    let words = vec![1u64; bytes / 8];
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let samples = (0..=rounds(ROUNDS)).map(|_| {
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            for part in black_box(&words).chunks(words.len().div_ceil(cores)) {
+                scope.spawn(|| black_box(part.iter().fold(0, |all, word| all ^ word)));
+            }
+        });
+        start.elapsed().as_secs_f64() * 1e3
+    });
+    median_after_warm_up("reading the weights", samples.collect())
 }
 
 fn median_after_warm_up(what: &str, mut samples: Vec<f64>) -> f64 {

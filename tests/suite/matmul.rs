@@ -118,3 +118,37 @@ async fn a_layout_that_does_not_fit_is_refused() -> Result<()> {
     assert_eq!(to.to_vec().await?, [7.0; 12]);
     Ok(())
 }
+
+/// The CPU device splits a product into tiles, and takes other paths for one row or one column.
+#[tokio::test]
+async fn one_row_one_column_and_several_tiles_match_the_reference() {
+    async fn check<T: Real>() {
+        for (rows, inner, columns) in [(1, 131, 390), (260, 131, 1), (1, 131, 1), (258, 3, 386)] {
+            for bits in 0..8 {
+                let transposes = [false, bits & 1 > 0, bits & 2 > 0];
+                let sizes = [[rows, columns], [rows, inner], [inner, columns]];
+                let stored = |at: usize, side: usize| sizes[at][side ^ usize::from(transposes[at])];
+                let leading = [0, 1, 2].map(|at| stored(at, 1) + at % 2);
+                // The values are small, so that every type holds every result exactly.
+                let values = [0, 1, 2].map(|at| {
+                    let len = stored(at, 0) * leading[at];
+                    Vec::from_iter((0..len).map(|i| ((i * i + at) % 11 % 3) as f64 - 1.0))
+                });
+                let upload =
+                    |at: usize| Buffer::from_vec(values[at].iter().map(|&x| T::of(x)).collect());
+                let (mut to, left, right) =
+                    tokio::try_join!(upload(0), upload(1), upload(2)).unwrap();
+                let shape = MatMulShape { rows, inner, columns };
+                let beta = f64::from(bits & 4);
+                let case = Case { shape, transposes, leading, strides: [0; 3], batch: 1, beta };
+                ops::matmul_with(&mut to, &left, &right, shape, case.options()).unwrap();
+                let got = Vec::from_iter(to.to_vec().await.unwrap().into_iter().map(T::wide));
+                assert!(got == case.reference(values), "{case:?}");
+            }
+        }
+    }
+    let rig = Rig::new().await;
+    if can_multiply(&rig).await {
+        for_types!(check: f16, bf16, f32, f64);
+    }
+}

@@ -173,13 +173,13 @@ async fn a_fault_reaches_a_sum() -> Result<()> {
 async fn results_do_not_depend_on_the_worker_count() -> Result<()> {
     let stream = cpu_stream(5);
     let _guard = stream.enter();
-    let shape = MatMulShape { rows: 203, inner: 301, columns: 77 };
+    let shape = MatMulShape { rows: 303, inner: 101, columns: 477 };
     let (long, a, b) =
-        (floats::<f64>(1, 1 << 20), floats::<f32>(2, 203 * 301), floats(3, 301 * 77));
+        (floats::<f64>(1, 1 << 20), floats::<f32>(2, 303 * 101), floats(3, 101 * 477));
     let mut results = Vec::new();
     for workers in [1, 2, 7] {
         stream.device().set_workers(workers)?;
-        let mut product = Buffer::zeros(203 * 77)?;
+        let mut product = Buffer::zeros(303 * 477)?;
         ops::matmul(&mut product, &a, &b, shape)?;
         results.push((ops::sum(&long)?.await?, product.to_vec().await?));
     }

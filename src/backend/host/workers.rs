@@ -34,6 +34,7 @@ impl Workers {
     }
 
     /// Returns the number of threads that would share a job that takes as long as copying `bytes`.
+    #[cfg(feature = "emulator")]
     pub(crate) fn count_for(&self, bytes: usize) -> usize {
         self.for_job(bytes).map_or(1, |pool| pool.current_num_threads())
     }
