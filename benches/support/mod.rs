@@ -87,3 +87,8 @@ pub fn report(what: &str, value: f64, goal: Goal) {
         if met { "met" } else { "MISSED" }
     );
 }
+
+/// Prints a figure that has no target.
+pub fn note(what: &str, value: f64) {
+    println!("{what:<72} {value:>9.3}  no target");
+}

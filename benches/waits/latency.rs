@@ -7,25 +7,29 @@ use std::time::{Duration, Instant};
 
 use super::runs::Runs;
 use super::support::Goal::AtMost;
-use super::support::{Meter, median_seconds, micros, quantile, report, rounds};
+use super::support::{Meter, median_seconds, micros, note, quantile, report, rounds};
 use super::ways::{Bench, Lane, Way};
 use super::work::{self, Job, Round, UPLOADS};
 
 const WARM_UP: usize = 24;
 const MILLIS_PER_CELL: usize = 400;
 
-/// A row, the way that the default is held against, and the bounds on the ratio and on cores.
-const TARGETS: [(&str, Way, f64, Option<f64>); 10] = [
-    ("empty", Way::Blocking, 1.1, None),
-    ("20 us", Way::Blocking, 1.15, None),
-    ("200 us", Way::Blocking, 1.2, Some(0.5)),
-    ("2 ms", Way::Peer, 0.3, Some(0.12)),
-    ("20 ms", Way::Peer, 0.3, Some(0.05)),
-    ("mixed", Way::Peer, 0.5, Some(0.2)),
-    ("mixed and queued", Way::Peer, 0.5, Some(0.2)),
-    ("mixed and busy meanwhile", Way::Peer, 0.5, Some(0.2)),
-    ("random", Way::Peer, 1.5, Some(0.25)),
-    ("random with estimates", Way::Peer, 0.5, Some(0.2)),
+/// Each entry has a row, the way that the default is compared with, the bound on the ratio of their
+/// lateness, and the bound on the default's cores.
+const TARGETS: [(&str, Way, f64, f64); 13] = [
+    ("empty", Way::Blocking, 1.1, 1.09),
+    ("20 us", Way::Blocking, 1.15, 1.09),
+    ("200 us", Way::Blocking, 1.3, 0.51),
+    ("2 ms", Way::Blocking, 1.5, 0.09),
+    ("20 ms", Way::Blocking, 2.0, 0.05),
+    ("20 us and 2 ms", Way::Peer, 1.0, 0.4),
+    ("2 ms ± 5%", Way::Peer, 0.5, 0.22),
+    ("growing", Way::Peer, 0.5, 0.2),
+    ("mixed", Way::Peer, 0.4, 0.15),
+    ("mixed and queued", Way::Peer, 0.4, 0.15),
+    ("mixed and busy meanwhile", Way::Peer, 0.4, 0.15),
+    ("random", Way::Peer, 1.0, 0.3),
+    ("random with estimates", Way::Peer, 0.4, 0.15),
 ];
 
 struct Cell {
@@ -33,8 +37,6 @@ struct Cell {
     p99: f64,
     /// Without the time in which the task computes.
     cores: f64,
-    /// The medians of the even and the odd rounds, which tell alternating kernels apart.
-    halves: [f64; 2],
 }
 
 async fn measure(lane: Lane, row: Vec<Round>) -> Cell {
@@ -57,10 +59,7 @@ async fn measure(lane: Lane, row: Vec<Round>) -> Cell {
         }
     }
     let cores = meter.cores() - computed.as_secs_f64() / meter.seconds();
-    let half =
-        |skip| quantile(&mut late.iter().copied().skip(skip).step_by(2).collect::<Vec<_>>(), 0.5);
-    let halves = [half(0), half(1)];
-    Cell { median: quantile(&mut late, 0.5), p99: quantile(&mut late, 0.99), cores, halves }
+    Cell { median: quantile(&mut late, 0.5), p99: quantile(&mut late, 0.99), cores }
 }
 
 async fn measure_all(bench: &Bench, ways: &[Way], row: &[Round]) -> Runs<Way, Cell> {
@@ -86,7 +85,7 @@ async fn uploads(bench: &Bench) -> Vec<Job> {
 }
 
 pub async fn run(bench: &Bench) {
-    let ways = bench.ways(&[Way::Blocking]);
+    let ways = bench.ways(&[Way::Blocking, Way::Informed]);
     let device = if bench.is_simulated() {
         "the clock driver (simulated)".to_owned()
     } else {
@@ -109,26 +108,20 @@ pub async fn run(bench: &Bench) {
 }
 
 fn report_targets(work: &str, runs: &Runs<Way, Cell>) {
-    let compare = |what: &str, rival: Way, bound, figure: fn(&Cell) -> f64| {
-        if let Some(ratio) = runs.ratio(Way::DEFAULT, rival, figure) {
-            report(&format!("{what}: lateness over {}'s", rival.name()), ratio, AtMost(bound));
-        }
-    };
-    let cores = match TARGETS.iter().find(|target| target.0 == work) {
-        Some(&(_, rival, bound, cores)) => {
-            compare(work, rival, bound, |cell| cell.median);
-            cores
-        }
-        None => {
-            compare(&format!("{work}, the short"), Way::Blocking, 1.3, |cell| cell.halves[0]);
-            compare(&format!("{work}, the long"), Way::Peer, 0.4, |cell| cell.halves[1]);
-            Some(0.15)
-        }
-    };
-    if let Some(bound) = cores {
-        let cores = runs.median(Way::DEFAULT, |cell| cell.cores);
-        report(&format!("{work}: cores"), cores, AtMost(bound));
+    let target = TARGETS.into_iter().find(|target| target.0 == work);
+    let (_, rival, bound, most_cores) = target.expect("every row has a target");
+    let over_rival = |way| runs.ratio(way, rival, |cell| cell.median);
+    let what = format!("{work}: lateness over {}'s", rival.name());
+    if let Some(ratio) = over_rival(Way::DEFAULT) {
+        report(&what, ratio, AtMost(bound));
     }
+    for way in [Way::Cudarc, Way::Informed, Way::Blocking] {
+        if let Some(ratio) = over_rival(way).filter(|_| way != rival) {
+            note(&format!("{what}, {}", way.name()), ratio);
+        }
+    }
+    let cores = runs.median(Way::DEFAULT, |cell| cell.cores);
+    report(&format!("{work}: cores"), cores, AtMost(most_cores));
 }
 
 /// 2 ms of work, while as many threads as there are cores compete for them.

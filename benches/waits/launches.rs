@@ -7,9 +7,17 @@ use gpu_futures::cuda::cudarc::driver::result;
 use gpu_futures::{Buffer, LaunchConfig, WaitMode};
 
 use super::support::Goal::AtMost;
-use super::support::{median_seconds, quantile, report, rounds, size};
+use super::support::{median_seconds, note, quantile, report, rounds, size};
 use super::ways::Bench;
 use super::work::THREE_BUFFERS;
+
+/// The nanoseconds that one launch takes.
+struct Times {
+    same_buffers: f64,
+    changing_buffers: f64,
+    bare_with_event: f64,
+    bare: f64,
+}
 
 pub async fn ignored(bench: &Bench) {
     let launches = size(4000);
@@ -18,12 +26,15 @@ pub async fn ignored(bench: &Bench) {
     let stream = bench.stream(WaitMode::Adaptive);
     let bare = bench.gpu.stream();
     let _guard = stream.enter();
-    let [a, b, mut c] = [(); 3].map(|()| Buffer::<f32>::zeros(1).unwrap());
+    let [a, b] = [(); 2].map(|()| Buffer::<f32>::zeros(1).unwrap());
+    let mut targets = [(); 2].map(|()| Buffer::<f32>::zeros(1).unwrap());
 
-    let mut ours = || {
-        for _ in 0..launches {
+    // With two targets in turn, each launch stays the last write of its target, and needs an event.
+    let mut ours = |target_count: usize| {
+        for index in 0..launches {
+            let c = &mut targets[index % target_count];
             // SAFETY: the kernel takes three pointers and touches no memory.
-            unsafe { kernel.launch(LaunchConfig::new([1; 3], [1; 3]), (&a, &b, &mut c)) }.unwrap();
+            unsafe { kernel.launch(LaunchConfig::new([1; 3], [1; 3]), (&a, &b, c)) }.unwrap();
         }
         stream.synchronize().unwrap();
     };
@@ -46,20 +57,26 @@ pub async fn ignored(bench: &Bench) {
         run();
         start.elapsed().as_secs_f64() * 1e9 / launches as f64
     };
-    let mut all =
-        || [nanos_each(&mut ours), nanos_each(&mut || raw(true)), nanos_each(&mut || raw(false))];
+    let mut all = || Times {
+        same_buffers: nanos_each(&mut || ours(1)),
+        changing_buffers: nanos_each(&mut || ours(2)),
+        bare_with_event: nanos_each(&mut || raw(true)),
+        bare: nanos_each(&mut || raw(false)),
+    };
     let times: Vec<_> = (0..rounds(61)).map(|_| all()).collect();
-    let median = |figure: fn([f64; 3]) -> f64| {
-        quantile(&mut times.iter().copied().map(figure).collect::<Vec<_>>(), 0.5)
+    let median = |figure: fn(&Times) -> f64| {
+        quantile(&mut times.iter().map(figure).collect::<Vec<_>>(), 0.5)
     };
     println!(
-        "ignored launches: {:.0} ns for cuLaunchKernel, {:.0} for the event, {:.0} for the crate",
-        median(|[_, _, bare]| bare),
-        median(|[_, with_event, bare]| with_event - bare),
-        median(|[ours, with_event, _]| ours - with_event),
+        "ignored launches: {:.0} ns for cuLaunchKernel, {:.0} for the crate, {:.0} for an event",
+        median(|times| times.bare),
+        median(|times| times.same_buffers - times.bare),
+        median(|times| times.bare_with_event - times.bare),
     );
     let what = "ignored launches of three buffers: time over cuLaunchKernel's";
-    report(what, median(|[ours, _, bare]| ours / bare), AtMost(1.15));
+    report(what, median(|times| times.same_buffers / times.bare), AtMost(1.1));
+    note("the same with two targets in turn", median(|times| times.changing_buffers / times.bare));
+    note("cuLaunchKernel with an event", median(|times| times.bare_with_event / times.bare));
 }
 
 pub async fn host_functions(bench: &Bench) {

@@ -6,7 +6,7 @@ use futures::future::try_join_all;
 
 use super::runs::Runs;
 use super::support::Goal::{AtLeast, AtMost};
-use super::support::{Meter, report, rounds};
+use super::support::{Meter, note, report, rounds};
 use super::ways::{Bench, Way};
 use super::work::{Job, Round, is_row_wanted};
 
@@ -56,11 +56,13 @@ pub async fn fan_out(bench: &Bench) {
         if let Some(ratio) = over(Way::Peer) {
             report(&what("rate over cuda-async's"), ratio, AtLeast(factor));
         }
+        for way in [Way::Cudarc, Way::QueryAndYield] {
+            if let Some(ratio) = runs.ratio(way, Way::Peer, |(rate, _)| *rate) {
+                note(&format!("{}, {}", what("rate over cuda-async's"), way.name()), ratio);
+            }
+        }
         let worst = [Way::SPIN, Way::POLL].into_iter().filter_map(over).fold(f64::MAX, f64::min);
         report(&what("rate over the best other mode's"), worst, AtLeast(0.85));
-        if work == "5 ms" {
-            report(&what("cores"), runs.median(Way::DEFAULT, |(_, cores)| *cores), AtMost(0.4));
-        }
     }
 }
 

@@ -1,9 +1,10 @@
 //! Every way of awaiting work from tokio, on the same kernels: lateness, rate and CPU cost.
 //!
-//! `cargo bench --bench waits -- [latency] [busy] [fan-out] [launches] [functions] [idle] [timers]`
+//! `cargo bench --bench waits -- [latency] [busy] [fan-out] [launches] [functions] [idle] [timers]
+//! [socket]`
 //!
 //! `--targets` leaves out the ways that no target names, and `--row=mixed` the other rows of
-//! `latency` and `fan-out`.
+//! `latency` and `fan-out`. `--one-thread` uses a runtime with a single thread.
 
 mod bare;
 mod latency;
@@ -11,6 +12,7 @@ mod launches;
 mod load;
 mod run;
 mod runs;
+mod socket;
 #[path = "../support/mod.rs"]
 mod support;
 mod timers;

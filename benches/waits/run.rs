@@ -5,9 +5,9 @@ use std::process::{Command, exit};
 use gpu_futures::{Device, Error, Target};
 use tokio::runtime::Builder;
 
-use super::support::wanted;
+use super::support::{has_flag, wanted};
 use super::ways::{Bench, Peer};
-use super::{latency, launches, load, timers};
+use super::{latency, launches, load, socket, timers};
 
 /// Without a GPU, this starts the program again through `clock_driver`, the path of its script.
 pub fn all(peer: Option<Peer>, clock_driver: &str) {
@@ -20,8 +20,11 @@ pub fn all(peer: Option<Peer>, clock_driver: &str) {
     }
 
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(4);
-    let runtime =
-        Builder::new_multi_thread().worker_threads(workers).enable_time().build().unwrap();
+    let runtime = if has_flag("--one-thread") {
+        Builder::new_current_thread().enable_all().build().unwrap()
+    } else {
+        Builder::new_multi_thread().worker_threads(workers).enable_all().build().unwrap()
+    };
     let bench = match runtime.block_on(Bench::open(device, peer)) {
         Err(error @ Error::LibraryMissing { .. }) => return println!("skipped: {error}"),
         opened => opened.unwrap(),
@@ -54,7 +57,12 @@ pub fn all(peer: Option<Peer>, clock_driver: &str) {
     });
     if wanted("timers") {
         let one_thread = Builder::new_current_thread().enable_time().build().unwrap();
-        one_thread.block_on(timers::beside_joined_waits(&bench));
         one_thread.block_on(timers::beside_short_work(&bench));
     }
+    if wanted("socket") {
+        let one_thread = Builder::new_current_thread().enable_all().build().unwrap();
+        one_thread.block_on(socket::beside_random_work(&bench));
+    }
+    // Work that is still pending at exit would be logged as a fault.
+    bench.device.synchronize().unwrap();
 }

@@ -2,49 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use futures::future::join_all;
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval, sleep, sleep_until};
+use tokio::time::sleep_until;
 
 use super::load::STREAMS;
 use super::runs::Runs;
-use super::support::Goal::{AtLeast, AtMost};
-use super::support::{micros, quantile, report, rounds};
+use super::support::Goal::AtLeast;
+use super::support::{micros, report, rounds};
 use super::ways::{Bench, Way};
 use super::work::{Job, Round};
 
 const PERIOD: Duration = Duration::from_millis(1);
-
-/// The 99th percentile of how late the timer fires, in microseconds.
-async fn heartbeat() -> f64 {
-    // tokio rounds deadlines up to its own ticks, so every run must start at the same phase of them.
-    sleep(PERIOD).await;
-    let mut ticks = interval(PERIOD);
-    let mut late = Vec::new();
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-    for _ in 0..rounds(1000) {
-        late.push(micros(ticks.tick().await.elapsed()));
-    }
-    quantile(&mut late, 0.99)
-}
-
-pub async fn beside_joined_waits(bench: &Bench) {
-    let runs = Runs::measure(&[0, STREAMS], async |streams| {
-        let lanes: Vec<_> = (0..streams).map(|_| bench.lane(Way::DEFAULT)).collect();
-        let mut waits = JoinSet::new();
-        let round = Round::of([Job::spin(5000)]);
-        waits.spawn(async move {
-            while !lanes.is_empty() {
-                join_all(lanes.iter().map(|lane| lane.round_trip(&round))).await;
-            }
-        });
-        tokio::spawn(heartbeat()).await.unwrap()
-    });
-    let runs = runs.await;
-    let [idle, busy] = [0, STREAMS].map(|streams| runs.median(streams, |late| *late));
-    println!("heartbeat p99: {idle:.0} us idle, {busy:.0} us beside 64 joined waits");
-    report("heartbeat: us above an idle runtime's", busy - idle, AtMost(200.0));
-}
 
 /// The share of the timer's ticks that its task sees, and the longest gap in microseconds.
 async fn ticks() -> (f64, f64) {

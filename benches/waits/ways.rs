@@ -4,8 +4,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures::future::{BoxFuture, try_join_all};
-use gpu_futures::{Buffer, Completion, Device, Kernel, LaunchConfig, PinnedBuffer};
-use gpu_futures::{Result, Stream, WaitMode};
+use gpu_futures::cuda::CompletedExt;
+use gpu_futures::{
+    Buffer, Completion, Device, Kernel, LaunchConfig, PinnedBuffer, Result, Stream, WaitMode,
+};
 
 use super::bare::{Bare, Gpu};
 use super::support::has_flag;
@@ -18,12 +20,17 @@ pub type Peer = fn(&Arc<Gpu>) -> PeerLane;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Way {
     Ours(WaitMode),
+    /// `completed()` on a cudarc stream, which is the README's first example.
+    Cudarc,
     /// `cuStreamSynchronize` on the worker: the floor.
     Blocking,
     /// `cuEventSynchronize` on the worker, for an event that makes the thread sleep.
     BlockingSyncEvent,
     /// An event, queried between calls of `yield_now`: the least that any wait on an event does.
     QueryAndYield,
+    /// The task is told the work's length. It sleeps on the worker until shortly before the end,
+    /// and then queries an event in a loop. No wait that sleeps can be more prompt.
+    Informed,
     HostFunction,
     SpawnBlocking,
     SleepPoll,
@@ -38,6 +45,8 @@ impl Way {
     pub fn name(self) -> String {
         match self {
             Self::Ours(mode) => format!("gpu-futures {mode:?}"),
+            Self::Cudarc => "gpu-futures on cudarc".to_owned(),
+            Self::Informed => "informed sleep".to_owned(),
             Self::Blocking => "blocking".to_owned(),
             Self::BlockingSyncEvent => "BLOCKING_SYNC event".to_owned(),
             Self::QueryAndYield => "query and yield".to_owned(),
@@ -98,14 +107,23 @@ impl Bench {
         self.gpu.context.name().is_ok_and(|name| name == "clock driver")
     }
 
-    /// The default, `rivals` and the peer. Without `--targets`, all other ways too.
+    /// Returns the default mode, the cudarc one-liner, `rivals` and the peer. Without `--targets`,
+    /// all other ways replace `rivals`.
     pub fn ways(&self, rivals: &[Way]) -> Vec<Way> {
-        let ours = [Way::SPIN, Way::POLL, Way::Ours(WaitMode::Callback)];
-        let busy = [Way::Blocking, Way::QueryAndYield, Way::SpawnBlocking];
-        let all = [&ours[..], &busy, &[Way::BlockingSyncEvent, Way::HostFunction, Way::SleepPoll]]
-            .concat();
+        let all = [
+            Way::SPIN,
+            Way::POLL,
+            Way::Ours(WaitMode::Callback),
+            Way::Blocking,
+            Way::QueryAndYield,
+            Way::Informed,
+            Way::SpawnBlocking,
+            Way::BlockingSyncEvent,
+            Way::HostFunction,
+            Way::SleepPoll,
+        ];
         let others = if has_flag("--targets") { rivals } else { &all };
-        [&[Way::DEFAULT], others, self.peer.map(|_| Way::Peer).as_slice()].concat()
+        [&[Way::DEFAULT, Way::Cudarc], others, self.peer.map(|_| Way::Peer).as_slice()].concat()
     }
 
     pub fn stream(&self, mode: WaitMode) -> Stream {
@@ -151,9 +169,10 @@ impl Lane {
                 }
             }
             Self::ByHand(way, stream) => {
+                let end = Instant::now() + round.length();
                 round.jobs.iter().for_each(|&job| stream.queue(job));
                 compute(round.meanwhile);
-                wait_by_hand(*way, stream).await;
+                wait_by_hand(*way, stream, round, end).await;
             }
         }
     }
@@ -166,8 +185,21 @@ fn compute(time: Duration) {
     }
 }
 
-async fn wait_by_hand(way: Way, stream: &Arc<Bare>) {
+/// Waits for `round`, which is queued on `stream` and cannot finish before `end`.
+async fn wait_by_hand(way: Way, stream: &Arc<Bare>, round: &Round, end: Instant) {
     match way {
+        Way::Cudarc if round.is_estimated => {
+            stream.stream.completed().with_estimate(round.length()).await.unwrap();
+        }
+        Way::Cudarc => stream.stream.completed().await.unwrap(),
+        Way::Informed => {
+            stream.record();
+            // The margin covers Linux's timer slack and a wake-up, which is slower after a longer
+            // sleep.
+            let margin = Duration::from_micros(100) + round.length() / 64;
+            std::thread::sleep(end.saturating_duration_since(Instant::now() + margin));
+            while !stream.has_passed() {}
+        }
         Way::QueryAndYield => {
             stream.record();
             while !stream.has_passed() {

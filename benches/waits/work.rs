@@ -79,6 +79,11 @@ impl Round {
     }
 }
 
+/// Returns a round whose length cannot be predicted.
+pub fn random(rng: &mut StdRng) -> Round {
+    Round::of([Job::spin(rng.random_range(200..5000))])
+}
+
 /// The rounds of each row, which repeat.
 pub fn rows(uploads: &[Job]) -> Vec<(&'static str, Vec<Round>)> {
     let steady = [(1, 1, 100), (1, 8, 700), (2, 1, 300), (2, 8, 1500), (3, 1, 5000)];
@@ -89,7 +94,6 @@ pub fn rows(uploads: &[Job]) -> Vec<(&'static str, Vec<Round>)> {
     });
     let mixed = [&steady, uploads].concat();
     let pick = |rng: &mut StdRng| *mixed.choose(rng).unwrap();
-    let random = |rng: &mut StdRng| Round::of([Job::spin(rng.random_range(200..5000))]);
 
     let in_turn = |micros: &[u64]| micros.iter().map(|&us| Round::of([Job::spin(us)])).collect();
     let drawn = |draw: &dyn Fn(&mut StdRng) -> Round| {
@@ -110,6 +114,8 @@ pub fn rows(uploads: &[Job]) -> Vec<(&'static str, Vec<Round>)> {
         ("2 ms", in_turn(&[2000])),
         ("20 ms", in_turn(&[20_000])),
         ("20 us and 2 ms", in_turn(&[20, 2000])),
+        ("2 ms ± 5%", drawn(&|rng| Round::of([Job::spin(rng.random_range(1900..=2100))]))),
+        ("growing", in_turn(&Vec::from_iter((0..100).map(|round| 1000 + 2000 * round / 99)))),
         ("mixed", drawn(&|rng| Round::of([pick(rng)]))),
         ("mixed and queued", drawn(&queued)),
         ("mixed and busy meanwhile", drawn(&busy)),

@@ -12,6 +12,8 @@ mod load;
 mod run;
 #[path = "../../waits/runs.rs"]
 mod runs;
+#[path = "../../waits/socket.rs"]
+mod socket;
 #[path = "../../support/mod.rs"]
 mod support;
 #[path = "../../waits/timers.rs"]
