@@ -76,7 +76,7 @@ impl<T> All<T> {
     ) -> Status {
         self.due.task.register(waker);
         let count = self.due.keys.lock().len().min(BATCH);
-        let mut spinners = 0;
+        let mut yielded = 0;
         for _ in 0..count {
             let key = self.due.keys.lock().pop_front().expect("only a poll removes keys");
             let Some((part, own)) = self.parts.get_mut(key) else { continue };
@@ -84,11 +84,11 @@ impl<T> All<T> {
             match poll(part, &Arc::clone(own).into()) {
                 Status::Ready(Ok(())) => _ = self.parts.remove(key),
                 Status::Ready(Err(error)) => _ = self.failure.get_or_insert(error),
-                Status::Spinning => {
+                Status::Yielded => {
                     own.make_due();
-                    spinners += 1;
+                    yielded += 1;
                 }
-                Status::Asleep => {}
+                Status::Suspended => {}
             }
         }
         if let Some(error) = &self.failure {
@@ -97,10 +97,10 @@ impl<T> All<T> {
         if self.parts.is_empty() {
             return Status::Ready(Ok(()));
         }
-        if self.due.keys.lock().len() > spinners {
+        if self.due.keys.lock().len() > yielded {
             waker.wake_by_ref();
         }
-        if spinners > 0 { Status::Spinning } else { Status::Asleep }
+        if yielded > 0 { Status::Yielded } else { Status::Suspended }
     }
 }
 

@@ -10,11 +10,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 use smol_str::SmolStr;
 
-use super::cost::{CostKey, Costs, Estimate, Lengths, Micros};
-use super::policy::{BRIEF, Forecast, Window, longest_spin, micros};
+use super::cost::{CostKey, Costs, Estimate, Micros};
+use super::policy::{BRIEF, Forecast};
 use super::stats::Submitted;
 
 /// The most entries in a backlog, which is more than a CUDA queue holds. Further submissions have
@@ -72,10 +71,9 @@ struct Ended {
 /// The total of consecutive entries that may have run back to back. Times count from `origin`.
 struct Run {
     origin: Instant,
-    /// The indices of the run's first entry, its last entry, and its entry with the largest error.
+    /// The indices of the run's first and last entries.
     first: usize,
     last: usize,
-    least_known: usize,
     start: Micros,
     end: Micros,
     error: Micros,
@@ -84,6 +82,14 @@ struct Run {
 impl Run {
     fn instant(&self, time: Micros) -> Instant {
         self.origin + duration(time)
+    }
+
+    fn forecast(&self) -> Forecast {
+        Forecast::new(
+            self.instant(self.start),
+            duration(self.end - self.start),
+            duration(self.error),
+        )
     }
 
     fn offset(&self, instant: Instant) -> Micros {
@@ -98,18 +104,9 @@ fn duration(time: Micros) -> Duration {
 impl Entry {
     fn estimate(&self, costs: &Costs) -> Estimate {
         match self.hint.map(f64::from) {
-            Some(length) => Estimate { length, error: length / 128.0 + 5.0 },
+            Some(length) => Estimate { length, error: length / 256.0 + LATENCY },
             None => costs.estimate(self.label.kind),
         }
-    }
-
-    fn lengths(&self, costs: &Costs) -> Lengths {
-        if self.hint.is_none() {
-            return costs.lengths(self.label.kind);
-        }
-        let Estimate { length, error } = self.estimate(costs);
-        let likely = [length - error..length + error + 25.0].into_iter().collect();
-        Lengths { likely, least: 0.0, mean: length, is_steady: true }
     }
 }
 
@@ -195,59 +192,27 @@ impl Backlog {
         self.unlearned = Some(Ended { place, after, before: before.max(after) });
     }
 
-    /// Notes that a task ran `late` after the alarm that ended its `sleep`.
-    pub(crate) fn woke(&self, sleep: Duration, late: Duration) {
-        self.costs.lock().wake.note(sleep, late);
-    }
-
     /// Returns when `place` should end. If the forecast is too uncertain, returns the kind of the
     /// work instead.
     pub(crate) fn expected_end(&self, place: u64) -> Result<Instant, CostKey> {
         let index = self.index(place).ok_or(CostKey::default())?;
         let run = (index < FEW_ENTRIES).then(|| self.run(index, &self.costs.lock()));
-        let known = run.filter(|run| run.error < BRIEF / 2.0 + (run.end - run.start) / 32.0);
+        let known = run.filter(|run| run.forecast().is_precise);
         known.map(|run| run.instant(run.end)).ok_or(self.entries[index].label.kind)
     }
 
     /// Returns the forecast for `place`, and caches it. `since` is when the wait for `place` began.
-    pub(crate) fn forecast(&mut self, place: u64, since: Instant) -> &Forecast {
+    pub(crate) fn forecast(&mut self, place: u64, since: Instant) -> Forecast {
         self.learn();
-        let cached = self.forecast.take().filter(|(of, _)| *of == place);
-        let forecast = cached.unwrap_or_else(|| (place, self.predict(place, since)));
-        &self.forecast.insert(forecast).1
-    }
-
-    fn predict(&self, place: u64, since: Instant) -> Forecast {
-        let Some(index) = self.index(place) else {
-            let brief = Window { alarm: since, start: since, end: since + micros(BRIEF as u64) };
-            let windows = [brief].into_iter().collect();
-            return Forecast { start: since, length: Duration::ZERO, windows, is_steady: false };
+        if let Some((_, cached)) = self.forecast.filter(|(of, _)| *of == place) {
+            return cached;
+        }
+        let forecast = match self.index(place) {
+            Some(index) => self.run(index, &self.costs.lock()).forecast(),
+            None => Forecast::new(since, Duration::ZERO, Duration::ZERO),
         };
-        let costs = self.costs.lock();
-        let run = self.run(index, &costs);
-        // The windows come from the likely lengths of the entry with the largest error. The other
-        // entries shift the windows by their lengths, and widen them by their errors.
-        let entry = &self.entries[run.least_known];
-        let own = entry.estimate(&costs);
-        let lengths = entry.lengths(&costs);
-        let others = run.end - own.length;
-        let margin = 2.0 * (run.error - own.error);
-        let is_known =
-            duration(margin) <= longest_spin(duration(others + lengths.mean - run.start));
-        let windows = lengths.likely.iter().filter(|_| is_known).map(|likely| {
-            let start = run.instant(others + likely.start - margin);
-            let lead = costs.wake.lead(start.saturating_duration_since(since));
-            let alarm = start.checked_sub(lead).unwrap_or(start);
-            Window { alarm, start, end: run.instant(others + likely.end + margin) }
-        });
-        let windows: SmallVec<_> = windows.collect();
-        let start = if windows.is_empty() && is_known {
-            (others + lengths.least - margin).max(run.start)
-        } else {
-            run.start
-        };
-        let (start, length) = (run.instant(start), duration(others + lengths.mean - start));
-        Forecast { start, length, windows, is_steady: lengths.is_steady }
+        self.forecast = Some((place, forecast));
+        forecast
     }
 
     /// Corrects the costs with the end in `unlearned`, and removes the entries that this accounts
@@ -264,7 +229,7 @@ impl Backlog {
         let nearest = run.end.clamp(after, before);
         let half = (before - after) / 2.0;
         let end = nearest + (nearest - run.end).clamp(-half, half);
-        if end == run.end && half > 2.0 * run.error + BRIEF {
+        if end == run.end && duration(half - 2.0 * run.error) > BRIEF {
             // The forecast fits the queries and is more precise than they are, so there is nothing
             // to learn. Keep the run's entries, since a later end may still correct their costs.
             self.entries.drain(..run.first);
@@ -281,21 +246,19 @@ impl Backlog {
     /// the stream was certain to be idle.
     fn run(&self, last: usize, costs: &Costs) -> Run {
         let origin = self.entries[0].ready.min(self.entries[last].ready);
-        let mut run =
-            Run { origin, first: 0, last, least_known: 0, start: 0.0, end: 0.0, error: 0.0 };
+        let mut run = Run { origin, first: 0, last, start: 0.0, end: 0.0, error: 0.0 };
         run.end = self.free_since.map_or(0.0, |since| run.offset(since));
-        let mut largest = 0.0;
         for (index, entry) in self.entries.range(..=last).enumerate() {
             let ready = run.offset(entry.ready) + LATENCY;
             let estimate = entry.estimate(costs);
             let start = if entry.is_independent { ready } else { ready.max(run.end) };
             if index == 0 || entry.is_independent || ready > run.end + 2.0 * run.error {
-                (run.first, run.start, run.error, largest) = (index, start, 0.0, 0.0);
+                run.first = index;
+                run.start = start;
+                run.error = 0.0;
             }
-            if estimate.error >= largest {
-                (run.least_known, largest) = (index, estimate.error);
-            }
-            (run.end, run.error) = (start + estimate.length, run.error + estimate.error);
+            run.end = start + estimate.length;
+            run.error += estimate.error;
         }
         run
     }

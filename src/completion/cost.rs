@@ -1,17 +1,12 @@
 //! How long each kind of work takes on one device, learned from the waits of all of its streams.
 
 use std::hash::{BuildHasher, Hash};
-use std::ops::Range;
 
 use lru::LruCache;
 use rustc_hash::FxBuildHasher;
-use smallvec::SmallVec;
 
-use super::policy::{BRIEF, WakeCosts};
-
-/// The most kinds that a device remembers, at about 150 bytes each.
+/// The most kinds that a device remembers, at about 70 bytes each.
 pub(crate) const KINDS: usize = 4096;
-const HISTORY: usize = 12;
 
 /// A time in microseconds. Unlike a `Duration`, it can be negative and is easy to scale and
 /// average.
@@ -51,8 +46,9 @@ impl CostKey {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Estimate {
+    /// The length of the latest run, which follows drifting work without lag.
     pub(crate) length: Micros,
-    /// The typical error of `length` in recent runs. It is never zero.
+    /// A running mean of the error of `length`. It is never zero.
     pub(crate) error: Micros,
 }
 
@@ -60,24 +56,27 @@ impl Estimate {
     /// The estimate for a new kind of work. Its error is so large that this kind receives most of
     /// the correction when a forecast is wrong.
     const UNKNOWN: Self = Self { length: 0.0, error: 1000.0 };
-}
+    /// The least error. An estimate receives corrections in proportion to its error, so an error of
+    /// zero would fix the estimate for ever.
+    const LEAST_ERROR: Micros = 0.25;
 
-/// The lengths that one piece of work is likely to have.
-pub(crate) struct Lengths {
-    /// The likely ranges, sorted. The list is empty if the lengths follow no pattern.
-    pub(crate) likely: SmallVec<[Range<Micros>; 4]>,
-    /// Three quarters of the shortest recent length, or zero until `HISTORY` lengths are known.
-    pub(crate) least: Micros,
-    pub(crate) mean: Micros,
-    /// Whether the last three lengths were all likely ones.
-    pub(crate) is_steady: bool,
+    /// Returns the estimate after a kind's first run, which is often slower than later ones.
+    fn first(length: Micros) -> Self {
+        let length = length.max(0.0);
+        Self { length, error: (length / 8.0).max(Self::LEAST_ERROR) }
+    }
+
+    /// Moves the length by `errors` times the error, and adds that move to the error's mean.
+    fn correct(&mut self, errors: f64) {
+        let miss = (self.error * errors).max(-self.length);
+        self.length += miss;
+        self.error = (self.error + (miss.abs() - self.error) / 3.0).max(Self::LEAST_ERROR);
+    }
 }
 
 struct Cost {
     estimate: Estimate,
-    /// The recent lengths, oldest first.
-    recent: SmallVec<[f32; HISTORY]>,
-    /// The number of the update that last changed this cost.
+    /// The number of the update that last changed this cost, or 0 before the first.
     update: u64,
 }
 
@@ -85,13 +84,12 @@ pub(crate) struct Costs {
     kinds: LruCache<u64, Cost, FxBuildHasher>,
     /// Counts the calls of `learn`.
     update: u64,
-    pub(crate) wake: WakeCosts,
 }
 
 impl Default for Costs {
     fn default() -> Self {
         let kinds = LruCache::unbounded_with_hasher(FxBuildHasher);
-        Self { kinds, update: 0, wake: WakeCosts::default() }
+        Self { kinds, update: 0 }
     }
 }
 
@@ -109,12 +107,16 @@ impl Costs {
     pub(crate) fn learn(&mut self, kinds: impl Iterator<Item = CostKey>, errors: f64) {
         self.update += 1;
         for kind in kinds {
-            let new = || Cost { estimate: Estimate::UNKNOWN, recent: SmallVec::new(), update: 0 };
+            let new = || Cost { estimate: Estimate::UNKNOWN, update: 0 };
             let cost = self.kinds.get_or_insert_mut(kind.key, new);
-            if std::mem::replace(&mut cost.update, self.update) != self.update {
+            match std::mem::replace(&mut cost.update, self.update) {
                 // `estimate` does not scale `Estimate::UNKNOWN`, so the first correction is for the
                 // actual amount. Divide it by the scale before storing it.
-                cost.correct(if cost.recent.is_empty() { errors / kind.scale() } else { errors });
+                0 => {
+                    cost.estimate = Estimate::first(Estimate::UNKNOWN.error * errors / kind.scale())
+                }
+                previous if previous != self.update => cost.estimate.correct(errors),
+                _ => {}
             }
             if self.kinds.len() > KINDS {
                 self.kinds.pop_lru();
@@ -122,72 +124,8 @@ impl Costs {
         }
     }
 
-    pub(crate) fn lengths(&self, kind: CostKey) -> Lengths {
-        let Some(cost) = self.kinds.peek(&kind.key) else {
-            let likely = [0.0..BRIEF].into_iter().collect();
-            return Lengths { likely, least: 0.0, mean: 0.0, is_steady: false };
-        };
-        let recent = cost.recent.iter().map(|&length| f64::from(length) * kind.scale());
-        Lengths::of(&recent.collect::<SmallVec<[_; HISTORY]>>())
-    }
-
     #[cfg(test)]
     pub(crate) fn len(&self) -> usize {
         self.kinds.len()
-    }
-}
-
-impl Cost {
-    /// Moves the estimated length by `errors` times its error, updates the error, and adds the new
-    /// length to the history.
-    fn correct(&mut self, errors: f64) {
-        let Estimate { length, error } = &mut self.estimate;
-        let miss = (*error * errors).max(-*length);
-        *length += miss;
-        *error = if self.recent.is_empty() {
-            miss.abs() / 8.0
-        } else {
-            (*error * 2.0 + miss.abs()) / 3.0
-        }
-        .max(*length / 4096.0 + 0.05);
-        if self.recent.len() == HISTORY {
-            self.recent.remove(0);
-        }
-        self.recent.push(*length as f32);
-    }
-}
-
-impl Lengths {
-    /// Finds the narrow ranges that each contain at least a third of `recent`. There may be
-    /// several, since a kernel's arguments may select among a few lengths. A single length under
-    /// `BRIEF` also forms a range, because spinning for that long costs little.
-    fn of(recent: &[Micros]) -> Self {
-        let mut sorted = SmallVec::<[_; HISTORY]>::from_slice(recent);
-        sorted.sort_unstable_by(f64::total_cmp);
-        let reach = |shortest: Micros| shortest * (1.0 + 1.0 / 16.0) + 25.0;
-        let quorum = sorted.len().div_ceil(3).max(2);
-        let mut likely = SmallVec::<[Range<_>; 4]>::new();
-        let mut rest = &sorted[..];
-        while let Some(&start) = rest.first() {
-            let (alike, later) = rest.split_at(rest.partition_point(|&time| time <= reach(start)));
-            if alike.len() < quorum && start >= BRIEF {
-                rest = &rest[1..];
-                continue;
-            }
-            likely.push(start..alike[alike.len() * 3 / 4] + start / 512.0 + 25.0);
-            rest = later;
-        }
-
-        let is_likely = |time: &&Micros| {
-            likely.iter().any(|range| (range.start..=reach(range.start)).contains(time))
-        };
-        let is_steady = recent.iter().rev().take(3).all(|time| is_likely(&time));
-        // A few random lengths can be similar by chance. So if the latest lengths do not all fit
-        // the ranges, and fewer than half of all lengths do, keep only the brief ranges.
-        if !is_steady && recent.iter().filter(is_likely).count() * 2 < recent.len() {
-            likely.retain(|range| range.start < BRIEF);
-        }
-        let least = if recent.len() == HISTORY { sorted[0] * 0.75 } else { 0.0 };
-        Self { likely, least, mean: recent.iter().sum::<f64>() / recent.len() as f64, is_steady }
     }
 }

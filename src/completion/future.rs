@@ -145,8 +145,8 @@ impl Completion {
             spin::renew();
             match this.0.status(&waker) {
                 Status::Ready(result) => return result,
-                Status::Asleep => thread::park(),
-                Status::Spinning => {}
+                Status::Suspended => thread::park(),
+                Status::Yielded => {}
             }
         }
     }
@@ -202,8 +202,8 @@ impl Parts {
                 return Poll::Ready(result);
             }
             // Unlike `wake_by_ref`, `yield_now` lets tokio serve its timers and sockets first.
-            Status::Spinning => _ = pin!(tokio::task::yield_now()).poll(cx),
-            Status::Asleep => {}
+            Status::Yielded => _ = pin!(tokio::task::yield_now()).poll(cx),
+            Status::Suspended => {}
         }
         spin::renew_after_yield();
         Poll::Pending

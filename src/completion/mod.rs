@@ -4,6 +4,7 @@ mod actions;
 mod all;
 mod backlog;
 mod cost;
+mod demand;
 mod faults;
 mod future;
 mod place;

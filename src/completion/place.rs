@@ -9,7 +9,6 @@ use crate::error::Result;
 use crate::util::{fork, offload};
 
 /// The index of one submission on a stream. Places pass in order.
-#[derive(Clone)]
 pub(crate) struct Place {
     pub(crate) timeline: Arc<Timeline>,
     /// Change the number only through [`move_to`](Self::move_to), which also updates the claim.
@@ -20,11 +19,19 @@ pub(crate) struct Place {
 impl Place {
     #[inline]
     pub(crate) fn new(timeline: Arc<Timeline>, number: u64) -> Self {
+        timeline.demand.request(number);
+        Self::of_submission(timeline, number)
+    }
+
+    /// Returns the place that a submission gives to its caller. Unlike [`new`](Self::new), this
+    /// does not count as a request for the place.
+    #[inline]
+    pub(crate) fn of_submission(timeline: Arc<Timeline>, number: u64) -> Self {
         Self { claim: timeline.claim(number), timeline, number }
     }
 
     /// Makes this place equal to `other`, which must be on the same timeline. Unlike a clone, this
-    /// does not change the timeline's reference count.
+    /// does not change the timeline's reference count, and is not a request for the place.
     #[inline]
     pub(crate) fn move_to(&mut self, other: &Self) {
         self.number = other.number;
@@ -69,6 +76,7 @@ impl Place {
         if fork::is_child() {
             return Some(fork::check());
         }
+        self.timeline.demand.request(self.number);
         let asked = self.timeline.refresh(self.number, self.number);
         self.outcome().or(asked.err().map(Err))
     }
@@ -91,6 +99,7 @@ impl Place {
         if fork::is_child() {
             std::mem::forget(action)
         } else {
+            self.timeline.demand.request(self.number);
             self.timeline.after(self.number, action)
         }
     }
@@ -107,6 +116,14 @@ impl Place {
     pub(crate) fn then(&self, action: impl FnOnce(Result<()>) + Send + 'static) {
         let place = self.clone();
         self.after(move || action(place.outcome().unwrap_or(Ok(()))));
+    }
+}
+
+impl Clone for Place {
+    fn clone(&self) -> Self {
+        self.timeline.demand.request(self.number);
+        let Self { timeline, number, claim } = self;
+        Self { timeline: Arc::clone(timeline), number: *number, claim: claim.clone() }
     }
 }
 

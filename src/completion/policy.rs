@@ -1,12 +1,11 @@
-//! When a wait spins, sleeps and queries the device, as a pure function of times.
+//! When a wait spins, sleeps or is suspended, as a pure function of times.
 //!
-//! Most of a sleeping wait's latency is the cost of waking a thread. So a task whose work has a
-//! [`Forecast`] is woken just before the expected end, and spins across it. A wrong forecast costs
-//! time, never correctness.
+//! A suspended task is late by two wake-ups: the reactor's and its own thread's. So whenever the
+//! work may end, the task queries the device itself. It spins if the [`Forecast`] is precise, and
+//! otherwise takes short sleeps between its queries. A wrong forecast costs time, never
+//! correctness.
 
 use std::time::{Duration, Instant};
-
-use smallvec::SmallVec;
 
 use super::wait_mode::WaitMode;
 
@@ -14,8 +13,18 @@ pub(crate) const fn micros(n: u64) -> Duration {
     Duration::from_micros(n)
 }
 
-/// Work of this many microseconds ends before a thread could go to sleep and wake again.
-pub(crate) const BRIEF: f64 = 50.0;
+/// Work of this length ends before a thread could go to sleep and wake again.
+pub(crate) const BRIEF: Duration = micros(40);
+/// The longest that a task sleeps between two queries. Lateness grows with this time, and CPU time
+/// falls.
+pub(crate) const SLEEP: Duration = micros(60);
+/// The least time by which the reactor wakes a task ahead of the work's earliest end.
+const LEAD: Duration = micros(130);
+/// How much longer than it asked for a thread may take to come back from a short sleep.
+const OVERSLEEP: Duration = micros(25);
+/// How long a task goes on with short sleeps before it leaves the queries to the reactor. By then
+/// the reactor's lateness is a small part of the wait.
+const SLEEP_PHASE: Duration = micros(6000);
 pub(crate) const MIN_POLL_INTERVAL: Duration = micros(25);
 /// The longest poll interval of most waits. A long wait may use a longer interval, which is still
 /// under a hundredth of the time waited so far.
@@ -23,51 +32,45 @@ pub(crate) const MAX_POLL_INTERVAL: Duration = micros(1000);
 /// How often a `Callback` wait queries the device, in case a fault prevents the callback.
 const FAULT_CHECK: Duration = micros(10_000);
 
-/// What to do at some moment of a wait.
+/// What a wait does at some moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
+    /// The task queries in a loop.
     Spin,
-    Sleep {
+    /// The task's thread sleeps for this long, and the task then queries.
+    Sleep(Duration),
+    /// The task is suspended, and the reactor queries.
+    Suspend {
         /// The time until the reactor's next query.
         interval: Duration,
         /// How much that query may be delayed, so that the reactor can query other streams in the
         /// same wake-up.
         slack: Duration,
-        /// When the task should be woken to spin.
-        alarm: Option<Instant>,
     },
 }
 
-/// A range of time in which the work is likely to end.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
-    /// When to wake the task, so that it runs by `start`.
-    pub(crate) alarm: Instant,
-    pub(crate) start: Instant,
-    pub(crate) end: Instant,
+/// The steps that an adaptive wait may take besides [`Step::Suspend`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Allowed {
+    /// Many streams are awaited, so a task spins only for work that may end within this time from
+    /// the start of its wait.
+    SpinWithin(Duration),
+    /// The task's thread has other work, or cannot sleep precisely.
+    Spin,
+    SpinAndSleep,
 }
 
 /// When some work should end.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Forecast {
-    /// With windows, this is when the work could start. Without windows, it is the earliest time at
-    /// which the work could end. On average, the work ends `length` after `start`.
-    pub(crate) start: Instant,
-    pub(crate) length: Duration,
-    /// The ranges in which the work is likely to end, sorted by their start.
-    pub(crate) windows: SmallVec<[Window; 3]>,
-    /// Whether the work is unlikely to end outside the windows, so that queries there can be rare.
-    pub(crate) is_steady: bool,
-}
-
-fn sleep(interval: Duration) -> Step {
-    Step::Sleep { interval, slack: interval, alarm: None }
-}
-
-/// Returns the poll interval for work of unknown length, which has taken `elapsed` so far.
-fn backoff(elapsed: Duration) -> Duration {
-    let longest = (elapsed / 128).clamp(MAX_POLL_INTERVAL, MAX_POLL_INTERVAL * 4);
-    (elapsed / 28).clamp(MIN_POLL_INTERVAL, longest)
+    /// When the work started, or will start.
+    began: Instant,
+    /// The earliest time at which the work is likely to end.
+    earliest: Instant,
+    /// When the spin that covers `earliest` stops.
+    spin_end: Instant,
+    /// Whether that spin covers all the likely ends.
+    pub(crate) is_precise: bool,
 }
 
 impl WaitMode {
@@ -77,89 +80,71 @@ impl WaitMode {
         match self {
             Self::Adaptive => None,
             Self::Spin => Some(Step::Spin),
-            Self::Poll => Some(sleep(backoff(elapsed))),
-            Self::Callback => Some(sleep(FAULT_CHECK)),
+            Self::Poll => Some(suspend(backoff(elapsed))),
+            Self::Callback => Some(suspend(FAULT_CHECK)),
         }
     }
 }
 
 impl Forecast {
-    /// Returns the next step of an adaptive wait. Unless `may_spin` is set, the wait also sleeps
-    /// during the windows.
-    pub(crate) fn step(&self, now: Instant, may_spin: bool) -> Step {
-        let elapsed = now.saturating_duration_since(self.start);
-        // Lateness grows with the interval, and CPU time grows with the length divided by the
-        // interval. An interval of the square root of the length balances the two.
-        let short = if elapsed < self.length * 3 && self.length < Duration::from_millis(500) {
-            micros((self.length.as_micros() as u64).isqrt()).max(MIN_POLL_INTERVAL)
-        } else {
-            backoff(elapsed)
-        };
-        let Some(&Window { alarm, start, .. }) = self.window(now) else {
-            let interval =
-                self.start.saturating_duration_since(now).min(MAX_POLL_INTERVAL).max(short);
-            return Step::Sleep { interval, slack: short, alarm: None };
-        };
-        let until = if may_spin { alarm } else { start };
-        if until <= now + MIN_POLL_INTERVAL {
-            return if may_spin { Step::Spin } else { sleep(short) };
+    /// Returns the forecast for work that takes `length` from `began`. `deviation` is the mean error
+    /// of such lengths.
+    pub(crate) fn new(began: Instant, length: Duration, deviation: Duration) -> Self {
+        // For normal errors, two and a half mean errors on either side cover 95% of the ends.
+        let margin = deviation * 5 / 2;
+        let earliest = began + length.saturating_sub(margin);
+        // On average a wait spins for one margin, so this limits spinning to about an eighth of a
+        // long wait.
+        let is_precise = margin <= BRIEF + length / 8;
+        let latest = if is_precise { began + length + margin } else { earliest };
+        Self { began, earliest, spin_end: latest + BRIEF, is_precise }
+    }
+
+    /// Returns the next step of an adaptive wait that began at `since`.
+    pub(crate) fn step(&self, since: Instant, now: Instant, allowed: Allowed) -> Step {
+        let remaining = self.earliest.saturating_duration_since(now);
+        if let Allowed::SpinWithin(time) = allowed {
+            let spins = self.ends_within(time, since, now);
+            return if spins { Step::Spin } else { self.suspend(remaining, now) };
         }
-        let (interval, slack) = if self.is_steady {
-            // The first query in the window is likely to find the work finished, so the query may
-            // be delayed for longer to share a wake-up with other streams.
-            (backoff(elapsed).max(MAX_POLL_INTERVAL), short * 2)
+        // The reactor wakes the task well ahead of time, since the cost of that wake-up is unknown
+        // and grows with the length of the suspension. Short sleeps then bridge the gap cheaply.
+        let lead = LEAD + self.earliest.saturating_duration_since(since) / 64;
+        let may_sleep = allowed == Allowed::SpinAndSleep;
+        if remaining > lead + BRIEF {
+            self.suspend(remaining - lead, now)
+        } else if may_sleep && remaining > BRIEF {
+            Step::Sleep(SLEEP.min(remaining - OVERSLEEP))
+        } else if now < self.spin_end {
+            Step::Spin
+        } else if may_sleep && now < self.spin_end + SLEEP_PHASE {
+            Step::Sleep(SLEEP)
         } else {
-            (short, short)
-        };
-        Step::Sleep { interval: interval.min(until - now), slack, alarm: may_spin.then_some(alarm) }
+            self.suspend(Duration::ZERO, now)
+        }
     }
 
-    /// Whether `now` is in or before a window that starts less than `BRIEF` after `since`, the
-    /// start of the wait.
-    pub(crate) fn is_brief(&self, since: Instant, now: Instant) -> bool {
-        self.window(now).is_some_and(|window| window.start < since + micros(BRIEF as u64))
+    /// Whether the work could end within `time` of `since`, and is not overdue at `now`.
+    pub(crate) fn ends_within(&self, time: Duration, since: Instant, now: Instant) -> bool {
+        self.earliest < since + time && now < self.spin_end
     }
 
-    fn window(&self, now: Instant) -> Option<&Window> {
-        self.windows.iter().find(|window| now < window.end)
-    }
-}
-
-/// Returns the longest time that a wait for work of this length spins on either side of the
-/// expected end.
-pub(crate) fn longest_spin(length: Duration) -> Duration {
-    micros(70) + length / 16
-}
-
-/// How late a task runs after an alarm, for short, medium and long sleeps. A thread wakes more
-/// slowly from a longer sleep.
-#[derive(Debug)]
-pub(crate) struct WakeCosts([Duration; 3]);
-
-impl Default for WakeCosts {
-    fn default() -> Self {
-        Self([micros(50), micros(100), micros(200)])
+    /// Suspends a task whose work is not expected to need attention for the time `quiet`. The
+    /// reactor still queries now and then, in case the forecast is wrong.
+    fn suspend(&self, quiet: Duration, now: Instant) -> Step {
+        let slack = backoff(now.saturating_duration_since(self.began));
+        let interval =
+            if quiet.is_zero() { slack } else { quiet.min(slack.max(MAX_POLL_INTERVAL)) };
+        Step::Suspend { interval, slack }
     }
 }
 
-impl WakeCosts {
-    fn class(sleep: Duration) -> usize {
-        [micros(600), micros(6000)].partition_point(|&bound| bound < sleep)
-    }
+fn suspend(interval: Duration) -> Step {
+    Step::Suspend { interval, slack: interval }
+}
 
-    /// How early to wake a task that would sleep this long.
-    pub(crate) fn lead(&self, sleep: Duration) -> Duration {
-        self.0[Self::class(sleep)].min(longest_spin(sleep))
-    }
-
-    /// Notes that a task ran `late` after the alarm that ended its `sleep`.
-    ///
-    /// The estimate rises by an eighth or falls by a fiftieth, so it settles where one wake-up in
-    /// seven is later than the estimate. A long preemption moves it no more than any other late
-    /// wake-up.
-    pub(crate) fn note(&mut self, sleep: Duration, late: Duration) {
-        let cost = &mut self.0[Self::class(sleep)];
-        *cost = if late > *cost { *cost + *cost / 8 } else { *cost - *cost / 50 };
-        *cost = (*cost).clamp(micros(5), MAX_POLL_INTERVAL);
-    }
+/// Returns the reactor's poll interval for work that has taken `elapsed` so far.
+fn backoff(elapsed: Duration) -> Duration {
+    let longest = (elapsed / 128).clamp(MAX_POLL_INTERVAL, MAX_POLL_INTERVAL * 4);
+    (elapsed / 28).clamp(MIN_POLL_INTERVAL, longest)
 }

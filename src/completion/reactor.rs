@@ -1,7 +1,7 @@
 //! The thread that queries polled devices on behalf of sleeping tasks.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -9,10 +9,12 @@ use super::policy::MIN_POLL_INTERVAL;
 use super::sync::{Condvar, Mutex, drop_on_helper, now, start_reactor};
 use crate::error::Result;
 
-/// With more streams than this awaited at once, the reactor is busy: adaptive waits do not spin,
-/// since spinning for one stream would delay the others.
-const MAX_STREAMS_FOR_SPINNING: usize = 4;
-/// Waits older than this do not count towards `MAX_STREAMS_FOR_SPINNING`, since such long waits end
+/// With more streams than this awaited at once, the reactor is busy: one thread then
+/// queries for all of them at less cost than their tasks would.
+const FEW_STREAMS: u32 = 4;
+/// About the host's time for submitting work to a stream and awaiting it.
+const ROUND_TRIP: Duration = Duration::from_micros(5);
+/// Waits older than this do not count towards `FEW_STREAMS`, since such long waits end
 /// too rarely to matter.
 const YOUNG: Duration = Duration::from_millis(50);
 
@@ -35,7 +37,8 @@ pub(crate) struct Polled {
 pub(crate) struct Reactor<T> {
     inbox: Mutex<Inbox<T>>,
     condvar: Condvar,
-    is_busy: AtomicBool,
+    /// How many streams had a young wait at the last check.
+    awaited: AtomicU32,
     epoch: Instant,
 }
 
@@ -53,13 +56,16 @@ impl<T: Watch> Reactor<T> {
         Self {
             inbox: Mutex::new(Inbox { added: Vec::new(), due: None, rung: false, started: false }),
             condvar: Condvar::new(),
-            is_busy: AtomicBool::new(false),
+            awaited: AtomicU32::new(0),
             epoch: now(),
         }
     }
 
-    pub(crate) fn is_busy(&self) -> bool {
-        self.is_busy.load(Relaxed)
+    /// If the reactor is busy, returns the host's time for serving each awaited stream once. Work
+    /// that is shorter than that leaves the host no idle time.
+    pub(crate) fn busy_cycle(&self) -> Option<Duration> {
+        let awaited = self.awaited.load(Relaxed);
+        (awaited > FEW_STREAMS).then(|| ROUND_TRIP * awaited)
     }
 
     /// If the reactor is busy, rounds `due` up to a multiple of about `slack`, so that one wake-up
@@ -67,7 +73,7 @@ impl<T: Watch> Reactor<T> {
     pub(crate) fn align(&self, due: Instant, slack: Duration) -> Instant {
         // Rounding gains nothing for the shortest interval, since a busy reactor is awake for other
         // streams by then anyway.
-        if !self.is_busy() || slack <= MIN_POLL_INTERVAL {
+        if self.busy_cycle().is_none() || slack <= MIN_POLL_INTERVAL {
             return due;
         }
         let cell = (slack.as_micros() as u64).next_power_of_two();
@@ -133,13 +139,13 @@ impl<T: Watch> Reactor<T> {
         let mut next = None::<Instant>;
         let is_over = |timeline: &mut Arc<T>| {
             let Polled { due, since } = timeline.poll(rung);
-            young += usize::from(since.is_some_and(|since| started < since + YOUNG));
+            young += u32::from(since.is_some_and(|since| started < since + YOUNG));
             next = next.into_iter().chain(due).min();
             due.is_none()
         };
         // A timeline may own a driver's handle, whose destruction can block.
-        watched.extract_if(.., is_over).for_each(drop_on_helper);
-        self.is_busy.store(young > MAX_STREAMS_FOR_SPINNING, Relaxed);
+        drop_on_helper(watched.extract_if(.., is_over));
+        self.awaited.store(young, Relaxed);
         if let Some(due) = next {
             self.schedule_by(&mut self.inbox.lock(), due);
         }

@@ -1,9 +1,11 @@
-//! Shares a thread between the waits that want to spin on it, and its other tasks.
+//! Shares a thread between the waits that want to spin or sleep on it, and its other tasks.
 
 use std::cell::Cell;
 use std::pin::pin;
 use std::task::{Context, RawWaker, RawWakerVTable, Waker};
 use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
 
 /// The longest that one poll spins. Once a thread's waits have spun for this long in total, they
 /// stop spinning until the thread has yielded.
@@ -11,6 +13,11 @@ pub(super) const SLICE: Duration = Duration::from_micros(40);
 /// How long a wait that has yielded keeps the thread's other waits from spinning. The time is
 /// limited because the wait may have been leaked, or moved to another thread.
 const RECENT: Duration = Duration::from_micros(500);
+
+/// An idle executor on one thread polls a task again within this time after the task has yielded.
+const IDLE_GAP: Duration = Duration::from_micros(6);
+/// The same for one of several tokio workers, which wakes another worker after each yield.
+const IDLE_GAP_AMONG_WORKERS: Duration = Duration::from_micros(40);
 
 /// Identifies a wait by its timeline's address and its start time.
 pub(super) type Spinner = (usize, Option<Instant>);
@@ -20,13 +27,25 @@ thread_local! {
     static SPUN: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     /// The last wait that yielded on this thread and still wants to spin, and when it yielded.
     static YIELDED: Cell<Option<(Spinner, Instant)>> = const { Cell::new(None) };
+    /// When a wait on this thread last returned `Pending`.
+    static LAST_PENDING: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
-/// Whether `wait` may spin inside its poll. A wait that may not spin queries once in each poll, and
-/// then yields.
+/// Whether `wait` may spin or sleep inside its poll. If not, the wait queries once in each poll,
+/// and then yields. Waits that want to spin on one thread take turns in that way.
 pub(super) fn is_allowed(wait: Spinner, now: Instant) -> bool {
     let is_shared = YIELDED.get().is_some_and(|(other, at)| other != wait && now < at + RECENT);
     !is_shared && SPUN.get() < SLICE
+}
+
+/// How many short sleeps a wait may take before it yields. A yield among several workers costs as
+/// much CPU time as a sleep, and the other workers serve timers and sockets meanwhile.
+pub(super) fn sleeps_in_a_poll() -> usize {
+    if has_other_workers() { 2 } else { 1 }
+}
+
+fn has_other_workers() -> bool {
+    Handle::try_current().is_ok_and(|runtime| runtime.metrics().num_workers() > 1)
 }
 
 pub(super) fn charge(time: Duration) {
@@ -54,8 +73,16 @@ pub(super) fn renew_after_yield() {
     }
 }
 
-pub(super) fn note_yield(wait: Spinner, now: Instant) {
-    YIELDED.set(Some((wait, now)));
+/// Whether this thread has run nothing but waits since a wait yielded at `yielded`.
+pub(super) fn was_idle(yielded: Instant, now: Instant) -> bool {
+    let gap = now - LAST_PENDING.get().map_or(yielded, |last| last.max(yielded));
+    gap < IDLE_GAP || (gap < IDLE_GAP_AMONG_WORKERS && has_other_workers())
+}
+
+/// Notes that `wait` is about to return `Pending`.
+pub(super) fn note_pending(wait: Spinner, wants_to_spin: bool, now: Instant) {
+    LAST_PENDING.set(Some(now));
+    if wants_to_spin { YIELDED.set(Some((wait, now))) } else { note_end(wait) }
 }
 
 pub(super) fn note_end(wait: Spinner) {

@@ -4,6 +4,7 @@
 pub(crate) use std::hint::spin_loop;
 use std::sync::Arc;
 pub(crate) use std::sync::atomic::AtomicU64;
+pub(crate) use std::thread::sleep;
 use std::time::Instant;
 
 pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -25,20 +26,19 @@ pub(crate) fn now() -> Instant {
     Instant::now()
 }
 
-/// Drops `handle`. If it is the last handle, the destructor runs on a helper thread.
-pub(crate) fn drop_on_helper<T: Send + 'static>(handle: Arc<T>) {
-    offload::drop_if_last(Some(handle));
+/// Drops `handles`. The destructors of those that are the last handles run in one job on a helper
+/// thread.
+pub(crate) fn drop_on_helper<T: Send + 'static>(handles: impl Iterator<Item = Arc<T>>) {
+    let values = Vec::from_iter(handles.filter_map(Arc::into_inner));
+    if !values.is_empty() {
+        offload::spawn(|| drop(values));
+    }
 }
 
 /// Starts the thread that calls `turn` for ever.
 pub(crate) fn start_reactor(mut turn: impl FnMut() + Send + 'static) -> Result<()> {
     let run = move || {
-        // By default Linux may prolong each sleep by 50 µs.
-        #[cfg(target_os = "linux")]
-        // SAFETY: this option takes a number, and changes only the calling thread's timers.
-        unsafe {
-            libc::prctl(libc::PR_SET_TIMERSLACK, 1 as libc::c_ulong);
-        }
+        let _precise = threads::precise_timers();
         loop {
             turn();
         }

@@ -174,7 +174,7 @@ fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
     timeline.set_source(ThreadLocalSource);
     let mut wait = Wait::new(Place::new(timeline, 1), WaitMode::Poll);
     let waker = Arc::clone(&wakes).into();
-    assert!(matches!(wait.poll(&waker), Status::Asleep));
+    assert!(matches!(wait.poll(&waker), Status::Suspended));
     HAS_PASSED.set(true);
     assert!(matches!(wait.poll(&waker), Status::Ready(Ok(()))));
     assert_eq!(wakes.0.load(Relaxed), 0);
@@ -200,4 +200,51 @@ fn a_cleared_fault_is_kept_only_while_a_place_can_ask_for_it() {
         assert_eq!(good.outcome(), Some(Ok(())));
         assert_eq!(bad.outcome(), Some(Err(Error::Fault { message: round.to_string() })));
     }
+}
+
+/// A device whose work never ends.
+struct Endless;
+
+impl Source for Endless {
+    fn has_passed(&self, _: u64) -> Result<bool> {
+        Ok(false)
+    }
+}
+
+fn wait_of_unknown_length() -> Wait {
+    let timeline = Timeline::new(Reporting::Polled, Arc::default());
+    timeline.set_source(Endless);
+    Wait::new(Place::new(timeline, 1), WaitMode::Adaptive)
+}
+
+/// Polls as an idle executor does, and returns whether the task has yielded.
+fn yields(wait: &mut Wait) -> bool {
+    spin::renew();
+    matches!(wait.poll(Waker::noop()), Status::Yielded)
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_task_on_an_idle_thread_sleeps_between_its_own_queries_and_keeps_its_timer_slack() {
+    // SAFETY: this option takes no argument, and changes nothing.
+    let slack = || unsafe { libc::prctl(libc::PR_GET_TIMERSLACK) };
+    let before = slack();
+    let count_polls = || {
+        let mut wait = wait_of_unknown_length();
+        std::iter::repeat_with(|| yields(&mut wait)).take_while(|&has_yielded| has_yielded).count()
+    };
+    // A wait that only spins yields about twice. A preemption ends the sleeps early, so the test
+    // takes the first wait that lasts.
+    let polls = std::iter::repeat_with(count_polls).take(1000).find(|&polls| polls > 10);
+    assert!(polls.is_some_and(|polls| polls < 110), "{polls:?}");
+    assert_eq!(slack(), before);
+}
+
+#[test]
+fn a_task_whose_thread_has_other_work_leaves_the_queries_to_the_reactor() {
+    let mut wait = wait_of_unknown_length();
+    assert!(yields(&mut wait));
+    thread::sleep(Duration::from_micros(500));
+    assert!(!yields(&mut wait));
+    assert!(!yields(&mut wait));
 }

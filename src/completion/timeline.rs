@@ -12,8 +12,9 @@ use smallvec::SmallVec;
 
 use super::backlog::Backlog;
 use super::cost::Costs;
+use super::demand::Demand;
 use super::faults::{Claim, Fault, Faults};
-use super::policy::{MAX_POLL_INTERVAL, Step};
+use super::policy::{Allowed, MAX_POLL_INTERVAL, Step};
 use super::reactor::{Polled, Reactor, Watch};
 use super::source::{Reporting, Source, Subject};
 use super::stats::WorkStats;
@@ -59,6 +60,7 @@ pub(crate) struct Timeline {
     /// `waits` and `spun_nanos` are only statistics, so loom does not model them.
     pub(super) waits: std::sync::atomic::AtomicU64,
     pub(super) spun_nanos: std::sync::atomic::AtomicU64,
+    pub(crate) demand: Demand,
     /// The value of `ABORTS` before the latest call of `fail_pending`, and that call's error.
     last_abort: parking_lot::Mutex<Option<(u64, Error)>>,
     /// This is set after construction, because it depends on the stream's queue, which is created
@@ -90,6 +92,7 @@ impl Timeline {
             was_cleared: false.into(),
             waits: 0.into(),
             spun_nanos: 0.into(),
+            demand: Demand::default(),
             last_abort: None.into(),
             reporting: OnceLock::new(),
             source: OnceLock::new(),
@@ -434,9 +437,21 @@ impl Timeline {
     }
 
     /// Returns the next step of the earliest wait, which began at `since`.
-    pub(crate) fn step(&self, place: u64, mode: WaitMode, since: Instant, now: Instant) -> Step {
+    pub(crate) fn step(
+        &self,
+        place: u64,
+        mode: WaitMode,
+        may_sleep: bool,
+        since: Instant,
+        now: Instant,
+    ) -> Step {
         mode.step(now.saturating_duration_since(since)).unwrap_or_else(|| {
-            self.backlog.lock().forecast(place, since).step(now, !reactor().is_busy())
+            let allowed = match reactor().busy_cycle() {
+                Some(cycle) => Allowed::SpinWithin(cycle),
+                None if may_sleep => Allowed::SpinAndSleep,
+                None => Allowed::Spin,
+            };
+            self.backlog.lock().forecast(place, since).step(since, now, allowed)
         })
     }
 
@@ -449,17 +464,26 @@ impl Timeline {
         let action = state.actions.first_key_value();
         // The queries for a task also cover all actions at the task's place or later.
         let action = action.filter(|(key, _)| task.is_none_or(|(first, _)| key.0 < first.0));
-        let due = |place, mode, since, spinning| {
-            let now = now();
-            match self.step(place, mode, state.since_progress(since), now) {
-                Step::Sleep { interval, slack, .. } => reactor().align(now + interval, slack),
-                Step::Spin if spinning => now + MAX_POLL_INTERVAL,
-                Step::Spin => now,
-            }
+        if task.is_none() && action.is_none() {
+            return None;
+        }
+        let now = now();
+        let due = |place, mode, may_sleep, since| match self.step(
+            place,
+            mode,
+            may_sleep,
+            state.since_progress(since),
+            now,
+        ) {
+            Step::Suspend { interval, slack } => reactor().align(now + interval, slack),
+            Step::Spin | Step::Sleep(_) => now,
         };
-        let for_task = task.map(|(key, task)| due(key.0, task.mode, task.since, task.spinning));
+        let for_task = task.map(|(key, task)| match task.querying_until(now) {
+            Some(until) => reactor().align(until, MAX_POLL_INTERVAL),
+            None => due(key.0, task.mode, task.may_sleep, task.since),
+        });
         let for_action =
-            action.map(|(key, action)| due(key.0, WaitMode::Poll, action.since, false));
+            action.map(|(key, action)| due(key.0, WaitMode::Poll, false, action.since));
         for_task.into_iter().chain(for_action).min()
     }
 }
@@ -472,7 +496,11 @@ impl Watch for Timeline {
         if state.due.is_some_and(|due| !rung && now() < due) {
             return Polled { due: state.due, since };
         }
-        let last = state.last_wanted();
+        // While the earliest task queries the device itself, a query here would only repeat that.
+        let is_needed = rung
+            || !state.actions.is_empty()
+            || first.is_none_or(|task| task.querying_until(now()).is_none());
+        let last = state.last_wanted().filter(|_| is_needed);
         drop(state);
 
         // The search includes earlier places that nobody waits for, since their progress corrects
@@ -487,9 +515,13 @@ impl Watch for Timeline {
         let must_ask =
             matches!(answer, Err(_) | Ok(Some(Err(_)))) || self.reporting() == Reporting::ByWaiter;
         let to_wake = state.tasks.iter_mut().next().and_then(|(key, task)| {
-            let spins = self.reporting() == Reporting::Polled
-                && self.step(key.0, task.mode, task.since, now) == Step::Spin;
-            let starts = !std::mem::replace(&mut task.spinning, spins) && spins;
+            let step = || self.step(key.0, task.mode, task.may_sleep, task.since, now);
+            let starts = self.reporting() == Reporting::Polled
+                && task.querying_until(now).is_none()
+                && !matches!(step(), Step::Suspend { .. });
+            if starts {
+                task.queries_until = Some(now + MAX_POLL_INTERVAL);
+            }
             let is_overdue = task.overdue.take_if(|overdue| *overdue <= now).is_some();
             // Take the waker, since cloning it would run the executor's code under the lock. The
             // task registers a new waker when it is polled.

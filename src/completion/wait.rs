@@ -1,15 +1,16 @@
 //! One task's wait for one place.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::place::Place;
-use super::policy::Step;
+use super::policy::{BRIEF, MAX_POLL_INTERVAL, Step};
 use super::source::Reporting;
 use super::spin::{self, SLICE, Spinner};
-use super::sync::{now, spin_loop};
+use super::sync::{now, sleep, spin_loop};
 use super::wait_mode::WaitMode;
 use super::waiters::{Key, Task};
 use super::watchdog::Watchdog;
@@ -19,9 +20,9 @@ use crate::util::{fork, threads};
 pub(crate) enum Status {
     Ready(Result<()>),
     /// The waker will be called.
-    Asleep,
-    /// The waker will be called, but the work should end soon: yield and poll again.
-    Spinning,
+    Suspended,
+    /// The waker will be called, but the work may end soon: yield and poll again.
+    Yielded,
 }
 
 pub(crate) struct Wait {
@@ -30,28 +31,40 @@ pub(crate) struct Wait {
     key: Option<Key>,
     /// When the work was first found pending.
     since: Option<Instant>,
-    /// When the reactor should wake the task to spin.
-    alarm: Option<Instant>,
+    /// When the previous poll yielded, if it did.
+    yielded: Option<Instant>,
+    /// This becomes false once the thread is found to have other work, which sleeps would delay.
+    may_sleep: bool,
     watchdog: Watchdog,
 }
 
 impl Wait {
     #[inline]
     pub(crate) fn new(place: Place, mode: WaitMode) -> Self {
-        Self { place, mode, key: None, since: None, alarm: None, watchdog: Watchdog::default() }
+        Self {
+            place,
+            mode,
+            key: None,
+            since: None,
+            yielded: None,
+            may_sleep: threads::HAS_PRECISE_TIMERS,
+            watchdog: Watchdog::default(),
+        }
     }
 
     pub(crate) fn poll(&mut self, waker: &Waker) -> Status {
         if fork::is_child() {
             return Status::Ready(fork::check());
         }
-        self.time_alarm();
+        let is_thread_idle = self.yielded.take().map(|yielded| spin::was_idle(yielded, now()));
+        self.may_sleep &= is_thread_idle != Some(false);
         // Drop the registered waker first. Otherwise the query could wake this task while it is
         // running, and cause a needless extra poll.
         self.key.inspect(|&key| self.place.timeline.take_waker(key));
         let status = match self.place.try_query() {
             Some(outcome) => Status::Ready(outcome),
-            None => self.spin_or_sleep(waker),
+            // A wait yields once before it sleeps, to find out whether its thread has other work.
+            None => self.poll_pending(waker, is_thread_idle == Some(true)),
         };
         if let Status::Ready(outcome) = &status {
             self.finish(outcome);
@@ -59,36 +72,36 @@ impl Wait {
         status
     }
 
-    /// If the alarm is due, records how late this poll is, so that later alarms can allow for that.
-    fn time_alarm(&mut self) {
-        if let Some((alarm, since)) = self.alarm.take().zip(self.since)
-            && let Some(late) = now().checked_duration_since(alarm)
-        {
-            self.place.timeline.backlog.lock().woke(alarm - since, late);
-        }
-    }
-
-    fn spin_or_sleep(&mut self, waker: &Waker) -> Status {
-        let now = now();
+    fn poll_pending(&mut self, waker: &Waker, is_thread_idle: bool) -> Status {
+        let start = now();
         let since = *self.since.get_or_insert_with(|| {
             self.place.timeline.waits.fetch_add(1, Relaxed);
-            self.watchdog = Watchdog::start(&self.place, now);
-            now
+            self.watchdog = Watchdog::start(&self.place, start);
+            start
         });
         let is_first = self.place.timeline.is_first(self.place.number, self.key);
-        let spinning = is_first && self.should_spin(since, now);
-        let (outcome, time) = if spinning { self.spin(now) } else { (None, Duration::ZERO) };
-        if let Some(outcome) = outcome {
-            return Status::Ready(outcome);
+        let mut step = is_first.then(|| self.own_step(since, start)).flatten();
+        if step.is_some() && spin::is_allowed(self.spinner(), start) {
+            match self.keep_thread(step, is_thread_idle, since) {
+                Break(outcome) => return Status::Ready(outcome),
+                Continue(next) => step = next,
+            }
         }
 
         let overdue = if is_first {
-            self.watchdog.check(&self.place, since, now)
+            self.watchdog.check(&self.place, since, start)
         } else {
             self.watchdog.overdue
         };
-        // Register even while spinning, in case the executor ignores the yield.
-        let task = Task { waker: waker.clone(), since, mode: self.mode, spinning, overdue };
+        // Register even before a yield, in case the executor ignores the yield.
+        let task = Task {
+            waker: waker.clone(),
+            since,
+            mode: self.mode,
+            may_sleep: self.may_sleep,
+            queries_until: step.map(|_| start + MAX_POLL_INTERVAL),
+            overdue,
+        };
         let registered = self.place.timeline.register(self.place.number, &mut self.key, task);
         // A callback that ran just before the registration found no waiter, so query again.
         if (!registered || self.mode == WaitMode::Callback)
@@ -96,44 +109,61 @@ impl Wait {
         {
             return Status::Ready(outcome);
         }
-        if spinning {
-            spin::note_yield(self.spinner(), now + time);
-            return Status::Spinning;
-        }
-        spin::note_end(self.spinner());
-        Status::Asleep
+        let end = now();
+        spin::note_pending(self.spinner(), step == Some(Step::Spin), end);
+        self.yielded = step.map(|_| end);
+        if step.is_some() { Status::Yielded } else { Status::Suspended }
     }
 
-    fn should_spin(&mut self, since: Instant, now: Instant) -> bool {
+    /// Returns the step that the task takes itself, or `None` if the task should be suspended.
+    fn own_step(&self, since: Instant, now: Instant) -> Option<Step> {
         let Place { timeline, number, .. } = &self.place;
         if timeline.reporting() == Reporting::Pushed && self.mode == WaitMode::Adaptive {
             // A device that pushes its progress wakes its waiters itself, and may need this core
             // for its work. So spin only for brief work.
-            return threads::cores() > 1
-                && timeline.backlog.lock().forecast(*number, since).is_brief(since, now);
+            let is_brief =
+                || timeline.backlog.lock().forecast(*number, since).ends_within(BRIEF, since, now);
+            return (threads::cores() > 1 && is_brief()).then_some(Step::Spin);
         }
-        match timeline.step(*number, self.mode, since, now) {
-            Step::Spin => true,
-            Step::Sleep { alarm, .. } => {
-                self.alarm = alarm;
-                false
-            }
-        }
+        let step = timeline.step(*number, self.mode, self.may_sleep, since, now);
+        (!matches!(step, Step::Suspend { .. })).then_some(step)
     }
 
-    /// Queries in a loop for at most `SLICE`, if this thread's waits may spin. Returns the outcome,
-    /// if there is one, and the time spent spinning.
-    fn spin(&self, start: Instant) -> (Option<Result<()>>, Duration) {
-        let mut spun = Duration::ZERO;
-        if !spin::is_allowed(self.spinner(), start) {
-            return (None, spun);
+    /// Takes `step` and those that follow it, up to a few sleeps and one spin. Breaks with the
+    /// outcome if the work ends, and otherwise continues with the next step.
+    fn keep_thread(
+        &self,
+        mut step: Option<Step>,
+        is_thread_idle: bool,
+        since: Instant,
+    ) -> ControlFlow<Result<()>, Option<Step>> {
+        if is_thread_idle && matches!(step, Some(Step::Sleep(_))) {
+            let _precise = threads::precise_timers();
+            // A sleep uses up the thread's allowance, however short it is.
+            spin::charge(SLICE);
+            for _ in 0..spin::sleeps_in_a_poll() {
+                let Some(Step::Sleep(length)) = step else { break };
+                sleep(length);
+                self.place.try_query().map_or(Continue(()), Break)?;
+                step = self.own_step(since, now());
+            }
         }
+        if step == Some(Step::Spin) {
+            self.spin().map_or(Continue(()), Break)?;
+        }
+        Continue(step)
+    }
+
+    /// Queries in a loop for at most `SLICE`.
+    fn spin(&self) -> Option<Result<()>> {
+        let start = now();
+        let mut spun = Duration::ZERO;
         loop {
             let outcome = self.place.try_query();
             if outcome.is_some() || spun >= SLICE {
                 spin::charge(spun);
                 self.place.timeline.spun_nanos.fetch_add(spun.as_nanos() as u64, Relaxed);
-                return (outcome, spun);
+                return outcome;
             }
             spin_loop();
             spun = now() - start;
@@ -167,6 +197,7 @@ impl Clone for Wait {
 
 impl Drop for Wait {
     fn drop(&mut self) {
+        self.place.timeline.demand.note_dropped(self.place.number);
         if let Some(key) = self.key.filter(|_| !fork::is_child()) {
             self.place.timeline.deregister(key);
         }

@@ -6,13 +6,17 @@
 pub enum WaitMode {
     /// Sleeps until just before the work is expected to end, then spins briefly. The crate learns
     /// how long each kernel, copy and graph takes, or you can give it an
-    /// [estimate](crate::Completion::with_estimate). For work of unknown length, this mode behaves
-    /// like [`Poll`](Self::Poll).
+    /// [estimate](crate::Completion::with_estimate).
+    ///
+    /// If the end is uncertain and the thread has nothing else to do, the task queries the device
+    /// between sleeps of 60 µs, and yields after one or two of them. Otherwise, and on systems other
+    /// than Linux, this mode then behaves like [`Poll`](Self::Poll).
     #[default]
     Adaptive,
     /// Spins for the whole wait, yielding to other tasks in between. Costs a core.
     Spin,
-    /// Sleeps while the reactor thread queries the device, less often as the wait gets longer.
+    /// Sleeps while the reactor thread queries the device, less often as the wait gets longer. A
+    /// poll never keeps its thread.
     Poll,
     /// Sleeps until the driver calls back. Uses the least CPU and has the highest latency. On CUDA,
     /// each callback idles the stream for about 50 µs.

@@ -14,13 +14,21 @@ pub(crate) struct Task {
     pub(crate) waker: Waker,
     pub(crate) since: Instant,
     pub(crate) mode: WaitMode,
-    /// The task is querying the device itself, so the reactor queries only as a fallback.
-    pub(crate) spinning: bool,
+    /// Whether the task may take short sleeps inside its polls.
+    pub(crate) may_sleep: bool,
+    /// Until this instant the task is trusted to query the device itself. The task renews the
+    /// instant at each poll, so the reactor takes over if an executor ignores the task's yield.
+    pub(crate) queries_until: Option<Instant>,
     /// When to wake the task, once, so that it can warn of a slow wait.
     pub(crate) overdue: Option<Instant>,
 }
 
 impl Task {
+    /// Returns `queries_until`, unless that instant has passed.
+    pub(super) fn querying_until(&self, now: Instant) -> Option<Instant> {
+        self.queries_until.filter(|until| now < *until)
+    }
+
     pub(super) fn take_waker(&mut self) -> Waker {
         std::mem::replace(&mut self.waker, Waker::noop().clone())
     }

@@ -7,6 +7,8 @@ mod backlog;
 mod buffers;
 #[path = "../../src/completion/cost.rs"]
 mod cost;
+#[path = "../../src/completion/demand.rs"]
+mod demand;
 #[path = "../../src/error.rs"]
 mod error;
 #[path = "../../src/completion/faults.rs"]
@@ -69,7 +71,7 @@ fn model_with(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     builder.preemption_bound = Some(preemptions);
     builder.check(move || {
         // loom's threads share the real one's thread-locals, which must start alike each time.
-        spin::note_yield((0, None), sync::now());
+        spin::note_pending((0, None), true, sync::now());
         spin::note_end((0, None));
         spin::renew_after_yield();
         test();
@@ -85,7 +87,8 @@ fn register(timeline: &Arc<Timeline>, place: u64, key: &mut Option<Key>, waker: 
         waker: waker.clone(),
         since: sync::now(),
         mode: WaitMode::Poll,
-        spinning: false,
+        may_sleep: false,
+        queries_until: None,
         overdue: None,
     };
     timeline.register(place, key, task)

@@ -37,9 +37,18 @@ pub mod offload {
 }
 
 pub mod threads {
+    /// Whether a wait sleeps depends on thread-locals, which loom's threads would share.
+    pub const HAS_PRECISE_TIMERS: bool = false;
+
+    pub fn precise_timers() -> impl Sized {}
+
     pub fn cores() -> usize {
         2
     }
+}
+
+pub fn sleep(_: Duration) {
+    spin_loop();
 }
 
 pub fn spin_loop() {
@@ -55,7 +64,9 @@ pub fn wake(waker: std::task::Waker) {
     waker.wake();
 }
 
-pub fn drop_on_helper<T>(_: T) {}
+pub fn drop_on_helper(handles: impl Iterator) {
+    handles.for_each(drop);
+}
 
 /// The models run the reactor's turns themselves.
 pub fn start_reactor(_: impl FnMut()) -> Result<()> {

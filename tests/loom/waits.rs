@@ -22,7 +22,7 @@ fn new_wait(timeline: &Arc<Timeline>, number: u64, mode: WaitMode) -> Wait {
 fn finish(mut wait: Wait) -> Result<()> {
     loom::future::block_on(poll_fn(|cx| match wait.poll(cx.waker()) {
         Status::Ready(outcome) => Poll::Ready(outcome),
-        Status::Asleep | Status::Spinning => Poll::Pending,
+        Status::Suspended | Status::Yielded => Poll::Pending,
     }))
 }
 
@@ -48,7 +48,7 @@ fn a_spinner_that_is_polled_again_gets_its_waker_back() {
     model(|| {
         let timeline = timeline(Reporting::Pushed);
         let mut wait = new_wait(&timeline, 1, WaitMode::Spin);
-        assert!(matches!(wait.poll(Waker::noop()), Status::Spinning));
+        assert!(matches!(wait.poll(Waker::noop()), Status::Yielded));
         let thread = thread::spawn(move || timeline.advance(1));
         assert_eq!(finish(wait), Ok(()));
         thread.join().unwrap();
@@ -60,9 +60,18 @@ fn a_dropped_wait_leaves_the_reactor_to_the_next() {
     model(|| {
         with_reactor(|timeline| {
             let mut dropped = new_wait(&timeline, 3, WaitMode::Poll);
-            assert!(matches!(dropped.poll(Waker::noop()), Status::Asleep));
+            assert!(matches!(dropped.poll(Waker::noop()), Status::Suspended));
             drop(dropped);
             assert_eq!(finish(new_wait(&timeline, 4, WaitMode::Poll)), Ok(()));
+        });
+    });
+}
+
+#[test]
+fn the_reactor_takes_over_from_a_task_whose_yield_is_ignored() {
+    model(|| {
+        with_reactor(|timeline| {
+            assert_eq!(finish(new_wait(&timeline, 5, WaitMode::Adaptive)), Ok(()));
         });
     });
 }

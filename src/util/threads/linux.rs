@@ -1,6 +1,7 @@
-//! The settings of the main thread, as they were before the program could change them.
+//! The settings of the main thread, as they were before the program could change them, and the
+//! precision of a thread's timers.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_ulong};
 use std::mem::zeroed;
 use std::sync::OnceLock;
 
@@ -89,6 +90,33 @@ pub(crate) fn on_all_cores<T>(f: impl FnOnce() -> T) -> T {
         Restore(own)
     });
     f()
+}
+
+/// Whether [`precise_timers`] makes sleeps precise to a few microseconds.
+pub(crate) const HAS_PRECISE_TIMERS: bool = true;
+
+/// Makes this thread's sleeps end on time until the result is dropped. By default Linux may prolong
+/// each sleep by 50 µs.
+pub(crate) fn precise_timers() -> impl Sized {
+    struct Restore(c_ulong);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            set_timer_slack(self.0);
+        }
+    }
+
+    fn set_timer_slack(nanos: c_ulong) {
+        // SAFETY: this option takes a number, and changes only the calling thread's timers.
+        unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, nanos) };
+    }
+
+    // SAFETY: this option takes no argument, and changes nothing.
+    let previous = unsafe { libc::prctl(libc::PR_GET_TIMERSLACK) };
+    c_ulong::try_from(previous).ok().map(|previous| {
+        set_timer_slack(1);
+        Restore(previous)
+    })
 }
 
 /// Gives this thread the priority that the process began with. Linux may refuse to raise the

@@ -16,7 +16,7 @@ use std::cell::Cell;
 use std::sync::LazyLock;
 use std::{io, thread};
 
-pub(crate) use system::on_all_cores;
+pub(crate) use system::{HAS_PRECISE_TIMERS, on_all_cores, precise_timers};
 
 use super::fork;
 use crate::error::Error;
