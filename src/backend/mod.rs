@@ -66,8 +66,8 @@ pub use priority::Priority;
 pub use progress::Progress;
 pub(crate) use progress::Report;
 pub use queue::{
-    DeviceWaits, DriverCalls, Hold, HostFn, HostFunctions, OrderedFree, Polling, Queue,
-    QueueOptions,
+    DeferredMarks, DeviceWaits, DriverCalls, Hold, HostFn, HostFunctions, OrderedFree, Polling,
+    Queue, QueueOptions,
 };
 pub use region::Region;
 pub use sampler::Sampler;

@@ -78,6 +78,11 @@ pub unsafe trait Queue: Any + Send + Sync {
         None
     }
 
+    /// Offers to leave out the marks that nobody needs. With `None`, every submission is marked.
+    fn deferred_marks(&self) -> Option<&dyn DeferredMarks> {
+        None
+    }
+
     /// Returns `Some` once code outside the crate can also queue work on this queue. Such work may
     /// come after the last mark, so the crate then makes a new mark for each wait.
     fn shared(&self) -> Option<&dyn SharedQueue> {
@@ -139,6 +144,22 @@ pub trait DriverCalls {
     /// passed. The crate uses this when it must release a hold at that place, because the same hold
     /// may block [`Polling::has_passed`]. This is called from any thread at any time.
     fn watch(&self, place: u64);
+}
+
+/// A queue whose marks cost time, and which can leave out those that nobody needs.
+///
+/// The crate defers a mark when it expects that nobody will wait for the place. If nobody can wait
+/// for the place by the time of the next submission, the crate omits [`flush`](Self::flush), and the
+/// place then passes together with a later one.
+pub trait DeferredMarks {
+    /// Ends a submission as `place`, instead of [`Queue::mark`]. Until the next mark, the place may
+    /// still be passed to [`Polling::has_passed`], [`DeviceWaits::wait`] or [`DriverCalls::watch`]
+    /// from any thread, and the queue must then make up for the missing mark.
+    fn defer(&self, place: u64);
+
+    /// Marks the end of the queued work for all deferred places. The crate calls this at the start
+    /// of a submission, which is not made if this returns an error.
+    fn flush(&self) -> Result<()>;
 }
 
 /// A queue that can wait for another without the host's help.

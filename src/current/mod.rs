@@ -89,7 +89,10 @@ impl Device {
     /// If guards in concurrent branches disagree, every use of the result fails with
     /// [`Error::AmbiguousStream`].
     pub fn current_stream(&self) -> Stream {
-        read(|choices| choices.stream_on(self))
-            .unwrap_or_else(|error| Stream::refusing(self, error))
+        let top = lookup::with(false, |context| context.stack.lock().top()).flatten();
+        top.filter(|stream| stream.device() == self).unwrap_or_else(|| {
+            read(|choices| choices.stream_on(self))
+                .unwrap_or_else(|error| Stream::refusing(self, error))
+        })
     }
 }

@@ -266,6 +266,13 @@ impl<'a> Use<'a> {
         self.access.writes()
     }
 
+    /// Whether this use on `stream` is known to need no wait. See [`Uses::follows_own_use`].
+    #[inline]
+    pub(crate) fn follows_own_use(&self, stream: &Arc<Timeline>) -> bool {
+        // A module's placeholder records no uses, so the answer for it is `false`.
+        self.allocation.uses.lock().follows_own_use(stream, self.access)
+    }
+
     /// If this use reads a module's variables, returns the work whose faults it inherits. `earlier`
     /// lists the uses that come before this use in the same submission to `stream`.
     #[inline]

@@ -11,6 +11,7 @@ pub(crate) mod out_of_memory;
 pub(crate) mod pool;
 mod reads;
 mod refusing;
+pub(crate) mod repeats;
 pub(crate) mod state;
 pub(crate) mod stream_state;
 #[cfg(test)]
@@ -181,13 +182,15 @@ impl Device {
     /// Checks that `other` is this device. `what` names the object on `other`, for the error.
     #[inline]
     pub(crate) fn check_same(&self, other: &Self, what: impl fmt::Display) -> Result<()> {
-        if self == other {
-            return Ok(());
-        }
+        if self == other { Ok(()) } else { Err(self.mismatch(other, &what)) }
+    }
+
+    #[cold]
+    pub(crate) fn mismatch(&self, other: &Self, what: &dyn fmt::Display) -> Error {
         let what = what.to_string();
         let expected = self.to_string();
         let found = other.to_string();
-        Err(Error::DeviceMismatch { what, expected, found })
+        Error::DeviceMismatch { what, expected, found }
     }
 
     /// The target that kernels and programs are compiled to for this device.

@@ -28,19 +28,20 @@ pub(crate) struct Observed {
 }
 
 impl Observed {
-    /// Starts observing a submission, or returns `None` if nothing would be reported. Call this
-    /// with the submit lock held, just before the work is queued.
+    /// Whether anything would be reported of the submission at `place`.
     #[inline]
-    pub(crate) fn start(stream: &StreamState, name: &SmolStr, place: u64) -> Option<Self> {
-        let is_recorded = trace_log::is_on();
-        let depth = place.saturating_sub(stream.timeline.passed());
-        let may_warn = || !stream.has_blocked.load(Relaxed) && may_be_full(stream, depth);
-        (is_recorded || may_log(Level::TRACE) || (may_log(Level::WARN) && may_warn())).then(|| {
-            let name = name.clone();
-            let began = Instant::now();
-            let start = is_recorded.then(|| timestamp(stream)).flatten();
-            Self { name, began, depth, start, end: None }
-        })
+    pub(crate) fn is_wanted(stream: &StreamState, place: u64) -> bool {
+        let may_warn =
+            || may_be_full(stream, depth(stream, place)) && !stream.has_blocked.load(Relaxed);
+        trace_log::is_on() || may_log(Level::TRACE) || (may_log(Level::WARN) && may_warn())
+    }
+
+    /// Starts observing a submission. Call this with the submit lock held, just before the work is
+    /// queued.
+    pub(crate) fn start(stream: &StreamState, name: &SmolStr, place: u64) -> Self {
+        let began = Instant::now();
+        let start = trace_log::is_on().then(|| timestamp(stream)).flatten();
+        Self { name: name.clone(), began, depth: depth(stream, place), start, end: None }
     }
 
     /// Whether [`start`](Self::start) queued a timestamp.
@@ -93,8 +94,13 @@ impl Observed {
 }
 
 #[inline]
+fn depth(stream: &StreamState, place: u64) -> u64 {
+    place.saturating_sub(stream.timeline.passed())
+}
+
+#[inline]
 fn may_be_full(stream: &StreamState, pending: u64) -> bool {
-    stream.queue.driver_calls().is_some() && pending >= stream.backlog_limit()
+    pending >= stream.backlog_limit() && stream.queue.driver_calls().is_some()
 }
 
 fn timestamp(stream: &StreamState) -> Option<Arc<dyn Timestamp>> {

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::dependents::{Dependent, Dependents};
 use super::refusing::RefusingQueue;
+use super::repeats::Repeats;
 use super::state::DeviceState;
 use super::trace_log::{self, Entry, Track};
 use crate::backend::{Priority, Progress, Queue};
@@ -24,9 +25,14 @@ use crate::util::fork;
 /// such a queue, so that it does not grow without bound.
 const DEFAULT_DEPTH: usize = 1024;
 
-/// The places whose faults a stream most recently inherited, as stream ids and place numbers,
-/// newest first. The stream does not wait for these places again.
-pub(crate) type RecentWaits = SmallVec<[(u64, u64); 8]>;
+/// What a submission leaves for the stream's later submissions.
+#[derive(Default)]
+pub(crate) struct Recent {
+    /// The places whose faults the stream most recently inherited, as stream ids and place numbers,
+    /// newest first. The stream does not wait for these places again.
+    pub(crate) waits: SmallVec<[(u64, u64); 8]>,
+    pub(crate) repeats: Repeats,
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
@@ -44,6 +50,8 @@ pub(crate) struct StreamState {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) queue: Box<dyn Queue>,
     pub(crate) device: Arc<DeviceState>,
+    /// How many pending entries the queue has room for.
+    depth: usize,
     /// The place and size in bytes of each copy through a staging block that may not have passed.
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
     /// The streams that run parts of this stream's work. Clearing this stream's faults also clears
@@ -63,7 +71,7 @@ pub(crate) struct StreamState {
     /// until that place passes, other streams must also use host-side waits for this stream.
     pub(crate) last_host_wait: AtomicU64,
     /// This lock is held for a whole submission, which may block on a full queue.
-    pub(crate) submit_lock: Mutex<RecentWaits>,
+    pub(crate) submit_lock: Mutex<Recent>,
     /// How many captures are watching the queue for work from code outside this crate. The count
     /// changes only under `submit_lock`.
     pub(crate) watching_captures: AtomicUsize,
@@ -154,6 +162,7 @@ impl StreamState {
             title: format!("{}/{name}", device.name).into(),
             settings,
             timeline,
+            depth: queue.driver_calls().map_or(DEFAULT_DEPTH, |calls| calls.depth().max(1)),
             queue,
             device: Arc::clone(device),
             staged: Mutex::default(),
@@ -185,6 +194,13 @@ impl StreamState {
     /// must be held.
     #[inline]
     pub(crate) fn begin(&self) -> Result<()> {
+        self.begin_without_flush()?;
+        self.queue.deferred_marks().map_or(Ok(()), |marks| self.device.note(marks.flush()))
+    }
+
+    /// Like [`begin`](Self::begin), but leaves the deferred places without a mark of their own.
+    #[inline]
+    pub(crate) fn begin_without_flush(&self) -> Result<()> {
         if let Err(refusal) = &self.slot {
             return Err(Error::clone(refusal));
         }
@@ -200,7 +216,7 @@ impl StreamState {
 
     /// How many pending entries the queue has room for.
     pub(crate) fn depth(&self) -> usize {
-        self.queue.driver_calls().map_or(DEFAULT_DEPTH, |calls| calls.depth().max(1))
+        self.depth
     }
 
     /// The number of pending submissions at which [`Stream::ready`](crate::Stream::ready) starts to

@@ -124,6 +124,28 @@ impl Uses {
             + spilled(self.reads.places().len())
     }
 
+    /// Whether `stream` has made a use that has waited for all that `access` would wait for. If so,
+    /// [`hazards`](Self::hazards) would find nothing. This usual case is much quicker to check.
+    #[inline]
+    pub(crate) fn follows_own_use(&self, stream: &Arc<Timeline>, access: Access) -> bool {
+        let is_own = |place: &Place| place.is_on(stream) && !place.is_cleared();
+        let wrote_last =
+            || self.earlier_writes.is_empty() && self.write.as_ref().is_some_and(is_own);
+        let follows = self.inherited.is_empty()
+            && match (self.reads.places(), access.writes()) {
+                ([], _) => wrote_last(),
+                ([read], _) => is_own(read),
+                (_, false) => self.reads.on(stream).is_some_and(is_own),
+                (_, true) => false,
+            };
+        if cfg!(debug_assertions) && follows {
+            let mut found = SmallVec::<[Hazard; 1]>::new();
+            self.hazards(Some(stream), access, &mut found);
+            assert!(found.is_empty(), "the quick check has missed a hazard");
+        }
+        follows
+    }
+
     /// Adds to `found` the earlier work that a use must wait for. The use is on `stream`, whose
     /// submit lock must be held, or on the host if `stream` is `None`.
     #[inline]
@@ -175,8 +197,10 @@ impl Uses {
             None => self.write = Some(place.clone()),
         }
         self.writes = self.writes.wrapping_add(1);
-        self.reads.clear();
-        self.inherited.clear();
+        if !self.reads.places().is_empty() || !self.inherited.is_empty() {
+            self.reads.clear();
+            self.inherited.clear();
+        }
     }
 
     /// Records a partial write. Consecutive partial writes that run from the first byte to the last

@@ -187,9 +187,9 @@ impl Kernel {
         uses: &[Use<'_>],
     ) -> Result<Completion> {
         self.check(config, args)?;
-        for (number, used) in (1..).zip(uses) {
-            let what = format_args!("buffer {number} of the launch");
-            self.device().check_same(&used.allocation.device, what)?;
+        if let Some(index) = uses.iter().position(|used| used.allocation.device != *self.device()) {
+            let what = format!("buffer {} of the launch", index + 1);
+            return Err(self.device().mismatch(&uses[index].allocation.device, &what));
         }
         let function = Cow::Borrowed(&self.0.function);
         let args = Cow::Borrowed(args);

@@ -41,11 +41,13 @@ pub(crate) fn run_group<'a>(
     members.iter().try_for_each(|member| member.stream.device.check())?;
     let all_uses = Vec::from_iter(members.iter().flat_map(|member| &member.uses).copied());
     let _graph_locks = lock_graph_memory(&all_uses)?;
-    let mut group = Group(members.iter().map(|member| Submission::lock(member.stream)).collect());
+    let mut group = Group(
+        members.iter().map(|member| Submission::lock(member.stream, label.clone())).collect(),
+    );
     for (submission, Member { stream, uses }) in group.0.iter_mut().zip(&members) {
         stream.begin()?;
-        submission.order(&label.name, uses)?;
-        submission.label(label.clone());
+        submission.order(uses)?;
+        submission.observe();
     }
     queue()?;
     let finish = |(submission, member): (&mut Submission<'_>, &Member<'a>)| {

@@ -3,7 +3,8 @@
 //!
 //! 1. **Order.** The stream waits for the earlier uses of memory that the work could race with.
 //! 2. **Queue.** The back end queues the work.
-//! 3. **Mark.** The back end marks the end of the work as the stream's next place.
+//! 3. **Mark.** The back end marks the end of the work as the stream's next place. The mark
+//!    may be deferred if the submission [repeats](crate::device::repeats) an ignored one.
 //! 4. **Record.** Each allocation records that place, for later submissions to wait for.
 //!
 //! Events, gates and host functions use no memory, so their [`Submission`] takes only steps 2 and
@@ -32,7 +33,8 @@ use crate::device::allocation::Use;
 use crate::device::dependents::{Cause, Dependent};
 use crate::device::label::label;
 use crate::device::observe::{self, Observed};
-use crate::device::stream_state::{RecentWaits, StreamState};
+use crate::device::repeats::Marking;
+use crate::device::stream_state::{Recent, StreamState};
 use crate::device::uses::Hazard;
 use crate::error::{Error, Result};
 use crate::util::offload;
@@ -87,7 +89,7 @@ pub(crate) unsafe fn submit_all<'w>(
 pub(crate) struct Submission<'a> {
     stream: &'a StreamState,
     /// The stream's submit lock. It is `None` once the submission has ended.
-    waits: Option<MutexGuard<'a, RecentWaits>>,
+    recent: Option<MutexGuard<'a, Recent>>,
     number: u64,
     /// Whether the device should call back when it reaches the place.
     ring: bool,
@@ -143,49 +145,101 @@ impl<'a> Submission<'a> {
         stream.device.check()?;
         let _graph_locks =
             if uses.iter().any(is_in_graph) { Some(lock_graph_memory(uses)?) } else { None };
-        let mut submission = Self::lock(stream);
-        let mut steps = Some(|| {
-            stream.begin()?;
-            submission.order(&label.name, uses)?;
-            submission.label(label);
-            let outcome = queue(&mut submission);
-            let place = submission.place();
-            if outcome.is_ok() || submission.queued {
-                submission.mark();
-                record(&place, uses, outcome.is_ok());
-            }
-            outcome.map(|()| place)
-        });
-        let mut result = None;
-        let mut run_steps = || result = steps.take().map(|steps| steps());
+        let mut submission = Self::lock(stream, label);
+        let place = submission.place();
+        let mut queue = Some(queue);
+        let mut outcome = Ok(());
+        let mut take_steps = || {
+            let queue = queue.take().expect("`DriverCalls::enter` calls its argument once");
+            outcome = submission.take_steps(&place, uses, queue);
+        };
         match stream.queue.driver_calls() {
-            Some(calls) => calls.enter(&mut run_steps),
-            None => run_steps(),
+            Some(calls) => calls.enter(&mut take_steps),
+            None => take_steps(),
         }
-        result.expect("`DriverCalls::enter` calls its argument once")
+        assert!(queue.is_none(), "`DriverCalls::enter` calls its argument");
+        outcome.map(|()| place)
+    }
+
+    #[inline]
+    fn take_steps(
+        &mut self,
+        place: &Place,
+        uses: &[Use<'_>],
+        queue: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let marking = self.marking(uses);
+        if marking == Marking::All {
+            self.stream.begin()
+        } else {
+            self.stream.begin_without_flush()
+        }?;
+        self.order(uses)?;
+        self.observe();
+        let outcome = queue(self);
+        if outcome.is_ok() || self.queued {
+            if marking == Marking::Deferred && outcome.is_ok() {
+                self.defer_mark();
+            } else {
+                self.mark();
+            }
+            record(place, uses, outcome.is_ok());
+        }
+        outcome
     }
 
     /// Locks the stream. Only the lock's holder submits, so the next place is known from here on.
-    fn lock(stream: &'a StreamState) -> Self {
-        let waits = Some(stream.submit_lock.lock());
+    #[inline]
+    fn lock(stream: &'a StreamState, label: Label) -> Self {
+        let recent = Some(stream.submit_lock.lock());
         let number = stream.submitted.load(Relaxed) + 1;
         let ring = stream.settings.mode == WaitMode::Callback;
         Self {
             stream,
-            waits,
+            recent,
             number,
             ring,
             queued: false,
             is_marked: false,
             is_held: false,
-            label: Label::default(),
+            label,
             behind: (None, None),
             observed: None,
         }
     }
 
+    /// Decides which places this submission marks. The decision is made before anything is queued,
+    /// since a mark that came later would cover this submission's work too.
+    #[inline]
+    fn marking(&mut self, uses: &[Use<'_>]) -> Marking {
+        let stream = self.stream;
+        // A mark on a shared stream cannot wait, since other code may queue work at any time.
+        let may_defer = !self.ring && stream.ends_at_last_mark();
+        match &mut self.recent {
+            Some(recent) if may_defer && stream.queue.deferred_marks().is_some() => {
+                recent.repeats.next(&stream.timeline, self.number, uses)
+            }
+            _ => Marking::All,
+        }
+    }
+
     /// Step 1: makes the stream wait for the earlier work that could race with `uses`.
-    fn order(&mut self, name: &str, uses: &[Use<'_>]) -> Result<()> {
+    #[inline]
+    fn order(&mut self, uses: &[Use<'_>]) -> Result<()> {
+        let is_ordered = |used: &Use<'_>| used.follows_own_use(&self.stream.timeline);
+        if uses.iter().all(is_ordered) { Ok(()) } else { self.wait_for_hazards(uses) }
+    }
+
+    #[inline(never)]
+    fn wait_for_hazards(&mut self, uses: &[Use<'_>]) -> Result<()> {
+        // The label is set aside, so that a wait that fails is not marked as the work itself.
+        let label = take(&mut self.label);
+        self.wait_for_hazards_of(&label.name, uses)?;
+        self.label = label;
+        Ok(())
+    }
+
+    fn wait_for_hazards_of(&mut self, name: &str, uses: &[Use<'_>]) -> Result<()> {
         // Collect the hazards before waiting for them. A wait can block on a full queue, so no
         // buffer's lock may be held during a wait.
         let mut hazards = SmallVec::<[Hazard; 4]>::new();
@@ -253,8 +307,20 @@ impl<'a> Submission<'a> {
         self.publish();
     }
 
+    /// Step 3, for a place that nobody is expected to wait for.
+    fn defer_mark(&mut self) {
+        match self.stream.queue.deferred_marks() {
+            // A submission that is timed for a trace is waited for.
+            Some(marks) if !self.observed.as_ref().is_some_and(Observed::is_timed) => {
+                marks.defer(self.number);
+                self.publish();
+            }
+            _ => self.mark(),
+        }
+    }
+
     /// Adds the place to the backlog, and lets other threads wait for it. The back end must have
-    /// marked the place.
+    /// marked or deferred the place.
     fn publish(&mut self) {
         let mut label = take(&mut self.label);
         let (end, other) = take(&mut self.behind);
@@ -276,26 +342,33 @@ impl<'a> Submission<'a> {
         if self.queued {
             self.mark();
         }
-        if self.waits.is_some() {
+        if self.recent.is_some() {
             self.is_marked = self.stream.submitted.load(Relaxed) == self.number;
             if self.stream.watching_captures.load(Relaxed) > 0 {
                 self.stream.queue.shared().inspect(|queue| queue.resume_intercepting());
             }
-            self.waits = None;
+            self.recent = None;
         }
     }
 
     /// The place that this submission ends at. Others must not wait for it before it is marked.
     pub(crate) fn place(&self) -> Place {
-        self.stream.place(self.number)
+        Place::of_submission(Arc::clone(&self.stream.timeline), self.number)
     }
 
     /// Describes the work that is queued from here on, for traces and forecasts.
-    #[inline]
     pub(crate) fn label(&mut self, label: Label) {
-        self.observed = Observed::start(self.stream, &label.name, self.number);
         self.label = label;
-        self.queued |= self.observed.as_ref().is_some_and(Observed::is_timed);
+        self.observe();
+    }
+
+    /// Starts to observe the work that is queued from here on, if anything would be reported.
+    #[inline]
+    fn observe(&mut self) {
+        if Observed::is_wanted(self.stream, self.number) {
+            let observed = Observed::start(self.stream, &self.label.name, self.number);
+            self.queued |= self.observed.insert(observed).is_timed();
+        }
     }
 
     /// Makes the work that is queued from here on wait for `place`.
@@ -328,7 +401,7 @@ impl<'a> Submission<'a> {
         let covers = |&(id, number): &(u64, u64)| {
             id == other.id && (number == place.number || (is_implied && number > place.number))
         };
-        if self.waits.as_ref().is_some_and(|waits| waits.iter().any(covers)) {
+        if self.recent.as_ref().is_some_and(|recent| recent.waits.iter().any(covers)) {
             return Ok(());
         }
 
@@ -350,7 +423,7 @@ impl<'a> Submission<'a> {
         }
         observe::stream_waited((other.id, place.number), (self.stream.id, self.number));
         if reason != Reason::Order
-            && let Some(waits) = &mut self.waits
+            && let Some(Recent { waits, .. }) = self.recent.as_deref_mut()
         {
             waits.retain(|(id, _)| *id != other.id);
             let most = waits.inline_size();
@@ -402,7 +475,7 @@ impl Drop for Submission<'_> {
         // submit work.
         self.unlock();
         let is_marked = self.is_marked;
-        if let Some(observed) = self.observed.take().filter(|_| is_marked) {
+        if let Some(observed) = self.observed.take_if(|_| is_marked) {
             observed.report(self.stream, self.number);
         }
         // A submission that was split uses two numbers, and so could skip a multiple of
@@ -460,7 +533,7 @@ impl<'a> Submission<'a> {
         stream.device.check()?;
         let what = "capture a host function, a gate, a timed or shared event, or `clear_fault`";
         capture::refuse(what)?;
-        let submission = Self::lock(stream);
+        let submission = Self::lock(stream, Label::default());
         stream.begin().map(|()| submission)
     }
 
@@ -522,7 +595,7 @@ impl<'a> Submission<'a> {
             self.wait_on_host(&last, Reason::Order)?;
         }
         last.timeline.clear(last.number)?;
-        self.waits.iter_mut().for_each(|waits| waits.clear());
+        self.recent.iter_mut().for_each(|recent| recent.waits.clear());
         self.mark();
         Ok(())
     }

@@ -66,19 +66,20 @@ fn events_are_reused_with_nobody_waiting() {
 }
 
 #[test]
-fn a_warm_launch_allocates_nothing_and_makes_one_marker() {
+fn a_warm_launch_allocates_nothing_and_makes_at_most_one_marker() {
     const BATCH: usize = 300;
     stand_in::run(async {
         let (add, [stream]) = (kernel("add").await, streams());
         let _guard = stream.enter();
-        let (input, mut out) = (Buffer::full(8, 1).unwrap(), Buffer::<i32>::zeros(8).unwrap());
-        let mut batch = async || {
+        let input = Buffer::full(8, 1).unwrap();
+        let mut outs = [(); 2].map(|()| Buffer::<i32>::zeros(8).unwrap());
+        let mut batch = async |out_count: usize| {
             let gate = Gate::hold(&stream).unwrap();
             let (calls, allocations) = (stand_in::all_calls(), ALLOCATIONS.get());
-            for _ in 0..BATCH {
+            for index in 0..BATCH {
+                let out = &mut outs[index % out_count];
                 // SAFETY: both buffers have that length.
-                unsafe { add.launch(LaunchConfig::for_len(8), (&input, &mut out, 2, 8u32)) }
-                    .unwrap();
+                unsafe { add.launch(LaunchConfig::for_len(8), (&input, out, 2, 8u32)) }.unwrap();
             }
             let allocations = ALLOCATIONS.get() - allocations;
             let more = |name| stand_in::calls(name) - calls[name];
@@ -87,8 +88,9 @@ fn a_warm_launch_allocates_nothing_and_makes_one_marker() {
             stream.completed().await.unwrap();
             (allocations, calls)
         };
-        assert!(batch().await.0 > 0, "a cold stream has no events to reuse");
-        assert_eq!(batch().await, (0, [BATCH, BATCH, 0]));
+        assert!(batch(2).await.0 > 0, "a cold stream has no events to reuse");
+        assert_eq!(batch(2).await, (0, [BATCH, BATCH, 0]));
+        assert_eq!(batch(1).await, (0, [BATCH, BATCH.div_ceil(32), 0]));
     });
 }
 

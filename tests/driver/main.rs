@@ -19,6 +19,7 @@ mod libraries;
 #[path = "../common/log.rs"]
 mod log;
 mod machines;
+mod marks;
 mod model;
 mod modules;
 mod names;

@@ -14,6 +14,7 @@ use super::event::OwnedEvent;
 use super::memory::{self, Allocator};
 use super::module::{Entry, Module, Retired, Unloading};
 use super::streams::StreamPool;
+use super::turns::Turns;
 use super::{hold, launch};
 use crate::backend::nvidia::builtins::Builtins;
 use crate::backend::nvidia::driver::{check, cu};
@@ -34,6 +35,7 @@ pub(crate) struct Gpu {
     pub(super) streams: StreamPool,
     /// The events of dropped streams, for reuse.
     pub(super) spare_events: Mutex<Vec<Arc<OwnedEvent>>>,
+    pub(super) turns: Turns,
     pub(super) allocator: Allocator,
     pub(super) builtins: Builtins<Entry>,
     pub(super) blas: Blas,
@@ -139,6 +141,7 @@ impl Gpu {
             blas: Blas::new(target),
             retired,
             spare_events: Mutex::default(),
+            turns: Turns::default(),
             peers: Mutex::default(),
             cudarc: OnceLock::new(),
         })))

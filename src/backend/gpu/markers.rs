@@ -41,7 +41,7 @@ impl Marker {
 pub(super) enum Found {
     Passed,
     Marker(Marker),
-    /// The driver failed to record the place's event.
+    /// The place's event has been deferred, or the driver failed to record it.
     Missing,
 }
 
@@ -58,8 +58,11 @@ pub(super) struct Markers {
 struct State {
     /// The places up to this one are known to have passed.
     passed: u64,
-    /// The markers of the places after `passed`.
-    pending: VecDeque<Option<Marker>>,
+    /// The place of the latest submission.
+    last: u64,
+    /// The markers of the places after `passed`, in order. A marker also stands for the places
+    /// between the previous marker and its own place.
+    pending: VecDeque<(u64, Marker)>,
     /// Events for reuse. An event that is still referenced elsewhere is not recorded again.
     spare: Vec<Arc<OwnedEvent>>,
     /// The pooled streams on which [`Markers::watch`] has queued callbacks, each with the last
@@ -69,6 +72,13 @@ struct State {
     kept: VecDeque<(u64, Opaque)>,
 }
 
+impl State {
+    /// The last place that has a marker, or needs none because it has passed.
+    fn last_covered(&self) -> u64 {
+        self.pending.back().map_or(self.passed, |(place, _)| *place)
+    }
+}
+
 impl Markers {
     pub(super) fn new(gpu: &'static Gpu, progress: Progress) -> Arc<Self> {
         Arc::new(Self { gpu, progress, state: Mutex::default() })
@@ -76,8 +86,11 @@ impl Markers {
 
     pub(super) fn find(&self, place: u64) -> Found {
         let state = self.state.lock();
-        let Some(index) = place.checked_sub(state.passed + 1) else { return Found::Passed };
-        state.pending.get(index as usize).cloned().flatten().map_or(Found::Missing, Found::Marker)
+        if place <= state.passed {
+            return Found::Passed;
+        }
+        let index = state.pending.partition_point(|(last, _)| *last < place);
+        state.pending.get(index).map_or(Found::Missing, |(_, marker)| Found::Marker(marker.clone()))
     }
 
     /// Returns an event to record, which is a spare event if possible. The context must be entered.
@@ -90,31 +103,46 @@ impl Markers {
         }
     }
 
-    pub(super) fn push(&self, marker: Option<Marker>) {
-        self.state.lock().pending.push_back(marker);
+    /// Notes the latest submission, and its marker if it has one.
+    #[inline]
+    pub(super) fn push(&self, place: u64, marker: Option<Marker>) {
+        let mut state = self.state.lock();
+        state.last = place;
+        if let Some(marker) = marker {
+            state.pending.push_back((place, marker));
+        }
     }
 
-    /// Assigns `marker` to the run of places at the end of the queue that have no marker.
-    pub(super) fn fill_in(&self, marker: &Marker) {
-        let pending = &mut self.state.lock().pending;
-        let missing = pending.iter_mut().rev().take_while(|slot| slot.is_none());
-        missing.for_each(|slot| *slot = Some(marker.clone()));
+    /// Returns the place of the latest submission, if that place still needs a marker.
+    pub(super) fn last_unmarked(&self) -> Option<u64> {
+        let state = self.state.lock();
+        (state.last > state.last_covered()).then_some(state.last)
+    }
+
+    /// Assigns `marker` to the places up to `place` that have none. Another thread may have given
+    /// them a marker meanwhile, and `marker` is then not used, since it may be behind later work.
+    pub(super) fn fill_in(&self, place: u64, marker: Marker) {
+        let mut state = self.state.lock();
+        if place > state.last_covered() {
+            state.pending.push_back((place, marker));
+        } else {
+            state.spare.push(marker.event);
+        }
     }
 
     /// Keeps `value` alive until the next place to be marked has passed. The destructor of `value`
     /// must not call the driver.
     pub(super) fn keep(&self, value: Opaque) {
         let state = &mut *self.state.lock();
-        state.kept.push_back((state.passed + state.pending.len() as u64 + 1, value));
+        state.kept.push_back((state.last + 1, value));
     }
 
     /// Recycles the events and resources of the places up to `place`. Makes no driver call.
     pub(super) fn pass(&self, place: u64) {
         let state = &mut *self.state.lock();
-        let count = place.saturating_sub(state.passed).min(state.pending.len() as u64);
-        let passed = state.pending.drain(..count as usize).flatten();
-        state.spare.extend(passed.map(|marker| marker.event));
-        state.passed += count;
+        let count = state.pending.partition_point(|(last, _)| *last <= place);
+        state.spare.extend(state.pending.drain(..count).map(|(_, marker)| marker.event));
+        state.passed = state.passed.max(place.min(state.last));
         state.kept.drain(..state.kept.partition_point(|(last, _)| *last <= place));
         for (_, watcher) in state.watchers.extract_if(.., |(last, _)| *last <= place) {
             self.gpu.streams.put(watcher, Priority::Normal, None);
@@ -158,8 +186,8 @@ impl Markers {
 
     /// Reports a marked place through a callback on another stream, since the place's own stream
     /// may have later work that waits for the report. The context must be entered.
-    pub(super) fn watch(self: &Arc<Self>, place: u64) -> Result<()> {
-        let marker = match self.find(place) {
+    pub(super) fn watch(self: &Arc<Self>, place: u64, found: Found) -> Result<()> {
+        let marker = match found {
             Found::Marker(marker) => marker,
             Found::Missing => return Ok(()),
             // The thread that saw the place pass may be blocked in its next query, so report here.

@@ -20,6 +20,7 @@ mod printf;
 pub(crate) mod queue;
 mod shared;
 pub(crate) mod streams;
+mod turns;
 mod work;
 
 use std::any::Any;

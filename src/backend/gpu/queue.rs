@@ -1,7 +1,7 @@
-//! A queue that is a CUDA stream. An event is recorded after each submission.
+//! A queue that is a CUDA stream. An event is recorded after each submission that anyone may wait
+//! for.
 
 use std::any::Any;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
@@ -16,8 +16,8 @@ use super::streams::{self, for_all_threads, refuse_capturing};
 use super::{Gpu, context, hold, work};
 use crate::backend::nvidia::driver::{Raw, cu};
 use crate::backend::{
-    DeviceWaits, DriverCalls, Hold, Memory, Opaque, OrderedFree, Polling, Priority, Progress,
-    Queue, SharedQueue, Timestamp, Timing, Work,
+    DeferredMarks, DeviceWaits, DriverCalls, Hold, Memory, Opaque, OrderedFree, Polling, Priority,
+    Progress, Queue, SharedQueue, Timestamp, Timing, Work,
 };
 use crate::error::{Error, Result};
 use crate::util::{offload, threads};
@@ -40,8 +40,6 @@ pub(crate) struct CudaQueue {
     origin: Origin,
     wrapper: OnceLock<Arc<CudaStream>>,
     markers: Arc<Markers>,
-    /// Whether the driver failed to record the last marker. Only submissions use this flag.
-    is_unmarked: AtomicBool,
     workspace: Workspace,
 }
 
@@ -61,16 +59,7 @@ impl CudaQueue {
         let is_lent = matches!(origin, Origin::Foreign);
         let shared = SharedStream::new(gpu.context, raw, is_lent);
         let raw = Raw(for_all_threads(raw.0));
-        Self {
-            gpu,
-            raw,
-            shared,
-            origin,
-            wrapper: OnceLock::new(),
-            markers,
-            is_unmarked: AtomicBool::new(false),
-            workspace,
-        }
+        Self { gpu, raw, shared, origin, wrapper: OnceLock::new(), markers, workspace }
     }
 
     pub(super) fn pooled(
@@ -118,7 +107,10 @@ impl CudaQueue {
     /// stream.
     pub(crate) fn share(&self) -> Result<&Arc<CudaStream>> {
         let context = self.gpu.cudarc()?;
-        self.shared.is_lent.store(true, Relaxed);
+        // Deferred places get their marker now, before other code's work can follow them.
+        if !self.shared.is_lent.swap(true, Relaxed) {
+            self.flush()?;
+        }
         // SAFETY: pooled streams are never destroyed, and a foreign stream without a wrapper is
         // kept alive by the code that adopted it.
         Ok(self.wrapper.get_or_init(|| unsafe { context.wrap_borrowed_stream(self.shared.raw.0) }))
@@ -146,16 +138,24 @@ impl CudaQueue {
         Ok(Marker { event, release: None })
     }
 
-    /// Records a marker for the places that lack one. This must happen before more work is queued:
-    /// a place without a marker passes only when the stream is idle, so a later hold that waits for
-    /// that place would deadlock.
-    fn record_missing_markers(&self) -> Result<()> {
-        if self.is_unmarked.load(Relaxed) {
-            let _entered = self.gpu.context.enter()?;
-            self.markers.fill_in(&self.record()?);
-            self.is_unmarked.store(false, Relaxed);
+    /// Records a marker for the deferred places, on behalf of a thread that needs one of them. If
+    /// that fails, the places pass once the stream is idle.
+    fn flush_for_waiter(&self) {
+        // A shared stream defers nothing, and other code may be capturing it.
+        if !self.shared.is_reachable() {
+            let _ = self.flush();
         }
-        Ok(())
+    }
+
+    /// Returns the marker of `place`, and records the marker first if it was deferred.
+    fn marker(&self, place: u64) -> Found {
+        match self.markers.find(place) {
+            Found::Missing => {
+                self.flush_for_waiter();
+                self.markers.find(place)
+            }
+            found => found,
+        }
     }
 }
 
@@ -177,9 +177,9 @@ unsafe impl Queue for CudaQueue {
         // A call of `watch` on another device's queue may come before a hold, and may have changed
         // the current context.
         context::end_scope();
-        // The submission may have been split into several places since `begin`, and one of those
-        // places may lack its marker.
-        self.record_missing_markers()?;
+        // A place without a marker passes only when the stream is idle, so the hold could deadlock
+        // by waiting for such a place.
+        self.flush()?;
         // SAFETY: the stream is live, and is never the per-thread one.
         Ok(Box::new(unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?))
     }
@@ -187,10 +187,7 @@ unsafe impl Queue for CudaQueue {
     fn mark(&self, place: u64, ring: bool) {
         let entered = self.gpu.context.enter();
         let marker = entered.as_ref().ok().and_then(|_| self.record().ok());
-        if marker.is_none() {
-            self.is_unmarked.store(true, Relaxed);
-        }
-        self.markers.push(marker);
+        self.markers.push(place, marker);
         if ring && entered.is_ok() {
             // SAFETY: the stream is live, and `place` is its last submission.
             unsafe { self.markers.report_behind(self.raw(), place) };
@@ -202,6 +199,10 @@ unsafe impl Queue for CudaQueue {
     }
 
     fn driver_calls(&self) -> Option<&dyn DriverCalls> {
+        Some(self)
+    }
+
+    fn deferred_marks(&self) -> Option<&dyn DeferredMarks> {
         Some(self)
     }
 
@@ -243,7 +244,13 @@ impl Polling for CudaQueue {
             Found::Missing => {
                 let _entered = self.gpu.context.enter()?;
                 // SAFETY: the stream is live.
-                unsafe { streams::is_idle(self.raw()) }?
+                let is_idle = unsafe { streams::is_idle(self.raw()) }?;
+                // Later queries should be of an event, which a stall does not block while the work
+                // is pending. The reactor leaves the recording to others, since it only queries.
+                if !is_idle && !threads::may_block() {
+                    self.flush_for_waiter();
+                }
+                is_idle
             }
         };
         if passed {
@@ -259,23 +266,22 @@ impl DriverCalls for CudaQueue {
     }
 
     fn enter(&self, submission: &mut dyn FnMut()) {
-        self.gpu.context.scope(submission);
+        self.gpu.context.scope(|| self.gpu.turns.take(submission));
     }
 
     fn begin(&self) -> Result<()> {
         if !self.shared.is_reachable() {
-            return self.record_missing_markers();
+            return Ok(());
         }
         let _entered = self.gpu.context.enter()?;
         self.shared.pause();
         // SAFETY: the stream is live.
-        unsafe { refuse_capturing(self.raw()) }?;
-        self.record_missing_markers()
+        unsafe { refuse_capturing(self.raw()) }
     }
 
     /// Records the event before the hold, because a driver call after the hold could block until
     /// the gate opens.
-    fn hold_and_mark(&self, _: u64, ring: bool) -> Result<Hold> {
+    fn hold_and_mark(&self, place: u64, ring: bool) -> Result<Hold> {
         let entered = self.gpu.context.enter()?;
         let doorbell = self.markers.progress.doorbell();
         let marker = self.record()?;
@@ -286,14 +292,35 @@ impl DriverCalls for CudaQueue {
         drop(entered);
         // SAFETY: the stream is live, and is not the per-thread one.
         let held = unsafe { hold::hold(self.gpu.context, Raw(self.raw())) }?;
-        self.markers.push(Some(Marker { release: Some(held.0), ..marker }));
+        self.markers.push(place, Some(Marker { release: Some(held.0), ..marker }));
         Ok(Box::new((held, ring.then(|| Ring(doorbell)))))
     }
 
     fn watch(&self, place: u64) {
         // The error is ignored: without the callback, the reactor's queries still detect that the
         // place has passed.
-        let _ = self.gpu.context.enter().and_then(|_entered| self.markers.watch(place));
+        let watch = |_entered| self.markers.watch(place, self.marker(place));
+        let _ = self.gpu.context.enter().and_then(watch);
+    }
+}
+
+impl DeferredMarks for CudaQueue {
+    fn defer(&self, place: u64) {
+        self.markers.push(place, None);
+        // Another thread may have shared the stream during this submission. If the marker cannot be
+        // recorded, the next submission tries again.
+        if self.shared.is_reachable() {
+            let _ = self.flush();
+        }
+    }
+
+    /// Also records the markers that the driver has failed to record before.
+    fn flush(&self) -> Result<()> {
+        if let Some(place) = self.markers.last_unmarked() {
+            let _entered = self.gpu.context.enter()?;
+            self.markers.fill_in(place, self.record()?);
+        }
+        Ok(())
     }
 }
 
@@ -306,7 +333,9 @@ impl DeviceWaits for CudaQueue {
             return Ok(());
         }
         let _entered = self.gpu.context.enter()?;
-        match other.markers.find(place) {
+        // This queue's deferred places must not pass only after the awaited work.
+        self.flush()?;
+        match other.marker(place) {
             Found::Passed => Ok(()),
             // SAFETY: the stream is live.
             Found::Marker(marker) => unsafe { marker.make_wait(self.raw()) },

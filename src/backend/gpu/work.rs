@@ -112,6 +112,7 @@ pub(super) unsafe fn submit_unflushed(
 }
 
 /// Calls `make` with the driver call that performs `work`.
+#[inline]
 pub(super) fn lower<R>(
     gpu: &Gpu,
     work: &Work<'_>,
