@@ -85,7 +85,7 @@ async fn uploads(bench: &Bench) -> Vec<Job> {
 }
 
 pub async fn run(bench: &Bench) {
-    let ways = bench.ways(&[Way::Blocking, Way::Informed]);
+    let ways = bench.ways(&[Way::Blocking, Way::Informed, Way::SleepAndQuery]);
     let device = if bench.is_simulated() {
         "the clock driver (simulated)".to_owned()
     } else {
@@ -115,7 +115,7 @@ fn report_targets(work: &str, runs: &Runs<Way, Cell>) {
     if let Some(ratio) = over_rival(Way::DEFAULT) {
         report(&what, ratio, AtMost(bound));
     }
-    for way in [Way::Cudarc, Way::Informed, Way::Blocking] {
+    for way in [Way::Cudarc, Way::Blocking, Way::Informed, Way::SleepAndQuery] {
         if let Some(ratio) = over_rival(way).filter(|_| way != rival) {
             note(&format!("{what}, {}", way.name()), ratio);
         }

@@ -30,9 +30,9 @@ pub async fn ignored(bench: &Bench) {
     let mut targets = [(); 2].map(|()| Buffer::<f32>::zeros(1).unwrap());
 
     // With two targets in turn, each launch stays the last write of its target, and needs an event.
-    let mut ours = |target_count: usize| {
+    let mut ours = |alternates: bool| {
         for index in 0..launches {
-            let c = &mut targets[index % target_count];
+            let c = &mut targets[index & usize::from(alternates)];
             // SAFETY: the kernel takes three pointers and touches no memory.
             unsafe { kernel.launch(LaunchConfig::new([1; 3], [1; 3]), (&a, &b, c)) }.unwrap();
         }
@@ -58,8 +58,8 @@ pub async fn ignored(bench: &Bench) {
         start.elapsed().as_secs_f64() * 1e9 / launches as f64
     };
     let mut all = || Times {
-        same_buffers: nanos_each(&mut || ours(1)),
-        changing_buffers: nanos_each(&mut || ours(2)),
+        same_buffers: nanos_each(&mut || ours(false)),
+        changing_buffers: nanos_each(&mut || ours(true)),
         bare_with_event: nanos_each(&mut || raw(true)),
         bare: nanos_each(&mut || raw(false)),
     };

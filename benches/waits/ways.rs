@@ -31,6 +31,9 @@ pub enum Way {
     /// The task is told the work's length. It sleeps on the worker until shortly before the end,
     /// and then queries an event in a loop. No wait that sleeps can be more prompt.
     Informed,
+    /// An event, queried between sleeps of 30 µs on the worker, with no yield. No wait that polls as
+    /// often can cost less.
+    SleepAndQuery,
     HostFunction,
     SpawnBlocking,
     SleepPoll,
@@ -47,6 +50,7 @@ impl Way {
             Self::Ours(mode) => format!("gpu-futures {mode:?}"),
             Self::Cudarc => "gpu-futures on cudarc".to_owned(),
             Self::Informed => "informed sleep".to_owned(),
+            Self::SleepAndQuery => "sleep and query".to_owned(),
             Self::Blocking => "blocking".to_owned(),
             Self::BlockingSyncEvent => "BLOCKING_SYNC event".to_owned(),
             Self::QueryAndYield => "query and yield".to_owned(),
@@ -117,6 +121,7 @@ impl Bench {
             Way::Blocking,
             Way::QueryAndYield,
             Way::Informed,
+            Way::SleepAndQuery,
             Way::SpawnBlocking,
             Way::BlockingSyncEvent,
             Way::HostFunction,
@@ -192,6 +197,14 @@ async fn wait_by_hand(way: Way, stream: &Arc<Bare>, round: &Round, end: Instant)
             stream.stream.completed().with_estimate(round.length()).await.unwrap();
         }
         Way::Cudarc => stream.stream.completed().await.unwrap(),
+        Way::SleepAndQuery => {
+            stream.record();
+            set_timer_slack(1);
+            while !stream.has_passed() {
+                std::thread::sleep(Duration::from_micros(30));
+            }
+            set_timer_slack(0);
+        }
         Way::Informed => {
             stream.record();
             // The margin covers Linux's timer slack and a wake-up, which is slower after a longer
@@ -222,5 +235,14 @@ async fn wait_by_hand(way: Way, stream: &Arc<Bare>, round: &Round, end: Instant)
             }
         }
         _ => stream.block(),
+    }
+}
+
+/// Sets by how much Linux may prolong this thread's sleeps. Zero restores the default of 50 µs.
+fn set_timer_slack(_nanos: std::ffi::c_ulong) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: this option takes a number, and changes only the calling thread's timers.
+    unsafe {
+        libc::prctl(libc::PR_SET_TIMERSLACK, _nanos);
     }
 }

@@ -24,7 +24,7 @@ pub struct QueueOptions {
 /// One stream of a [`Backend`](super::Backend).
 ///
 /// A submission consists of any number of calls that queue something, followed by
-/// [`mark`](Self::mark). Submissions to one queue never overlap. The methods that offer an ability
+/// [`mark`](Self::mark) or [`DeferredMarks::defer`]. Submissions to one queue never overlap. The methods that offer an ability
 /// may be called from any thread at any time. Except for [`shared`](Self::shared), each of them
 /// must always give the same answer.
 ///
@@ -115,7 +115,7 @@ pub unsafe trait Queue: Any + Send + Sync {
 
 /// A queue that the crate polls for its progress.
 pub trait Polling {
-    /// Whether a marked place has passed. This is called from any thread at any time, and must not
+    /// Whether a submitted place has passed. This is called from any thread at any time, and must not
     /// block.
     fn has_passed(&self, place: u64) -> Result<bool>;
 }
@@ -140,7 +140,7 @@ pub trait DriverCalls {
     /// after queuing the hold, the implementation must make no call that may wait for held work.
     fn hold_and_mark(&self, place: u64, ring: bool) -> Result<Hold>;
 
-    /// Asks the queue to call [`Progress::reach`](super::Progress::reach) when a marked place has
+    /// Asks the queue to call [`Progress::reach`](super::Progress::reach) when a submitted place has
     /// passed. The crate uses this when it must release a hold at that place, because the same hold
     /// may block [`Polling::has_passed`]. This is called from any thread at any time.
     fn watch(&self, place: u64);
@@ -164,7 +164,7 @@ pub trait DeferredMarks {
 
 /// A queue that can wait for another without the host's help.
 pub trait DeviceWaits {
-    /// Makes later work wait for a marked place of `other`, which is a queue of the same device. If
+    /// Makes later work wait for a submitted place of `other`, which is a queue of the same device. If
     /// this returns [`Error::Unsupported`](crate::Error::Unsupported), the crate uses a hold for
     /// this wait.
     fn wait(&self, other: &dyn Queue, place: u64) -> Result<()>;

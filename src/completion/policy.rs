@@ -15,11 +15,14 @@ pub(crate) const fn micros(n: u64) -> Duration {
 
 /// Work of this length ends before a thread could go to sleep and wake again.
 pub(crate) const BRIEF: Duration = micros(40);
-/// The longest that a task sleeps between two queries. Lateness grows with this time, and CPU time
-/// falls.
-pub(crate) const SLEEP: Duration = micros(60);
-/// The least time by which the reactor wakes a task ahead of the work's earliest end.
-const LEAD: Duration = micros(130);
+/// The longest that a task sleeps between two queries.
+pub(crate) const MAX_SLEEP: Duration = micros(80);
+const MIN_SLEEP: Duration = micros(20);
+/// The range of times by which the reactor wakes a task ahead of the work's earliest end.
+const MIN_LEAD: Duration = micros(130);
+const MAX_LEAD: Duration = micros(600);
+/// The longest spin on either side of an expected end. The reactor is hardly later than that.
+const MAX_MARGIN: Duration = micros(1000);
 /// How much longer than it asked for a thread may take to come back from a short sleep.
 const OVERSLEEP: Duration = micros(25);
 /// How long a task goes on with short sleeps before it leaves the queries to the reactor. By then
@@ -57,7 +60,28 @@ pub(crate) enum Allowed {
     SpinWithin(Duration),
     /// The task's thread has other work, or cannot sleep precisely.
     Spin,
-    SpinAndSleep,
+    /// The task may also sleep, at this cost.
+    SpinAndSleep(SleepCost),
+}
+
+/// A running mean of how much longer than requested a thread's short sleeps take. That is also about
+/// the CPU time of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SleepCost(Duration);
+
+impl SleepCost {
+    pub(crate) const UNKNOWN: Self = Self(micros(10));
+
+    /// Returns the mean after one more sleep. A preemption counts no more than a slow wake-up.
+    pub(crate) fn after(self, overslept: Duration) -> Self {
+        Self((self.0 * 15 + overslept.min(OVERSLEEP)) / 16)
+    }
+
+    /// Returns how long to sleep while the work may end at any moment. The sleeps then take about a
+    /// sixth of a core, so a host that wakes threads cheaply is more prompt.
+    fn sleep(self) -> Duration {
+        (self.0 * 5).clamp(MIN_SLEEP, MAX_SLEEP)
+    }
 }
 
 /// When some work should end.
@@ -95,7 +119,7 @@ impl Forecast {
         let earliest = began + length.saturating_sub(margin);
         // On average a wait spins for one margin, so this limits spinning to about an eighth of a
         // long wait.
-        let is_precise = margin <= BRIEF + length / 8;
+        let is_precise = margin <= (BRIEF + length / 8).min(MAX_MARGIN);
         let latest = if is_precise { began + length + margin } else { earliest };
         Self { began, earliest, spin_end: latest + BRIEF, is_precise }
     }
@@ -109,18 +133,17 @@ impl Forecast {
         }
         // The reactor wakes the task well ahead of time, since the cost of that wake-up is unknown
         // and grows with the length of the suspension. Short sleeps then bridge the gap cheaply.
-        let lead = LEAD + self.earliest.saturating_duration_since(since) / 64;
-        let may_sleep = allowed == Allowed::SpinAndSleep;
-        if remaining > lead + BRIEF {
-            self.suspend(remaining - lead, now)
-        } else if may_sleep && remaining > BRIEF {
-            Step::Sleep(SLEEP.min(remaining - OVERSLEEP))
-        } else if now < self.spin_end {
-            Step::Spin
-        } else if may_sleep && now < self.spin_end + SLEEP_PHASE {
-            Step::Sleep(SLEEP)
-        } else {
-            self.suspend(Duration::ZERO, now)
+        let lead = (MIN_LEAD + self.earliest.saturating_duration_since(since) / 64).min(MAX_LEAD);
+        match allowed {
+            _ if remaining > lead + BRIEF => self.suspend(remaining - lead, now),
+            Allowed::SpinAndSleep(_) if remaining > BRIEF => {
+                Step::Sleep(MAX_SLEEP.min(remaining - OVERSLEEP))
+            }
+            _ if now < self.spin_end => Step::Spin,
+            Allowed::SpinAndSleep(cost) if now < self.spin_end + SLEEP_PHASE => {
+                Step::Sleep(cost.sleep())
+            }
+            _ => self.suspend(Duration::ZERO, now),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The thread that queries polled devices on behalf of sleeping tasks.
+//! The thread that queries polled devices on behalf of suspended tasks.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 
+use super::policy::SleepCost;
+
 /// The longest that one poll spins. Once a thread's waits have spun for this long in total, they
 /// stop spinning until the thread has yielded.
 pub(super) const SLICE: Duration = Duration::from_micros(40);
@@ -18,6 +20,8 @@ const RECENT: Duration = Duration::from_micros(500);
 const IDLE_GAP: Duration = Duration::from_micros(6);
 /// The same for one of several tokio workers, which wakes another worker after each yield.
 const IDLE_GAP_AMONG_WORKERS: Duration = Duration::from_micros(40);
+/// See [`time_for_sleeps`].
+const SLEEPS_AMONG_WORKERS: Duration = Duration::from_micros(100);
 
 /// Identifies a wait by its timeline's address and its start time.
 pub(super) type Spinner = (usize, Option<Instant>);
@@ -27,6 +31,7 @@ thread_local! {
     static SPUN: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     /// The last wait that yielded on this thread and still wants to spin, and when it yielded.
     static YIELDED: Cell<Option<(Spinner, Instant)>> = const { Cell::new(None) };
+    static SLEEP_COST: Cell<SleepCost> = const { Cell::new(SleepCost::UNKNOWN) };
     /// When a wait on this thread last returned `Pending`.
     static LAST_PENDING: Cell<Option<Instant>> = const { Cell::new(None) };
 }
@@ -38,14 +43,28 @@ pub(super) fn is_allowed(wait: Spinner, now: Instant) -> bool {
     !is_shared && SPUN.get() < SLICE
 }
 
-/// How many short sleeps a wait may take before it yields. A yield among several workers costs as
-/// much CPU time as a sleep, and the other workers serve timers and sockets meanwhile.
-pub(super) fn sleeps_in_a_poll() -> usize {
-    if has_other_workers() { 2 } else { 1 }
+/// For how long after its first sleep began a wait may begin further sleeps, before it yields. A
+/// yield among several workers costs as much CPU time as a sleep, and the other workers serve timers
+/// and sockets meanwhile.
+pub(super) fn time_for_sleeps() -> Duration {
+    if has_other_workers() { SLEEPS_AMONG_WORKERS } else { Duration::ZERO }
 }
 
+pub(super) fn sleep_cost() -> SleepCost {
+    SLEEP_COST.get()
+}
+
+/// Notes that a sleep has taken longer than requested, by `overslept`. Any sleep uses up the
+/// thread's allowance until the next yield.
+pub(super) fn note_sleep(overslept: Duration) {
+    SLEEP_COST.set(SLEEP_COST.get().after(overslept));
+    charge(SLICE);
+}
+
+/// Whether a task of a runtime with several workers is running. A future in `block_on` is no task.
 fn has_other_workers() -> bool {
-    Handle::try_current().is_ok_and(|runtime| runtime.metrics().num_workers() > 1)
+    tokio::task::try_id().is_some()
+        && Handle::try_current().is_ok_and(|runtime| runtime.metrics().num_workers() > 1)
 }
 
 pub(super) fn charge(time: Duration) {
@@ -73,7 +92,8 @@ pub(super) fn renew_after_yield() {
     }
 }
 
-/// Whether this thread has run nothing but waits since a wait yielded at `yielded`.
+/// Whether this thread has run nothing else since a wait yielded at `yielded`, or since another
+/// wait returned `Pending` after that.
 pub(super) fn was_idle(yielded: Instant, now: Instant) -> bool {
     let gap = now - LAST_PENDING.get().map_or(yielded, |last| last.max(yielded));
     gap < IDLE_GAP || (gap < IDLE_GAP_AMONG_WORKERS && has_other_workers())

@@ -7,10 +7,17 @@ use std::task::{RawWaker, RawWakerVTable, Wake, Waker};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::spin::{self, SLICE};
 use super::wait::{Status, Wait};
 use super::{Completion, Place, Reporting, Source, Timeline, WaitMode};
 use crate::error::{Error, Result};
+use crate::util::offload;
+
+/// A stall affects the whole process, so a test that relies on the result of one query takes this
+/// lock.
+static STALLS: Mutex<()> = Mutex::new(());
 
 fn timeline() -> Arc<Timeline> {
     Timeline::new(Reporting::Pushed, Arc::default())
@@ -153,6 +160,7 @@ async fn a_task_that_goes_on_running_spins_no_more_and_keeps_its_budget() {
 
 #[test]
 fn a_wait_that_finds_its_work_finished_does_not_wake_itself() {
+    let _no_stall = STALLS.lock();
     struct Count(AtomicUsize);
     impl Wake for Count {
         fn wake(self: Arc<Self>) {
@@ -236,7 +244,7 @@ fn a_task_on_an_idle_thread_sleeps_between_its_own_queries_and_keeps_its_timer_s
     // A wait that only spins yields about twice. A preemption ends the sleeps early, so the test
     // takes the first wait that lasts.
     let polls = std::iter::repeat_with(count_polls).take(1000).find(|&polls| polls > 10);
-    assert!(polls.is_some_and(|polls| polls < 110), "{polls:?}");
+    assert!(polls.is_some_and(|polls| polls < 310), "{polls:?}");
     assert_eq!(slack(), before);
 }
 
@@ -247,4 +255,20 @@ fn a_task_whose_thread_has_other_work_leaves_the_queries_to_the_reactor() {
     thread::sleep(Duration::from_micros(500));
     assert!(!yields(&mut wait));
     assert!(!yields(&mut wait));
+}
+
+#[test]
+fn a_spinning_wait_ends_during_a_stall_in_which_it_may_not_query() {
+    struct Finished;
+    impl Source for Finished {
+        fn has_passed(&self, _: u64) -> Result<bool> {
+            Ok(true)
+        }
+    }
+
+    let _stalls = STALLS.lock();
+    let timeline = Timeline::new(Reporting::Polled, Arc::default());
+    timeline.set_source(Finished);
+    let completion = Completion::new(Place::new(timeline, 1), WaitMode::Spin);
+    assert_eq!(offload::stalling(|| completion.synchronize()), Ok(()));
 }

@@ -17,6 +17,7 @@ use super::faults::{Claim, Fault, Faults};
 use super::policy::{Allowed, MAX_POLL_INTERVAL, Step};
 use super::reactor::{Polled, Reactor, Watch};
 use super::source::{Reporting, Source, Subject};
+use super::spin;
 use super::stats::WorkStats;
 use super::sync::{AtomicU64, Mutex, MutexGuard, lazy_static, now, run, wake};
 use super::wait_mode::WaitMode;
@@ -407,7 +408,8 @@ impl Timeline {
         true
     }
 
-    /// Drops a waiter's waker but keeps its entry. The waiter must register again before sleeping.
+    /// Drops a waiter's waker but keeps its entry. The waiter must register again before it is
+    /// suspended.
     pub(crate) fn take_waker(&self, key: Key) {
         let waker = self.state.lock().tasks.get_mut(&key).map(Task::take_waker);
         drop(waker);
@@ -448,7 +450,7 @@ impl Timeline {
         mode.step(now.saturating_duration_since(since)).unwrap_or_else(|| {
             let allowed = match reactor().busy_cycle() {
                 Some(cycle) => Allowed::SpinWithin(cycle),
-                None if may_sleep => Allowed::SpinAndSleep,
+                None if may_sleep => Allowed::SpinAndSleep(spin::sleep_cost()),
                 None => Allowed::Spin,
             };
             self.backlog.lock().forecast(place, since).step(since, now, allowed)
@@ -468,22 +470,22 @@ impl Timeline {
             return None;
         }
         let now = now();
-        let due = |place, mode, may_sleep, since| match self.step(
-            place,
-            mode,
-            may_sleep,
-            state.since_progress(since),
-            now,
-        ) {
-            Step::Suspend { interval, slack } => reactor().align(now + interval, slack),
-            Step::Spin | Step::Sleep(_) => now,
-        };
+        let due =
+            |place, mode, may_sleep, since| match self.step(place, mode, may_sleep, since, now) {
+                Step::Suspend { interval, slack } => reactor().align(now + interval, slack),
+                Step::Spin | Step::Sleep(_) => now,
+            };
         let for_task = task.map(|(key, task)| match task.querying_until(now) {
             Some(until) => reactor().align(until, MAX_POLL_INTERVAL),
-            None => due(key.0, task.mode, task.may_sleep, task.since),
+            // The task and `poll` must come to the same adaptive step, so it gets the same `since`.
+            None if task.mode == WaitMode::Adaptive => {
+                due(key.0, task.mode, task.may_sleep, task.since)
+            }
+            None => due(key.0, task.mode, false, state.since_progress(task.since)),
         });
-        let for_action =
-            action.map(|(key, action)| due(key.0, WaitMode::Poll, false, action.since));
+        let for_action = action.map(|(key, action)| {
+            due(key.0, WaitMode::Poll, false, state.since_progress(action.since))
+        });
         for_task.into_iter().chain(for_action).min()
     }
 }
@@ -496,11 +498,7 @@ impl Watch for Timeline {
         if state.due.is_some_and(|due| !rung && now() < due) {
             return Polled { due: state.due, since };
         }
-        // While the earliest task queries the device itself, a query here would only repeat that.
-        let is_needed = rung
-            || !state.actions.is_empty()
-            || first.is_none_or(|task| task.querying_until(now()).is_none());
-        let last = state.last_wanted().filter(|_| is_needed);
+        let last = state.last_wanted();
         drop(state);
 
         // The search includes earlier places that nobody waits for, since their progress corrects
@@ -521,6 +519,8 @@ impl Watch for Timeline {
                 && !matches!(step(), Step::Suspend { .. });
             if starts {
                 task.queries_until = Some(now + MAX_POLL_INTERVAL);
+                // If the task is never polled again, the reactor goes on to query at its own pace.
+                task.may_sleep = false;
             }
             let is_overdue = task.overdue.take_if(|overdue| *overdue <= now).is_some();
             // Take the waker, since cloning it would run the executor's code under the lock. The

@@ -63,7 +63,6 @@ impl Wait {
         self.key.inspect(|&key| self.place.timeline.take_waker(key));
         let status = match self.place.try_query() {
             Some(outcome) => Status::Ready(outcome),
-            // A wait yields once before it sleeps, to find out whether its thread has other work.
             None => self.poll_pending(waker, is_thread_idle == Some(true)),
         };
         if let Status::Ready(outcome) = &status {
@@ -137,15 +136,20 @@ impl Wait {
         is_thread_idle: bool,
         since: Instant,
     ) -> ControlFlow<Result<()>, Option<Step>> {
+        // The thread is known to be idle only after a yield, so a first poll never sleeps.
         if is_thread_idle && matches!(step, Some(Step::Sleep(_))) {
             let _precise = threads::precise_timers();
-            // A sleep uses up the thread's allowance, however short it is.
-            spin::charge(SLICE);
-            for _ in 0..spin::sleeps_in_a_poll() {
-                let Some(Step::Sleep(length)) = step else { break };
+            let mut time = now();
+            let last_start = time + spin::time_for_sleeps();
+            while let Some(Step::Sleep(length)) = step
+                && time <= last_start
+            {
+                let due = time + length;
                 sleep(length);
+                time = now();
+                spin::note_sleep(time.saturating_duration_since(due));
                 self.place.try_query().map_or(Continue(()), Break)?;
-                step = self.own_step(since, now());
+                step = self.own_step(since, time);
             }
         }
         if step == Some(Step::Spin) {

@@ -9,7 +9,7 @@ pub enum WaitMode {
     /// [estimate](crate::Completion::with_estimate).
     ///
     /// If the end is uncertain and the thread has nothing else to do, the task queries the device
-    /// between sleeps of 60 µs, and yields after one or two of them. Otherwise, and on systems other
+    /// between sleeps of 20 to 80 µs, and yields after one or a few. Otherwise, and on systems other
     /// than Linux, this mode then behaves like [`Poll`](Self::Poll).
     #[default]
     Adaptive,

@@ -12,7 +12,10 @@ pub(crate) fn label(work: &Work<'_>) -> Label {
     let verb = work.verb();
     let kind = match work {
         Work::Launch { function, config, .. } => {
-            let kind = CostKey::of((function.unique_id(), config.grid, config.block));
+            // Numbers are hashed much faster than arrays.
+            let [gx, gy, gz] = config.grid;
+            let [bx, by, bz] = config.block;
+            let kind = CostKey::of((function.unique_id(), gx, gy, gz, bx, by, bz));
             return Label { name: function.shared_name(), kind };
         }
         Work::Fill { to, .. } => CostKey::sized(verb, to.byte_len()),

@@ -72,6 +72,7 @@ pub(crate) struct Inner {
 impl Deref for Handle {
     type Target = Inner;
 
+    #[inline]
     fn deref(&self) -> &Inner {
         match self {
             Self::Static(inner) => inner,

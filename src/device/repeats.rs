@@ -10,17 +10,16 @@ use super::allocation::Use;
 use super::uses::Access;
 use crate::completion::Timeline;
 
-/// One submission in this many is marked in any case, so that the host learns of the queue's
+/// A place that is a multiple of this is marked in any case, so that the host learns of the queue's
 /// progress.
-const MARK_EVERY: u64 = 32;
+pub(crate) const MARK_EVERY: u64 = 32;
 
 /// What a stream remembers of its latest submission that used memory.
 #[derive(Default)]
 pub(crate) struct Repeats {
     place: u64,
-    /// The address of each `Allocation` that was used, and the access. If an allocation is dropped,
-    /// its pending places are cloned, so a new allocation at the same address is not mistaken for
-    /// a repeat.
+    /// The address of each `Allocation` that was used, and the access. A new allocation at the same
+    /// address is not mistaken for a repeat, since dropping the old one requests its pending places.
     uses: Vec<(usize, Access)>,
     /// The first place of the series of repeats that ends with `place`.
     first: u64,
@@ -52,7 +51,7 @@ impl Repeats {
             self.uses.clear();
             self.uses.extend(uses.iter().map(identify));
             Marking::All
-        } else if place - self.first == MARK_EVERY {
+        } else if place.is_multiple_of(MARK_EVERY) {
             self.first = place;
             Marking::Own
         } else {

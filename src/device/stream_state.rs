@@ -65,7 +65,7 @@ pub(crate) struct StreamState {
     /// The key of `timeline` in the device's `timelines`. A stream made by `refusing` is not listed
     /// there, and instead stores the error that it returns for every submission.
     slot: Result<usize, Box<Error>>,
-    /// The number of the latest marked place. It increases only under `submit_lock`.
+    /// The place of the latest submission. It increases only under `submit_lock`.
     pub(crate) submitted: AtomicU64,
     /// The latest place that contains a host-side wait. The device cannot see such a wait fail, so
     /// until that place passes, other streams must also use host-side waits for this stream.
@@ -207,7 +207,7 @@ impl StreamState {
         self.queue.driver_calls().map_or(Ok(()), |calls| self.device.note(calls.begin()))
     }
 
-    /// Whether the latest marked place is known to be the end of the queue. If not, waiting for the
+    /// Whether the latest submission is known to be the end of the queue. If not, waiting for the
     /// stream needs a new submission. For a stream made by `refusing`, that submission is what
     /// returns the error.
     pub(crate) fn ends_at_last_mark(&self) -> bool {
@@ -244,6 +244,7 @@ impl StreamState {
         self.place(self.submitted.load(Acquire))
     }
 
+    #[inline]
     pub(crate) fn completion(&self, place: Place) -> Completion {
         Completion::new(place, self.settings.mode)
     }

@@ -96,7 +96,7 @@ macro_rules! arguments {
         #[diagnostic::do_not_recommend]
         impl<'a, $($generics)*> Argument<'a> for $ty {}
         impl<'a, $($generics)*> Push<'a> for $ty {
-            #[inline]
+            #[inline(always)]
             fn push(self, $list: &mut List<'a>) {
                 let $value = self;
                 $push;

@@ -33,12 +33,13 @@ pub use variable::Variable;
 
 use crate::backend::{Arg, Function, LaunchConfig, Occupancy, Work};
 use crate::capture;
-use crate::completion::Completion;
+use crate::completion::{Completion, Place};
 use crate::device::Device;
 use crate::device::allocation::Use;
 use crate::error::Result;
 use crate::memory::Loan;
 use crate::stream::Stream;
+use crate::submit::submit;
 
 /// A kernel, loaded on one device. This is a cheap handle, and may be dropped while launches of
 /// it are queued.
@@ -143,13 +144,15 @@ impl Kernel {
     ) -> Result<Completion> {
         let mut list = List::default();
         args.push(&mut list);
+        let stream = self.device().current_stream();
         // SAFETY: the caller's promise.
-        let launch = || unsafe { self.launch_list(&self.device().current_stream(), config, &list) };
-        if list.parameters.is_empty() {
+        let launch = || unsafe { self.launch_list(&stream, config, &list) };
+        let place = if list.parameters.is_empty() {
             launch()
         } else {
             capture::with_parameters(&list.parameters, launch)
-        }
+        }?;
+        Ok(stream.state().completion(place))
     }
 
     /// # Safety
@@ -161,7 +164,7 @@ impl Kernel {
         stream: &Stream,
         config: LaunchConfig,
         list: &List<'_>,
-    ) -> Result<Completion> {
+    ) -> Result<Place> {
         if list.loans.is_empty() {
             // SAFETY: the caller's promise.
             return unsafe { self.submit(stream, config, &list.args, &list.uses) };
@@ -185,7 +188,7 @@ impl Kernel {
         config: LaunchConfig,
         args: &[Arg],
         uses: &[Use<'_>],
-    ) -> Result<Completion> {
+    ) -> Result<Place> {
         self.check(config, args)?;
         if let Some(index) = uses.iter().position(|used| used.allocation.device != *self.device()) {
             let what = format!("buffer {} of the launch", index + 1);
@@ -195,11 +198,11 @@ impl Kernel {
         let args = Cow::Borrowed(args);
         let work = Work::Launch { function, config, args };
         // SAFETY: the caller's promise, and the checks above.
-        let submit = |uses: &[Use<'_>]| unsafe { stream.submit(&work, uses) };
-        let Some(variables) = &self.0.variables else { return submit(uses) };
+        let submit_with = |uses: &[Use<'_>]| unsafe { submit(stream.state(), &work, uses) };
+        let Some(variables) = &self.0.variables else { return submit_with(uses) };
         let variables = variables.accesses();
         let more = variables.iter().map(|(allocation, access)| Use { allocation, access: *access });
-        submit(&uses.iter().copied().chain(more).collect::<SmallVec<[_; 16]>>())
+        submit_with(&uses.iter().copied().chain(more).collect::<SmallVec<[_; 16]>>())
     }
 
     /// The sizes of the parameters as device code receives them, if they are known.

@@ -9,6 +9,7 @@ mod pool;
 use std::any::{Any, type_name_of_val};
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::StreamBuilder;
@@ -20,6 +21,7 @@ use crate::backend::{HostFn, Priority, Work};
 use crate::completion::{self, Completion, CostKey, Label, Place, WaitMode};
 use crate::device::Device;
 use crate::device::allocation::Use;
+use crate::device::repeats::MARK_EVERY;
 use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result, catch_panic};
 use crate::submit::{self, Reason, Submission};
@@ -308,12 +310,14 @@ impl Stream {
         let limit = state.backlog_limit();
         loop {
             state.device.check()?;
-            let last = state.last().number;
+            let last = state.submitted.load(Acquire);
             if last.saturating_sub(state.timeline.passed()) < limit {
                 return Ok(());
             }
-            // Wait for extra room, so that one wake-up lets a whole batch be queued.
-            state.wait_for_room(last - limit * 3 / 4).await?;
+            // Wait for extra room, so that one wake-up lets a whole batch be queued. If possible,
+            // pick a place that is sure to have a mark of its own.
+            let place = (last - limit * 3 / 4) / MARK_EVERY * MARK_EVERY;
+            state.wait_for_room(place.max(last - limit + 1)).await?;
         }
     }
 

@@ -96,8 +96,8 @@ pub(crate) struct Submission<'a> {
     /// Whether anything has been queued since the last mark. If so, the place must be marked even
     /// if a later call fails.
     queued: bool,
-    /// Whether the place had been marked when the lock was released.
-    is_marked: bool,
+    /// Whether the place had been published when the lock was released.
+    is_published: bool,
     /// Whether the queue ends with a hold, which a query of the device could wait for.
     is_held: bool,
     label: Label,
@@ -200,7 +200,7 @@ impl<'a> Submission<'a> {
             number,
             ring,
             queued: false,
-            is_marked: false,
+            is_published: false,
             is_held: false,
             label,
             behind: (None, None),
@@ -213,7 +213,7 @@ impl<'a> Submission<'a> {
     #[inline]
     fn marking(&mut self, uses: &[Use<'_>]) -> Marking {
         let stream = self.stream;
-        // A mark on a shared stream cannot wait, since other code may queue work at any time.
+        // A mark on a shared stream cannot be deferred, since other code may queue work at any time.
         let may_defer = !self.ring && stream.ends_at_last_mark();
         match &mut self.recent {
             Some(recent) if may_defer && stream.queue.deferred_marks().is_some() => {
@@ -308,6 +308,7 @@ impl<'a> Submission<'a> {
     }
 
     /// Step 3, for a place that nobody is expected to wait for.
+    #[inline]
     fn defer_mark(&mut self) {
         match self.stream.queue.deferred_marks() {
             // A submission that is timed for a trace is waited for.
@@ -322,15 +323,16 @@ impl<'a> Submission<'a> {
     /// Adds the place to the backlog, and lets other threads wait for it. The back end must have
     /// marked or deferred the place.
     fn publish(&mut self) {
-        let mut label = take(&mut self.label);
-        let (end, other) = take(&mut self.behind);
-        label.kind = other.map_or(label.kind, |other| label.kind.behind(other));
         let timeline = &self.stream.timeline;
         let now = Instant::now();
         let mut backlog = timeline.backlog.lock();
         let passed = timeline.passed();
         backlog.submitted.push(self.number, now, passed);
-        backlog.push(self.number, label, end.map_or(now, |end| end.max(now)), passed);
+        let ready = self.behind.0.take().map_or(now, |end| end.max(now));
+        if let Some(other) = self.behind.1.take() {
+            self.label.kind = self.label.kind.behind(other);
+        }
+        backlog.push(self.number, take(&mut self.label), ready, passed);
         drop(backlog);
         self.stream.submitted.store(self.number, Release);
         self.queued = false;
@@ -343,7 +345,7 @@ impl<'a> Submission<'a> {
             self.mark();
         }
         if self.recent.is_some() {
-            self.is_marked = self.stream.submitted.load(Relaxed) == self.number;
+            self.is_published = self.stream.submitted.load(Relaxed) == self.number;
             if self.stream.watching_captures.load(Relaxed) > 0 {
                 self.stream.queue.shared().inspect(|queue| queue.resume_intercepting());
             }
@@ -352,6 +354,7 @@ impl<'a> Submission<'a> {
     }
 
     /// The place that this submission ends at. Others must not wait for it before it is marked.
+    #[inline]
     pub(crate) fn place(&self) -> Place {
         Place::of_submission(Arc::clone(&self.stream.timeline), self.number)
     }
@@ -474,16 +477,18 @@ impl Drop for Submission<'_> {
         // Unlock first, since the code below may run a `tracing` subscriber or a waker, which may
         // submit work.
         self.unlock();
-        let is_marked = self.is_marked;
-        if let Some(observed) = self.observed.take_if(|_| is_marked) {
+        let is_published = self.is_published;
+        if let Some(observed) = self.observed.take_if(|_| is_published) {
             observed.report(self.stream, self.number);
         }
         // A submission that was split uses two numbers, and so could skip a multiple of
         // `QUERY_EVERY`. The test therefore also accepts the next number.
-        if is_marked && !self.is_held && self.number % QUERY_EVERY < 2 && self.number > 1 {
+        if is_published && !self.is_held && self.number % QUERY_EVERY < 2 && self.number > 1 {
             // The latest work has rarely finished. Work from half of `QUERY_EVERY` submissions ago
-            // usually has, so the search is short.
-            let _ = self.stream.timeline.refresh(0, self.number - QUERY_EVERY / 2);
+            // usually has, and the search of the earlier places then makes no query.
+            let place = self.number - self.number % QUERY_EVERY - QUERY_EVERY / 2;
+            let timeline = &self.stream.timeline;
+            let _ = timeline.refresh(place, place).and_then(|()| timeline.refresh(0, place));
         }
     }
 }

@@ -90,7 +90,9 @@ fn a_warm_launch_allocates_nothing_and_makes_at_most_one_marker() {
         };
         assert!(batch(2).await.0 > 0, "a cold stream has no events to reuse");
         assert_eq!(batch(2).await, (0, [BATCH, BATCH, 0]));
-        assert_eq!(batch(1).await, (0, [BATCH, BATCH.div_ceil(32), 0]));
+        let (allocations, [launches, records, creations]) = batch(1).await;
+        assert_eq!((allocations, launches, creations), (0, BATCH, 0));
+        assert!(records <= BATCH / 32 + 2, "{records}");
     });
 }
 

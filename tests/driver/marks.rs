@@ -249,6 +249,20 @@ fn a_trap_reaches_the_wait_for_a_deferred_launch() {
 }
 
 #[test]
+fn awaiting_room_between_repeats_records_no_event() {
+    stand_in::run(async {
+        let mut series = Series::new().await;
+        series.last = None;
+        let records = stand_in::calls("cuEventRecord");
+        for _ in 0..SERIES {
+            series.stream.ready().await.unwrap();
+            series.launch(0);
+        }
+        assert_eq!(stand_in::calls("cuEventRecord"), records);
+    });
+}
+
+#[test]
 fn no_event_separates_ignored_programmatic_launches_that_repeat() {
     stand_in::run(async {
         let source = r#"extern "C" __global__ void chained(int* x) {

@@ -94,6 +94,7 @@ impl Markers {
     }
 
     /// Returns an event to record, which is a spare event if possible. The context must be entered.
+    #[inline]
     pub(super) fn event(&self) -> Result<Arc<OwnedEvent>> {
         let spare = self.state.lock().spare.pop();
         let spare = spare.or_else(|| self.gpu.spare_events.lock().pop());
@@ -130,7 +131,7 @@ impl Markers {
         }
     }
 
-    /// Keeps `value` alive until the next place to be marked has passed. The destructor of `value`
+    /// Keeps `value` alive until the current submission has passed. The destructor of `value`
     /// must not call the driver.
     pub(super) fn keep(&self, value: Opaque) {
         let state = &mut *self.state.lock();

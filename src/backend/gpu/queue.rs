@@ -107,8 +107,11 @@ impl CudaQueue {
     /// stream.
     pub(crate) fn share(&self) -> Result<&Arc<CudaStream>> {
         let context = self.gpu.cudarc()?;
-        // Deferred places get their marker now, before other code's work can follow them.
-        if !self.shared.is_lent.swap(true, Relaxed) {
+        if !self.shared.is_reachable() {
+            // Deferred places get their marker before any thread can queue other code's work behind
+            // them. The second flush is for a submission that was deferred in between.
+            self.flush()?;
+            self.shared.is_lent.store(true, Relaxed);
             self.flush()?;
         }
         // SAFETY: pooled streams are never destroyed, and a foreign stream without a wrapper is
@@ -240,13 +243,16 @@ impl Polling for CudaQueue {
                 offload::drop_if_last(Some(event));
                 answer.transpose()? == Some(true) && is_released
             }
+            // A stall blocks the query of a stream, and the reactor must stay free for other devices.
+            Found::Missing if offload::is_stalling() => false,
             // The work was queued without a marker, and has finished once the stream is idle.
             Found::Missing => {
                 let _entered = self.gpu.context.enter()?;
                 // SAFETY: the stream is live.
                 let is_idle = unsafe { streams::is_idle(self.raw()) }?;
                 // Later queries should be of an event, which a stall does not block while the work
-                // is pending. The reactor leaves the recording to others, since it only queries.
+                // is pending. The crate's own threads leave the recording to others, since the reactor
+                // may only query.
                 if !is_idle && !threads::may_block() {
                     self.flush_for_waiter();
                 }

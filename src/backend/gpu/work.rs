@@ -37,6 +37,7 @@ pub(super) enum Call<'a> {
 ///
 /// The contract of [`Queue::submit`](crate::backend::Queue::submit) holds, `stream` is live, and
 /// its context is entered. `workspace` belongs to this stream alone, and outlives the work.
+#[inline]
 pub(super) unsafe fn submit(
     gpu: &Gpu,
     stream: CUstream,

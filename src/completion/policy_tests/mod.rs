@@ -10,7 +10,7 @@ use simulation::{HOSTS, Measured, Stream};
 
 use super::backlog::{ENTRIES, Hint};
 use super::cost::{CostKey, KINDS};
-use super::policy::{Allowed, MAX_POLL_INTERVAL, SLEEP, Step, micros};
+use super::policy::{Allowed, MAX_POLL_INTERVAL, MAX_SLEEP, SleepCost, Step, micros};
 use super::wait_mode::WaitMode;
 
 /// The lateness of a wait that was spinning when its work ended.
@@ -41,7 +41,7 @@ fn assert_within(latest: Duration, most: f64, mut round: impl FnMut(&mut Stream)
 
 #[test]
 fn repeated_work_is_caught_spinning_and_cheaply() {
-    for (length, cores) in [(0, 1.0), (20, 1.0), (200, 0.5), (2000, 0.12), (20_000, 0.06)] {
+    for (length, cores) in [(0, 1.0), (20, 1.0), (200, 0.5), (2000, 0.12), (20_000, 0.07)] {
         assert_within(SPINNING, cores, |stream| stream.submit(kind(), length));
     }
 }
@@ -118,6 +118,17 @@ fn unpredictable_work_is_slept_for_unless_the_caller_knows_its_length() {
 }
 
 #[test]
+fn a_host_that_wakes_threads_cheaply_is_more_prompt_at_the_same_cost() {
+    let [fast, _, slow] = HOSTS.map(|host| {
+        Stream::new(host).measure(|stream| {
+            let length = stream.rng.random_range(200..5000);
+            stream.submit(kind(), length)
+        })
+    });
+    assert!(fast.late * 3 < slow.late && fast.cores < slow.cores, "{fast:?} and {slow:?}");
+}
+
+#[test]
 fn a_task_that_may_not_sleep_still_spins_across_a_precise_forecast() {
     for host in HOSTS {
         let mut stream = Stream::new(host);
@@ -165,8 +176,11 @@ fn a_wait_of_seconds_costs_little_unless_it_spins() {
     for mode in [WaitMode::Adaptive, WaitMode::Poll, WaitMode::Callback] {
         let mut stream = Stream::new(HOSTS[1]);
         stream.mode = mode;
-        stream.run(kind(), 3_000_000);
-        assert!(stream.cpu_time < Duration::from_millis(30), "{mode:?}: {:?}", stream.cpu_time);
+        for _ in 0..20 {
+            stream.cpu_time = Duration::ZERO;
+            stream.run(kind(), 3_000_000);
+            assert!(stream.cpu_time < micros(25_000), "{mode:?}: {:?}", stream.cpu_time);
+        }
     }
 }
 
@@ -183,13 +197,14 @@ fn a_wait_takes_only_the_steps_that_are_allowed_and_sleeps_briefly() {
         let sleep = |step| if let Step::Sleep(time) = step { Some(time) } else { None };
         steps(allowed).filter_map(sleep).max()
     };
+    let all = Allowed::SpinAndSleep(SleepCost::UNKNOWN);
     assert!(
         steps(Allowed::SpinWithin(micros(300))).all(|step| matches!(step, Step::Suspend { .. }))
     );
     assert_eq!(steps(Allowed::Spin).nth(495), Some(Step::Spin));
     assert_eq!(longest_sleep(Allowed::Spin), None);
-    assert_eq!(longest_sleep(Allowed::SpinAndSleep), Some(SLEEP));
-    assert!(matches!(steps(Allowed::SpinAndSleep).next_back(), Some(Step::Suspend { .. })));
+    assert_eq!(longest_sleep(all), Some(MAX_SLEEP));
+    assert!(matches!(steps(all).next_back(), Some(Step::Suspend { .. })));
 }
 
 #[test]

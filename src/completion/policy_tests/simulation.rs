@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::completion::backlog::{Backlog, Label};
 use crate::completion::cost::{CostKey, Costs};
-use crate::completion::policy::{Allowed, Step, micros};
+use crate::completion::policy::{Allowed, SleepCost, Step, micros};
 use crate::completion::wait_mode::WaitMode;
 
 /// The time from one query of a spin to the next.
@@ -64,7 +64,7 @@ impl Stream {
         Self {
             backlog: Backlog::new(Arc::clone(costs)),
             mode: WaitMode::default(),
-            allowed: Allowed::SpinAndSleep,
+            allowed: Allowed::SpinAndSleep(SleepCost::UNKNOWN),
             now,
             ends: vec![now],
             cpu_time: Duration::ZERO,
@@ -132,7 +132,13 @@ impl Stream {
                 _ if self.passed >= place => {
                     return self.now - self.ends[place as usize].max(since);
                 }
-                (Step::Sleep(time), None) => self.sleep(time),
+                (Step::Sleep(time), None) => {
+                    let due = self.now + time;
+                    self.sleep(time);
+                    if let Allowed::SpinAndSleep(cost) = &mut self.allowed {
+                        *cost = cost.after(self.now - due);
+                    }
+                }
                 (_, None) => {
                     self.now += QUERY;
                     self.cpu_time += QUERY;
