@@ -43,8 +43,9 @@ async fn main() -> Result<()> {
         match ops::prepare_matmul(&device).await {
             Ok(()) => {
                 bench.matmul().await?;
-                bench.one_row::<f32>("f32").await?;
-                bench.one_row::<f16>("f16").await?;
+                bench.one_row::<f32>("f32", 768).await?;
+                bench.one_row::<f32>("f32", 16384).await?;
+                bench.one_row::<f16>("f16", 16384).await?;
             }
             Err(error) => println!("skipped the matrix product: {error}"),
         }
@@ -140,8 +141,9 @@ impl Bench {
     }
 
     /// Times one row by weights that exceed the processor's caches, as in a decode step.
-    async fn one_row<T: Float>(&self, name: &str) -> Result<()> {
-        let shape = MatMulShape { rows: 1, inner: size(4096), columns: size(16384) };
+    async fn one_row<T: Float>(&self, name: &str, columns: usize) -> Result<()> {
+        let shape =
+            MatMulShape { rows: 1, inner: size((1 << 26) / columns), columns: size(columns) };
         let mut weights = Buffer::<T>::zeros(shape.inner * shape.columns)?;
         let mut row = Buffer::zeros(shape.inner)?;
         let mut to = Buffer::zeros(shape.columns)?;
@@ -154,7 +156,7 @@ impl Bench {
         };
         let plain = MatMulOptions::new();
         for (layout, options) in [("row-major", plain), ("transposed", plain.transpose_right())] {
-            let what = format!("one row by {layout} {name} weights");
+            let what = format!("one row by {columns} columns of {layout} {name}");
             let multiply = || ops::matmul_with(&mut to, &row, &weights, shape, options);
             let time = self.time(&what, multiply).await?;
             report(&format!("{what}: time over reading them"), time / read, AtMost(1.5));

@@ -181,7 +181,10 @@ async fn results_do_not_depend_on_the_worker_count() -> Result<()> {
         stream.device().set_workers(workers)?;
         let mut product = Buffer::zeros(303 * 477)?;
         ops::matmul(&mut product, &a, &b, shape)?;
-        results.push((ops::sum(&long)?.await?, product.to_vec().await?));
+        let mut row = Buffer::zeros(512)?;
+        let wide = MatMulShape { rows: 1, inner: 2048, columns: 512 };
+        ops::matmul(&mut row, &long.view(..2048)?, &long, wide)?;
+        results.push((ops::sum(&long)?.await?, product.to_vec().await?, row.to_vec().await?));
     }
     assert!(results.iter().all(|result| *result == results[0]));
     Ok(())
