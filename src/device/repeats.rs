@@ -4,9 +4,6 @@
 //! records it. So once the completion has been dropped, and the next submission has replaced the
 //! place in the same buffers' records, nobody can wait for the place any more.
 
-use std::sync::Arc;
-
-use super::allocation::Use;
 use super::uses::Access;
 use crate::completion::Timeline;
 
@@ -39,17 +36,20 @@ pub(crate) enum Marking {
 impl Repeats {
     /// Notes that the submission at `place` has `uses`, and returns what it should mark.
     #[inline]
-    pub(crate) fn next(&mut self, timeline: &Timeline, place: u64, uses: &[Use<'_>]) -> Marking {
-        let identify = |used: &Use<'_>| (Arc::as_ptr(used.allocation).addr(), used.access);
+    pub(crate) fn next(
+        &mut self,
+        timeline: &Timeline,
+        place: u64,
+        uses: impl Iterator<Item = (usize, Access)> + Clone,
+    ) -> Marking {
         let is_repeat = self.place + 1 == place
             && timeline.demand.is_ignored(self.first, self.place)
-            && self.uses.len() == uses.len()
-            && self.uses.iter().zip(uses).all(|(last, used)| *last == identify(used));
+            && self.uses.iter().copied().eq(uses.clone());
         self.place = place;
         if !is_repeat {
             self.first = place;
             self.uses.clear();
-            self.uses.extend(uses.iter().map(identify));
+            self.uses.extend(uses);
             Marking::All
         } else if place.is_multiple_of(MARK_EVERY) {
             self.first = place;

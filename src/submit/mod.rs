@@ -217,7 +217,8 @@ impl<'a> Submission<'a> {
         let may_defer = !self.ring && stream.ends_at_last_mark();
         match &mut self.recent {
             Some(recent) if may_defer && stream.queue.deferred_marks().is_some() => {
-                recent.repeats.next(&stream.timeline, self.number, uses)
+                let identify = |used: &Use<'_>| (Arc::as_ptr(used.allocation).addr(), used.access);
+                recent.repeats.next(&stream.timeline, self.number, uses.iter().map(identify))
             }
             _ => Marking::All,
         }
