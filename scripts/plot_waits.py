@@ -21,7 +21,7 @@ def main(results: Path, picture: Path) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "gpu-futures"})
     figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    for row, marker in zip(rows, "*^svo<DPXh"):
+    for row, marker in zip(rows, "*p^svo<DPXh>d8"):
         color = COLORS.get(row["way"].split()[0], "C7")
         style = {"s": 220 if marker == "*" else 60, "marker": marker, "color": color}
         axes.scatter(float(row["cores"]), float(row["median_us"]), label=row["way"], alpha=0.8, **style)

@@ -68,8 +68,9 @@ impl LaunchConfig {
     /// its stream has ended, and must wait for it with `griddepcontrol.wait`. See the safety
     /// contract of [`Kernel::launch`](crate::Kernel::launch).
     ///
-    /// Count on the overlap only within a [`Graph`](crate::Graph). Outside one, each launch is
-    /// followed by an event, which the driver may treat as a full dependency.
+    /// Count on the overlap only within a [`Graph`](crate::Graph). Outside one, a launch that
+    /// anyone can still wait for is followed by an event, which the driver may treat as a full
+    /// dependency.
     #[must_use]
     pub const fn programmatic(mut self) -> Self {
         self.programmatic = true;
