@@ -58,7 +58,7 @@ impl Kernel {
         let mut shared = vec![0..0; used.last().map_or(0, |last| last + 1)];
         let mut kept = 0;
         let mut declared = 0u64;
-        let most = if module.is_specific { MAX_SPECIFIC_SHARED } else { MAX_SHARED };
+        let most = if module.target.ends_with('a') { MAX_SPECIFIC_SHARED } else { MAX_SHARED };
         for index in used {
             let SharedVariable { bytes, align, .. } = module.decoded.shared[index];
             if index != SharedVariable::RESERVED {

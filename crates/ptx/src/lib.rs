@@ -22,4 +22,4 @@ pub use kernel::Kernel;
 pub use module::Module;
 pub use refusal::{Reason, Refusal};
 pub use regions::{Name, Region};
-pub use run::{Argument, Launch, Shape};
+pub use run::{Argument, Cause, Footprint, Launch, Report, Shape};

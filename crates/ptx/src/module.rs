@@ -12,8 +12,10 @@ use super::syntax;
 /// Decoded code, and the memory of its variables.
 pub struct Module {
     pub(crate) decoded: Decoded,
-    /// Whether the module's target is architecture-specific, such as `sm_90a`.
-    pub(crate) is_specific: bool,
+    /// The module's `.version`, such as `8.4`.
+    pub version: String,
+    /// The module's `.target`, such as `sm_90a`.
+    pub target: String,
     /// The names of the source files, by number.
     files: HashMap<u32, String>,
 }
@@ -33,7 +35,13 @@ impl Module {
         // directory.
         let name = |path: &str| path.rsplit(['/', '\\']).next().unwrap_or(path).to_owned();
         let files = unit.files.iter().map(|&(number, path)| (number, name(path))).collect();
-        Ok(Self { decoded: decode::decode(&unit)?, is_specific: unit.target.ends_with('a'), files })
+        let (version, target) = (unit.version.to_owned(), unit.target.to_owned());
+        Ok(Self { decoded: decode::decode(&unit)?, version, target, files })
+    }
+
+    /// The symbols of the entry points, in no particular order.
+    pub fn entries(&self) -> impl Iterator<Item = &str> {
+        self.decoded.entries.keys().map(String::as_str)
     }
 
     /// The addresses of a `.global` or `.const` variable, which are valid while the module lives.

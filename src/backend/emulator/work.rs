@@ -60,7 +60,7 @@ impl Machine {
         // Each launch starts its own threads, so that a long launch does not delay other streams.
         // SAFETY: the caller's promise. Copies to and from a module's variables never overlap the
         // module's launches.
-        unsafe { launch.run(self.workers.count_for(usize::MAX)) }
+        unsafe { launch.run(self.workers.count_for(usize::MAX)) }.map_err(|it| it.to_string())
     }
 }
 

@@ -360,7 +360,7 @@ impl Turn<'_> {
             other.verb,
             self.launch.describe(other.at),
         );
-        Fault::new(Cause::Race, self.thread(lane), self.at, message)
+        self.fault_of(Cause::Race, lane, message)
     }
 
     fn before_strong_write(&mut self) {

@@ -1,8 +1,11 @@
 //! A running block. A host thread reuses the block's memory for the next block that it runs.
 
+use std::sync::PoisonError;
+
 use super::barrier::Barriers;
 use super::execute::Stop;
 use super::fault::{Cause, Result};
+use super::footprint::Recorder;
 use super::launch::{Launch, coordinates};
 use super::shared::Shared;
 use super::turn::{Scratch, Turn, Warp};
@@ -19,6 +22,8 @@ pub(super) struct Block<'a> {
     /// How many more instructions the block may execute.
     allowance: u64,
     scratch: Box<Scratch>,
+    /// What all the blocks that ran here have accessed, if the launch records that.
+    recorder: Option<Recorder>,
 }
 
 impl<'a> Block<'a> {
@@ -33,6 +38,7 @@ impl<'a> Block<'a> {
             shared: Shared::new(launch),
             allowance: 0,
             scratch: Box::default(),
+            recorder: launch.recorder.as_ref().map(|_| Recorder::default()),
         }
     }
 
@@ -84,7 +90,8 @@ impl<'a> Block<'a> {
 
     fn turn(&mut self, warp: usize) -> Result<Stop> {
         let warp = &mut self.warps[warp];
-        let mut turn = Turn::new(self.launch, self.coordinates, &mut self.shared, warp);
+        let recorder = self.recorder.as_mut();
+        let mut turn = Turn::new(self.launch, self.coordinates, &mut self.shared, warp, recorder);
         turn.run(&mut self.allowance, &mut self.scratch)
     }
 
@@ -99,5 +106,13 @@ impl<'a> Block<'a> {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for Block<'_> {
+    fn drop(&mut self) {
+        if let Some((all, own)) = self.launch.recorder.as_ref().zip(self.recorder.take()) {
+            all.lock().unwrap_or_else(PoisonError::into_inner).merge(own);
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::fault::Result;
+use super::fault::{Cause, Result};
 use super::paths::{Frame, Path};
 use super::registers::Value;
 use super::turn::Turn;
@@ -55,7 +55,11 @@ impl Turn<'_> {
                 let condition =
                     self.string(self.word(&path.frame, arguments[0], 0, lane), usize::MAX, lane)?;
                 let condition = String::from_utf8_lossy(&condition);
-                Err(self.fault(lane, format!("assertion `{condition}` failed")))
+                Err(self.fault_of(
+                    Cause::Assertion,
+                    lane,
+                    format!("assertion `{condition}` failed"),
+                ))
             }
             _ => Err(self.fault(lane, format!("call of `{name}`, which takes other arguments"))),
         }

@@ -96,7 +96,7 @@ impl Turn<'_> {
             "the block has not ended within the budget of {} instructions",
             self.launch.budget
         );
-        Fault::new(Cause::Budget, self.thread(first(lanes)), self.at, message)
+        self.fault_of(Cause::Budget, first(lanes), message)
     }
 
     /// Counts a loop iteration if the jump to `target` is a back edge. Returns the path's state

@@ -1,5 +1,7 @@
 //! Why a launch stops.
 
+use std::fmt;
+
 pub(super) type Result<T> = std::result::Result<T, Box<Fault>>;
 
 pub(super) struct Fault {
@@ -11,17 +13,40 @@ pub(super) struct Fault {
     pub(super) message: String,
 }
 
-/// Distinguishes the faults that may be mere symptoms from the faults that explain them, so that
-/// the root cause is reported.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Cause {
-    /// A missing barrier may be why the memory has not been written yet.
+/// The kind of mistake that stopped a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// An access was outside the memory that its pointer may touch.
+    IllegalAddress,
+    /// An address was not a multiple of the size of its access.
+    Misaligned,
+    /// The condition of an `assert` was false.
+    Assertion,
+    /// A value of unwritten memory was used. A missing barrier may be the root cause.
     Unwritten,
+    /// Two warps accessed shared memory with nothing to order them.
     Race,
     /// The block ran out of instructions, perhaps while waiting for a block that has faulted.
     Budget,
+    /// Any other mistake, such as a trap or a barrier that not all threads reach.
     Other,
 }
+
+/// The error for a launch that stopped. Its text is worded to follow the kernel's name and a colon.
+#[derive(Clone, Debug)]
+pub struct Report {
+    /// The kind of mistake.
+    pub cause: Cause,
+    pub(super) text: String,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Report {}
 
 impl Fault {
     #[cold]

@@ -6,7 +6,8 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use super::block::Block;
-use super::fault::{Cause, Fault};
+use super::fault::{Cause, Fault, Report};
+use super::footprint::Footprint;
 use super::launch::{Launch, coordinates};
 
 /// After this many instructions, a launch is long enough to pay for starting more threads.
@@ -24,19 +25,19 @@ struct Grid<'a> {
 }
 
 impl Launch<'_> {
-    /// Runs the launch on this thread and up to `threads - 1` others. An error describes a fault,
-    /// and is worded to follow the kernel's name and a colon.
+    /// Runs the launch on this thread and up to `threads - 1` others.
     ///
     /// # Safety
     ///
     /// Each region is host memory that stays allocated and initialized during the call. During the
     /// call, only kernels may write a region, and only kernels may read a writable region. The same
     /// holds for the variables of the kernel's module.
-    pub unsafe fn run(&self, threads: usize) -> Result<(), String> {
+    pub unsafe fn run(&self, threads: usize) -> Result<(), Report> {
         let entry = &self.kernel.entry;
         let block = self.shape.block;
         if let Some(required) = entry.required_block.filter(|&required| required != block) {
-            return Err(format!("the block is {block:?}, but must be {required:?}"));
+            let text = format!("the block is {block:?}, but must be {required:?}");
+            return Err(Report { cause: Cause::Other, text });
         }
         let next = AtomicU64::new(0);
         let first_faulted = AtomicU64::new(u64::MAX);
@@ -51,12 +52,26 @@ impl Launch<'_> {
         first.map_or(Ok(()), |(block, fault)| Err(self.report(*block, fault)))
     }
 
-    fn report(&self, block: u64, fault: &Fault) -> String {
+    /// Like [`run`](Self::run), and also returns the global memory that the launch accessed.
+    ///
+    /// # Safety
+    ///
+    /// The conditions of [`run`](Self::run) hold.
+    pub unsafe fn run_recorded(mut self, threads: usize) -> Result<Footprint, Report> {
+        self.recorder = Some(Mutex::default());
+        // SAFETY: the caller's promise.
+        unsafe { self.run(threads) }?;
+        let recorder = self.recorder.unwrap_or_default().into_inner();
+        Ok(recorder.unwrap_or_else(PoisonError::into_inner).finish())
+    }
+
+    fn report(&self, block: u64, fault: &Fault) -> Report {
         let block = coordinates(block, self.shape.grid);
         let thread = coordinates(fault.thread as u64, self.shape.block);
         let message = &fault.message;
         let place = self.describe(fault.at);
-        format!("{message}\n  in block {block:?}, thread {thread:?}, at {place}")
+        let text = format!("{message}\n  in block {block:?}, thread {thread:?}, at {place}");
+        Report { cause: fault.cause, text }
     }
 }
 

@@ -1,8 +1,10 @@
 //! What all the blocks of a launch share.
 
 use std::fmt;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
+use super::footprint::Recorder;
 use super::words;
 use crate::code::Instruction;
 use crate::kernel::Kernel;
@@ -47,6 +49,8 @@ pub struct Launch<'a> {
     arguments: Regions,
     /// The word of memory that the driver provides for `cooperative_groups::grid_group::sync`.
     grid_barrier: Option<Box<AtomicU64>>,
+    /// The blocks add their accesses here, if the launch records them.
+    pub(super) recorder: Option<Mutex<Recorder>>,
 }
 
 impl fmt::Debug for Launch<'_> {
@@ -102,7 +106,17 @@ impl<'a> Launch<'a> {
             *origin = global.origin_of(*word);
         }
         let parameter_bytes = parameter_bytes as u64;
-        Self { kernel, shape, budget, print, parameters, parameter_bytes, arguments, grid_barrier }
+        Self {
+            kernel,
+            shape,
+            budget,
+            print,
+            parameters,
+            parameter_bytes,
+            arguments,
+            grid_barrier,
+            recorder: None,
+        }
     }
 
     #[inline]

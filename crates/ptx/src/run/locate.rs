@@ -1,6 +1,6 @@
 //! Resolving the addresses of an access, and reporting invalid accesses.
 
-use super::fault::{Fault, Result, bytes};
+use super::fault::{Cause, Fault, Result, bytes};
 use super::turn::Turn;
 use crate::code::{Access, LOCAL_START, Operand};
 use crate::lanes::{Lanes, Mask, first, for_lanes, lanes, select};
@@ -50,7 +50,7 @@ impl Turn<'_> {
     /// host's address in `addresses` for global memory, and otherwise an index into the space.
     #[inline]
     pub(super) fn locate(
-        &self,
+        &mut self,
         access: &Access,
         base: Operand,
         touch: AccessKind,
@@ -62,6 +62,9 @@ impl Turn<'_> {
         let request = Request { base, size: access.bytes(), touch };
         if spaces.global != 0 {
             self.locate_global(request, spaces.global, addresses)?;
+            if let Some(recorder) = &mut self.recorder {
+                recorder.note(access, touch, spaces.global, addresses);
+            }
         }
         if spaces.shared != 0 {
             self.locate_shared(request, spaces.shared, addresses)?;
@@ -124,12 +127,14 @@ impl Turn<'_> {
                 )
             }
         };
-        self.refuse(request, lane, &place)
+        self.refuse(request, lane, address, &place)
     }
 
     #[cold]
-    fn refuse(&self, request: Request, lane: usize, place: &str) -> Box<Fault> {
-        self.fault(lane, format!("{} at {place}", request.touch.describe(request.size)))
+    fn refuse(&self, request: Request, lane: usize, address: u64, place: &str) -> Box<Fault> {
+        let is_aligned = address.is_multiple_of(request.size);
+        let cause = if is_aligned { Cause::IllegalAddress } else { Cause::Misaligned };
+        self.fault_of(cause, lane, format!("{} at {place}", request.touch.describe(request.size)))
     }
 
     #[inline]
@@ -150,7 +155,7 @@ impl Turn<'_> {
                     }
                     _ => self.shared.describe_address(self.launch, address),
                 };
-                return Err(self.refuse(request, lane, &place));
+                return Err(self.refuse(request, lane, address, &place));
             }
             for_lanes(found, |lane| addresses[lane] = addresses[lane].wrapping_add(shift));
             rest &= !found;
@@ -176,7 +181,7 @@ impl Turn<'_> {
                     _ => format!("which has {}", bytes(len)),
                 };
                 let place = format!("offset {} of {name}, {why}", addresses[lane] as i64);
-                return Err(self.refuse(request, lane, &place));
+                return Err(self.refuse(request, lane, addresses[lane], &place));
             }
         }
         let (refused, why) = match request.touch {
@@ -189,7 +194,8 @@ impl Turn<'_> {
             AccessKind::Read => return Ok(()),
         };
         lanes(refused).next().map_or(Ok(()), |lane| {
-            Err(self.refuse(request, lane, &format!("offset {} of {why}", addresses[lane])))
+            let address = addresses[lane];
+            Err(self.refuse(request, lane, address, &format!("offset {address} of {why}")))
         })
     }
 }

@@ -11,6 +11,7 @@ mod collective;
 mod compute;
 mod execute;
 mod fault;
+mod footprint;
 mod global;
 mod grid;
 mod launch;
@@ -26,4 +27,6 @@ mod turn;
 mod unwritten;
 mod words;
 
+pub use fault::{Cause, Report};
+pub use footprint::Footprint;
 pub use launch::{Argument, Launch, Shape};

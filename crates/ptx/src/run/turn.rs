@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::fault::{Cause, Fault};
+use super::footprint::Recorder;
 use super::launch::{Launch, coordinates};
 use super::local::Local;
 use super::paths::{Frame, Path, Paths, State};
@@ -69,6 +70,7 @@ pub(super) struct Turn<'a> {
     block: [u32; 3],
     pub(super) shared: &'a mut Shared,
     pub(super) warp: &'a mut Warp,
+    pub(super) recorder: Option<&'a mut Recorder>,
     /// The current frame, in which operands are resolved.
     pub(super) frame: Rc<Frame>,
     /// The index of the instruction that is executing.
@@ -84,8 +86,10 @@ impl<'a> Turn<'a> {
         block: [u32; 3],
         shared: &'a mut Shared,
         warp: &'a mut Warp,
+        recorder: Option<&'a mut Recorder>,
     ) -> Self {
-        Self { launch, block, shared, frame: Rc::clone(&warp.kernel), warp, at: 0, polls: 0 }
+        let frame = Rc::clone(&warp.kernel);
+        Self { launch, block, shared, warp, recorder, frame, at: 0, polls: 0 }
     }
 
     /// Makes `path`'s instruction and call the current ones.
@@ -181,6 +185,11 @@ impl<'a> Turn<'a> {
     /// A fault of `lane` at the current instruction.
     #[cold]
     pub(super) fn fault(&self, lane: usize, message: impl Into<String>) -> Box<Fault> {
-        Fault::new(Cause::Other, self.thread(lane), self.at, message.into())
+        self.fault_of(Cause::Other, lane, message.into())
+    }
+
+    #[cold]
+    pub(super) fn fault_of(&self, cause: Cause, lane: usize, message: String) -> Box<Fault> {
+        Fault::new(cause, self.thread(lane), self.at, message)
     }
 }

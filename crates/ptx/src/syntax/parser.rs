@@ -11,7 +11,8 @@ const MAX_BYTES: usize = 32 << 20;
 
 pub(crate) fn parse(image: &[u8]) -> Result<Unit<'_>> {
     let lexer = &mut Lexer::new(text(image)?)?;
-    let mut unit = Unit { target: header(lexer)?, ..Unit::default() };
+    let (version, target) = header(lexer)?;
+    let mut unit = Unit { version, target, ..Unit::default() };
     let mut is_extern = false;
     while lexer.token != Token::End {
         let line = lexer.line;
@@ -53,9 +54,9 @@ fn unknown(line: u32, directive: &str) -> Refusal {
     Refusal::unsupported(line, format!("the directive {}", quote(&format!(".{directive}"))))
 }
 
-/// Parses the header, and returns the target. Any target is accepted, because each instruction is
-/// accepted or refused individually.
-fn header<'a>(lexer: &mut Lexer<'a>) -> Result<&'a str> {
+/// Parses the header, and returns the version and the target. Any are accepted, because each
+/// instruction is accepted or refused individually.
+fn header<'a>(lexer: &mut Lexer<'a>) -> Result<(&'a str, &'a str)> {
     let directive = |lexer: &mut Lexer<'_>, name| {
         if lexer.token == Token::Dotted(name) {
             lexer.advance().map(drop)
@@ -64,9 +65,10 @@ fn header<'a>(lexer: &mut Lexer<'a>) -> Result<&'a str> {
         }
     };
     directive(lexer, "version")?;
+    let Token::Number(version) = lexer.token else { return Err(lexer.expected("a number")) };
     lexer.number()?;
     directive(lexer, "target")?;
-    Ok(lexer.commas(Lexer::identifier)?[0])
+    Ok((version, lexer.commas(Lexer::identifier)?[0]))
 }
 
 fn file<'a>(lexer: &mut Lexer<'a>) -> Result<(u32, &'a str)> {

@@ -5,6 +5,8 @@ use crate::types::{Space, Type};
 
 #[derive(Default)]
 pub(crate) struct Unit<'a> {
+    /// The version of PTX, such as `8.4`.
+    pub(crate) version: &'a str,
     /// The target architecture, such as `sm_90`.
     pub(crate) target: &'a str,
     pub(crate) variables: Vec<Variable<'a>>,

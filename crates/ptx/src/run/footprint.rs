@@ -1,0 +1,148 @@
+//! Records the global memory that a launch accesses.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+use std::ops::Range;
+
+use super::locate::AccessKind;
+use crate::code::{Access, Strength};
+use crate::lanes::{Lanes, Mask, first, for_lanes};
+
+/// The bytes of global memory that a launch accessed. The ranges of each list are sorted, and do not
+/// touch each other.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// The bytes that plain loads read.
+    pub reads: Vec<Range<u64>>,
+    /// The bytes that plain stores wrote.
+    pub writes: Vec<Range<u64>>,
+    /// The bytes of atomic and volatile accesses, by which concurrent kernels may communicate.
+    pub atomics: Vec<Range<u64>>,
+}
+
+/// A [`Footprint`] in the form that is quick to add to.
+#[derive(Default)]
+pub(super) struct Recorder {
+    reads: ByteSet,
+    writes: ByteSet,
+    atomics: ByteSet,
+}
+
+impl Recorder {
+    /// Notes that each lane of `mask`, which is not empty, made `access` at its address.
+    #[inline]
+    pub(super) fn note(&mut self, access: &Access, kind: AccessKind, mask: Mask, at: &Lanes) {
+        let set = match (kind, access.strength) {
+            (AccessKind::Read, Strength::Plain) => &mut self.reads,
+            (AccessKind::Write, Strength::Plain) => &mut self.writes,
+            _ => &mut self.atomics,
+        };
+        // Neighbouring lanes usually access neighbouring bytes, which are inserted as one range.
+        let size = access.bytes();
+        let mut range = at[first(mask)]..at[first(mask)];
+        for_lanes(mask, |lane| {
+            if (range.start..=range.end).contains(&at[lane]) {
+                range.end = range.end.max(at[lane] + size);
+            } else {
+                set.insert(std::mem::replace(&mut range, at[lane]..at[lane] + size));
+            }
+        });
+        set.insert(range);
+    }
+
+    pub(super) fn merge(&mut self, other: Self) {
+        self.reads.merge(other.reads);
+        self.writes.merge(other.writes);
+        self.atomics.merge(other.atomics);
+    }
+
+    pub(super) fn finish(self) -> Footprint {
+        let [reads, writes, atomics] = [self.reads, self.writes, self.atomics].map(ByteSet::ranges);
+        Footprint { reads, writes, atomics }
+    }
+}
+
+/// A word of a [`Page`] has a bit for each of this many bytes.
+const WORD: u64 = u64::BITS as u64;
+const WORDS_IN_PAGE: u64 = 16;
+
+type Page = [u64; WORDS_IN_PAGE as usize];
+
+/// A sparse set of addresses, as pages by their number.
+#[derive(Default)]
+struct ByteSet(HashMap<u64, Page, BuildHasherDefault<PageHasher>>);
+
+impl ByteSet {
+    #[inline]
+    fn insert(&mut self, Range { mut start, end }: Range<u64>) {
+        while start < end {
+            let (word, bit) = (start / WORD, start % WORD);
+            let count = (end - start).min(WORD - bit);
+            let page = self.0.entry(word / WORDS_IN_PAGE).or_default();
+            page[(word % WORDS_IN_PAGE) as usize] |= u64::MAX >> (WORD - count) << bit;
+            start += count;
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        for (number, theirs) in other.0 {
+            let ours = self.0.entry(number).or_default();
+            ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours |= theirs);
+        }
+    }
+
+    fn ranges(self) -> Vec<Range<u64>> {
+        let mut pages = Vec::from_iter(self.0);
+        pages.sort_unstable_by_key(|&(number, _)| number);
+        let words =
+            pages.into_iter().flat_map(|(number, page)| (number * WORDS_IN_PAGE..).zip(page));
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for (word, mut bits) in words {
+            while bits != 0 {
+                let bit = u64::from(bits.trailing_zeros());
+                let count = u64::from((bits >> bit).trailing_ones());
+                let start = word * WORD + bit;
+                match ranges.last_mut() {
+                    Some(last) if last.end == start => last.end += count,
+                    _ => ranges.push(start..start + count),
+                }
+                bits &= !(u64::MAX >> (WORD - count) << bit);
+            }
+        }
+        ranges
+    }
+}
+
+/// Hashes a page's number with one multiplication, since every access to global memory looks one up.
+#[derive(Default)]
+struct PageHasher(u64);
+
+impl Hasher for PageHasher {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a page's number is a `u64`")
+    }
+
+    #[inline]
+    fn write_u64(&mut self, number: u64) {
+        self.0 = number.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ByteSet;
+
+    #[test]
+    fn ranges_are_sorted_and_joined_across_words_pages_and_sets() {
+        let (mut set, mut other) = (ByteSet::default(), ByteSet::default());
+        [5000..5001, 60..70, 1000..1024, 8..12, 13..14].into_iter().for_each(|it| set.insert(it));
+        [1024..3000, 64..128].into_iter().for_each(|it| other.insert(it));
+        set.merge(other);
+        assert_eq!(set.ranges(), [8..12, 13..14, 60..128, 1000..3000, 5000..5001]);
+    }
+}
