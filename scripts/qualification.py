@@ -260,7 +260,7 @@ def markdown(machine: list[list[str]], outcomes: list[Outcome], planned: int) ->
 
 
 def describe(programs: Path, device: str | None) -> list[list[str]]:
-    if os.environ.get("GPU_FUTURES_STAND_IN"):
+    if os.environ.get("GPU_EMULATE"):
         gpus = "none: this is the stand-in driver, and its figures mean nothing"
     else:
         gpus = output_of(["nvidia-smi", "--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv,noheader"])

@@ -28,7 +28,7 @@ pub fn rounds(full: usize) -> usize {
 
 /// The size of a job that is meant for a GPU. The stand-in driver only shows that it runs.
 pub fn size(full: usize) -> usize {
-    if std::env::var_os("GPU_FUTURES_STAND_IN").is_some() { full.div_ceil(32) } else { full }
+    if std::env::var_os("GPU_EMULATE").is_some() { full.div_ceil(32) } else { full }
 }
 
 /// The value below which a share `q` of `samples` lie.

@@ -83,10 +83,11 @@ fn install_headers(folder: PathBuf, release: u32, mark: &str) {
 
 /// Runs the calling test again with these variables, and with no NVRTC on the library path.
 fn rerun(variables: &[(&str, &Path)]) {
-    let (Ok(built), scratch) = (stand_in::built(), tempfile::tempdir().unwrap()) else { return };
-    let mut path = stand_in::library_path(Libraries::DriverOnly, built, scratch.path());
+    let scratch = tempfile::tempdir().unwrap();
+    let mut path = stand_in::library_path(Libraries::DriverOnly, scratch.path());
     let mut command = stand_in::this_test();
     command.env_clear().env(stand_in::CASE, "0").env("GPU_FUTURES_CACHE", "off");
+    command.envs(stand_in::strict_settings());
     for &(name, value) in variables {
         match name {
             "LD_LIBRARY_PATH" => path.insert(0, value.join("lib")),
@@ -114,13 +115,14 @@ fn libraries_and_headers_are_found_in_each_layout() {
             assert_eq!(y.to_vec().await.unwrap(), [9.0]);
         });
     }
-    let (Some((real, release)), Ok(built)) = (real_nvrtc(), stand_in::built()) else { return };
+    let Some((real, release)) = real_nvrtc() else { return };
     for [variable, nvrtc, cublas, runtime, cccl] in LAYOUTS {
         let root = tempfile::tempdir().unwrap();
         let site = if variable == "VIRTUAL_ENV" { "lib/python3.12/site-packages" } else { "" };
         let at = |folder| root.path().join(site).join(folder);
         install_nvrtc(&real, at(nvrtc));
-        symlink(built.join("libstand_in.so"), made(at(cublas)).join("libcublas.so.13")).unwrap();
+        symlink(stand_in::installation().driver(), made(at(cublas)).join("libcublas.so.13"))
+            .unwrap();
         install_headers(at(runtime), release, "installed");
         // Otherwise the whole toolkit beside the links' target would be preferred.
         install_the_rest(&at(runtime));

@@ -155,7 +155,7 @@ fn a_launch_must_suit_what_its_kernel_was_compiled_for() {
 #[test]
 fn a_kernel_tells_its_resources() {
     stand_in::run(async {
-        let arrays = ".shared .b8 tile[40960]; .local .b8 spills[24];";
+        let arrays = ".shared .b8 tile[40960]; .local .b8 spills[24]; st.shared.u8 [tile], 1;";
         let kernel = ptx("sm_90", ".maxnreg 40", arrays).await;
         let used = kernel.attributes().unwrap();
         assert_eq!((used.registers, used.shared_bytes, used.local_bytes), (40, 40 << 10, 24));

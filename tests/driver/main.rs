@@ -2,7 +2,7 @@
 
 #![cfg(target_os = "linux")]
 
-#[path = "../stand_in/harness/mod.rs"]
+#[path = "../stand_in/mod.rs"]
 mod stand_in;
 
 mod blas;

@@ -74,12 +74,14 @@ fn undefined_behaviour_aborts() {
         stream.synchronize().unwrap();
         // SAFETY: the word is never freed.
         unsafe { sys::cuStreamWaitValue32_v2(stream.cu_stream(), word.leak(), 1, 0) };
+        // Releasing the context would wait for the stream.
+        std::mem::forget(stream);
     }
     let cases: [(fn(), _); 4] = [
         (held_at_exit, "still waits for a value"),
         (destroyed_event, "is no live"),
         (call_in_callback, "a callback called the driver"),
-        (use_after_free, "which is Freed"),
+        (use_after_free, "memory that has been freed"),
     ];
     if let Some(case) = stand_in::case() {
         return cases[case].0();

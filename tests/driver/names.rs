@@ -22,7 +22,7 @@ const SOURCE: &str = r#"
 #[track_caller]
 fn parameter_size(kernel: &Kernel) -> usize {
     let config = LaunchConfig::for_len(1);
-    // SAFETY: the stand-in does not run real cubins, nor PTX.
+    // SAFETY: the launch is refused, since no parameter has three bytes.
     let error = unsafe { kernel.launch(config, (gpu_futures::ByValue([0u8; 3]),)) }.unwrap_err();
     error.to_string().rsplit(' ').next().unwrap().parse().unwrap()
 }

@@ -58,6 +58,7 @@ async fn flushes(builder: KernelBuilder, config: LaunchConfig) -> Result<usize, 
 #[test]
 fn only_the_kernels_of_a_cubin_that_can_print_are_flushed() {
     stand_in::run_with(Libraries::RealNvrtc, async {
+        stand_in::skip_cubins();
         for (name, expected) in [("say", 1), ("direct", 1), ("asserts", 0), ("silent", 0)] {
             match flushes(Kernel::builder(name).cuda(SOURCE), ONE).await {
                 Err(error @ Error::LibraryMissing { .. }) => {
@@ -76,6 +77,7 @@ fn a_kernel_that_is_found_by_its_cpp_name_is_flushed() {
         __global__ void loud(int n) { printf("%d", n); }
         __global__ void quiet(int n) {} }"#;
     stand_in::run_with(Libraries::RealNvrtc, async {
+        stand_in::skip_cubins();
         if skips_without_nvrtc().await {
             return;
         }

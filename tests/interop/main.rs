@@ -6,7 +6,7 @@ mod borrows;
 mod faults;
 #[cfg(feature = "ops")]
 mod graphs;
-#[path = "../stand_in/harness/mod.rs"]
+#[path = "../stand_in/mod.rs"]
 mod stand_in;
 
 use std::io::{BufRead, BufReader};

@@ -48,7 +48,7 @@ impl Rig {
 
     /// `len` on a real GPU or if [`is_full_size`], and otherwise a 64th of it.
     pub fn size(&self, len: usize) -> usize {
-        let is_real = is_gpu(&self.device) && std::env::var_os("GPU_FUTURES_STAND_IN").is_none();
+        let is_real = is_gpu(&self.device) && std::env::var_os("GPU_EMULATE").is_none();
         if is_real || is_full_size() { len } else { len / 64 }
     }
 
@@ -111,7 +111,7 @@ pub async fn skips_without_nvrtc() -> bool {
 /// Says that the test was skipped, unless NVRTC can be loaded and is NVIDIA's own.
 #[cfg(feature = "compile")]
 pub async fn skips_without_real_nvrtc() -> bool {
-    if std::env::var_os("GPU_FUTURES_STAND_IN").is_some() {
+    if std::env::var_os("GPU_EMULATE").is_some() {
         does_not_apply("it needs NVIDIA's NVRTC, not the stand-in");
         return true;
     }
@@ -132,9 +132,7 @@ pub async fn has_headers() -> bool {
 #[cfg(feature = "compile")]
 pub async fn skips_without_headers() -> bool {
     let is_missing = !has_headers().await;
-    if is_missing && std::env::var_os("GPU_FUTURES_STAND_IN").is_some() {
-        does_not_apply("it needs headers, which the stand-in's NVRTC lacks");
-    } else if is_missing {
+    if is_missing {
         skipped("it needs NVIDIA's NVRTC and headers");
     }
     is_missing

@@ -86,7 +86,7 @@ async fn main() -> anyhow::Result<()> {
     let is_short = std::env::args().any(|it| it == "--short");
     let device = Device::best()?;
     let (checkpoint, _folder) = if is_short {
-        let is_on_stand_in = std::env::var_os("GPU_FUTURES_STAND_IN").is_some();
+        let is_on_stand_in = std::env::var_os("GPU_EMULATE").is_some();
         let shape = if is_on_stand_in { FOR_THE_STAND_IN } else { DISTILGPT2 };
         let (checkpoint, folder) = random::checkpoint(shape).await;
         (checkpoint, Some(folder))
