@@ -31,6 +31,7 @@ CUDARC_FEATURES = ["--no-default-features", "--features=std,driver,nvrtc,cublas,
 # These tests are not expected to pass. Each is listed with the ability that it needs.
 NEEDS = {
     "test_default_pinned_host_reads_are_faster_than_write_combined": "slow write-combined memory",
+    "test_pinned_copy_is_faster": "a GPU's timing: copies from pinned memory must be faster",
     "test_par_launch": "a GPU's timing: two kernels must take the time of one",
     "test_launch_with_half": "NVRTC 12, and a toolkit's headers in /usr/include",
     "08-cupti": "CUPTI",
@@ -149,7 +150,9 @@ class Project:
         skips = [f"--skip={name}" for name in NEEDS]
         ended = self.emulate(*cargo, *filters, *skips)
         output = ended.stdout + ended.stderr
-        results = re.findall(r"^test (.+?)(?: - should panic| - compile(?: fail)?)? \.\.\. (\w+)", ended.stdout, re.MULTILINE)
+        results = re.findall(
+            r"^test (.+?)(?: - should panic| - compile(?: fail)?)? \.\.\. (\w+)", ended.stdout, re.MULTILINE
+        )
         # Several test programs may each have a test of one name.
         for name in re.findall(r"^(.+): test$", listing.stdout, re.MULTILINE):
             if need_of(name):
@@ -167,7 +170,8 @@ class Project:
 def cudarc() -> Iterator[Outcome]:
     project = Project(fetch_crate("cudarc", "0.19.10"), environment("nvrtc", NVRTC), CUDARC_FEATURES)
     yield from project.examples()
-    yield from project.tests(["--lib"], ["driver::", "nvrtc::", "cublas::"])
+    # One test's wait for the whole context would ruin another test's capture, on a GPU too.
+    yield from project.tests(["--lib"], ["driver::", "nvrtc::", "cublas::", "--test-threads=1"])
 
 
 def old_cudarc() -> Iterator[Outcome]:
