@@ -98,7 +98,8 @@ fn only_a_common_byte_with_a_plain_write_is_a_conflict() {
 #[test]
 fn the_null_stream_is_ordered_with_blocking_streams_alone() {
     const PER_THREAD: Handle = 2;
-    let cases: [(fn() -> Handle, &[_]); 3] = [
+    type MakeStream = fn() -> Handle;
+    let cases: [(MakeStream, &[_]); 3] = [
         (|| made!(cuStreamCreate(0)), &[]),
         (|| PER_THREAD, &[]),
         (stream, &[MISSING, "the default stream of device 0"]),

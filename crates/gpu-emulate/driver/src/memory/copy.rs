@@ -232,7 +232,7 @@ copies! {
 
 export! {
     #[ptds]
-    fn cuMemcpyPeer(world, to: usize, _to: Handle, from: usize, _from: Handle, bytes: usize) {
+    fn cuMemcpyPeer(world, to: usize, _to_context: Handle, from: usize, _from_context: Handle, bytes: usize) {
         world.copy(End::peer(to, bytes), End::peer(from, bytes), On::Host)?;
     }
 
@@ -240,9 +240,9 @@ export! {
     fn cuMemcpyPeerAsync(
         world,
         to: usize,
-        _to: Handle,
+        _to_context: Handle,
         from: usize,
-        _from: Handle,
+        _from_context: Handle,
         bytes: usize,
         stream: Handle,
     ) {
