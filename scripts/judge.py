@@ -55,6 +55,9 @@ EXPECTED_REPORTS = {
     "cudarc-0.17": ["is no live allocation, in cuMemFreeAsync"],
     # One test traps on purpose. Others fill one buffer from several streams at once.
     "cuda-async": ["kernel `fault_kernel`: trap", "cuMemsetD8Async writes it"],
+    # After a copy between devices, cudarc leaves the other device's context current. So it copies and
+    # frees on that context's per-thread stream, which has not waited for the allocation.
+    "candle": ["cuMemAllocAsync writes it on a thread's default stream"],
 }
 
 

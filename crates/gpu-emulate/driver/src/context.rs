@@ -99,6 +99,16 @@ impl World {
         self.activate(context).map(|()| context)
     }
 
+    /// Gives the thread the primary context of device 0 unless it has a context, as NVIDIA's runtime
+    /// does for the libraries that are built on it.
+    pub fn start_runtime(&mut self) -> Result {
+        self.start()?;
+        if top() == 0 {
+            push(self.retain_primary(0)?);
+        }
+        Ok(())
+    }
+
     fn activate(&mut self, handle: Handle) -> Result {
         if !self.contexts.get(handle)?.is_active {
             let name = format!("the default stream of device {}", self.device_of(handle)?);
@@ -145,10 +155,7 @@ impl Locked {
         let context = self.contexts.get(handle)?;
         context.is_active = false;
         context.thread_streams.clear();
-        let device = context.device;
-        if context.is_primary {
-            self.peers.forget_context(device);
-        }
+        self.peers.forget_context(handle);
         Ok(())
     }
 

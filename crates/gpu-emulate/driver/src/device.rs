@@ -6,6 +6,7 @@ use crate::code::*;
 use crate::exit::shut_down;
 use crate::export::write_text;
 use crate::machine::Machine;
+use crate::world::World;
 
 pub const DEVICES: i32 = 2;
 /// There are few multiprocessors, since programs size their grids by this number, and blocks run one
@@ -76,13 +77,20 @@ fn attribute(machine: Machine, device: i32, attribute: u32) -> Result<u32> {
     })
 }
 
+impl World {
+    pub fn start(&mut self) -> Result {
+        require(self.is_started || count() > 0, NO_DEVICE)?;
+        if !mem::replace(&mut self.is_started, true) {
+            unsafe { libc::atexit(shut_down) };
+        }
+        Ok(())
+    }
+}
+
 export! {
     fn cuInit(world, flags: u32) {
         require(flags == 0, INVALID_VALUE)?;
-        require(count() > 0, NO_DEVICE)?;
-        if !mem::replace(&mut world.is_started, true) {
-            libc::atexit(shut_down);
-        }
+        world.start()?;
     }
 
     fn cuDriverGetVersion(world, out: *mut i32) {

@@ -15,7 +15,8 @@ pub extern "C" fn shut_down() {
     check_for_held_streams();
 }
 
-/// Takes the place of an exit handler that may wait for the device.
+/// Reports a stream that still waits for a value, since the exit handlers of NVIDIA's libraries may
+/// wait for the device.
 pub extern "C" fn check_for_held_streams() {
     if Locked::new().streams.0.values().any(Stream::is_held) {
         undefined("a stream still waits for a value at exit, so the driver could hang");

@@ -68,17 +68,20 @@ pub fn call(name: &'static str, body: &mut dyn FnMut(&mut Locked) -> Result) -> 
         world.wait_for_stalls();
     }
     printf::before_call(name);
-    let admitted = world.note_call(name).and_then(|()| require_started(&world, name));
+    let admitted = world.note_call(name).and_then(|()| require_started(&mut world, name));
     let code = admitted.and_then(|()| body(&mut world)).err().unwrap_or(0);
     printf::after_call(name);
     world.note_return(name);
     code
 }
 
-fn require_started(world: &Locked, name: &str) -> Result {
+fn require_started(world: &mut Locked, name: &str) -> Result {
     let needs_no_start = ["nvrtc", "cuInit", "cuDriverGetVersion", "cublasGetProperty"];
     if needs_no_start.iter().any(|prefix| name.starts_with(prefix)) {
         return Ok(());
+    }
+    if name.starts_with("cublas") || name.starts_with("curand") {
+        world.start_runtime()?;
     }
     require(world.is_started, NOT_INITIALIZED)?;
     require(!world.is_exiting, DEINITIALIZED)

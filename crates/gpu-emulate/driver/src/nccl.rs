@@ -65,9 +65,11 @@ impl Locked {
         }
         // Before 2.23 the peers write straight into this rank's buffer. NCCL enables access to the
         // context by itself, but not to a pool.
-        if let Some(pooled @ Kind::Pooled { device, .. }) = self.heap.kind(to)
+        if let Some(Kind::Pooled { device, pool }) = self.heap.kind(to)
             && self.machine.has_peers
-            && !devices.iter().all(|&peer| self.peers.reaches(peer, pooled))
+            && !devices
+                .iter()
+                .all(|&peer| peer == device || self.peers.pools.contains(&(peer, pool)))
         {
             let what = format!("a peer has no access to the memory pool of device {device}");
             return Err(misuse(what, CUDA_ERROR));

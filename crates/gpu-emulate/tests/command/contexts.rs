@@ -34,3 +34,17 @@ fn the_last_release_frees_the_memory_and_clears_the_fault() {
         assert_copies(kernel(COPY_WORD));
     });
 }
+
+#[test]
+fn a_capture_and_peer_access_end_with_their_context() {
+    reports_nothing(|| {
+        let first = made!(cuCtxGetCurrent());
+        for _ in 0..2 {
+            let second = made!(cuCtxCreate_v2(0, 1));
+            cu!(cuCtxEnablePeerAccess(first, 0));
+            cu!(cuStreamBeginCapture_v2(stream(), 0));
+            cu!(cuCtxDestroy_v2(second));
+        }
+        assert_copies(kernel(COPY_WORD));
+    });
+}

@@ -140,9 +140,9 @@ fn cubin_from(library: impl AsRef<std::ffi::OsStr>) -> Vec<u8> {
         assert_eq!(function.unwrap()(a, b, c, 0, 0, 0), 0, "{name}");
     };
     let source = c"extern \"C\" __global__ void k(int* x, int* y) { *y = *x; }";
-    let (mut program, mut size, options) = (0usize, 0usize, [c"-arch=sm_90".as_ptr()]);
+    let (mut program, mut size, options) = (0usize, 0usize, [c"-arch".as_ptr(), c"sm_90".as_ptr()]);
     call("nvrtcCreateProgram", [&raw mut program as usize, source.as_ptr() as usize, 0]);
-    call("nvrtcCompileProgram", [program, 1, options.as_ptr() as usize]);
+    call("nvrtcCompileProgram", [program, 2, options.as_ptr() as usize]);
     call("nvrtcGetCUBINSize", [program, &raw mut size as usize, 0]);
     let mut cubin = vec![0; size];
     call("nvrtcGetCUBIN", [program, cubin.as_mut_ptr() as usize, 0]);

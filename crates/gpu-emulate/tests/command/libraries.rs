@@ -100,3 +100,14 @@ fn random_numbers_have_their_distribution_and_follow_the_seed_and_the_offset() {
         assert_eq!(status!(curandGenerateNormalDouble(generator, x, 3usize, 0f64, 1f64)), 105);
     });
 }
+
+#[test]
+fn factors_that_cannot_matter_are_not_read_and_cublas_finds_a_context() {
+    reports_nothing(|| {
+        cu!(cuCtxSetCurrent(NULL));
+        let (blas, c) = (made!(cublasCreate_v2()), upload(&[3f32]));
+        cu!(cublasSgemm_v2(blas, 0, 0, 4, 0, 4, &1f32, NULL, 4, NULL, 4, &0f32, NULL, 4));
+        cu!(cublasSgemm_v2(blas, 0, 0, 1, 1, 1, &0f32, NULL, 1, NULL, 1, &2f32, c, 1));
+        assert_eq!(download::<f32>(c, 1), [6.]);
+    });
+}

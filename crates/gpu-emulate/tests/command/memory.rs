@@ -78,3 +78,31 @@ fn a_pool_counts_and_limits_what_comes_from_it() {
         assert_eq!(download::<u8>(second, 300), [3; 300]);
     });
 }
+
+#[test]
+fn a_captured_copy_uses_pageable_memory_at_each_launch() {
+    reports_nothing(|| {
+        let (stream, x, mut words) = (stream(), upload(&[0u32]), [1u32, 0]);
+        let [from, to] = [&raw mut words[0], &raw mut words[1]];
+        cu!(cuStreamBeginCapture_v2(stream, 0));
+        cu!(cuMemcpyHtoDAsync_v2(x, from, 4usize, stream));
+        cu!(cuMemcpyDtoHAsync_v2(to, x, 4usize, stream));
+        let mut graph = NULL;
+        cu!(cuStreamEndCapture(stream, &raw mut graph));
+        // SAFETY: the word is live, and no work is using it.
+        unsafe { *from = 2 };
+        cu!(cuGraphLaunch(made!(cuGraphInstantiateWithFlags(graph, 0u64)), stream));
+        cu!(cuStreamSynchronize(stream));
+        assert_eq!(words, [2, 2]);
+    });
+}
+
+#[test]
+fn a_large_block_is_known_to_be_freed_after_the_next_allocation() {
+    reports(&["is no live allocation"], || {
+        let first = made!(cuMemAlloc_v2(100usize << 20));
+        cu!(cuMemFree_v2(first));
+        made!(cuMemAlloc_v2(100usize << 20));
+        assert_eq!(status!(cuMemFree_v2(first)), 1);
+    });
+}

@@ -31,7 +31,7 @@ extern "C" fn send(sender: &Sender<()>) {
 fn a_reader_must_follow_the_writer() {
     /// What the host does between a fill on the first stream and a kernel on the second.
     type Between = fn(Handle, Handle, usize);
-    let cases: [(Between, &[_]); 10] = [
+    let cases: [(Between, &[_]); 11] = [
         (
             |_, _, _| {},
             &[MISSING, "cuMemsetD32Async writes it on stream 1", "kernel `k` reads it on stream 2"],
@@ -55,6 +55,13 @@ fn a_reader_must_follow_the_writer() {
             |first, second, x| {
                 cu!(cuStreamWaitValue32_v2(second, x + 4, 1, 1));
                 cu!(cuStreamWriteValue32_v2(first, x + 4, 1, 0));
+            },
+            &[],
+        ),
+        (
+            |first, second, x| {
+                cu!(cuStreamWaitValue32_v2(second, x + 4, 1, 1));
+                cu!(cuMemsetD32Async(x + 4, 1, 1usize, first));
             },
             &[],
         ),
@@ -148,5 +155,23 @@ fn a_copy_between_devices_on_the_null_stream_is_ordered_with_both() {
         cu!(cuMemsetD32_v2(x, 0, 1usize));
         cu!(cuCtxSetCurrent(second));
         assert_eq!(download::<u32>(y, 1), [9]);
+    });
+}
+
+#[test]
+fn an_atomic_must_follow_a_fill_and_a_use_must_follow_the_allocation() {
+    let cases: [(_, &[_]); 2] = [
+        (true, &[MISSING, "kernel `k` updates it"]),
+        (false, &[MISSING, "cuMemAllocAsync writes it"]),
+    ];
+    each(&cases, |is_filled| {
+        let (count, [first, second]) = (kernel("atom.add.u32 v, [y], 1;"), [stream(), stream()]);
+        let y = made!(cuMemAllocAsync(4usize, first));
+        if is_filled {
+            cu!(cuStreamSynchronize(first));
+            cu!(cuMemsetD32Async(y, 0, 1usize, first));
+        }
+        assert_eq!(launch(count, 1, second, [0, y]), 0);
+        cu!(cuCtxSynchronize());
     });
 }

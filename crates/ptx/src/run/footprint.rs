@@ -16,8 +16,10 @@ pub struct Footprint {
     pub reads: Vec<Range<u64>>,
     /// The bytes that plain stores wrote.
     pub writes: Vec<Range<u64>>,
-    /// The bytes of atomic and volatile accesses, by which concurrent kernels may communicate.
-    pub atomics: Vec<Range<u64>>,
+    /// The bytes that atomic operations updated.
+    pub updates: Vec<Range<u64>>,
+    /// The bytes of atomic and volatile loads and stores, by which a kernel may poll or set a flag.
+    pub flags: Vec<Range<u64>>,
 }
 
 /// A [`Footprint`] in the form that is quick to add to.
@@ -25,7 +27,8 @@ pub struct Footprint {
 pub(super) struct Recorder {
     reads: ByteSet,
     writes: ByteSet,
-    atomics: ByteSet,
+    updates: ByteSet,
+    flags: ByteSet,
 }
 
 impl Recorder {
@@ -35,7 +38,8 @@ impl Recorder {
         let set = match (kind, access.strength) {
             (AccessKind::Read, Strength::Plain) => &mut self.reads,
             (AccessKind::Write, Strength::Plain) => &mut self.writes,
-            _ => &mut self.atomics,
+            (AccessKind::Update, _) => &mut self.updates,
+            _ => &mut self.flags,
         };
         // Neighbouring lanes usually access neighbouring bytes, which are inserted as one range.
         let size = access.bytes();
@@ -53,12 +57,14 @@ impl Recorder {
     pub(super) fn merge(&mut self, other: Self) {
         self.reads.merge(other.reads);
         self.writes.merge(other.writes);
-        self.atomics.merge(other.atomics);
+        self.updates.merge(other.updates);
+        self.flags.merge(other.flags);
     }
 
     pub(super) fn finish(self) -> Footprint {
-        let [reads, writes, atomics] = [self.reads, self.writes, self.atomics].map(ByteSet::ranges);
-        Footprint { reads, writes, atomics }
+        let sets = [self.reads, self.writes, self.updates, self.flags];
+        let [reads, writes, updates, flags] = sets.map(ByteSet::ranges);
+        Footprint { reads, writes, updates, flags }
     }
 }
 

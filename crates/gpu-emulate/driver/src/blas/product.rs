@@ -10,6 +10,9 @@ use crate::report::{report_once, unsupported};
 use crate::stream::op::{Op, footprint};
 use crate::world::{Handle, Locked};
 
+/// A batch is kept as a list of its products, so its length is limited.
+const MOST_PRODUCTS: i32 = 1 << 22;
+
 /// Returns the type for a `cudaDataType`.
 fn data_type(code: u32) -> Result<Type> {
     match code {
@@ -84,6 +87,10 @@ impl Product {
     /// Returns `count` products, whose matrices are `strides` elements apart.
     fn strided(self, strides: [i64; 3], count: i32) -> Result<Vec<Self>> {
         require(count >= 0, INVALID_VALUE)?;
+        if count > MOST_PRODUCTS {
+            unsupported(format!("more than {MOST_PRODUCTS} products at once"));
+            return Err(NOT_SUPPORTED);
+        }
         let nth = |index| {
             let matrices =
                 std::array::from_fn(|it| self.matrices[it].offset(index * strides[it] as isize));
@@ -92,7 +99,8 @@ impl Product {
         Ok((0..count as isize).map(nth).collect())
     }
 
-    /// Returns the products at these indices of the lists of pointers that the matrices start.
+    /// Takes each matrix's address to be that of a list of pointers, and returns the products at
+    /// `indices` of those lists.
     fn listed(self, indices: Range<usize>) -> impl Iterator<Item = Self> {
         indices.map(move |index| {
             let entry =
@@ -126,12 +134,18 @@ impl Product {
                 footprint(matrices.map(|it| it.address..it.address + size_of::<usize>()), None);
             matrices = world.access(stream, entries, || self.followed().matrices)?;
         }
+        let on_device = footprint(self.scalars.map(|at| at..at + self.scalar_type.size()), None);
+        let scalars = match scalars {
+            Some(scalars) => scalars,
+            None => world.access(stream, on_device, || self.read_scalars())?,
+        };
+        // As in BLAS, the factors are not read if they cannot affect the result.
+        if scalars[0] == 0.0 || matrices[2].sizes.contains(&0) {
+            (matrices[0].sizes[1], matrices[1].sizes[0]) = (0, 0);
+        }
         let [a, b, c] = matrices.map(Matrix::ranges);
-        let on_device = self.scalars.into_iter().filter(|_| scalars.is_none());
-        let reads = on_device.map(|at| at..at + self.scalar_type.size()).chain(a).chain(b);
-        world.access(stream, footprint(reads, c.into_iter().chain(workspace)), || {
-            multiply(matrices, scalars.unwrap_or_else(|| self.read_scalars()));
-        })
+        let footprint = footprint(a.into_iter().chain(b), c.into_iter().chain(workspace));
+        world.access(stream, footprint, || multiply(matrices, scalars))
     }
 }
 
@@ -174,6 +188,7 @@ impl Locked {
 
     fn sum_magnitudes(&mut self, handle: Handle, x: Matrix, out: usize) -> Result {
         let settings = self.settings(handle)?.clone();
+        require(out != 0, INVALID_VALUE)?;
         let result = settings.has_device_pointers.then(|| out..out + x.element.size());
         let sum = Op::access(footprint(x.ranges(), result), move || unsafe {
             x.element.write(out, x.column(0).into_iter().fold(0.0, |sum, it| sum + it.abs()));
@@ -247,6 +262,9 @@ macro_rules! vector_functions {
             require(step_x != 0 && step_y != 0 && alpha != 0 && beta != 0, INVALID_VALUE)?;
             let (rows, columns) = if op == 0 { (m, n) } else { (n, m) };
             let a = matrix((a, Type::$type, lda, op), rows, columns)?;
+            if m == 0 || n == 0 {
+                return Ok(());
+            }
             let x = Matrix::vector(x, Type::$type, columns as usize, step_x as isize);
             let y = Matrix::vector(y, Type::$type, rows as usize, step_y as isize);
             let (matrices, scalars) = ([a, x, y], [alpha, beta]);

@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
-use super::{Graph, Node};
+use super::{Graph, Node, NodeKind};
 use crate::code::*;
 use crate::export::store;
+use crate::module::launch::Launch;
 use crate::report::unsupported;
 use crate::stream::op::Op;
 use crate::world::{Handle, World, this_thread};
@@ -76,8 +77,37 @@ impl World {
         let Tips { capture, nodes: after } = self.tips(stream)?.ok_or(ILLEGAL_STATE)?;
         let nodes = &mut self.captures.get(capture)?.graph.nodes;
         self.streams.get(stream)?.capturing = Some(Tips { capture, nodes: [nodes.len()].into() });
-        nodes.push(Node { is_memory: op.is_none(), ops: Vec::from_iter(op), after, launch: None });
+        let kind = match &op {
+            None => NodeKind::Memory,
+            Some(Op::Run(call, _)) if call.starts_with("cuMemcpy") => NodeKind::Copy,
+            Some(Op::Run(call, _)) if call.starts_with("cuMemset") => NodeKind::Fill,
+            Some(Op::Run(call, _)) if call.starts_with("cuLaunchHostFunc") => NodeKind::Host,
+            Some(_) => NodeKind::Kernel,
+        };
+        nodes.push(Node { kind, ops: Vec::from_iter(op), after, launch: None });
         Ok(())
+    }
+
+    /// Keeps the launch of the kernel that `stream` has just captured, if the stream is capturing.
+    pub fn note_captured(&mut self, stream: Handle, launch: Launch) -> Result {
+        if let Some(tips) = self.tips(stream)?
+            && let Some(node) = self.captures.get(tips.capture)?.graph.nodes.last_mut()
+        {
+            node.launch = Some(launch);
+        }
+        Ok(())
+    }
+
+    /// Ends the capture that began on a stream which is being destroyed.
+    pub fn abandon_capture(&mut self, origin: Handle) {
+        self.captures.0.retain(|_, capture| capture.origin != origin);
+        self.leave_ended_captures();
+    }
+
+    fn leave_ended_captures(&mut self) {
+        for stream in self.streams.0.values_mut() {
+            stream.capturing.take_if(|tips| !self.captures.0.contains_key(&tips.capture));
+        }
     }
 
     /// Returns a stream's `CUstreamCaptureStatus`, and its capture if that is active, or else 0.
@@ -171,9 +201,7 @@ export! {
         let is_allowed = capture.mode == RELAXED || capture.thread == this_thread();
         require(is_allowed, STREAM_CAPTURE_WRONG_THREAD)?;
         let capture = world.captures.remove(tips.capture)?;
-        for stream in world.streams.0.values_mut() {
-            stream.capturing.take_if(|own| own.capture == tips.capture);
-        }
+        world.leave_ended_captures();
         require(!capture.is_ruined, STREAM_CAPTURE_INVALIDATED)?;
         let joined = capture.graph.schedule(tips.nodes.into_iter()).len();
         require(joined == capture.graph.nodes.len(), STREAM_CAPTURE_UNJOINED)?;

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use crate::code::*;
 use crate::export::array;
-use crate::memory::copy::End;
+use crate::memory::copy::{End, Source};
 use crate::memory::heap::Kind;
 use crate::module::launch::{Arguments, Launch, PROGRAMMATIC_STREAM_SERIALIZATION, Shape};
 use crate::report::{misuse, unsupported};
@@ -16,6 +16,7 @@ use crate::world::{Handle, Locked};
 
 const HOST: u32 = 1;
 const DEVICE: u32 = 2;
+const UNIFIED: u32 = 4;
 
 // These are values of `CUgraphInstantiate_flags`.
 const AUTO_FREE_ON_LAUNCH: u64 = 1;
@@ -25,9 +26,17 @@ const DEVICE_LAUNCH: u64 = 4;
 /// The low bits of a node's handle are its index plus one. Above them is its graph.
 const NODE_BITS: u32 = 24;
 
-// These are values of `CUgraphNodeType`. Every node that does not allocate counts as a kernel.
-const KERNEL: u32 = 0;
-const MEM_ALLOC: u32 = 10;
+/// `CUgraphNodeType`.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum NodeKind {
+    #[default]
+    Kernel = 0,
+    Copy = 1,
+    Fill = 2,
+    Host = 3,
+    Child = 4,
+    Memory = 10,
+}
 
 #[derive(Clone, Default)]
 pub struct Graph {
@@ -41,7 +50,7 @@ pub struct Node {
     pub after: BTreeSet<usize>,
     /// A kernel node's work is made again from this when an attribute changes.
     pub launch: Option<Launch>,
-    pub is_memory: bool,
+    pub kind: NodeKind,
 }
 
 pub struct Executable {
@@ -100,12 +109,12 @@ fn locate(node: Handle) -> (Handle, usize) {
 impl Graph {
     /// Returns `tips` and the nodes that they depend on, in a legal order that runs later branches
     /// first. The order in which the nodes were added would hide a missing dependency.
-    pub fn schedule(&self, tips: impl Iterator<Item = usize>) -> Vec<&Node> {
+    pub fn schedule(&self, tips: impl Iterator<Item = usize>) -> Vec<usize> {
         let (mut order, mut seen) = (Vec::new(), vec![false; self.nodes.len()]);
         let mut stack: Vec<_> = tips.map(|node| (node, false)).collect();
         while let Some((node, is_ready)) = stack.pop() {
             if is_ready {
-                order.push(&self.nodes[node]);
+                order.push(node);
             } else if !std::mem::replace(&mut seen[node], true) {
                 stack.push((node, true));
                 stack.extend(self.nodes[node].after.iter().map(|&node| (node, false)));
@@ -115,11 +124,23 @@ impl Graph {
     }
 
     fn ops(&self) -> Vec<Op> {
-        self.schedule(0..self.nodes.len()).into_iter().flat_map(|node| node.ops.clone()).collect()
+        self.schedule(0..self.nodes.len())
+            .into_iter()
+            .flat_map(|index| self.nodes[index].ops.clone())
+            .collect()
+    }
+
+    fn has_cycle(&self) -> bool {
+        let mut done = vec![false; self.nodes.len()];
+        self.schedule(0..self.nodes.len()).into_iter().any(|index| {
+            let is_early = self.nodes[index].after.iter().any(|&earlier| !done[earlier]);
+            done[index] = true;
+            is_early
+        })
     }
 
     fn has_memory_nodes(&self) -> bool {
-        self.nodes.iter().any(|node| node.is_memory)
+        self.nodes.iter().any(|node| node.kind == NodeKind::Memory)
     }
 }
 
@@ -153,18 +174,25 @@ impl Locked {
         self.healthy(context)?;
         let [bytes, height, depth] = node.size;
         require(bytes > 0 && height > 0 && depth > 0, INVALID_VALUE)?;
-        if height > 1 || depth > 1 {
+        if height > 1
+            || depth > 1
+            || [&node.to, &node.from].iter().any(|it| it.origin[1..] != [0; 3])
+        {
             return Err(unsupported("a copy of several rows"));
         }
-        let address = |end: &CopyEnd| {
-            let address = if end.kind == HOST { end.host } else { end.device };
-            let kind =
-                if self.heap.kind(address).is_some_and(Kind::is_pinned) { HOST } else { DEVICE };
-            let fits = self.heap.holds(address, bytes) && end.kind == kind && end.origin == [0; 4];
-            require(fits, INVALID_VALUE).map(|()| End::device(address, bytes))
+        let end = |end: &CopyEnd| {
+            let start = if end.kind == HOST { end.host } else { end.device };
+            let address = start.wrapping_add(end.origin[0]);
+            match (end.kind, self.heap.kind(address)) {
+                (HOST, None | Some(Kind::Managed)) | (UNIFIED, _) => Ok(End::any(address, bytes)),
+                (HOST | DEVICE, Some(kind)) if kind.is_pinned() == (end.kind == HOST) => {
+                    Ok(End::device(address, bytes))
+                }
+                _ => Err(INVALID_VALUE),
+            }
         };
-        let ops = vec![self.copy_op(address(&node.to)?, address(&node.from)?)?];
-        Ok(Node { ops, ..Node::default() })
+        let ops = vec![self.copy_op(end(&node.to)?, end(&node.from)?, Source::ReadWhenRun)?];
+        Ok(Node { ops, kind: NodeKind::Copy, ..Node::default() })
     }
 
     fn node(&mut self, node: Handle) -> Result<&mut Node> {
@@ -186,6 +214,7 @@ impl Locked {
         let conflicting = AUTO_FREE_ON_LAUNCH | DEVICE_LAUNCH;
         require(flags < 16 && flags & conflicting != conflicting, INVALID_VALUE)?;
         let graph = self.graphs.get(original)?.clone();
+        require(!graph.has_cycle(), INVALID_VALUE)?;
         let is_first = self.executables.0.values().all(|other| other.original != original);
         require(is_first || !graph.has_memory_nodes(), NOT_SUPPORTED)?;
         Ok(self.executables.add(Executable { graph, original, end: None, is_in_a_call: false }))
@@ -194,7 +223,7 @@ impl Locked {
     fn child_node(&mut self, child: Handle) -> Result<Node> {
         let child = self.graphs.get(child)?;
         require(!child.has_memory_nodes(), NOT_SUPPORTED)?;
-        Ok(Node { ops: child.ops(), ..Node::default() })
+        Ok(Node { ops: child.ops(), kind: NodeKind::Child, ..Node::default() })
     }
 
     /// Returns an executable graph's own copy of a node of its original, which must still exist.
@@ -209,7 +238,7 @@ impl Locked {
     fn update_node(&mut self, executable: Handle, node: Handle, new: Node) -> Result {
         let old = self.instantiated(executable, node)?;
         require(old.ops.len() == new.ops.len(), INVALID_VALUE)?;
-        require(old.launch.is_some() == new.launch.is_some(), INVALID_VALUE)?;
+        require(old.kind == new.kind, INVALID_VALUE)?;
         (old.ops, old.launch) = (new.ops, new.launch);
         Ok(())
     }
@@ -268,14 +297,14 @@ export! {
 
     fn cuGraphGetNodes(world, graph: Handle, nodes: *mut Handle, count: *mut usize) {
         let len = world.graphs.get(graph)?.nodes.len();
-        *count = if nodes.is_null() { len } else { len.min(*count) };
-        for index in (0..*count).filter(|_| !nodes.is_null()) {
-            *nodes.add(index) = graph << NODE_BITS | (index + 1);
+        for index in 0..if nodes.is_null() { 0 } else { *count } {
+            *nodes.add(index) = if index < len { graph << NODE_BITS | (index + 1) } else { 0 };
         }
+        *count = if nodes.is_null() { len } else { len.min(*count) };
     }
 
     fn cuGraphNodeGetType(world, node: Handle, out: *mut u32) {
-        *out = if world.node(node)?.is_memory { MEM_ALLOC } else { KERNEL };
+        *out = world.node(node)?.kind as u32;
     }
 
     fn cuGraphInstantiateWithFlags(world, out: *mut Handle, original: Handle, flags: u64) {

@@ -41,32 +41,26 @@ impl Rows {
 #[derive(Clone, Copy)]
 pub struct End {
     rows: Rows,
-    space: Space,
-}
-
-/// Where a function allows one end of its copy to be.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Space {
-    /// The memory is known to CUDA, and the stream's device has access to it.
-    Device,
-    /// The memory may also be ordinary memory of the host.
-    Any,
-    /// The memory may be on any device, since the driver can copy through the host.
-    Peer,
+    /// Whether the memory may be ordinary memory of the host, which CUDA does not know.
+    may_be_pageable: bool,
 }
 
 impl End {
     pub fn device(start: usize, bytes: usize) -> Self {
-        Self { rows: Rows::linear(start, bytes), space: Space::Device }
+        Self { rows: Rows::linear(start, bytes), may_be_pageable: false }
     }
 
-    fn any(start: usize, bytes: usize) -> Self {
-        Self { rows: Rows::linear(start, bytes), space: Space::Any }
+    pub fn any(start: usize, bytes: usize) -> Self {
+        Self { rows: Rows::linear(start, bytes), may_be_pageable: true }
     }
+}
 
-    fn peer(start: usize, bytes: usize) -> Self {
-        Self { rows: Rows::linear(start, bytes), space: Space::Peer }
-    }
+/// When a copy reads a source that is pageable.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    ReadNow,
+    /// A graph reads the source at each launch.
+    ReadWhenRun,
 }
 
 /// Whether a copy waits for its stream before it returns.
@@ -91,7 +85,7 @@ impl World {
     }
 
     fn is_pageable(&self, end: End) -> bool {
-        end.space == Space::Any && self.heap.find(end.rows.start).is_none()
+        end.may_be_pageable && self.heap.find(end.rows.start).is_none()
     }
 
     /// Returns the null stream of each live context that has allocated one of `ends`.
@@ -107,8 +101,8 @@ impl World {
         self.enqueue(stream, Op::After(end))
     }
 
-    /// Returns the work of a copy that is not empty. Its source is read now if that is pageable.
-    pub fn copy_op(&self, to: End, from: End) -> Result<Op> {
+    /// Returns the work of a copy that is not empty.
+    pub fn copy_op(&self, to: End, from: End, source: Source) -> Result<Op> {
         let known = |end: End| (!self.is_pageable(end)).then_some(end.rows);
         require(to.rows.start != 0 && from.rows.start != 0, INVALID_VALUE)?;
         known(to).into_iter().chain(known(from)).try_for_each(|it| self.require_inside(it))?;
@@ -117,8 +111,8 @@ impl World {
         let bytes = |row: Range<usize>| unsafe {
             std::slice::from_raw_parts(row.start as *const u8, row.len())
         };
-        let staged =
-            self.is_pageable(from).then(|| Vec::from_iter(from.rows.ranges().map(bytes)).concat());
+        let is_staged = self.is_pageable(from) && source == Source::ReadNow;
+        let staged = is_staged.then(|| Vec::from_iter(from.rows.ranges().map(bytes)).concat());
         Ok(Op::access(footprint, move || {
             let from = match &staged {
                 Some(staged) => {
@@ -144,22 +138,24 @@ impl Locked {
             return Ok(());
         }
         let device = self.device_of(context)?;
-        for end in [to, from].into_iter().filter(|end| end.space != Space::Peer) {
-            let kind = self.heap.kind(end.rows.start);
-            require(kind.is_none_or(|kind| self.peers.reaches(device, kind)), INVALID_VALUE)?;
-        }
+        let is_captured = self.tips(resolved)?.is_some();
         let owners = [to, from].map(|end| self.heap.kind(end.rows.start).and_then(Kind::device));
         let is_remote = owners.iter().flatten().any(|&owner| owner != device);
         if is_remote && self.machine.corrupts_peer_copies {
             to.rows.width = to.rows.width.min(4096);
             from.rows.width = to.rows.width;
         }
-        if self.is_pageable(from)
+        if !is_captured
+            && self.is_pageable(from)
             && from.rows.width.saturating_mul(from.rows.height) >= LARGE_UPLOAD
         {
             self.synchronize(stream)?;
         }
-        let op = self.copy_op(to, from)?;
+        let op = self.copy_op(
+            to,
+            from,
+            if is_captured { Source::ReadWhenRun } else { Source::ReadNow },
+        )?;
         // On the null stream, a copy between devices is ordered with the null streams of both.
         let is_null = resolved == self.contexts.get(context)?.null_stream;
         let tied = self.null_streams_of([to, from].into_iter().filter(|_| is_null && is_remote));
@@ -167,21 +163,21 @@ impl Locked {
         self.launch(stream, &[op])?;
         tied.iter().try_for_each(|&other| self.follow(other, resolved))?;
         let waits = self.is_pageable(to) || (matches!(on, On::Host) && owners.contains(&None));
-        if waits { self.synchronize(stream) } else { Ok(()) }
+        if waits && !is_captured { self.synchronize(stream) } else { Ok(()) }
     }
 
     fn copy_2d(&mut self, copy: &Copy2d, on: On) -> Result {
         let end = |end: &End2d| {
-            let (start, space) = match end.kind {
-                1 => (end.host, Space::Any),
-                2 => (end.device, Space::Device),
+            let (start, may_be_pageable) = match end.kind {
+                1 => (end.host, true),
+                2 => (end.device, false),
                 3 => return Err(unsupported("CUDA arrays")),
-                4 => (end.device, Space::Any),
+                4 => (end.device, true),
                 _ => return Err(INVALID_VALUE),
             };
             let start = start.wrapping_add(end.y.wrapping_mul(end.pitch)).wrapping_add(end.x);
             let rows = Rows { start, width: copy.width, height: copy.height, pitch: end.pitch };
-            Ok(End { rows, space })
+            Ok(End { rows, may_be_pageable })
         };
         self.copy(end(&copy.to)?, end(&copy.from)?, on)
     }
@@ -233,7 +229,7 @@ copies! {
 export! {
     #[ptds]
     fn cuMemcpyPeer(world, to: usize, _to_context: Handle, from: usize, _from_context: Handle, bytes: usize) {
-        world.copy(End::peer(to, bytes), End::peer(from, bytes), On::Host)?;
+        world.copy(End::device(to, bytes), End::device(from, bytes), On::Host)?;
     }
 
     #[ptsz]
@@ -246,7 +242,7 @@ export! {
         bytes: usize,
         stream: Handle,
     ) {
-        world.copy(End::peer(to, bytes), End::peer(from, bytes), On::Stream(stream))?;
+        world.copy(End::device(to, bytes), End::device(from, bytes), On::Stream(stream))?;
     }
 
     #[ptds]

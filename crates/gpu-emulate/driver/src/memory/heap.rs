@@ -15,9 +15,14 @@ use crate::world::Handle;
 const GUARD: usize = 256;
 const FRESH: u8 = 0xA5;
 const FREED: u8 = 0xDD;
-/// This much freed memory keeps its addresses, so that a late use is recognized. No more than this
-/// of a block is filled with [`FRESH`] or [`FREED`], since the host commits what is written.
+/// No more than this of a block is filled with [`FRESH`] or [`FREED`], since the host commits the
+/// memory that is written.
+const MOST_FILLED: usize = 16 << 20;
+/// Freed blocks keep their addresses, so that a late use is recognized, until this much of them is
+/// filled.
 const QUARANTINE: usize = 64 << 20;
+/// The size of a page on any Linux divides this.
+const PAGE: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -70,7 +75,7 @@ impl Storage {
         let layout = Layout::from_size_align(size.checked_add(GUARD)?, alignment).ok()?;
         let start = std::ptr::NonNull::new(unsafe { alloc(layout) })?;
         unsafe {
-            start.write_bytes(FRESH, size.min(QUARANTINE));
+            start.write_bytes(FRESH, size.min(MOST_FILLED));
             start.add(size).write_bytes(FRESH, GUARD);
         }
         Some(Self { start: start.as_ptr() as usize, layout })
@@ -89,10 +94,12 @@ pub struct Block {
     pub size: usize,
     pub kind: Kind,
     pub context: Handle,
+    /// The heap gives each block a number that no other block has had.
+    pub number: usize,
     /// The state follows the order of work, whereas `is_owned` follows the order of calls.
     state: State,
     /// Whether the program has allocated the block, and has not asked to free it.
-    is_owned: bool,
+    pub is_owned: bool,
     #[expect(dead_code, reason = "the field keeps the memory allocated")]
     storage: Option<Arc<Storage>>,
 }
@@ -109,11 +116,20 @@ impl Block {
         let is_ordered = matches!(kind, Kind::Pooled { .. });
         let state = if is_ordered { State::NotYetAllocated } else { State::Allocated };
         let (start, storage) = (storage.start, Some(Arc::new(storage)));
-        Self { start, size, kind, context, state, is_owned: true, storage }
+        Self { start, size, kind, context, number: 0, state, is_owned: true, storage }
     }
 
     pub fn borrowing(start: usize, size: usize, kind: Kind, context: Handle) -> Self {
-        Self { start, size, kind, context, state: State::Allocated, is_owned: false, storage: None }
+        Self {
+            start,
+            size,
+            kind,
+            context,
+            number: 0,
+            state: State::Allocated,
+            is_owned: false,
+            storage: None,
+        }
     }
 
     pub fn addresses(&self) -> Range<usize> {
@@ -141,6 +157,7 @@ pub struct Heap {
     used: BTreeMap<Option<i32>, usize>,
     quarantine: VecDeque<usize>,
     quarantined: usize,
+    added: usize,
 }
 
 impl Heap {
@@ -150,7 +167,8 @@ impl Heap {
             *self.used.entry(block.kind.device()).or_default() += block.size;
         }
         let start = block.start;
-        self.blocks.insert(start, block);
+        self.added += 1;
+        self.blocks.insert(start, Block { number: self.added, ..block });
         start
     }
 
@@ -192,11 +210,6 @@ impl Heap {
     /// Returns the blocks that work may use now. Their memory stays valid while the copies live.
     pub fn usable(&self) -> Vec<Block> {
         self.blocks.values().filter(|block| block.state == State::Allocated).cloned().collect()
-    }
-
-    pub fn blocks_of(&self, context: Handle) -> Vec<(usize, Kind)> {
-        let blocks = self.usable().into_iter().filter(|block| block.context == context);
-        blocks.map(|block| (block.start, block.kind)).collect()
     }
 
     /// Returns the blocks of a footprint, whose memory stays valid while the copies live. Fails unless
@@ -257,14 +270,19 @@ impl Heap {
         if unsafe { start.add(size).cast::<[u8; GUARD]>().read() } != [FRESH; GUARD] {
             undefined(format!("the host wrote past the {size} bytes at {address:#x}"));
         }
-        unsafe { start.write_bytes(FREED, size.min(QUARANTINE)) };
+        unsafe { start.write_bytes(FREED, size.min(MOST_FILLED)) };
+        let rest = (address + MOST_FILLED).next_multiple_of(PAGE)..(address + size) / PAGE * PAGE;
+        if !rest.is_empty() {
+            // The host gets the rest of a large block back at once.
+            unsafe { libc::madvise(rest.start as *mut _, rest.len(), libc::MADV_DONTNEED) };
+        }
         self.quarantine.push_back(address);
-        self.quarantined += size + GUARD;
+        self.quarantined += size.min(MOST_FILLED) + GUARD;
         let mut gone = Vec::new();
         while self.quarantined > QUARANTINE {
             let oldest =
                 self.quarantine.pop_front().and_then(|it| self.blocks.remove(&it)).unwrap();
-            self.quarantined -= oldest.size + GUARD;
+            self.quarantined -= oldest.size.min(MOST_FILLED) + GUARD;
             gone.push(oldest.start as u64..oldest.addresses().end as u64);
         }
         gone

@@ -10,6 +10,7 @@ pub mod pool;
 use heap::{Block, Kind, Storage};
 
 use crate::code::*;
+use crate::export::store;
 use crate::report::unsupported;
 use crate::world::{Handle, Locked, World};
 
@@ -46,7 +47,15 @@ impl Locked {
         let context = self.current()?;
         self.check_capture_mode()?;
         if address != 0 {
-            self.stall_everyone(context)?;
+            // NVIDIA documents that a free of a pool's memory does not wait.
+            let block = self.heap.find(address).cloned();
+            if !matches!(block, Some(Block { kind: Kind::Pooled { .. }, .. })) {
+                self.stall_everyone(context)?;
+                if let Some(block) = block.filter(|block| block.context != context) {
+                    // The memory is freed even if the context that allocated it has faulted.
+                    let _ = self.stall_everyone(block.context);
+                }
+            }
             self.disown(address, is_pinned)?;
             self.release(address);
         }
@@ -55,7 +64,7 @@ impl Locked {
 }
 
 impl World {
-    /// Takes memory from the program, in the order of calls.
+    /// Notes that the program has asked to free a block. Queued work may still use the block.
     fn disown(&mut self, address: usize, is_pinned: bool) -> Result {
         let (kind, size) = self.heap.disown(address, is_pinned)?;
         if let Kind::Pooled { pool, .. } = kind {
@@ -64,18 +73,21 @@ impl World {
         Ok(())
     }
 
-    /// Takes memory from the device, in the order of work.
+    /// Frees a disowned block, so that work may no longer use it.
     fn release(&mut self, address: usize) {
         self.heap.release(address).into_iter().for_each(|range| self.order.forget(range));
     }
 
     /// Frees the memory of a context that ends. The memory of a pool belongs to no context.
     pub fn free_memory_of(&mut self, context: Handle) {
-        for (address, kind) in self.heap.blocks_of(context) {
-            match kind {
+        for block in self.heap.usable().into_iter().filter(|block| block.context == context) {
+            match block.kind {
                 Kind::Pooled { .. } => {}
-                Kind::Registered { .. } | Kind::Variable(_) => self.heap.remove(address),
-                _ if self.disown(address, kind.is_pinned()).is_ok() => self.release(address),
+                Kind::Registered { .. } | Kind::Variable(_) => self.heap.remove(block.start),
+                // A block that the program no longer owns has its free queued in another context.
+                kind if block.is_owned && self.disown(block.start, kind.is_pinned()).is_ok() => {
+                    self.release(block.start);
+                }
                 _ => {}
             }
         }
@@ -141,7 +153,7 @@ export! {
 
     fn cuMemHostRegister | cuMemHostRegister_v2(world, address: usize, size: usize, flags: u32) {
         let context = world.current()?;
-        require(address != 0 && size > 0, INVALID_VALUE)?;
+        require(address != 0 && size > 0 && address.checked_add(size).is_some(), INVALID_VALUE)?;
         if flags & READ_ONLY != 0 {
             return Err(unsupported("read-only memory"));
         }
@@ -160,8 +172,8 @@ export! {
 
     fn cuMemGetInfo_v2(world, free: *mut usize, total: *mut usize) {
         let device = world.current().and_then(|context| world.device_of(context))?;
-        *total = world.machine.memory;
-        *free = world.machine.memory.saturating_sub(world.heap.used(Some(device)));
+        store(total.as_mut(), world.machine.memory);
+        store(free.as_mut(), world.machine.memory.saturating_sub(world.heap.used(Some(device))));
     }
 
     // Managed memory is the host's own memory, so the hints below have nothing to move.

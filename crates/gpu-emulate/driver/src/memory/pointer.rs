@@ -29,8 +29,9 @@ impl World {
             2 => number(&|it| if it.kind.is_pinned() { HOST } else { DEVICE }), // MEMORY_TYPE
             3 => word(&|_| address),                                            // DEVICE_POINTER
             4 => word(&|it| if it.kind.device().is_none() { address } else { 0 }), // HOST_POINTER
-            7 | 11 => word(&|it| it.start), // BUFFER_ID, RANGE_START_ADDR
-            8 => flag(&|it| it.kind == Kind::Managed), // IS_MANAGED
+            11 => word(&|it| it.start),                                         // RANGE_START_ADDR
+            7 => word(&|it| it.number),                                         // BUFFER_ID
+            8 => flag(&|it| it.kind == Kind::Managed),                          // IS_MANAGED
             9 => {
                 let device = block
                     .as_ref()

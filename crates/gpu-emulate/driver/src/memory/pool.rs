@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use super::Location;
 use super::heap::{Block, Kind};
-use super::peer::Owner;
 use crate::code::*;
 use crate::device::require_device;
-use crate::export::array;
+use crate::export::{CALL, array};
 use crate::report::unsupported;
 use crate::stream::op::{Op, footprint};
 use crate::world::{Handle, Locked, Table, World};
@@ -118,7 +117,13 @@ impl Locked {
         let pool = self.pools.all.get(pool)?;
         pool.used.set(pool.used.current + size as u64);
         pool.reserved.set(pool.reserved.current.max(pool.used.current));
-        self.enqueue(stream, Op::update(move |world, _| world.heap.set_allocated(address)))?;
+        let call = CALL.get();
+        let allocate = Op::update(move |world, stream| {
+            world.heap.set_allocated(address);
+            // Counting this as a write finds work on another stream that has not waited for it.
+            world.note_access(stream, call, footprint(None, Some(address..address + size)));
+        });
+        self.enqueue(stream, allocate)?;
         Ok(address)
     }
 }
@@ -219,12 +224,13 @@ export! {
             require(location.kind == Location::DEVICE && matches!(flags, 0 | READ_WRITE), INVALID_VALUE)?;
             require_device(location.id)?;
             require(location.id == owner || world.machine.has_peers, INVALID_DEVICE)?;
-            world.peers.set(location.id, Owner::Pool(pool), flags == READ_WRITE);
+            let (pools, pair) = (&mut world.peers.pools, (location.id, pool));
+            if flags == READ_WRITE { pools.insert(pair) } else { pools.remove(&pair) };
         }
     }
 
     fn cuMemPoolGetAccess(world, out: *mut u32, pool: Handle, reader: &Location) {
         let device = world.pools.all.get(pool)?.device;
-        *out = if world.peers.reaches(reader.id, Kind::Pooled { device, pool }) { READ_WRITE } else { 0 };
+        *out = if reader.id == device || world.peers.pools.contains(&(reader.id, pool)) { READ_WRITE } else { 0 };
     }
 }

@@ -8,6 +8,7 @@ use super::image::Kernel;
 use crate::code::*;
 use crate::device::{DEFAULT_SHARED, MOST_SHARED};
 use crate::export::store;
+use crate::report::unsupported;
 use crate::world::{Handle, World};
 
 const MAX_DYNAMIC_SHARED: u32 = 8;
@@ -79,6 +80,7 @@ impl Function {
             PREFERRED_CARVEOUT => (-1..=100).contains(&(value as i32)),
             NON_PORTABLE_CLUSTER_SIZE_ALLOWED => value <= 1,
             CLUSTER_SCHEDULING_POLICY => value <= 2,
+            11..=13 => return Err(unsupported("a required size of clusters")),
             _ => false,
         };
         require(is_valid, INVALID_VALUE)?;

@@ -80,7 +80,7 @@ pub struct Resources {
 }
 
 impl Resources {
-    /// Returns those of a kernel of which only the architecture is known.
+    /// Returns typical resources for a kernel of which only the architecture is known.
     pub fn typical(architecture: usize) -> Self {
         Self {
             architecture: architecture as u32,

@@ -92,7 +92,9 @@ impl Arguments {
     unsafe fn read(self, parameters: &[Range<usize>]) -> Result<Vec<Vec<u8>>> {
         if self.extra.is_null() {
             require(!self.each.is_null() || parameters.is_empty(), INVALID_VALUE)?;
-            let pointers = array(self.each, parameters.len()).iter().zip(parameters);
+            let pointers = array(self.each, parameters.len());
+            require(!pointers.contains(&std::ptr::null()), INVALID_VALUE)?;
+            let pointers = pointers.iter().zip(parameters);
             return Ok(pointers.map(|(&value, it)| array(value, it.len()).to_vec()).collect());
         }
         require(self.each.is_null(), INVALID_VALUE)?;
@@ -175,14 +177,15 @@ impl Locked {
         arguments: Arguments,
         stream: Handle,
     ) -> Result {
-        let (_, context) = self.resolve(stream)?;
+        let (resolved, context) = self.resolve(stream)?;
         // A library's kernel takes its context from the stream, and needs none to be current.
         if matches!(self.functions.get(function)?.owner, super::Owner::Module(_)) {
             require(self.current()? == context, INVALID_HANDLE)?;
         }
         let launch = self.prepare_in(context, function, shape, arguments)?;
         let op = self.kernel_op(&launch)?;
-        self.launch(stream, &[op])
+        self.launch(stream, &[op])?;
+        self.note_captured(resolved, launch)
     }
 }
 

@@ -48,13 +48,15 @@ unsafe fn all_owned(texts: Texts, count: i32) -> Result<Vec<CString>> {
 /// Removes the options that name an architecture, and returns the last name, such as `sm_90a`.
 fn take_architecture(options: &mut Vec<CString>) -> Option<String> {
     let mut named = None;
-    options.retain(|option| {
-        let option = option.to_string_lossy();
-        let prefixes = ["-arch", "--gpu-architecture"];
-        let value = prefixes.iter().find_map(|prefix| option.trim().strip_prefix(prefix));
-        named = value.map(|it| it.trim_start_matches(['=', ' ']).to_owned()).or(named.take());
-        value.is_none()
-    });
+    let mut given = std::mem::take(options).into_iter();
+    while let Some(option) = given.next() {
+        let text = option.to_string_lossy().trim().to_owned();
+        match ["-arch", "--gpu-architecture"].iter().find_map(|prefix| text.strip_prefix(prefix)) {
+            Some("") => named = given.next().map(|value| value.to_string_lossy().trim().to_owned()),
+            Some(value) => named = Some(value.trim_start_matches(['=', ' ']).to_owned()),
+            None => options.push(option),
+        }
+    }
     named
 }
 

@@ -145,8 +145,10 @@ impl World {
             let number = shared.recorded().fetch_add(1, SeqCst) + 1;
             shared.own_record.store(number, SeqCst);
             let pass = Op::update(move |world, stream| {
-                world.signal_host(stream);
-                shared.passed().fetch_max(number, SeqCst);
+                if world.healthy(context).is_ok() {
+                    world.signal_host(stream);
+                    shared.passed().fetch_max(number, SeqCst);
+                }
             });
             self.enqueue(stream, pass)?;
         }

@@ -6,7 +6,8 @@ use std::collections::VecDeque;
 use crate::code::Result;
 use crate::world::{Handle, World};
 
-/// With more queues held than this, the driver was seen to put other streams behind them.
+/// A queue is *held* while its first entry waits. With more than this many of every eight queues held,
+/// the real driver put other streams behind them.
 const MOST_AVOIDED: usize = 4;
 
 #[derive(Clone, Default)]
@@ -40,7 +41,8 @@ impl World {
         if let Some(index) = known {
             return Ok(&mut queues[index]);
         }
-        // A hold counts before its thread has taken it up, or the choice would depend on a race.
+        // A wait for a value counts before its thread has taken it up, or else the choice of a queue
+        // would depend on a race.
         let is_held = |&index: &usize| {
             let first = queues[index].waiting.front().map(|first| &self.streams.0[first]);
             first.is_some_and(|first| first.is_busy || first.is_held())

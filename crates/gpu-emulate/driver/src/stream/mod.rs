@@ -44,7 +44,7 @@ pub struct Stream {
     pub end: Point,
     /// The operation that is running, or else the last one that ran.
     stamp: Stamp,
-    /// That operation, and all the work that it comes after.
+    /// The operation of `stamp`, and all the work that comes before that operation.
     clock: Clock,
     hardware_queue: Option<usize>,
     /// Whether the worker has taken up the first entry.
@@ -200,6 +200,7 @@ impl World {
     pub fn destroy_stream(&mut self, handle: Handle) -> Result {
         let stream = self.streams.get(handle)?;
         (stream.is_owned, stream.is_destroyed) = (false, true);
+        self.abandon_capture(handle);
         self.forget_if_over(handle)
     }
 
@@ -227,7 +228,8 @@ impl Locked {
         if self.streams.get(stream)?.capturing.is_some() {
             return ops.iter().try_for_each(|op| self.capture(stream, Some(op.clone())));
         }
-        // The limit was measured on one stream. Counting it for the hardware queue is the worse case.
+        // The limit on pending launches was measured on one stream. Streams that share a hardware
+        // queue share the limit here, which blocks a caller sooner.
         let has_room = |world: &mut World| {
             let queue = world.queue_of(stream).ok().flatten();
             queue.is_none_or(|queue| queue.launches < MOST_PENDING_LAUNCHES)

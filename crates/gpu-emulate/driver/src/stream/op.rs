@@ -10,6 +10,7 @@ use gpu_futures_ptx::Footprint;
 use super::order::Point;
 use crate::code::{Code, Result};
 use crate::export::CALL;
+use crate::memory::heap::Block;
 use crate::world::{Handle, Locked, World};
 
 type Work = dyn Fn(&mut Locked, Handle) -> Result + Send + Sync;
@@ -20,15 +21,21 @@ type Change = dyn Fn(&mut World, Handle) + Send + Sync;
 pub enum Op {
     /// Work such as a kernel or a copy, and the call that queued it. An error faults the context.
     Run(&'static str, Arc<Work>),
-    /// Bookkeeping that takes no time.
+    /// Bookkeeping that takes no time. It is also done after a fault.
     Update(Arc<Change>),
     /// A wait for another stream.
     After(Point),
     /// A wait for a word of memory.
-    Value { address: usize, value: u32, flags: u32 },
+    Value {
+        address: usize,
+        value: u32,
+        flags: u32,
+        /// This copy keeps the word readable if the program frees it too early.
+        _block: Block,
+    },
     /// A wait for another process or rank.
     Until(Arc<dyn Fn() -> bool + Send + Sync>),
-    /// A stream callback. Unlike the other operations, it also runs after a fault.
+    /// A stream callback. It also runs after a fault, and is given the fault's code.
     Callback(Arc<dyn Fn(Code) + Send + Sync>),
 }
 
@@ -48,7 +55,7 @@ impl Op {
 
     /// Whether this is a wait for a value that has not come.
     pub fn is_held(&self) -> bool {
-        let &Self::Value { address, value, flags } = self else { return false };
+        let &Self::Value { address, value, flags, .. } = self else { return false };
         let word = unsafe { AtomicU32::from_ptr(address as *mut u32) }.load(Acquire);
         match flags & 3 {
             0 => (word.wrapping_sub(value) as i32) < 0,
@@ -69,7 +76,7 @@ pub fn footprint(
     reads: impl IntoIterator<Item = Range<usize>>,
     writes: impl IntoIterator<Item = Range<usize>>,
 ) -> Footprint {
-    Footprint { reads: sorted(reads), writes: sorted(writes), atomics: Vec::new() }
+    Footprint { reads: sorted(reads), writes: sorted(writes), ..Footprint::default() }
 }
 
 fn sorted(ranges: impl IntoIterator<Item = Range<usize>>) -> Vec<Range<u64>> {

@@ -3,7 +3,8 @@
 //! Each piece of work has a vector clock. It inherits the clocks of the work that its stream waited
 //! for, and of the work that the host knew to be over when it was queued. Two pieces of work conflict
 //! if neither clock covers the other, and one writes a byte that the other uses. The check does not
-//! depend on how the two happened to run.
+//! depend on which of the two ran first. It cannot see what the host does with a signal, such as a
+//! callback, so it assumes that the host has waited for each signal that has been given.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -50,7 +51,7 @@ impl Clock {
 pub struct Point {
     /// This is set, to the stream's clock, when the last operation before the place ends.
     pub end: Arc<OnceLock<Clock>>,
-    /// What the place comes after although no queued operation waits for it, since it was over.
+    /// The work that was already over when the stream was asked to wait for that work.
     pub given: Clock,
 }
 
@@ -94,7 +95,8 @@ struct Record {
 
 impl Record {
     fn ranges(&self) -> usize {
-        self.footprint.reads.len() + self.footprint.writes.len()
+        let Footprint { reads, writes, updates, .. } = &self.footprint;
+        reads.len() + writes.len() + updates.len()
     }
 
     /// Returns the first byte at which the two conflict, and what each does to it.
@@ -104,6 +106,10 @@ impl Record {
             (&ours.writes, &theirs.reads, ["writes", "reads"]),
             (&ours.reads, &theirs.writes, ["reads", "writes"]),
             (&ours.writes, &theirs.writes, ["writes", "writes"]),
+            (&ours.updates, &theirs.reads, ["updates", "reads"]),
+            (&ours.reads, &theirs.updates, ["reads", "updates"]),
+            (&ours.updates, &theirs.writes, ["updates", "writes"]),
+            (&ours.writes, &theirs.updates, ["writes", "updates"]),
         ];
         pairs.into_iter().find_map(|(ours, theirs, verbs)| Some((overlap(ours, theirs)?, verbs)))
     }
@@ -139,15 +145,16 @@ impl Order {
         self.retired.push(last);
     }
 
-    /// Forgets the work that used `addresses`, since another allocation may get them.
-    pub fn forget(&mut self, addresses: Range<u64>) {
-        let gone = std::slice::from_ref(&addresses);
-        self.history.retain(|record| {
-            let Footprint { reads, writes, .. } = &record.footprint;
-            let is_kept = overlap(reads, gone).or(overlap(writes, gone)).is_none();
-            self.ranges -= if is_kept { 0 } else { record.ranges() };
-            is_kept
-        });
+    /// Forgets the accesses to `gone`, since another allocation may get those addresses.
+    pub fn forget(&mut self, gone: Range<u64>) {
+        for record in &mut self.history {
+            let Footprint { reads, writes, updates, .. } = &mut record.footprint;
+            for ranges in [reads, writes, updates] {
+                let first = ranges.partition_point(|range| range.end <= gone.start);
+                let end = ranges.partition_point(|range| range.start < gone.end);
+                self.ranges -= ranges.drain(first..end).len();
+            }
+        }
     }
 
     fn remember(&mut self, record: Record) {
@@ -170,9 +177,26 @@ impl World {
         self.streams.0.entry(stream).and_modify(|stream| stream.clock.join(&self.order.host));
     }
 
+    /// Notes that a stream's running operation may have waited for any work that has begun.
+    pub fn follow_all(&mut self, stream: Handle) {
+        let mut all = self.order.host.clone();
+        self.streams.0.values().for_each(|other| all.join(&other.clock));
+        self.order.retired.iter().for_each(|&last| all.add(last));
+        self.streams.0.entry(stream).and_modify(|stream| stream.clock.join(&all));
+    }
+
     /// Checks what a stream's running operation has accessed against the work of other streams.
-    pub fn note_access(&mut self, stream: Handle, name: &str, footprint: Footprint) {
-        if footprint.atomics.iter().any(|range| self.heap.is_on_host(range.start as usize)) {
+    pub fn note_access(&mut self, stream: Handle, name: &str, mut footprint: Footprint) {
+        // After a fault a stream skips its waits, so the order of its work means nothing.
+        if self.healthy(self.streams.0[&stream].context).is_err() {
+            return;
+        }
+        let flags = std::mem::take(&mut footprint.flags);
+        if flags
+            .iter()
+            .chain(&footprint.updates)
+            .any(|range| self.heap.is_on_host(range.start as usize))
+        {
             // The kernel may have exchanged a flag with the host.
             self.follow_host(stream);
             self.signal_host(stream);

@@ -20,7 +20,8 @@ export! {
         flags: u32,
     ) {
         require(address.is_multiple_of(4) && world.heap.holds(address, 4), INVALID_VALUE)?;
-        world.launch(stream, &[Op::Value { address, value, flags }])?;
+        let _block = world.heap.find(address).ok_or(INVALID_VALUE)?.clone();
+        world.launch(stream, &[Op::Value { address, value, flags, _block }])?;
     }
 
     #[ptsz]
@@ -45,30 +46,30 @@ export! {
     fn cuStreamAddCallback(
         world,
         handle: Handle,
-        callback: extern "C" fn(Handle, Code, usize),
+        callback: Option<extern "C" fn(Handle, Code, usize)>,
         data: usize,
         flags: u32,
     ) {
-        require(flags == 0, INVALID_VALUE)?;
+        let callback = callback.filter(|_| flags == 0).ok_or(INVALID_VALUE)?;
         let (stream, _) = world.resolve(handle)?;
         world.refuse_capturing(stream)?;
         world.launch(handle, &[Op::Callback(Arc::new(move |code| callback(handle, code, data)))])?;
     }
 
     #[ptsz]
-    fn cuLaunchHostFunc(world, stream: Handle, function: extern "C" fn(usize), data: usize) {
-        world.launch(stream, &[host_function(function, data)])?;
+    fn cuLaunchHostFunc(world, stream: Handle, function: Option<extern "C" fn(usize)>, data: usize) {
+        world.launch(stream, &[host_function(function.ok_or(INVALID_VALUE)?, data)])?;
     }
 
     #[ptsz]
     fn cuLaunchHostFunc_v2(
         world,
         stream: Handle,
-        function: extern "C" fn(usize),
+        function: Option<extern "C" fn(usize)>,
         data: usize,
         _sync_mode: u32,
     ) {
-        world.launch(stream, &[host_function(function, data)])?;
+        world.launch(stream, &[host_function(function.ok_or(INVALID_VALUE)?, data)])?;
     }
 }
 

@@ -18,7 +18,8 @@ pub fn start(stream: Handle) {
     thread.spawn(move || work(stream)).unwrap();
 }
 
-/// Runs a function of the program, which learns how far the stream has come and may wait for others.
+/// Runs a function of the program. The function may tell the program's threads that the stream has
+/// come this far, and may wait for those threads.
 pub fn in_callback(world: &mut Locked, stream: Handle, call: impl FnOnce()) {
     world.signal_host(stream);
     IS_IN_CALLBACK.set(true);
@@ -32,19 +33,20 @@ fn perform(op: &Op, world: &mut Locked, stream: Handle, context: Handle) -> Resu
     match op {
         Op::Callback(_) if world.controls.callbacks_muted => {}
         Op::Callback(call) => in_callback(world, stream, || call(health.err().unwrap_or(0))),
+        Op::Update(change) => change(world, stream),
         _ if health.is_err() => {}
         Op::Run(call, work) => {
             CALL.set(call);
             work(world, stream)?;
         }
-        Op::Update(change) => change(world, stream),
         Op::After(point) => {
             world.wait(context, |_| point.has_passed())?;
             world.streams.get(stream)?.clock.join(&point.clock());
         }
         Op::Value { .. } => {
             world.poll(context, || !op.is_held())?;
-            world.follow_host(stream);
+            // The host, a fill, a copy or a kernel that is still running may have written the word.
+            world.follow_all(stream);
         }
         Op::Until(is_ready) => {
             world.poll(context, || is_ready())?;
