@@ -1,4 +1,4 @@
-//! Copies beside the driver's own, and what tracking adds to a launch.
+//! Copies beside the driver's own, loading a file beside reading it, and what tracking adds to a launch.
 //!
 //! `cargo bench --bench copies`
 
@@ -9,7 +9,8 @@ use std::time::Instant;
 use gpu_futures::cuda::cudarc::driver::CudaContext;
 use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, PinnedBuffer, Result, Stream, Target};
 use support::Goal::{AtLeast, AtMost};
-use support::{median_seconds, quantile, report, rounds, size};
+use support::{median_seconds, note, quantile, report, rounds, size};
+use tokio::io::AsyncReadExt;
 
 const BYTES: usize = 256 << 20;
 const ROUNDS: usize = 7;
@@ -38,7 +39,35 @@ async fn ours(stream: &Stream) -> Result<[f64; 4]> {
     Ok([up, down, quantile(&mut from_vec, 0.5), quantile(&mut to_vec, 0.5)])
 }
 
-/// The same through cudarc. As in `to_vec`, a download makes its vector.
+/// Returns the seconds that it takes to read a file with tokio, to read it with std, and to load it.
+async fn file(stream: &Stream) -> anyhow::Result<[f64; 3]> {
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, vec![1u8; BYTES])?;
+    file.as_file().sync_all()?;
+    let mut chunk = vec![0; 2 << 20];
+    let mut times = [const { Vec::new() }; 3];
+    // The ways take turns, so that a change in the machine's speed affects all alike.
+    for _ in 0..rounds(3 * ROUNDS) {
+        let start = Instant::now();
+        let mut reader = tokio::fs::File::open(&file).await?;
+        while reader.read(&mut chunk).await? > 0 {}
+        times[0].push(start.elapsed().as_secs_f64());
+
+        let start = Instant::now();
+        let mut reader = std::fs::File::open(&file)?;
+        while std::io::Read::read(&mut reader, &mut chunk)? > 0 {}
+        times[1].push(start.elapsed().as_secs_f64());
+
+        let start = Instant::now();
+        let _weights =
+            Buffer::<u8>::from_reader(tokio::fs::File::open(&file).await?, BYTES).await?;
+        stream.await?;
+        times[2].push(start.elapsed().as_secs_f64());
+    }
+    Ok(times.map(|mut times| quantile(&mut times, 0.5)))
+}
+
+/// The same as [`ours`], through cudarc. As in `to_vec`, a download makes its vector.
 async fn drivers() -> Result<[f64; 4]> {
     let context = CudaContext::new(0)?;
     let stream = context.new_stream()?;
@@ -100,6 +129,10 @@ async fn main() -> Result<()> {
         );
     }
     println!("a launch: {:.0} ns with three buffers, {:.0} ns without", tracked * 1e9, plain * 1e9);
+    let [with_tokio, with_std, loaded] = file(&stream).await.expect("the file can be loaded");
+    println!("from_reader of a cached file: {:.1} GB/s", BYTES as f64 / loaded / 1e9);
+    report("from_reader: rate over reading the file with tokio", with_tokio / loaded, AtLeast(0.9));
+    note("from_reader: rate over blocking reads of the file", with_std / loaded);
     if !matches!(stream.device().target()?, Target::Cuda { .. }) {
         println!("skipped the comparisons with the driver: they need a GPU");
         return Ok(());

@@ -270,6 +270,15 @@ pub enum Error {
         found: usize,
     },
 
+    /// A reader ended before it had given all of a buffer's elements.
+    #[error("the reader ended after {found} bytes, but {expected} were expected")]
+    ShortRead {
+        /// The size of the buffer, in bytes.
+        expected: usize,
+        /// How many bytes the reader gave.
+        found: usize,
+    },
+
     /// A range does not lie within its buffer.
     #[error("the range {start}..{end} does not lie within a buffer of {len} elements")]
     OutOfRange {

@@ -47,6 +47,7 @@
 //! | `conformance` | yes | `testing::conformance`, which tests a back end |
 //! | `parallel` | yes | Several threads for the CPU device's large fills and copies |
 //! | `emulator` | no | A device that runs CUDA kernels without a GPU, and checks them |
+//! | `nvtx` | no | Streams' names and the crate's spans in Nsight Systems |
 //! | `remote` | no | A device on another machine, and its server |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -107,7 +108,8 @@ pub use graph::{Graph, GraphMemory, GraphPool, Parameter};
 pub use half::{bf16, f16};
 pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};
 pub use kernel::{ArgumentList, Module, ModuleBuilder, Reads, Variable, Writes};
-pub use memory::{Buffer, PinnedBuffer, PinnedMut, PinnedRef, Readable, View, ViewMut, Writable};
+pub use memory::{Buffer, Readable, View, ViewMut, Writable};
+pub use memory::{OwnedPinnedRef, PinnedBuffer, PinnedMut, PinnedRef};
 pub use number::{Float, Integer, Number};
 #[cfg(feature = "ops")]
 pub use random::{DeviceGenerator, Generator};

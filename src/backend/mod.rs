@@ -135,4 +135,11 @@ pub unsafe trait Backend: Any + Send + Sync {
     fn peer_access(&self) -> Option<&dyn PeerAccess> {
         None
     }
+
+    /// Returns [`Error::DeviceLost`](crate::Error::DeviceLost) if the device is lost. The crate calls this
+    /// on a helper thread while a task awaits [`Device::lost`](crate::Device::lost). A back end needs it
+    /// only if the device can be lost without any queue's work failing.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
 }

@@ -111,6 +111,9 @@ pub unsafe trait Queue: Any + Send + Sync {
     fn ordered_free(&self) -> Option<&dyn OrderedFree> {
         None
     }
+
+    /// Gives the queue its stream's name, for a profiler. This is called once, before any submission.
+    fn set_name(&self, _name: &str) {}
 }
 
 /// A queue that the crate polls for its progress.

@@ -10,6 +10,7 @@ use tracing::{Level, Span};
 use super::place::Place;
 use super::source::Subject;
 use crate::error::{Error, Result, catch_panic};
+use crate::util::nvtx;
 
 static AGE_MICROS: AtomicU64 = AtomicU64::new(10_000_000);
 
@@ -33,6 +34,7 @@ pub(crate) fn may_log(level: Level) -> bool {
 #[derive(Default)]
 pub(super) struct Watchdog {
     span: Option<Box<Span>>,
+    _range: nvtx::Range,
     /// When to warn. `None` after the warning, or if the warning is off.
     pub(super) overdue: Option<Instant>,
 }
@@ -46,7 +48,8 @@ impl Watchdog {
         });
         let age = Some(AGE_MICROS.load(Relaxed)).filter(|&age| age != u64::MAX);
         let age = age.filter(|_| may_log(Level::WARN)).map(Duration::from_micros);
-        Self { span, overdue: age.and_then(|age| now.checked_add(age)) }
+        let _range = nvtx::Range::start(|| format!("wait for {}", place.timeline.subject().stream));
+        Self { span, _range, overdue: age.and_then(|age| now.checked_add(age)) }
     }
 
     /// Logs the warning if it is due. Returns the deadline if the warning is still to come.

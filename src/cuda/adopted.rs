@@ -14,7 +14,7 @@ use crate::error::Result;
 
 /// The addresses of a stream's context, of its handle, and of its `CudaStream` wrapper. The last is
 /// zero for a raw handle or a built-in stream.
-type Key = [usize; 3];
+pub(super) type Key = [usize; 3];
 
 struct Known {
     state: Weak<StreamState>,
@@ -34,7 +34,7 @@ pub(super) struct Handle<'a> {
     pub(super) wrapper: Option<&'a Arc<CudaStream>>,
 }
 
-fn key(context: CUcontext, raw: CUstream, wrapper: Option<&CudaStream>) -> Key {
+pub(super) fn key(context: CUcontext, raw: CUstream, wrapper: Option<&CudaStream>) -> Key {
     // cudarc makes a new wrapper for each use of a built-in stream, so the key leaves the wrapper
     // out.
     let (raw, wrapper) = match raw {
@@ -43,10 +43,6 @@ fn key(context: CUcontext, raw: CUstream, wrapper: Option<&CudaStream>) -> Key {
         _ => (raw.addr(), wrapper),
     };
     [context.addr(), raw, wrapper.map_or(0, |wrapper| std::ptr::from_ref(wrapper).addr())]
-}
-
-fn key_of(stream: &CudaStream) -> Key {
-    key(stream.context().cu_ctx(), stream.cu_stream(), Some(stream))
 }
 
 /// Returns the state that is registered for `handle`. If there is none, registers and returns the
@@ -80,12 +76,12 @@ pub(super) fn get_or_create(
     Ok(state)
 }
 
-/// Returns a completion for the crate's own work on `stream`, or `None` if there is no such work or
+/// Returns a completion for the crate's own work on a stream, or `None` if there is no such work or
 /// it is known to have succeeded. The driver knows nothing of the crate's faults, so CUDA events do
 /// not report them.
-pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
+pub(super) fn own_work(key: Key) -> Option<Completion> {
     let all = KNOWN.lock();
-    let known = all.get(&key_of(stream))?;
+    let known = all.get(&key)?;
     if let Some(fault) = known.timeline.current_fault() {
         return Some(Completion::ready(Err(fault.into_error())));
     }
@@ -95,11 +91,10 @@ pub(super) fn own_work(stream: &CudaStream) -> Option<Completion> {
     (!last.succeeded()).then(|| Completion::through(last, state.settings.mode))
 }
 
-/// Returns a function that fails once `fail_pending` has been called for `stream`, even if the
+/// Returns a function that fails once `fail_pending` has been called for a stream, even if the
 /// stream is adopted only later. CUDA events are not affected by `fail_pending`, so a wait for an
 /// event needs this check.
-pub(super) fn abort_check(stream: &CudaStream) -> impl Fn() -> Result<()> + use<> {
-    let key = key_of(stream);
+pub(super) fn abort_check(key: Key) -> impl Fn() -> Result<()> {
     let count = abort_count();
     move || {
         let find = || KNOWN.lock().get(&key)?.timeline.aborted_since(count);

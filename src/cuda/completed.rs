@@ -1,6 +1,7 @@
 //! Awaiting other code's events and streams. Nothing here opens a `Device`, so nothing here
 //! stalls to open one.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
@@ -8,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use std::task::{self, Poll};
 use std::time::Instant;
 
-use cudarc::driver::sys::CUevent;
+use cudarc::driver::sys::{CUevent, CUstream};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 use parking_lot::Mutex;
 
@@ -64,27 +65,71 @@ impl CompletedExt for CudaStream {
     type Completed<'a> = Completion;
 
     fn completed(&self) -> Completion {
-        let mark = || {
-            // SAFETY: `owner`, below, keeps the context alive and drops it after the event.
-            let context = unsafe { context_of(self.context()) }?;
-            let _entered = context.enter()?;
-            let stream = for_all_threads(self.cu_stream());
-            // SAFETY: the stream is borrowed, or is the null stream.
-            unsafe { refuse_capturing(stream) }?;
-            let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
-            // SAFETY: as above.
-            unsafe { event.record(stream) }?;
-            let raw = event.raw();
-            let kind = self.cu_stream().addr();
-            let owner = (event, DropArcOnHelper(Some(Arc::clone(self.context()))));
-            // SAFETY: `owner` keeps the event and the context alive.
-            Ok(unsafe { watch(context, raw, kind, owner, adopted::abort_check(self)) })
-        };
-        let end = mark().unwrap_or_else(|error| Completion::ready(Err(error)));
-        match adopted::own_work(self) {
-            Some(own) => Completion::all([own, end].into_iter()),
-            None => end,
-        }
+        // SAFETY: `owner` keeps the context alive.
+        let context = unsafe { context_of(self.context()) };
+        let owner = DropArcOnHelper(Some(Arc::clone(self.context())));
+        // SAFETY: the stream is borrowed, and belongs to that context.
+        unsafe { stream_completed(context, self.cu_stream(), Some(self), owner) }
+    }
+}
+
+/// Waits for the work that is queued so far on any library's stream, such as a `CUstream` or a
+/// `cudaStream_t`. This opens no [`Device`], and names no type of cudarc's.
+///
+/// The null, legacy and per-thread handles mean the streams of the calling thread's current context,
+/// and the wait fails if there is none. Otherwise this is [`CompletedExt::completed`].
+///
+/// ```no_run
+/// # async fn f(stream: *mut std::ffi::c_void) -> gpu_futures::Result<()> {
+/// // SAFETY: the stream is live, and belongs to a device's primary context.
+/// unsafe { gpu_futures::cuda::raw_stream_completed(stream) }.await
+/// # }
+/// ```
+///
+/// # Safety
+///
+/// `stream` is live during the call. It may be destroyed afterwards.
+///
+/// Libraries usually use a device's primary context, which this function retains for the rest of the
+/// process. A context from `cuCtxCreate` cannot be retained, so the caller must never destroy it.
+pub unsafe fn raw_stream_completed(stream: *mut c_void) -> Completion {
+    // SAFETY: the caller's promise.
+    let context = unsafe { Context::of_stream(stream.cast()) };
+    // SAFETY: the stream is live, and its context is never destroyed.
+    unsafe { stream_completed(context, stream.cast(), None, ()) }
+}
+
+/// # Safety
+///
+/// `raw` is a live stream of `context`, and `owner` keeps that context alive.
+unsafe fn stream_completed(
+    context: Result<Context>,
+    raw: CUstream,
+    wrapper: Option<&CudaStream>,
+    owner: impl Send + Sync + 'static,
+) -> Completion {
+    let context = match context {
+        Ok(context) => context,
+        Err(error) => return Completion::ready(Err(error)),
+    };
+    let key = adopted::key(context.raw(), raw, wrapper);
+    let mark = || {
+        let _entered = context.enter()?;
+        let stream = for_all_threads(raw);
+        // SAFETY: the stream is the caller's, or is the null stream.
+        unsafe { refuse_capturing(stream) }?;
+        let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
+        // SAFETY: as above.
+        unsafe { event.record(stream) }?;
+        // SAFETY: the pair keeps the event and the context alive, and drops the event first.
+        Ok(unsafe {
+            watch(context, event.raw(), raw.addr(), (event, owner), adopted::abort_check(key))
+        })
+    };
+    let end = mark().unwrap_or_else(|error| Completion::ready(Err(error)));
+    match adopted::own_work(key) {
+        Some(own) => Completion::all([own, end].into_iter()),
+        None => end,
     }
 }
 
@@ -168,13 +213,13 @@ pub fn event_completed(event: impl Into<Arc<CudaEvent>>) -> Completion {
     }
 }
 
-/// Waits for a raw event.
+/// Waits for a raw event, such as a `CUevent`, a `cudaEvent_t` or a `*mut c_void`.
 ///
 /// # Safety
 ///
 /// `event` belongs to `device`'s context, and is live whenever the result is polled.
-pub unsafe fn raw_event_completed(device: &Device, event: CUevent) -> BorrowedEvent<'static> {
-    BorrowedEvent::new(gpu(device).map(|gpu| gpu.context), event)
+pub unsafe fn raw_event_completed<T>(device: &Device, event: *mut T) -> BorrowedEvent<'static> {
+    BorrowedEvent::new(gpu(device).map(|gpu| gpu.context), event.cast())
 }
 
 /// Wraps an `Arc`. If it is the last handle, the value is dropped on a helper thread, since

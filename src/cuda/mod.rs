@@ -15,11 +15,12 @@
 //! | To | Use |
 //! |---|---|
 //! | await a cudarc stream or event | [`CompletedExt`] |
+//! | await any other library's stream | [`raw_stream_completed`] |
 //! | await an owned event, or a raw one | [`event_completed`], [`raw_event_completed`] |
 //! | use a cudarc stream, or a raw one, as a [`Stream`](crate::Stream) | [`adopt_stream`], [`adopt_raw_stream`] |
 //! | share a [`Stream`](crate::Stream) with other code | [`cudarc_stream`], [`raw_stream`] |
 //! | move memory either way without a copy | [`from_slice`], [`into_slice`] |
-//! | use a `CudaSlice` that cudarc keeps | pass `&` or `&mut` of it to a launch; [`copy_from_slice`], [`copy_to_slice`] |
+//! | use a `CudaSlice`, `UnifiedSlice` or `PinnedHostSlice` that cudarc keeps | pass `&` or `&mut` of it to a launch; [`copy_from_slice`], [`copy_to_slice`] |
 //! | queue cuBLAS, cuDNN or NCCL on this crate's buffers | [`ForeignCall`] |
 //! | wait for work in another process | [`SharedEvent`] |
 //!
@@ -37,7 +38,8 @@ mod stream;
 mod toolchain;
 
 pub use borrowed_slice::{copy_from_slice, copy_to_slice};
-pub use completed::{BorrowedEvent, CompletedExt, event_completed, raw_event_completed};
+pub use completed::{BorrowedEvent, CompletedExt};
+pub use completed::{event_completed, raw_event_completed, raw_stream_completed};
 pub use cudarc;
 pub use foreign_call::{ForeignCall, ForeignSlice, ForeignSliceMut};
 pub use shared_event::SharedEvent;

@@ -20,7 +20,7 @@ use crate::device::{Device, open};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
-fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
+pub(super) fn device_of(context: &Arc<CudaContext>) -> Result<Device> {
     static OTHERS: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
 
     let name = format!("cuda:{}", context.ordinal());
@@ -53,15 +53,16 @@ pub fn adopt_stream(stream: &Arc<CudaStream>) -> Result<Stream> {
     unsafe { adopt(&device_of(stream.context())?, stream.cu_stream(), Some(stream)) }
 }
 
-/// Like [`adopt_stream`], for a raw handle.
+/// Like [`adopt_stream`], for a raw handle, such as a `CUstream`, a `cudaStream_t` or a
+/// `*mut c_void`.
 ///
 /// # Safety
 ///
 /// `stream` belongs to `device`'s context. It is not destroyed until every clone of the result is
 /// dropped and the work queued through them has ended.
-pub unsafe fn adopt_raw_stream(device: &Device, stream: CUstream) -> Result<Stream> {
+pub unsafe fn adopt_raw_stream<T>(device: &Device, stream: *mut T) -> Result<Stream> {
     // SAFETY: the caller's promise.
-    unsafe { adopt(device, stream, None) }
+    unsafe { adopt(device, stream.cast(), None) }
 }
 
 /// # Safety

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use super::Device;
-use super::pool::{Block, Pool};
+use super::pool::{Block, Pool, Purpose};
 use super::uses::{Access, Uses};
 use super::variables::{Role, VariableWrites};
 use crate::backend::{ElementType, Memory, Region};
@@ -37,7 +37,7 @@ pub(crate) struct Allocation {
 #[derive(Default)]
 enum Owner {
     /// The memory is a [`Block`] of the device's pool, and goes back to it.
-    Pool { memory: Memory, size: usize, last_stream: u64 },
+    Pool { memory: Memory, size: usize, last_stream: u64, purpose: Purpose },
     /// The memory is freed once its uses have passed.
     Unpooled(Memory),
     /// The memory is a part of the given allocation. Nothing uses that allocation directly while it
@@ -56,20 +56,25 @@ impl Allocation {
     /// Counts `bytes` as in use, and wraps the block that `find` gives.
     pub(crate) fn new(
         device: &Device,
-        is_pinned: bool,
+        purpose: Purpose,
         bytes: usize,
         find: impl FnOnce(&Pool) -> Result<Block>,
     ) -> Result<Arc<Self>> {
         fork::check()?;
-        let pool = device.pool(is_pinned);
-        let admission = pool.admit(bytes)?;
+        let pool = device.pool(purpose.is_pinned());
+        let admission = pool.admit(bytes, purpose)?;
         let Block { memory, size, last_stream, uses } = find(pool)?;
         admission.commit();
         let address = memory.address();
         let uses = Uses::new(bytes, uses);
-        let mut this =
-            Self::wrap(device, address, bytes, uses, Owner::Pool { memory, size, last_stream });
-        this.is_pinned = is_pinned;
+        let mut this = Self::wrap(
+            device,
+            address,
+            bytes,
+            uses,
+            Owner::Pool { memory, size, last_stream, purpose },
+        );
+        this.is_pinned = purpose.is_pinned();
         Ok(Arc::new(this))
     }
 
@@ -171,7 +176,7 @@ impl Allocation {
         bytes: usize,
         take: impl FnOnce() -> Block,
     ) -> Result<Arc<Self>> {
-        Self::new(device, false, bytes, |pool| {
+        Self::new(device, Purpose::Buffer, bytes, |pool| {
             let block = take();
             pool.transfer(block.size, 0);
             Ok(block)
@@ -187,12 +192,12 @@ impl Allocation {
     /// pool's accounting. The caller must have ordered the memory's next use after the recorded
     /// uses.
     pub(crate) fn into_memory(mut self) -> Memory {
-        let Owner::Pool { memory, size, .. } = std::mem::take(&mut self.owner) else {
+        let Owner::Pool { memory, size, purpose, .. } = std::mem::take(&mut self.owner) else {
             panic!("`into_memory` needs a pooled allocation")
         };
         let pool = self.device.pool(self.is_pinned);
         pool.transfer(0, size);
-        pool.put(self.bytes, None);
+        pool.put(self.bytes, purpose, None);
         memory
     }
 
@@ -224,9 +229,9 @@ impl Drop for Allocation {
         }
         let uses = self.uses.get_mut().pending();
         match owner {
-            Owner::Pool { memory, size, last_stream } => {
+            Owner::Pool { memory, size, last_stream, purpose } => {
                 let block = Block { memory, size, last_stream, uses };
-                self.device.pool(self.is_pinned).put(self.bytes, Some(block));
+                self.device.pool(self.is_pinned).put(self.bytes, purpose, Some(block));
             }
             Owner::Unpooled(memory) if !uses.is_empty() => {
                 Block { memory, size: self.bytes, last_stream: u64::MAX, uses }.release();

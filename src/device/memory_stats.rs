@@ -4,7 +4,8 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// The total size of all live buffers.
+    /// The total size of all live buffers. For pinned memory, this includes copies in flight, and dropped
+    /// buffers that work still uses.
     pub in_use: usize,
     /// The highest value that `in_use` has had.
     pub peak: usize,

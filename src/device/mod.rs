@@ -3,7 +3,9 @@
 pub(crate) mod allocation;
 mod default;
 pub(crate) mod dependents;
+mod entries;
 pub(crate) mod label;
+mod loss;
 mod memory_stats;
 pub(crate) mod observe;
 pub(crate) mod open;
@@ -209,9 +211,21 @@ impl Device {
         self.0.memory.stats()
     }
 
-    /// How much pinned host memory is in use, by pinned buffers and by copies in flight.
+    /// How much pinned host memory is in use, by pinned buffers and by copies in flight. A dropped pinned
+    /// buffer counts until the work that uses it has ended.
     pub fn pinned_stats(&self) -> MemoryStats {
-        self.0.pinned.stats()
+        self.0.pinned.pinned_stats()
+    }
+
+    /// Limits the host memory that the crate pins for this device from now on. The default limit is the
+    /// machine's physical memory.
+    ///
+    /// At the limit, [`PinnedBuffer::zeros`](crate::PinnedBuffer::zeros) and copies to or from ordinary
+    /// memory wait for the pinned memory that is on its way back: that of other copies, and of dropped
+    /// buffers whose work has not ended. They fail with [`Error::OutOfMemory`] if live pinned buffers
+    /// leave no room.
+    pub fn set_pinned_limit(&self, bytes: usize) {
+        self.0.pinned.set_pinned_limit(bytes);
     }
 
     /// Limits the device memory that the crate reserves from now on. The default limit is the

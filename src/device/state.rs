@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use slab::Slab;
+use tokio::sync::Notify;
 
 use crate::backend::Backend;
 use crate::completion::{Costs, Timeline, WorkStats};
@@ -34,6 +35,10 @@ pub(crate) struct DeviceState {
     /// This is set after construction, because it needs the device's pool, which is created later.
     pub(super) free_spare: OnceLock<FreeSpare>,
     lost: OnceLock<Error>,
+    /// This is notified when `lost` is set.
+    pub(super) on_loss: Notify,
+    /// The tasks that await the device's loss share this handle. A thread checks the device while it lives.
+    pub(super) watchers: Mutex<Weak<()>>,
     /// Whether the back end has reported the device lost, so that no queue accesses memory again.
     has_stopped: AtomicBool,
 }
@@ -50,6 +55,8 @@ impl DeviceState {
             peers: Mutex::default(),
             free_spare: OnceLock::new(),
             lost: OnceLock::new(),
+            on_loss: Notify::new(),
+            watchers: Mutex::default(),
             has_stopped: AtomicBool::new(false),
         })
     }
@@ -102,6 +109,8 @@ impl DeviceState {
     pub(super) fn set_lost(&self, error: &Error) {
         if matches!(error, Error::DeviceLost { .. }) {
             self.lost.get_or_init(|| error.clone());
+            // A waker's panic must not keep the error from reaching the waiters for work.
+            let _ = catch_panic(|| self.on_loss.notify_waiters());
         }
     }
 }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::dependents::{Dependent, Dependents};
+use super::entries::Entries;
 use super::refusing::RefusingQueue;
 use super::repeats::Repeats;
 use super::state::DeviceState;
@@ -52,6 +53,7 @@ pub(crate) struct StreamState {
     pub(crate) device: Arc<DeviceState>,
     /// How many pending entries the queue has room for.
     depth: usize,
+    pub(crate) entries: Entries,
     /// The place and size in bytes of each copy through a staging block that may not have passed.
     pub(crate) staged: Mutex<Vec<(u64, usize)>>,
     /// The streams that run parts of this stream's work. Clearing this stream's faults also clears
@@ -165,6 +167,7 @@ impl StreamState {
             depth: queue.driver_calls().map_or(DEFAULT_DEPTH, |calls| calls.depth().max(1)),
             queue,
             device: Arc::clone(device),
+            entries: Entries::default(),
             staged: Mutex::default(),
             forks: Mutex::default(),
             unwatched: Mutex::default(),
@@ -176,6 +179,7 @@ impl StreamState {
             watching_captures: AtomicUsize::new(0),
             dependents: Mutex::default(),
         });
+        stream.queue.set_name(&stream.title);
         stream.timeline.set_source(StreamSource(Arc::downgrade(&stream)));
         stream
     }

@@ -16,6 +16,7 @@ use crate::backend::{Loader, Target};
 use crate::device::Device;
 use crate::element::Element;
 use crate::error::{Error, Result};
+use crate::util::nvtx;
 use crate::util::offload;
 
 /// Device code, loaded on one device: its kernels, and the variables that they share.
@@ -138,6 +139,7 @@ impl ModuleBuilder {
         let span = tracing::debug_span!("load", kernel = self.name(), %device);
         let steps = async move {
             tracing::debug!("loading");
+            let _range = nvtx::Range::start(|| format!("load {} on {device}", self.name()));
             device.inner().state.check()?;
             let image = match device.toolchain() {
                 Some(toolchain) => Some(self.code.image(&toolchain, self.name()).await?),

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use crate::backend::{Source, Toolchain};
 use crate::error::{Error, Result};
 use crate::util::load_once::LoadOnce;
+use crate::util::nvtx;
 use crate::util::offload;
 
 /// This lock is never held during a compile or during file I/O.
@@ -204,6 +205,7 @@ impl Request {
         CACHE.lock().stats.compiles += 1;
         let _span = tracing::debug_span!("compile", kernel, target = %toolchain.target()).entered();
         tracing::debug!("compiling");
+        let _range = nvtx::Range::start(|| format!("compile {kernel}"));
         toolchain.compile(kernel, source).map(Arc::from)
     }
 

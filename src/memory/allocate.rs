@@ -6,17 +6,20 @@ use crate::backend::{Memory, Queue};
 use crate::capture;
 use crate::completion::{Completion, WaitMode};
 use crate::device::allocation::Allocation;
-use crate::device::pool::{Block, FirstUse, Pool};
+use crate::device::pool::{Block, FirstUse, Pool, Purpose};
 use crate::device::state::retry_for_memory;
 use crate::device::stream_state::StreamState;
 use crate::device::{Device, out_of_memory};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 use crate::submit::{Reason, Submission};
-use crate::util::offload;
+use crate::util::{fork, offload};
 
 /// A pinned allocation waits while more than this much dropped pinned memory is still busy.
 const PINNED_BACKLOG: usize = 256 << 20;
+/// Pinned allocations that cannot wait may exceed the limit by this much, so that a sum does not fail
+/// because copies have filled the pool.
+const PINNED_SLACK: usize = 1 << 20;
 
 impl Allocation {
     /// Allocates device memory with unspecified contents. The block is chosen for a first use on
@@ -26,8 +29,8 @@ impl Allocation {
             return capture::allocate(bytes, || Self::on_device(stream, bytes));
         }
         let state = stream.state();
-        Self::new(stream.device(), false, bytes, |pool| {
-            match pool.take(bytes, FirstUse::Stream(state)) {
+        Self::new(stream.device(), Purpose::Buffer, bytes, |pool| {
+            match pool.take(bytes, FirstUse::Stream(state), Purpose::Buffer) {
                 Some(block) => Ok(Block { last_stream: state.id, ..block }),
                 None => match grow(pool, state, bytes, false) {
                     // The device may have less free memory than the limit allows. Evict all spare
@@ -51,45 +54,72 @@ impl Allocation {
         first_use: FirstUse<'_>,
     ) -> Result<Arc<Self>> {
         let last_stream = if let FirstUse::Stream(state) = first_use { state.id } else { u64::MAX };
-        Self::new(device, true, bytes, |pool| match pool.take(bytes, first_use) {
+        let purpose = Purpose::PinnedBuffer;
+        Self::new(device, purpose, bytes, |pool| match pool.take(bytes, first_use, purpose) {
             Some(block) => Ok(Block { last_stream, ..block }),
             None => {
-                let state = &device.inner().state;
-                let grow = |is_exact| -> Result<Block> {
-                    let reservation = pool.reserve_pinned(bytes, is_exact)?;
-                    let memory = match state.backend.pinned_memory() {
-                        Some(pinned) => state.note(pinned.alloc(reservation.size))?,
-                        None => Memory::host(reservation.size)?,
-                    };
-                    Ok(reservation.fill(memory, last_stream))
-                };
-                // Freeing pinned memory stalls the device, so first retry with the exact size
-                // instead of the rounded size.
-                let free = |timeout| out_of_memory::free_pinned_memory(state, timeout);
-                match grow(false) {
-                    Err(error) if error.is_out_of_memory() => {
-                        grow(true).or_else(|error| retry_for_memory(error, free, || grow(true)))
-                    }
-                    grown => grown,
-                }
+                Ok(Block { last_stream, ..grow_pinned(device, bytes, PINNED_SLACK, || false)? })
             }
         })
     }
 
-    /// Allocates idle pinned memory with unspecified contents. The future owns no memory while
-    /// pending, so leaking the future leaks no memory.
-    pub(crate) async fn pinned(device: &Device, bytes: usize) -> Result<Arc<Self>> {
+    /// Allocates idle pinned memory with unspecified contents. At the pool's limit, this waits for the
+    /// memory that is on its way back. The future owns no memory while pending, so leaking the future
+    /// leaks no memory.
+    pub(crate) async fn pinned(
+        device: &Device,
+        bytes: usize,
+        purpose: Purpose,
+    ) -> Result<Arc<Self>> {
         loop {
-            // The block is taken only after the request is admitted, so a refusal loses no block.
-            let spare = |pool: &Pool| pool.take(bytes, FirstUse::Host).ok_or(Error::NotReady);
-            match Self::new(device, true, bytes, spare) {
-                Err(Error::NotReady) => {}
-                taken => return taken,
+            fork::check()?;
+            device.pool(true).room(bytes, purpose).await;
+            if let Some(taken) = Self::take_or_add_pinned(device, bytes, purpose, true).await? {
+                return Ok(taken);
             }
-            let device = device.clone();
-            offload::run(move || Self::pinned_now(&device, bytes, FirstUse::Host).map(drop))
-                .await?;
         }
+    }
+
+    /// Like [`pinned`](Self::pinned) for staging, but gives up at the pool's limit.
+    pub(crate) async fn try_staging(device: &Device, bytes: usize) -> Option<Arc<Self>> {
+        match Self::take_or_add_pinned(device, bytes, Purpose::Staging, false).await.ok()? {
+            None => Self::spare_pinned(device, bytes, Purpose::Staging).ok(),
+            taken => taken,
+        }
+    }
+
+    /// Takes an idle block of the pinned pool, or else fails with [`Error::NotReady`].
+    fn spare_pinned(device: &Device, bytes: usize, purpose: Purpose) -> Result<Arc<Self>> {
+        // The block is taken only after the request is admitted, so a refusal loses no block.
+        Self::new(device, purpose, bytes, |pool| {
+            pool.take(bytes, FirstUse::Host, purpose).ok_or(Error::NotReady)
+        })
+    }
+
+    /// Takes an idle block. If there is none, tries to add one to the pool, and returns `None`. Spare blocks
+    /// are freed to make room only if `may_free` is set, and no block is on its way back.
+    async fn take_or_add_pinned(
+        device: &Device,
+        bytes: usize,
+        purpose: Purpose,
+        may_free: bool,
+    ) -> Result<Option<Arc<Self>>> {
+        match Self::spare_pinned(device, bytes, purpose) {
+            Err(Error::NotReady) => {}
+            taken => return taken.map(Some),
+        }
+        let device = device.clone();
+        let add = move || {
+            let gives_up =
+                || !may_free || device.pool(true).must_wait(bytes, purpose, bytes).is_some();
+            match Self::new(&device, Purpose::Staging, bytes, |_| {
+                grow_pinned(&device, bytes, 0, gives_up)
+            }) {
+                Ok(_) | Err(Error::NotReady) => Ok(None),
+                Err(error) => Err(error),
+            }
+        };
+        offload::run(add).await
     }
 
     /// Waits while too much dropped pinned memory is still busy.
@@ -100,6 +130,37 @@ impl Allocation {
                 return;
             }
         }
+    }
+}
+
+/// Allocates a new pinned block. If there is no room and `gives_up` says so, fails with
+/// [`Error::NotReady`] instead of freeing spare blocks.
+fn grow_pinned(
+    device: &Device,
+    bytes: usize,
+    slack: usize,
+    gives_up: impl Fn() -> bool,
+) -> Result<Block> {
+    let state = &device.inner().state;
+    let grow = |is_exact| -> Result<Block> {
+        let reservation = device.pool(true).reserve_pinned(bytes, is_exact, slack)?;
+        let memory = match state.backend.pinned_memory() {
+            Some(pinned) => state.note(pinned.alloc(reservation.size))?,
+            None => Memory::host(reservation.size)?,
+        };
+        Ok(reservation.fill(memory, u64::MAX))
+    };
+    // Freeing pinned memory stalls the device, so first retry with the exact size instead of the
+    // rounded size.
+    let grown =
+        grow(false).or_else(|error| if error.is_out_of_memory() { grow(true) } else { Err(error) });
+    match grown {
+        Err(error) if error.is_out_of_memory() && gives_up() => Err(Error::NotReady),
+        Err(error) => {
+            let free = |timeout| out_of_memory::free_pinned_memory(state, timeout);
+            retry_for_memory(error, free, || grow(true))
+        }
+        grown => grown,
     }
 }
 

@@ -3,7 +3,10 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::{Readable, View, ViewMut, Writable, fill, staging};
+use bytemuck::Pod;
+use tokio::io::AsyncRead;
+
+use super::{Readable, View, ViewMut, Writable, fill, io, staging};
 use crate::capture;
 use crate::current::{current_stream, in_callers_context};
 use crate::device::allocation::Allocation;
@@ -144,6 +147,42 @@ impl<T: Element> Buffer<T> {
             stream.ready().await?;
             let mut buffer = Self::uninitialized(&stream, values.len())?;
             staging::upload_vec(&stream, buffer.as_view_mut(), values).await?;
+            Ok(buffer)
+        })
+    }
+}
+
+impl<T: Element + Pod> Buffer<T> {
+    /// Uploads the next `len` elements of `reader`, in the machine's byte order, on the current stream.
+    /// The future is ready once they have been read and the last chunk is queued.
+    ///
+    /// The reader writes straight into pinned memory, a chunk at a time, while the device copies earlier
+    /// chunks. No byte after the last element is read, so one reader can fill several buffers.
+    ///
+    /// ```no_run
+    /// # use gpu_futures::Buffer;
+    /// # async fn f() -> Result<(), Box<dyn std::error::Error>> {
+    /// let mut file = tokio::fs::File::open("weights.bin").await?;
+    /// let weights = Buffer::<f32>::from_reader(&mut file, 768 * 768).await?;
+    /// let bias = Buffer::<f32>::from_reader(&mut file, 768).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::ShortRead`](crate::Error::ShortRead) if the reader ends early, or
+    /// [`Error::System`](crate::Error::System) with the reader's error. If the buffer cannot be allocated,
+    /// nothing is read.
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. If the future is dropped, the bytes that it has read are lost.
+    pub fn from_reader(reader: impl AsyncRead, len: usize) -> impl Future<Output = Result<Self>> {
+        in_callers_context(async move {
+            let stream = current_stream()?;
+            stream.ready().await?;
+            let mut buffer = Self::uninitialized(&stream, len)?;
+            io::read(&stream, buffer.as_view_mut(), reader).await?;
             Ok(buffer)
         })
     }

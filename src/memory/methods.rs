@@ -5,8 +5,12 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::atomic::Ordering::Relaxed;
 
+use tokio::io::AsyncWrite;
+
 use super::view::sealed::Sealed;
-use super::{Buffer, PinnedBuffer, Readable, View, ViewMut, Writable, copy, fill, ranges, staging};
+use super::{
+    Buffer, PinnedBuffer, Readable, View, ViewMut, Writable, copy, fill, io, ranges, staging,
+};
 use crate::backend::Copy2d;
 use crate::completion::Completion;
 use crate::current::in_callers_context;
@@ -60,6 +64,23 @@ macro_rules! readable {
             /// queued finish and are discarded.
             pub fn to_vec(&self) -> impl Future<Output = Result<Vec<T>>> {
                 in_callers_context(staging::download(self.as_view()))
+            }
+
+            /// Writes the elements to `writer`, in the machine's byte order, and flushes the writer.
+            ///
+            /// The writer reads straight from pinned memory, a chunk at a time, while the device copies
+            /// later chunks.
+            ///
+            /// # Errors
+            ///
+            /// The fault of the work that writes the elements, in which case nothing is written, or
+            /// [`Error::System`](crate::Error::System) with the writer's error.
+            ///
+            /// # Cancel safety
+            ///
+            /// Starts at the first poll. If the future is dropped, a prefix has been written.
+            pub fn write_to(&self, writer: impl AsyncWrite) -> impl Future<Output = Result<()>> {
+                in_callers_context(io::write(self.as_view(), writer))
             }
         }
     )*};

@@ -5,6 +5,7 @@ mod buffer;
 mod convert;
 mod copy;
 mod fill;
+mod io;
 mod loan;
 mod methods;
 mod peer;
@@ -15,5 +16,5 @@ mod view;
 
 pub use buffer::Buffer;
 pub(crate) use loan::Loan;
-pub use pinned::{PinnedBuffer, PinnedMut, PinnedRef};
+pub use pinned::{OwnedPinnedRef, PinnedBuffer, PinnedMut, PinnedRef};
 pub use view::{Readable, View, ViewMut, Writable};

@@ -10,7 +10,7 @@ use crate::capture;
 use crate::completion::{Completion, WaitMode};
 use crate::current::{current_device, in_callers_context};
 use crate::device::allocation::{Allocation, Use};
-use crate::device::pool::FirstUse;
+use crate::device::pool::Purpose;
 use crate::device::stream_state::StreamState;
 use crate::device::uses::Hazard;
 use crate::element::{self, Element, byte_len};
@@ -50,8 +50,8 @@ pub struct PinnedBuffer<T> {
 impl<T: Element> PinnedBuffer<T> {
     /// Allocates `len` zeros in pinned memory for the current device.
     ///
-    /// If more than 256 MiB of dropped pinned memory is still in use by work, this waits for that
-    /// work rather than pin more.
+    /// This waits for the work that still uses dropped pinned memory, rather than pin more, at the
+    /// [limit](crate::Device::set_pinned_limit) or if there are more than 256 MiB of such memory.
     ///
     /// # Errors
     ///
@@ -72,11 +72,11 @@ impl<T: Element> PinnedBuffer<T> {
                 unsafe { View::<T>::new(&allocation, len).region().slice_mut::<u8>() }.fill(0);
                 Self::from_allocation(allocation, len)
             };
+            let allocation = Allocation::pinned(&device, bytes, Purpose::PinnedBuffer).await?;
             if bytes <= staging::INLINE {
-                return Allocation::pinned(&device, bytes).await.map(zeroed);
+                return Ok(zeroed(allocation));
             }
-            offload::run(move || Allocation::pinned_now(&device, bytes, FirstUse::Host).map(zeroed))
-                .await
+            offload::run(move || Ok(zeroed(allocation))).await
         })
     }
 
@@ -96,6 +96,32 @@ impl<T: Element> PinnedBuffer<T> {
     /// Starts at the first poll. Dropping the future ends only the wait.
     pub async fn read(&self) -> Result<PinnedRef<'_, T>> {
         HostAccess::acquire(Use::read(&self.allocation)).await?.lend(self.len)
+    }
+
+    /// Like [`read`](Self::read), but the result owns the buffer. So it can be sent elsewhere, or become
+    /// the body of an HTTP response, with no copy.
+    ///
+    /// ```
+    /// # use gpu_futures::{Buffer, PinnedBuffer, Result};
+    /// # #[tokio::main] async fn main() -> Result<()> {
+    /// let mut host = PinnedBuffer::<u8>::zeros(3).await?;
+    /// host.copy_from(&Buffer::full(3, b'a')?)?;
+    /// let body = bytes::Bytes::from_owner(host.read_owned().await?);
+    /// assert_eq!(body, "aaa");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`read`](Self::read).
+    ///
+    /// # Cancel safety
+    ///
+    /// Starts at the first poll. Dropping the future drops the buffer.
+    pub async fn read_owned(self) -> Result<OwnedPinnedRef<T>> {
+        // The result takes over the borrow's access, and ends it when the result is dropped.
+        std::mem::forget(self.read().await?);
+        Ok(OwnedPinnedRef(self))
     }
 
     /// Like [`read`](Self::read), but blocks the calling thread. In async code, await `read`
@@ -220,6 +246,45 @@ pub struct PinnedRef<'a, T> {
 pub struct PinnedMut<'a, T> {
     values: &'a mut [T],
     _access: HostAccess<'a>,
+}
+
+/// A [`PinnedBuffer`] whose elements can be read. No work can write the buffer while this lives.
+pub struct OwnedPinnedRef<T>(PinnedBuffer<T>);
+
+impl<T: Element> OwnedPinnedRef<T> {
+    /// Ends the access, and returns the buffer for further work.
+    pub fn into_inner(self) -> PinnedBuffer<T> {
+        PinnedBuffer::from_allocation(Arc::clone(&self.0.allocation), self.0.len)
+    }
+}
+
+impl<T: Element> Deref for OwnedPinnedRef<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        let start = self.0.as_view().region().pointer::<T>();
+        // SAFETY: `read_owned` has checked the elements, and its access keeps work from writing them.
+        unsafe { std::slice::from_raw_parts(start, self.0.len) }
+    }
+}
+
+/// The bytes of the elements, in the machine's byte order.
+impl<T: Element> AsRef<[u8]> for OwnedPinnedRef<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
+}
+
+impl<T> Drop for OwnedPinnedRef<T> {
+    fn drop(&mut self) {
+        drop(HostAccess(Use::read(&self.0.allocation)));
+    }
+}
+
+impl<T: Element + fmt::Debug> fmt::Debug for OwnedPinnedRef<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
 }
 
 impl<T> Deref for PinnedRef<'_, T> {

@@ -18,7 +18,7 @@ use crate::backend::Memory;
 use crate::capture;
 use crate::completion::Place;
 use crate::device::allocation::Allocation;
-use crate::device::pool::FirstUse;
+use crate::device::pool::Purpose;
 use crate::element::{self, Element};
 use crate::error::{Error, Result};
 use crate::stream::Stream;
@@ -31,7 +31,7 @@ pub(super) const INLINE: usize = 256 << 10;
 /// of by a helper thread.
 const TINY: usize = 16 << 10;
 /// How many bytes a helper thread copies at a time.
-const CHUNK: usize = 2 << 20;
+pub(super) const CHUNK: usize = 2 << 20;
 /// How many threads one copy may use.
 const THREADS: usize = 8;
 /// How many bytes may be staged on a stream before a copy waits.
@@ -39,8 +39,21 @@ const BUDGET: usize = THREADS * CHUNK;
 
 const UNRECORDABLE: &str = "capture a copy to or from ordinary memory";
 
+/// Returns how many elements fit a chunk of at most `most` bytes. Under a low limit on pinned memory the
+/// chunks are smaller, so that several copies still fit.
+pub(super) fn chunk_len<T>(stream: &Stream, most: usize) -> usize {
+    let share = stream.device().pool(true).stats().limit / (2 * THREADS);
+    (most.min(share) / size_of::<T>()).max(1)
+}
+
+/// Waits until a chunk of `len` elements may be staged on `stream`, and returns a block for it.
+pub(super) async fn block_for<T>(stream: &Stream, len: usize) -> Result<Arc<Allocation>> {
+    room(stream).await?;
+    Allocation::pinned(stream.device(), len * size_of::<T>(), Purpose::Staging).await
+}
+
 /// Waits until `stream` has room in its queue and in its staging budget.
-async fn room(stream: &Stream) -> Result<()> {
+pub(super) async fn room(stream: &Stream) -> Result<()> {
     let state = stream.state();
     capture::refuse(UNRECORDABLE)?;
     stream.ready().await?;
@@ -57,7 +70,11 @@ async fn room(stream: &Stream) -> Result<()> {
 }
 
 /// Queues a copy to or from a pinned staging block, and counts it against the stream's budget.
-fn stage<T: Element>(stream: &Stream, to: ViewMut<'_, T>, from: View<'_, T>) -> Result<Place> {
+pub(super) fn stage<T: Element>(
+    stream: &Stream,
+    to: ViewMut<'_, T>,
+    from: View<'_, T>,
+) -> Result<Place> {
     capture::refuse(UNRECORDABLE)?;
     let place = direct_copy(stream, to, from)?;
     stream.state().staged.lock().push((place.number, from.region().byte_len()));
@@ -102,13 +119,12 @@ async fn upload_chunks<T: Element>(
     to: ViewMut<'_, T>,
     values: &[T],
 ) -> Result<()> {
-    let step = INLINE / size_of::<T>();
+    let step = chunk_len::<T>(stream, INLINE);
     for (start, chunk) in (0..).step_by(step).zip(values.chunks(step)) {
         if start > 0 {
             tokio::task::yield_now().await;
         }
-        room(stream).await?;
-        let block = Allocation::pinned(stream.device(), size_of_val(chunk)).await?;
+        let block = block_for::<T>(stream, chunk.len()).await?;
         send(stream, ViewMut(to.0.narrow(start..start + chunk.len())?), block, chunk)?;
     }
     Ok(())
@@ -125,7 +141,7 @@ pub(super) async fn upload_vec<T: Element>(
         return upload_slice(stream, to, &values).await;
     }
     let len = values.len();
-    let step = CHUNK / size_of::<T>();
+    let step = chunk_len::<T>(stream, CHUNK);
     let values = Arc::new(DropOnHelper(Some(values)));
     let target = to.0.allocation;
     let chunk = |start: usize| {
@@ -133,13 +149,11 @@ pub(super) async fn upload_vec<T: Element>(
         let target = Arc::clone(target);
         let stream = stream.clone();
         async move {
-            room(&stream).await?;
+            let range = start..len.min(start + step);
+            let block = block_for::<T>(&stream, range.len()).await?;
             // After a cancellation the job may still write, but only to a buffer that is discarded.
             let job = move || {
-                let range = start..len.min(start + step);
                 let chunk = &values.0.as_deref().unwrap_or_default()[range.clone()];
-                let block =
-                    Allocation::pinned_now(stream.device(), size_of_val(chunk), FirstUse::Host)?;
                 send(&stream, ViewMut(View::new(&target, len).narrow(range)?), block, chunk)
             };
             offload::run(job).await
@@ -162,7 +176,7 @@ pub(super) async fn download<T: Element>(from: View<'_, T>) -> Result<Vec<T>> {
 /// the result would mix old and new data. A graph launch can cause that, since a graph writes
 /// without borrowing the memory.
 async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Result<Option<Vec<T>>> {
-    let step = CHUNK / size_of::<T>();
+    let step = chunk_len::<T>(stream, CHUNK);
     let download = Arc::new(Download::<T>::new(from.len)?);
     let writes = || from.allocation.uses.lock().writes;
     let writes_before = writes();
@@ -171,8 +185,7 @@ async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Resu
         let download = Arc::clone(&download);
         async move {
             let len = step.min(from.len - start);
-            room(stream).await?;
-            let block = Allocation::pinned(stream.device(), len * size_of::<T>()).await?;
+            let block = block_for::<T>(stream, len).await?;
             let place =
                 stage(stream, ViewMut(View::new(&block, len)), from.narrow(start..start + len)?)?;
             if from.len > step && writes() != writes_before {

@@ -5,11 +5,11 @@ mod capture;
 #[cfg(feature = "programs")]
 mod forks;
 mod pool;
+mod room;
 
 use std::any::{Any, type_name_of_val};
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, OnceLock, Weak};
 
 pub use builder::StreamBuilder;
@@ -21,7 +21,6 @@ use crate::backend::{HostFn, Priority, Work};
 use crate::completion::{self, Completion, CostKey, Label, Place, WaitMode};
 use crate::device::Device;
 use crate::device::allocation::Use;
-use crate::device::repeats::MARK_EVERY;
 use crate::device::stream_state::StreamState;
 use crate::error::{Error, Result, catch_panic};
 use crate::submit::{self, Reason, Submission};
@@ -297,31 +296,10 @@ impl Stream {
         state.spread_faults();
     }
 
-    /// Waits until the queue has room for a few hundred more submissions.
-    ///
-    /// A plain submission to a full CUDA queue blocks its thread, and a CPU queue grows without
-    /// bound. A producer that may outrun the device awaits this between batches.
-    ///
-    /// # Cancel safety
-    ///
-    /// This reserves nothing, so dropping the future has no effect.
-    pub async fn ready(&self) -> Result<()> {
-        let state = self.state();
-        let limit = state.backlog_limit();
-        loop {
-            state.device.check()?;
-            let last = state.submitted.load(Acquire);
-            if last.saturating_sub(state.timeline.passed()) < limit {
-                return Ok(());
-            }
-            // Wait for extra room, so that one wake-up lets a whole batch be queued. If possible,
-            // pick a place that is sure to have a mark of its own.
-            let place = (last - limit * 3 / 4) / MARK_EVERY * MARK_EVERY;
-            state.wait_for_room(place.max(last - limit + 1)).await?;
-        }
-    }
-
     /// Runs `function` in stream order on a helper thread. Later work waits for the function.
+    ///
+    /// If this is called inside a tokio runtime, `function` runs inside that runtime too, as it would
+    /// under `spawn_blocking`. So it can call `tokio::spawn`.
     ///
     /// `function` may block, but once 256 host functions are blocked, other host functions and CPU
     /// streams wait. On CUDA, `function` should not call into its own device or wait for another
@@ -337,8 +315,13 @@ impl Stream {
         let label = Label::new("host function", CostKey::of(type_name_of_val(&function).as_ptr()));
         let error = Arc::new(OnceLock::new());
         let panic_slot = Arc::clone(&error);
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        let in_runtime = move || {
+            let _entered = runtime.as_ref().map(tokio::runtime::Handle::enter);
+            function();
+        };
         let function: HostFn = Box::new(move || {
-            if let Err(message) = catch_panic(function) {
+            if let Err(message) = catch_panic(in_runtime) {
                 panic_slot.get_or_init(|| Error::HostPanic { message });
             }
         });

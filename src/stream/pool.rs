@@ -3,6 +3,8 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use futures_util::future::Either;
+use futures_util::{StreamExt, future};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -39,6 +41,7 @@ struct Shared {
     /// acquired, except where a faulted stream could not be replaced.
     idle: Mutex<Vec<Stream>>,
     permits: Arc<Semaphore>,
+    size: usize,
 }
 
 impl StreamPool {
@@ -55,7 +58,7 @@ impl StreamPool {
             ));
         }
         let idle = Mutex::new((0..size).map(|_| builder.build()).collect::<Result<_>>()?);
-        Ok(Self(Arc::new(Shared { builder, idle, permits: Arc::new(Semaphore::new(size)) })))
+        Ok(Self(Arc::new(Shared { builder, idle, permits: Arc::new(Semaphore::new(size)), size })))
     }
 
     /// Waits for an idle stream.
@@ -79,6 +82,53 @@ impl StreamPool {
         let permit = Some(permit);
         let lease: LeaseHandle = Arc::new(Lease { stream: stream.clone(), pool, permit });
         Ok(StreamLease { stream: stream.under_lease(&lease), _lease: lease })
+    }
+
+    /// Calls `f` for each of `items`, and yields the results in the order of the items.
+    ///
+    /// Each call of `f`, and the future that it returns, runs in a [`scope`](Stream::scope) of a lease
+    /// of its own. So items overlap on the device, and at most as many as the pool has streams are
+    /// running or waiting to be yielded. An item's error does not end the others.
+    ///
+    /// ```
+    /// # use gpu_futures::{Buffer, Device, Result, Stream, StreamPool};
+    /// use futures::{TryStreamExt, stream};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<()> {
+    /// let pool = StreamPool::new(Stream::builder(&Device::best()?), 4)?;
+    /// let filled = pool.map(stream::iter(1..=3), |n| async move { Buffer::full(n, 7u8)?.to_vec().await });
+    /// assert_eq!(filled.try_collect::<Vec<_>>().await?, [&[7][..], &[7, 7], &[7, 7, 7]]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// As with `buffered`, nothing is spawned: the futures may borrow, and run only while the result is
+    /// polled. Meanwhile they keep up to all but one of the pool's streams.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping a call of `next` loses nothing. Dropping the result drops the running futures, each in
+    /// its scope. Their work goes on, and each stream returns to the pool when its work has ended.
+    pub fn map<I, F, Fut, T, E>(
+        &self,
+        items: I,
+        mut f: F,
+    ) -> impl futures_util::Stream<Item = Result<T, E>> + Unpin + use<I, F, Fut, T, E>
+    where
+        I: futures_util::Stream,
+        F: FnMut(I::Item) -> Fut,
+        Fut: Future<Output = Result<T, E>>,
+        E: From<Error>,
+    {
+        let pool = self.clone();
+        let leased = items.then(move |item| {
+            let pool = pool.clone();
+            async move { (pool.lease().await, item) }
+        });
+        let running = leased.map(move |(lease, item)| match lease {
+            Ok(lease) => Either::Left(lease.scope(lease.in_scope(|| f(item)))),
+            Err(error) => Either::Right(future::ready(Err(error.into()))),
+        });
+        Box::pin(running.buffered(self.0.size))
     }
 
     /// How many streams could be leased without waiting.

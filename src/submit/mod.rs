@@ -96,6 +96,8 @@ pub(crate) struct Submission<'a> {
     /// Whether anything has been queued since the last mark. If so, the place must be marked even
     /// if a later call fails.
     queued: bool,
+    /// How many calls have queued something since the last mark.
+    calls: usize,
     /// Whether the place had been published when the lock was released.
     is_published: bool,
     /// Whether the queue ends with a hold, which a query of the device could wait for.
@@ -200,6 +202,7 @@ impl<'a> Submission<'a> {
             number,
             ring,
             queued: false,
+            calls: 0,
             is_published: false,
             is_held: false,
             label,
@@ -269,6 +272,7 @@ impl<'a> Submission<'a> {
     pub(crate) fn queue<T>(&mut self, call: impl FnOnce(&dyn Queue) -> Result<T>) -> Result<T> {
         let value = self.stream.device.note(call(&*self.stream.queue))?;
         self.queued = true;
+        self.calls += 1;
         Ok(value)
     }
 
@@ -335,6 +339,10 @@ impl<'a> Submission<'a> {
         }
         backlog.push(self.number, take(&mut self.label), ready, passed);
         drop(backlog);
+        let calls = take(&mut self.calls);
+        if calls > 2 {
+            self.stream.entries.add(self.number, calls - 2, passed);
+        }
         self.stream.submitted.store(self.number, Release);
         self.queued = false;
     }

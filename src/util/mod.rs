@@ -2,6 +2,7 @@
 
 pub(crate) mod fork;
 pub(crate) mod load_once;
+pub(crate) mod nvtx;
 pub(crate) mod offload;
 #[cfg(feature = "ops")]
 pub(crate) mod philox;

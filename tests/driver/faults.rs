@@ -180,3 +180,44 @@ fn exiting_with_held_streams_and_waiters_is_clean() {
         }
     });
 }
+
+#[test]
+fn a_loss_is_noticed_though_nobody_awaits_the_work() {
+    stand_in::run_each(&[false, true], async |is_foreign| {
+        let (trap, other_gpu) = (kernel("trap").await, Device::open("cuda:1").unwrap());
+        let [first, second] = [(); 2].map(|()| waiter(gpu().lost().map(Err::<(), _>)));
+        let mut other = other_gpu.lost().boxed();
+        assert!(poll_once(&mut other).is_pending());
+        if is_foreign {
+            let context = cudarc::driver::CudaContext::new(0).unwrap();
+            let ptx = ".version 7.0\n.target sm_52\n.address_size 64\n.entry fail() { trap; }";
+            let fail = context.load_module(ptx.into()).unwrap().load_function("fail").unwrap();
+            let config = cudarc::driver::LaunchConfig::for_num_elems(1);
+            // SAFETY: the kernel touches no memory.
+            unsafe { context.default_stream().launch_builder(&fail).launch(config) }.unwrap();
+            std::mem::forget(fail);
+        } else {
+            drop(launch_trap(&trap, &streams::<1>()[0]));
+        }
+        assert_lost("the first waiter", first.await.unwrap());
+        assert_lost("the second waiter", second.await.unwrap());
+        assert_lost("a later waiter", Err::<(), _>(gpu().lost().now_or_never().unwrap()));
+        assert!(poll_once(&mut other).is_pending());
+    });
+}
+
+#[test]
+fn the_checks_for_a_loss_end_with_the_wait() {
+    let is_watched = || {
+        let names = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+        let mut names = names.filter_map(|task| std::fs::read(task.path().join("comm")).ok());
+        names.any(|name| name == b"gpu-watcher\n")
+    };
+    stand_in::run(async {
+        let mut lost = gpu().lost().boxed();
+        assert!(poll_once(&mut lost).is_pending());
+        eventually("the checks start", is_watched).await;
+        drop(lost);
+        eventually("the checks end", || !is_watched()).await;
+    });
+}

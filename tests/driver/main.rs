@@ -26,6 +26,8 @@ mod names;
 mod neighbours;
 mod peers;
 mod printf;
+#[cfg(feature = "nvtx")]
+mod profiler;
 mod programs;
 mod refusals;
 mod room;

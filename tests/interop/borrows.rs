@@ -8,7 +8,7 @@ use gpu_futures::{ArgumentList, Buffer, Device, Error, Kernel, LaunchConfig, Res
 use super::{hold, is_pending, kinds_of_stream, on_cuda};
 
 /// Adds 1 to one element for each thread. It is PTX, so that it needs no NVRTC.
-async fn increment(device: &Device) -> Result<Kernel> {
+pub async fn increment(device: &Device) -> Result<Kernel> {
     let ptx = ".version 7.0\n.target sm_52\n.address_size 64
         .visible .entry increment(.param .u64 from, .param .u64 to) {
             .reg .b32 i, value; .reg .b64 at;
@@ -21,7 +21,7 @@ async fn increment(device: &Device) -> Result<Kernel> {
     Kernel::builder("increment").ptx(ptx).load(device).await
 }
 
-fn threads(count: u32) -> LaunchConfig {
+pub fn threads(count: u32) -> LaunchConfig {
     LaunchConfig::new([1, 1, 1], [count, 1, 1])
 }
 

@@ -6,6 +6,8 @@ mod borrows;
 mod faults;
 #[cfg(feature = "ops")]
 mod graphs;
+mod host_slices;
+mod raw;
 #[path = "../stand_in/mod.rs"]
 mod stand_in;
 

@@ -30,6 +30,17 @@ pub mod fork {
     }
 }
 
+pub mod nvtx {
+    #[derive(Default)]
+    pub struct Range;
+
+    impl Range {
+        pub fn start(_name: impl FnOnce() -> String) -> Self {
+            Self
+        }
+    }
+}
+
 pub mod offload {
     pub fn is_stalling() -> bool {
         false

@@ -109,7 +109,16 @@ pub fn this_test() -> Command {
 
 /// Runs the calling test again, and returns how it ended and all it wrote, unless it was skipped.
 pub fn rerun(libraries: Libraries, case: usize) -> Option<(ExitStatus, String)> {
-    let (mut command, mut log) = (this_test(), tempfile::tempfile().unwrap());
+    rerun_command(this_test(), libraries, case)
+}
+
+/// Like [`rerun`], for a [`this_test`] that the caller has added to.
+pub fn rerun_command(
+    mut command: Command,
+    libraries: Libraries,
+    case: usize,
+) -> Option<(ExitStatus, String)> {
+    let mut log = tempfile::tempfile().unwrap();
     // A hit on disk would hide the compiles that tests count.
     command.env(CASE, case.to_string()).env("GPU_FUTURES_CACHE", "off");
     command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");

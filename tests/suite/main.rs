@@ -17,12 +17,16 @@ mod copies;
 mod faults;
 mod graphs;
 mod guards;
+mod io;
 mod leases;
 #[path = "../common/log.rs"]
 mod log;
+mod maps;
 mod ordering;
 mod parts;
+mod pinned_limit;
 mod pool;
+mod runtime;
 mod soak;
 mod stats;
 mod streams;

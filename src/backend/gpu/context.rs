@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUcontext, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUstream, CUstreamCaptureMode};
+use parking_lot::Mutex;
 
-use crate::backend::nvidia::driver::{Raw, cu};
+use crate::backend::nvidia::driver::{self, Raw, cu};
 use crate::backend::nvidia::exit;
 use crate::backend::nvidia::exit::Delay;
 use crate::error::{Error, Result};
@@ -24,10 +25,54 @@ pub(crate) struct Context(Raw<CUcontext>);
 impl Context {
     /// # Safety
     ///
-    /// [`driver::start`](crate::backend::nvidia::driver::start) has succeeded, and `raw` outlives
+    /// [`driver::start`] has succeeded, and `raw` outlives
     /// every copy of the result.
     pub(crate) unsafe fn new(raw: CUcontext) -> Self {
         Self(Raw(raw))
+    }
+
+    /// Returns the context of a stream. A primary context is retained for the rest of the process.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live. Its context is a primary context, or is never destroyed.
+    pub(crate) unsafe fn of_stream(stream: CUstream) -> Result<Self> {
+        const INVALID_CONTEXT: u32 = 201;
+        static KNOWN: Mutex<Vec<Context>> = Mutex::new(Vec::new());
+
+        driver::start()?;
+        exit::check()?;
+        let mut raw = null_mut();
+        // SAFETY: the stream is live, and the pointer is to a local.
+        match unsafe { cu!(cuStreamGetCtx(stream, &mut raw)) } {
+            Err(error) if error.code() == Some(INVALID_CONTEXT) => {
+                let reason = "a default stream belongs to the thread's current context, and this \
+                              thread has none; make one current, or use a created stream";
+                return Err(Error::invalid("stream", reason));
+            }
+            found => found?,
+        }
+        let context = Self(Raw(raw));
+        if !KNOWN.lock().contains(&context) {
+            context.retain_if_primary()?;
+            KNOWN.lock().push(context);
+        }
+        Ok(context)
+    }
+
+    /// Retains the primary context of this context's device, unless retaining would create it.
+    fn retain_if_primary(self) -> Result<()> {
+        let _entered = self.enter()?;
+        let (mut device, mut flags, mut is_active, mut primary) = (0, 0, 0, null_mut());
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuCtxGetDevice(&mut device)) }?;
+        // SAFETY: the pointers are to locals.
+        unsafe { cu!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active)) }?;
+        if is_active == 0 {
+            return Ok(());
+        }
+        // SAFETY: the pointer is to a local.
+        unsafe { cu!(cuDevicePrimaryCtxRetain(&mut primary, device)) }
     }
 
     pub(crate) fn raw(self) -> CUcontext {

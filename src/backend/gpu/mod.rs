@@ -38,7 +38,7 @@ use super::nvidia::image::inspect;
 use super::{
     Backend, Function, GraphExec, Graphs, ImageLoader, KernelAttributes, LaunchConfig,
     LoadedModule, Loader, Memory, Node, Occupancy, OccupancyQueries, Opaque, PeerAccess,
-    PinnedMemory, Progress, Queue, QueueOptions, Reclaim, Target, Toolchain,
+    PinnedMemory, Priority, Progress, Queue, QueueOptions, Reclaim, Target, Toolchain,
 };
 use crate::error::{Error, Result};
 
@@ -56,6 +56,16 @@ unsafe impl Backend for &'static Gpu {
 
     fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    /// After a fault, the query of any stream of the context gives that fault.
+    fn check(&self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let stream = self.streams.take(Priority::Normal)?;
+        // SAFETY: pooled streams are never destroyed.
+        let queried = unsafe { streams::is_idle(stream.0) };
+        self.streams.put(stream, Priority::Normal, None);
+        queried.map(drop)
     }
 
     fn loader(&self) -> Option<Loader<'_>> {

@@ -20,7 +20,7 @@ use crate::backend::{
     Progress, Queue, SharedQueue, Timestamp, Timing, Work,
 };
 use crate::error::{Error, Result};
-use crate::util::{offload, threads};
+use crate::util::{nvtx, offload, threads};
 
 /// An H200 accepts this many pending launches on a stream, and blocks the next launch.
 const DEPTH: usize = 1021;
@@ -194,6 +194,13 @@ unsafe impl Queue for CudaQueue {
         if ring && entered.is_ok() {
             // SAFETY: the stream is live, and `place` is its last submission.
             unsafe { self.markers.report_behind(self.raw(), place) };
+        }
+    }
+
+    fn set_name(&self, name: &str) {
+        // Another library's stream keeps whatever name that library gave it.
+        if matches!(self.origin, Origin::Pooled(_)) {
+            nvtx::name_stream(self.raw().cast(), name);
         }
     }
 

@@ -104,8 +104,10 @@ functions! {
     }
     optional {
         fn cuCtxEnablePeerAccess(CUcontext, u32);
+        fn cuCtxGetDevice(*mut CUdevice);
         fn cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
         fn cuDeviceGetMemPool(*mut CUmemoryPool, CUdevice);
+        fn cuDevicePrimaryCtxGetState(CUdevice, *mut u32, *mut c_int);
         fn cuEventElapsedTime(*mut f32, CUevent, CUevent);
         fn cuEventElapsedTime_v2(*mut f32, CUevent, CUevent);
         fn cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize);
@@ -135,9 +137,11 @@ functions! {
         fn cuModuleGetGlobal_v2(*mut CUdeviceptr, *mut usize, CUmodule, *const c_char);
         fn cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, CUfunction, c_int, usize);
         fn cuOccupancyMaxActiveClusters(*mut c_int, CUfunction, *const Launch);
+        fn cuPointerGetAttribute(*mut CUdeviceptr, u32, CUdeviceptr);
         fn cuStreamAddCallback(CUstream, Callback, *mut c_void, u32);
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
         fn cuStreamEndCapture(CUstream, *mut CUgraph);
+        fn cuStreamGetCtx(CUstream, *mut CUcontext);
         fn cuStreamWaitValue32_v2(CUstream, CUdeviceptr, u32, u32);
     }
 }

@@ -4,6 +4,7 @@
 //! work. So a drop makes no driver call, delays no stream, and is safe during a capture.
 
 mod block;
+mod pinned;
 mod reclaim;
 mod spare;
 mod state;
@@ -16,6 +17,7 @@ use parking_lot::{Condvar, Mutex};
 use smallvec::SmallVec;
 use spare::first_pending;
 use state::{Shared, State};
+use tokio::sync::Notify;
 
 use super::MemoryStats;
 use super::stream_state::StreamState;
@@ -44,10 +46,26 @@ pub(crate) enum FirstUse<'a> {
     Stream(&'a StreamState),
 }
 
+/// What a block is taken for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Buffer,
+    PinnedBuffer,
+    /// The block is pinned, and a copy gives it back without the user's help.
+    Staging,
+}
+
+impl Purpose {
+    pub(crate) fn is_pinned(self) -> bool {
+        self != Self::Buffer
+    }
+}
+
 /// The bytes of a request, which count against the limit while a block is being found for it.
 pub(crate) struct Admission<'a> {
     pool: &'a Pool,
     bytes: usize,
+    purpose: Purpose,
 }
 
 impl Admission<'_> {
@@ -58,6 +76,9 @@ impl Admission<'_> {
         state.admitted -= self.bytes;
         state.stats.in_use += self.bytes;
         state.stats.peak = state.stats.peak.max(state.stats.in_use);
+        if state.is_pinned && state.stats.in_use + state.spare.bytes > state.stats.peak {
+            state.stats.peak = state.stats.peak.max(state.stats.in_use + state.busy_bytes());
+        }
         drop(state);
         std::mem::forget(self);
     }
@@ -65,7 +86,9 @@ impl Admission<'_> {
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        self.pool.0.state.lock().admitted -= self.bytes;
+        let mut state = self.pool.0.state.lock();
+        state.admitted -= self.bytes;
+        self.pool.note_returned(state, self.bytes, self.purpose);
     }
 }
 
@@ -114,7 +137,7 @@ impl Pool {
             spare_limit: usize::MAX,
             ..State::default()
         });
-        Self(Arc::new(Shared { state, changed: Condvar::new(), backend }))
+        Self(Arc::new(Shared { state, changed: Condvar::new(), returned: Notify::new(), backend }))
     }
 
     pub(crate) fn stats(&self) -> MemoryStats {
@@ -146,15 +169,17 @@ impl Pool {
     }
 
     /// Checks that `bytes` more are within the limit, and counts them against it. Only live buffers
-    /// and other requests in progress count, because spare blocks can be evicted.
-    pub(crate) fn admit(&self, bytes: usize) -> Result<Admission<'_>> {
+    /// and other requests in progress count, because spare blocks can be evicted, and staging blocks
+    /// come back.
+    pub(crate) fn admit(&self, bytes: usize, purpose: Purpose) -> Result<Admission<'_>> {
         let mut state = self.0.state.lock();
-        let held = state.stats.in_use + state.admitted;
+        let held = state.stats.in_use + state.admitted - state.staging;
         if held.saturating_add(bytes) > state.stats.limit {
             return Err(over_limit(bytes, held, state.stats.limit));
         }
         state.admitted += bytes;
-        Ok(Admission { pool: self, bytes })
+        state.staging += if purpose == Purpose::Staging { bytes } else { 0 };
+        Ok(Admission { pool: self, bytes, purpose })
     }
 
     /// Adjusts the reserved bytes for a block that is adopted from, or given to, another library.
@@ -164,23 +189,30 @@ impl Pool {
     }
 
     /// Subtracts `bytes` from the bytes in use, and keeps `block` for reuse.
-    pub(crate) fn put(&self, bytes: usize, block: Option<Block>) {
+    pub(crate) fn put(&self, bytes: usize, purpose: Purpose, block: Option<Block>) {
         let mut state = self.0.state.lock();
         state.stats.in_use -= bytes;
         block.into_iter().for_each(|block| state.spare.insert(block));
-        if !state.is_pinned {
+        if state.is_pinned {
+            self.note_returned(state, bytes, purpose);
+        } else {
             self.0.reclaim(state, false);
         }
     }
 
     /// Takes a spare block of at least `bytes`. For `FirstUse::Host`, the block must be idle.
-    pub(crate) fn take(&self, bytes: usize, first_use: FirstUse<'_>) -> Option<Block> {
+    pub(crate) fn take(
+        &self,
+        bytes: usize,
+        first_use: FirstUse<'_>,
+        purpose: Purpose,
+    ) -> Option<Block> {
         let suits = |block: &Block| match first_use {
             FirstUse::Host => block.is_idle(),
             FirstUse::Stream(stream) => block.suits(stream),
         };
         let mut state = self.0.state.lock();
-        let sizes = state.sizes_for(bytes);
+        let sizes = state.sizes_to_take(bytes, purpose);
         let find = |state: &State| {
             let mut ends = ends(state.spare.sized(sizes.clone()), CANDIDATES);
             ends.find(|(_, block)| suits(block)).map(|(key, _)| key)
@@ -231,32 +263,6 @@ impl Pool {
         }
         state.stats.reserved += size;
         Reservation { pool: self, size, evicted }
-    }
-
-    /// Like [`reserve`](Self::reserve), for pinned memory. It evicts nothing, and rounds the size
-    /// up unless `is_exact`.
-    pub(crate) fn reserve_pinned(&self, bytes: usize, is_exact: bool) -> Result<Reservation<'_>> {
-        let mut state = self.0.state.lock();
-        let MemoryStats { reserved, limit, .. } = state.stats;
-        let size = if is_exact { bytes.max(1) } else { state.new_size(bytes) };
-        if reserved.saturating_add(size) > limit {
-            return Err(over_limit(bytes, reserved, limit));
-        }
-        state.stats.reserved += size;
-        Ok(Reservation { pool: self, size, evicted: Vec::new() })
-    }
-
-    /// Returns a pending use of the oldest busy spare block, if the busy spare blocks total more
-    /// than `bytes`.
-    pub(crate) fn backlog(&self, bytes: usize) -> Option<Place> {
-        let state = self.0.state.lock();
-        if state.spare.bytes <= bytes {
-            return None;
-        }
-        let mut busy = state.spare.oldest_first().filter(|(_, block)| !block.is_idle());
-        let (_, oldest) = busy.next()?;
-        let total = oldest.size + busy.map(|(_, block)| block.size).sum::<usize>();
-        oldest.uses.iter().find(|place| total > bytes && !place.has_passed()).cloned()
     }
 
     /// Removes and returns the idle spare blocks.

@@ -54,6 +54,10 @@ impl Spare {
         keys.map(|key| (key, &self.by_size[&key]))
     }
 
+    pub(super) fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.by_size.values()
+    }
+
     pub(super) fn into_blocks(self) -> impl Iterator<Item = Block> {
         self.by_size.into_values()
     }

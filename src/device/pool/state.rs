@@ -5,6 +5,7 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
 
 use super::block::Block;
 use super::spare::{Key, Spare};
@@ -17,6 +18,8 @@ pub(super) struct Shared {
     pub(super) state: Mutex<State>,
     /// Wakes the reclaimer.
     pub(super) changed: Condvar,
+    /// This is notified when a block or a staging request leaves a pinned pool's count of what is in use.
+    pub(super) returned: Notify,
     /// `None` for pinned memory, which is not reclaimed, since freeing it stalls the device.
     pub(super) backend: Option<Weak<dyn Backend>>,
 }
@@ -29,6 +32,8 @@ pub(super) struct State {
     pub(super) stats: MemoryStats,
     /// The total bytes of all live `Admission`s.
     pub(super) admitted: usize,
+    /// The part of `admitted` and of the bytes in use that is for staging.
+    pub(super) staging: usize,
     pub(super) spare: Spare,
     pub(super) spare_limit: usize,
     pub(super) spare_timeout: Option<Duration>,

@@ -19,6 +19,7 @@ use super::usage::ClientPermit;
 use crate::backend::{ElementType, Priority, Work};
 use crate::completion::WaitMode;
 use crate::device::allocation::{Allocation, Use};
+use crate::device::pool::Purpose;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::remote::wire::{Action, Batch, CHUNK, Command, Reply, WINDOW};
@@ -212,7 +213,10 @@ impl ServerStream {
         }
         let permit = Arc::clone(&self.window).acquire_many_owned(len as u32).await;
         let permit = permit.expect("the semaphore is never closed");
-        Ok((Allocation::pinned(self.stream.device(), len as usize).await?, permit))
+        Ok((
+            Allocation::pinned(self.stream.device(), len as usize, Purpose::Staging).await?,
+            permit,
+        ))
     }
 
     async fn upload(&self, upload: wire::Upload, table: &MemoryTable) -> CommandResult<Step> {
