@@ -121,7 +121,8 @@ fn own_stream<T>(slice: &impl DeviceSlice<T>) -> Result<Arc<CudaStream>> {
     Ok(Arc::clone(slice.stream()))
 }
 
-/// Returns the current stream, so that cudarc refuses memory that is attached to another stream.
+/// Managed memory may be attached to one stream, and no other stream may then use it. cudarc checks that
+/// against the stream that it is given, so this returns the stream that will do the work.
 fn stream_for_managed<T>(slice: &impl DeviceSlice<T>) -> Result<Arc<CudaStream>> {
     current_stream_of(slice.stream().context())
 }

@@ -77,7 +77,8 @@ impl CompletedExt for CudaStream {
 /// `cudaStream_t`. This opens no [`Device`], and names no type of cudarc's.
 ///
 /// The null, legacy and per-thread handles mean the streams of the calling thread's current context,
-/// and the wait fails if there is none. Otherwise this is [`CompletedExt::completed`].
+/// and the wait fails if there is none. To await one of this crate's streams, use its own
+/// [`completed`](crate::Stream::completed), which also reports the faults that the driver knows nothing of.
 ///
 /// ```no_run
 /// # async fn f(stream: *mut std::ffi::c_void) -> gpu_futures::Result<()> {

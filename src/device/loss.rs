@@ -70,14 +70,16 @@ fn watch(state: &Arc<DeviceState>) -> Option<Arc<()>> {
     Some(watcher)
 }
 
+/// Checks the device at least once, so that a health check which only polls is told of a loss too.
 fn check_while(wanted: &Weak<()>, device: &Weak<DeviceState>) {
-    while let Some(device) =
-        device.upgrade().filter(|it| wanted.strong_count() > 0 && it.check().is_ok())
-    {
+    while let Some(device) = device.upgrade().filter(|device| device.check().is_ok()) {
         // The errors are ignored, since each call notes a loss by itself.
         let _ = device.note(device.backend.check());
         StreamState::all(&device).iter().for_each(|stream| _ = stream.last().query());
         drop(device);
         std::thread::sleep(INTERVAL);
+        if wanted.strong_count() == 0 {
+            return;
+        }
     }
 }

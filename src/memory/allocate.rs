@@ -6,7 +6,7 @@ use crate::backend::{Memory, Queue};
 use crate::capture;
 use crate::completion::{Completion, WaitMode};
 use crate::device::allocation::Allocation;
-use crate::device::pool::{Block, FirstUse, Pool, Purpose};
+use crate::device::pool::{Block, FirstUse, Outlook, Pool, Purpose};
 use crate::device::state::retry_for_memory;
 use crate::device::stream_state::StreamState;
 use crate::device::{Device, out_of_memory};
@@ -80,10 +80,10 @@ impl Allocation {
         }
     }
 
-    /// Like [`pinned`](Self::pinned) for staging, but gives up at the pool's limit.
-    pub(crate) async fn try_staging(device: &Device, bytes: usize) -> Option<Arc<Self>> {
-        match Self::take_or_add_pinned(device, bytes, Purpose::Staging, false).await.ok()? {
-            None => Self::spare_pinned(device, bytes, Purpose::Staging).ok(),
+    /// Like [`pinned`](Self::pinned) for a writer, but gives up at the pool's limit.
+    pub(crate) async fn try_for_writer(device: &Device, bytes: usize) -> Option<Arc<Self>> {
+        match Self::take_or_add_pinned(device, bytes, Purpose::Writer, false).await.ok()? {
+            None => Self::spare_pinned(device, bytes, Purpose::Writer).ok(),
             taken => taken,
         }
     }
@@ -97,7 +97,7 @@ impl Allocation {
     }
 
     /// Takes an idle block. If there is none, tries to add one to the pool, and returns `None`. Spare blocks
-    /// are freed to make room only if `may_free` is set, and no block is on its way back.
+    /// are freed to make room only if `may_free` is set, and waiting would not help.
     async fn take_or_add_pinned(
         device: &Device,
         bytes: usize,
@@ -110,14 +110,22 @@ impl Allocation {
         }
         let device = device.clone();
         let add = move || {
-            let gives_up =
-                || !may_free || device.pool(true).must_wait(bytes, purpose, bytes).is_some();
-            match Self::new(&device, Purpose::Staging, bytes, |_| {
-                grow_pinned(&device, bytes, 0, gives_up)
-            }) {
-                Ok(_) | Err(Error::NotReady) => Ok(None),
-                Err(error) => Err(error),
+            let pool = device.pool(true);
+            // Other requests wait for the new block, since it counts as staging until it is in the pool.
+            let _admission = pool.admit(bytes, Purpose::Staging)?;
+            let must_grow = || matches!(pool.outlook(bytes, purpose, bytes), Outlook::Grow);
+            if !must_grow() {
+                return Ok(None);
             }
+            match grow_pinned(&device, bytes, 0, || !may_free || !must_grow()) {
+                Ok(block) => pool.put(0, Purpose::Staging, Some(block)),
+                Err(Error::NotReady) => {}
+                // Other requests may have taken the room that was freed.
+                Err(error)
+                    if error.is_out_of_memory() && (!must_grow() || pool.is_crowded(bytes)) => {}
+                Err(error) => return Err(error),
+            }
+            Ok(None)
         };
         offload::run(add).await
     }
@@ -131,6 +139,13 @@ impl Allocation {
             }
         }
     }
+}
+
+/// Returns how many elements fit a chunk of at most `most` bytes. Under a low limit on pinned memory the
+/// chunks are smaller, so that sixteen of them still fit.
+pub(super) fn chunk_len<T>(stream: &Stream, most: usize) -> usize {
+    let share = stream.device().pool(true).stats().limit / 16;
+    (most.min(share) / size_of::<T>()).max(1)
 }
 
 /// Allocates a new pinned block. If there is no room and `gives_up` says so, fails with

@@ -182,7 +182,7 @@ impl<T: Element + Pod> Buffer<T> {
             let stream = current_stream()?;
             stream.ready().await?;
             let mut buffer = Self::uninitialized(&stream, len)?;
-            io::read(&stream, buffer.as_view_mut(), reader).await?;
+            io::read(&stream, buffer.as_view_mut().cast()?, reader).await?;
             Ok(buffer)
         })
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::allocate::chunk_len;
 use super::{View, ViewMut, peer};
 use crate::backend::Work;
 use crate::capture;
@@ -103,7 +104,8 @@ fn copy_through_host<T: Element>(
     // All pieces are queued at once, and each takes up to three entries of a queue. So the number
     // of pieces is limited, to keep the queues from filling up and blocking.
     let most_pieces = down.state().depth().min(up.state().depth()).div_ceil(8);
-    let step = (PIECE_BYTES / size_of::<T>()).max(from.len.div_ceil(most_pieces));
+    let piece = chunk_len::<T>(down, PIECE_BYTES).min(chunk_len::<T>(up, PIECE_BYTES));
+    let step = piece.max(from.len.div_ceil(most_pieces));
     let step = step.min(from.len).max(1);
     // Two blocks on each side let the copies overlap. Each block's record of uses orders its reuse.
     let blocks = |stream: &Stream, end: &Allocation| -> Result<Vec<_>> {

@@ -3,61 +3,86 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::io;
 use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+use std::{io, mem};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::allocate::chunk_len;
 use super::copy::snapshot;
-use super::staging::{CHUNK, block_for, chunk_len, room, stage};
+use super::staging::{CHUNK, block_for, room, stage};
 use super::{View, ViewMut};
 use crate::device::allocation::Allocation;
+use crate::device::pool::Purpose;
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
 
 /// Fills `to`, which must be the whole of a new buffer, with the next bytes of `reader`.
-pub(super) async fn read<T: Element>(
+///
+/// Whenever the reader is pending, what it has given so far is queued. So a stalled reader keeps no
+/// pinned memory from other copies.
+pub(super) async fn read(
     stream: &Stream,
-    to: ViewMut<'_, T>,
+    to: ViewMut<'_, u8>,
     reader: impl AsyncRead,
 ) -> Result<()> {
     let mut reader = pin!(reader);
-    let step = chunk_len::<T>(stream, CHUNK);
-    for start in (0..to.0.len).step_by(step) {
-        if start > 0 {
+    let expected = to.0.len;
+    let mut found = 0;
+    let mut has_waited = true;
+    while found < expected {
+        let len = chunk_len::<u8>(stream, CHUNK).min(expected - found);
+        // The query lets the pool hand out the latest block again, which is still in the processor's cache.
+        let _ = stream.state().last().try_query();
+        let block = block_for::<u8>(stream, len).await?;
+        // SAFETY: the block is idle, and has no other handle.
+        let mut bytes = ReadBuf::new(unsafe { block.whole().slice_mut::<u8>() });
+        let filled = poll_fn(|cx| Poll::Ready(poll_fill(reader.as_mut(), cx, &mut bytes))).await;
+        let filled = filled.map_err(|error| Error::system("read", error))?;
+        let count = bytes.filled().len();
+        if filled.is_ready() && count < len {
+            return Err(Error::ShortRead { expected, found: found + count });
+        }
+        if count > 0 {
+            let to = ViewMut(to.0.narrow(found..found + count)?);
+            stage(stream, to, View::new(&block, count), &block)?;
+            found += count;
+        }
+        drop(block);
+        if filled.is_pending() {
+            until_woken().await;
+        } else if !has_waited {
             // A reader that is always ready would otherwise keep the thread for the whole copy.
             tokio::task::yield_now().await;
         }
-        let len = step.min(to.0.len - start);
-        let block = block_for::<T>(stream, len).await?;
-        let from = View::<T>::new(&block, len);
-        // SAFETY: the block is idle, and has no other handle.
-        let bytes = unsafe { from.region().slice_mut::<u8>() };
-        let count =
-            fill(reader.as_mut(), bytes).await.map_err(|error| Error::system("read", error))?;
-        if count < len * size_of::<T>() {
-            let found = start * size_of::<T>() + count;
-            return Err(Error::ShortRead { expected: to.0.len * size_of::<T>(), found });
-        }
-        // Other tasks may have filled the queue during the read.
-        stream.ready().await?;
-        stage(stream, ViewMut(to.0.narrow(start..start + len)?), from)?;
+        has_waited = filled.is_pending();
     }
     Ok(())
 }
 
-/// Reads until `bytes` is full or the reader ends, and returns how many bytes it read.
-async fn fill(mut reader: Pin<&mut impl AsyncRead>, bytes: &mut [u8]) -> io::Result<usize> {
-    let mut buffer = ReadBuf::new(bytes);
-    while buffer.remaining() > 0 {
-        let before = buffer.remaining();
-        poll_fn(|cx| reader.as_mut().poll_read(cx, &mut buffer)).await?;
-        if buffer.remaining() == before {
-            break;
+/// Reads until `bytes` is full or the reader ends.
+fn poll_fill(
+    mut reader: Pin<&mut impl AsyncRead>,
+    cx: &mut Context<'_>,
+    bytes: &mut ReadBuf<'_>,
+) -> Poll<io::Result<()>> {
+    loop {
+        let before = bytes.remaining();
+        ready!(reader.as_mut().poll_read(cx, bytes))?;
+        if bytes.remaining() == before || bytes.remaining() == 0 {
+            return Poll::Ready(Ok(()));
         }
     }
-    Ok(buffer.filled().len())
+}
+
+/// Is pending once. The caller must have arranged for its task to be woken.
+fn until_woken() -> impl Future<Output = ()> {
+    let mut is_woken = false;
+    poll_fn(
+        move |_| if mem::replace(&mut is_woken, true) { Poll::Ready(()) } else { Poll::Pending },
+    )
 }
 
 /// Writes the bytes of `from` to `writer`, and flushes the writer.
@@ -83,15 +108,20 @@ pub(super) async fn write<T: Element>(from: View<'_, T>, writer: impl AsyncWrite
             let bytes = len * size_of::<T>();
             // Copies that waited for pinned memory while they held some could deadlock at the limit.
             let block = if staged.is_empty() {
-                block_for::<T>(stream, len).await?
-            } else if let Some(block) = Allocation::try_staging(stream.device(), bytes).await {
+                room(stream).await?;
+                Allocation::pinned(stream.device(), bytes, Purpose::Writer).await?
+            } else if let Some(block) = Allocation::try_for_writer(stream.device(), bytes).await {
                 stream.ready().await?;
                 block
             } else {
                 break;
             };
-            let place =
-                stage(stream, ViewMut(View::new(&block, len)), from.narrow(start..start + len)?)?;
+            let place = stage(
+                stream,
+                ViewMut(View::new(&block, len)),
+                from.narrow(start..start + len)?,
+                &block,
+            )?;
             staged.push_back((block, stream.state().completion(place)));
             starts.next();
         }

@@ -1,9 +1,9 @@
 //! Copies to and from ordinary memory, in chunks through pinned blocks.
 //!
-//! The driver's own copies of pageable memory block the thread. Here each pinned block is owned by
-//! a submission, never by a pending future. Each stream has its own budget of staged bytes. A copy
-//! waits until the stream is under budget, but reserves none of the budget in advance. So a copy
-//! that is cancelled, leaked or stuck behind other work cannot starve another copy.
+//! The driver's own copies of pageable memory block the thread. Each stream has its own budget of
+//! staged bytes. A copy waits until the stream is under budget, but reserves none of the budget in
+//! advance. So below the limit on pinned memory, a copy that is cancelled, leaked or stuck behind
+//! other work cannot starve another copy.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::oneshot;
 
+use super::allocate::chunk_len;
 use super::copy::{direct_copy, snapshot};
 use super::{View, ViewMut};
 use crate::backend::Memory;
@@ -39,13 +40,6 @@ const BUDGET: usize = THREADS * CHUNK;
 
 const UNRECORDABLE: &str = "capture a copy to or from ordinary memory";
 
-/// Returns how many elements fit a chunk of at most `most` bytes. Under a low limit on pinned memory the
-/// chunks are smaller, so that several copies still fit.
-pub(super) fn chunk_len<T>(stream: &Stream, most: usize) -> usize {
-    let share = stream.device().pool(true).stats().limit / (2 * THREADS);
-    (most.min(share) / size_of::<T>()).max(1)
-}
-
 /// Waits until a chunk of `len` elements may be staged on `stream`, and returns a block for it.
 pub(super) async fn block_for<T>(stream: &Stream, len: usize) -> Result<Arc<Allocation>> {
     room(stream).await?;
@@ -69,15 +63,16 @@ pub(super) async fn room(stream: &Stream) -> Result<()> {
     }
 }
 
-/// Queues a copy to or from a pinned staging block, and counts it against the stream's budget.
+/// Queues a copy to or from a part of `block`, and counts the whole block against the stream's budget.
 pub(super) fn stage<T: Element>(
     stream: &Stream,
     to: ViewMut<'_, T>,
     from: View<'_, T>,
+    block: &Allocation,
 ) -> Result<Place> {
     capture::refuse(UNRECORDABLE)?;
     let place = direct_copy(stream, to, from)?;
-    stream.state().staged.lock().push((place.number, from.region().byte_len()));
+    stream.state().staged.lock().push((place.number, block.bytes));
     Ok(place)
 }
 
@@ -92,7 +87,7 @@ fn send<T: Element>(
     let from = View::<T>::new(&block, values.len());
     // SAFETY: the block is idle, and has no other handle.
     unsafe { from.region().slice_mut::<u8>() }.copy_from_slice(bytemuck::cast_slice(values));
-    stage(stream, to, from).map(drop)
+    stage(stream, to, from, &block).map(drop)
 }
 
 pub(super) async fn upload_slice<T: Element>(
@@ -101,7 +96,7 @@ pub(super) async fn upload_slice<T: Element>(
     values: &[T],
 ) -> Result<()> {
     Error::check_len("the source of the copy", to.0.len, values.len())?;
-    if size_of_val(values) <= INLINE || !to.0.allocation.is_shared_with_graph() {
+    if values.len() <= chunk_len::<T>(stream, INLINE) || !to.0.allocation.is_shared_with_graph() {
         return upload_chunks(stream, to, values).await;
     }
     // A graph that is launched between two chunks must not see a partial upload. So upload to
@@ -186,8 +181,12 @@ async fn download_chunks<T: Element>(stream: &Stream, from: View<'_, T>) -> Resu
         async move {
             let len = step.min(from.len - start);
             let block = block_for::<T>(stream, len).await?;
-            let place =
-                stage(stream, ViewMut(View::new(&block, len)), from.narrow(start..start + len)?)?;
+            let place = stage(
+                stream,
+                ViewMut(View::new(&block, len)),
+                from.narrow(start..start + len)?,
+                &block,
+            )?;
             if from.len > step && writes() != writes_before {
                 is_torn.store(true, Relaxed);
                 return Ok(());

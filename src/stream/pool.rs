@@ -102,7 +102,8 @@ impl StreamPool {
     /// ```
     ///
     /// As with `buffered`, nothing is spawned: the futures may borrow, and run only while the result is
-    /// polled. Meanwhile they keep up to all but one of the pool's streams.
+    /// polled. Meanwhile they may keep all but one of the pool's streams. So give each stage of a pipeline a
+    /// pool of its own, or two stages could keep every stream while a third waits for one.
     ///
     /// # Cancel safety
     ///

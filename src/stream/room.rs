@@ -41,11 +41,14 @@ impl Stream {
     /// Waits until `launches` more kernels, fills or copies can be queued without blocking.
     ///
     /// A CUDA queue holds about a thousand entries. So a longer forward pass awaits this before each
-    /// layer, or is captured as a [`Graph`](crate::Graph), which is one launch. A kernel that calls
-    /// `printf` counts twice.
+    /// layer, or is captured as a [`Graph`](crate::Graph), which is one launch.
     ///
-    /// The launches may be another library's, on a stream that it shares with this crate. Such launches
-    /// cannot be seen, so they are assumed to have been made, by the time of the next call.
+    /// Some calls take several entries, and must be counted that often. A launch takes one more if its
+    /// kernel calls `printf`, and one more for each other stream that it must wait for. A fill with a
+    /// structure takes one for each doubling up to its length.
+    ///
+    /// The launches may be another library's, on a stream that it shares with this crate. The crate cannot
+    /// see such launches, so the next call counts all `launches` as queued.
     ///
     /// ```
     /// # use gpu_futures::{Buffer, Result, current_stream};

@@ -120,10 +120,10 @@ async fn a_held_stream_lets_a_reader_run_ahead_but_not_far() {
     };
     tokio::select! {
         _ = &mut upload => panic!("the upload has not had its bytes"),
-        () = send(&mut writer, 8) => {}
+        () = send(&mut writer, 4) => {}
     }
     {
-        let mut rest = Box::pin(send(&mut writer, 56));
+        let mut rest = Box::pin(send(&mut writer, 60));
         for _ in 0..200 {
             assert!(poll_once(&mut upload).is_pending() && poll_once(&mut rest).is_pending());
             tokio::task::yield_now().await;

@@ -1,7 +1,6 @@
 //! `StreamPool::map`.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use gpu_futures::testing::{Gate, fault};
@@ -32,11 +31,11 @@ async fn results_keep_their_order_and_the_pool_bounds_the_work() {
     });
     eventually("the later items end", || {
         assert!(poll_once(&mut results.next()).is_pending());
-        pool.available() == 2
+        started.borrow().len() == 3 && pool.available() == 2
     })
     .await;
-    let streams: HashSet<_> = started.take().into_iter().map(|(stream, _gate)| stream).collect();
-    assert_eq!(streams.len(), 3);
+    let streams = Vec::from_iter(started.take().into_iter().map(|(stream, _gate)| stream));
+    assert!(matches!(&streams[..], [a, b, c] if a != b && a != c), "{streams:?}");
     assert_eq!(results.try_collect::<Vec<_>>().await, Ok(Vec::from_iter(0..20)));
 }
 

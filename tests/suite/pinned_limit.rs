@@ -1,8 +1,10 @@
 //! The limit on pinned memory, and its statistics. Each test has a process of its own.
 
-use futures::future::try_join_all;
+use futures::FutureExt;
+use futures::future::{select_all, try_join, try_join_all};
 use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Device, Error, PinnedBuffer, Result, Stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 use crate::support::{eventually, isolated, poll_once};
 
@@ -106,4 +108,91 @@ async fn many_copies_of_every_kind_share_a_small_limit() -> Result<()> {
     try_join_all((0..24).map(spawn)).await.unwrap().into_iter().collect::<Result<()>>()?;
     assert!(device.pinned_stats().reserved <= MIB, "{:?}", device.pinned_stats());
     Ok(())
+}
+
+#[tokio::test]
+async fn stalled_readers_and_writers_hold_up_no_other_copy() -> Result<()> {
+    if !isolated() {
+        return Ok(());
+    }
+    let _guard = stream_with_limit(MIB).enter();
+    let buffer = Buffer::full(MIB, 5u8)?;
+    let (mut peers, mut stalled) = (Vec::new(), Vec::new());
+    for _ in 0..40 {
+        let (ours, mut theirs) = duplex(16);
+        theirs.write_all(&[1; 3]).await.unwrap();
+        peers.push(theirs);
+        let (reader, writer) = tokio::io::split(ours);
+        stalled.push(try_join(Buffer::<u8>::from_reader(reader, MIB), buffer.write_to(writer)));
+    }
+    let others = async {
+        // A byte from any writer shows that the stalled copies have started.
+        select_all(peers.iter_mut().map(|peer| Box::pin(peer.read_u8()))).await.0.unwrap();
+        for _ in 0..20 {
+            let values = buffer.to_vec().await?;
+            assert!(Buffer::<u8>::from_reader(&values[..], MIB).await?.to_vec().await? == [5; MIB]);
+        }
+        Ok(())
+    };
+    tokio::select! {
+        ended = try_join_all(stalled) => panic!("the stalled copies ended: {:?}", ended.err()),
+        result = others => result,
+    }
+}
+
+#[tokio::test]
+async fn a_writer_feeds_a_reader_in_the_room_that_live_buffers_leave() -> Result<()> {
+    if !isolated() {
+        return Ok(());
+    }
+    let _guard = stream_with_limit(16 * MIB).enter();
+    let _live = PinnedBuffer::<u8>::zeros(13 * MIB).await?;
+    let (from, (writer, reader)) = (Buffer::full(8 * MIB, 3u8)?, duplex(64 << 10));
+    let ((), to) =
+        try_join(from.write_to(writer), Buffer::<u8>::from_reader(reader, 8 * MIB)).await?;
+    assert!(to.to_vec().await? == vec![3; 8 * MIB]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_large_buffer_gets_room_though_a_writer_has_stalled() -> Result<()> {
+    if !isolated() {
+        return Ok(());
+    }
+    let _guard = stream_with_limit(16 * MIB).enter();
+    drop(try_join_all((0..16).map(|_| PinnedBuffer::<u8>::zeros(MIB))).await?);
+    let (from, (writer, mut reader)) = (Buffer::full(8 * MIB, 3u8)?, duplex(1));
+    tokio::select! {
+        _ = from.write_to(writer) => panic!("nothing reads the bytes"),
+        large = reader.read_u8().then(|_| PinnedBuffer::<u8>::zeros(8 * MIB)) => large.map(drop),
+    }
+}
+
+#[tokio::test]
+async fn a_small_buffer_does_not_take_the_room_of_a_large_one() -> Result<()> {
+    if !isolated() {
+        return Ok(());
+    }
+    let _guard = stream_with_limit(16 * MIB).enter();
+    drop(PinnedBuffer::<u8>::zeros(10 * MIB).await?);
+    let _small = PinnedBuffer::<u8>::zeros(5 * MIB).await?;
+    assert_eq!(PinnedBuffer::<u8>::zeros(8 * MIB).await?.len(), 8 * MIB);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn copies_at_the_limit_do_not_fail_beside_a_stuck_stream() -> Result<()> {
+    if !isolated() {
+        return Ok(());
+    }
+    let device = Device::open("cpu")?;
+    device.set_pinned_limit(64 << 10);
+    let _gate = Gate::hold(&Stream::new(&device)?)?;
+    let copies = |task: u8| async move {
+        let values = vec![task; 256 << 10];
+        assert!(Buffer::from_slice(&values).await?.to_vec().await? == values);
+        Ok::<_, Error>(())
+    };
+    let spawn = |task| tokio::spawn(Stream::new(&device).unwrap().scope(copies(task)));
+    try_join_all((0..40).map(spawn)).await.unwrap().into_iter().collect()
 }

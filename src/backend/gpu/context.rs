@@ -54,14 +54,14 @@ impl Context {
         }
         let context = Self(Raw(raw));
         if !KNOWN.lock().contains(&context) {
-            context.retain_if_primary()?;
+            context.retain_active_primary()?;
             KNOWN.lock().push(context);
         }
         Ok(context)
     }
 
     /// Retains the primary context of this context's device, unless retaining would create it.
-    fn retain_if_primary(self) -> Result<()> {
+    fn retain_active_primary(self) -> Result<()> {
         let _entered = self.enter()?;
         let (mut device, mut flags, mut is_active, mut primary) = (0, 0, 0, null_mut());
         // SAFETY: the pointer is to a local.

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUevent, CUstream};
+use parking_lot::Mutex;
 
 use super::blas::Workspace;
 use super::event::{self, OwnedEvent};
@@ -126,6 +127,10 @@ impl CudaQueue {
     ///
     /// `event` is a live event of this device.
     pub(crate) unsafe fn extend_event(&self, event: Raw<CUevent>) -> Result<()> {
+        // If two streams both waited before either recorded, the event would cover only one of them.
+        // There are many locks, since a full queue can block the holder of one.
+        static TURNS: [Mutex<()>; 61] = [const { Mutex::new(()) }; 61];
+        let _turn = TURNS[event.0.addr() % TURNS.len()].lock();
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the caller's promise, and the stream is live.
         unsafe { cu!(cuStreamWaitEvent(self.raw(), event.0, 0)) }?;

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 pub(crate) use block::Block;
 use parking_lot::{Condvar, Mutex};
+pub(crate) use pinned::Outlook;
 use smallvec::SmallVec;
 use spare::first_pending;
 use state::{Shared, State};
@@ -51,13 +52,19 @@ pub(crate) enum FirstUse<'a> {
 pub(crate) enum Purpose {
     Buffer,
     PinnedBuffer,
-    /// The block is pinned, and a copy gives it back without the user's help.
+    /// The block is pinned, and a copy gives it back once the device has done that copy.
     Staging,
+    /// The block is for staging, but comes back only once the user's writer has taken its bytes.
+    Writer,
 }
 
 impl Purpose {
     pub(crate) fn is_pinned(self) -> bool {
         self != Self::Buffer
+    }
+
+    fn is_staging(self) -> bool {
+        matches!(self, Self::Staging | Self::Writer)
     }
 }
 
@@ -173,12 +180,16 @@ impl Pool {
     /// come back.
     pub(crate) fn admit(&self, bytes: usize, purpose: Purpose) -> Result<Admission<'_>> {
         let mut state = self.0.state.lock();
-        let held = state.stats.in_use + state.admitted - state.staging;
+        let held = state.kept();
         if held.saturating_add(bytes) > state.stats.limit {
             return Err(over_limit(bytes, held, state.stats.limit));
         }
+        if state.writers_have_their_share(bytes, purpose) {
+            return Err(Error::NotReady);
+        }
         state.admitted += bytes;
-        state.staging += if purpose == Purpose::Staging { bytes } else { 0 };
+        state.staging += if purpose.is_staging() { bytes } else { 0 };
+        state.for_writers += if purpose == Purpose::Writer { bytes } else { 0 };
         Ok(Admission { pool: self, bytes, purpose })
     }
 
@@ -270,7 +281,10 @@ impl Pool {
         let mut state = self.0.state.lock();
         let idle = state.spare.oldest_first().filter(|(_, block)| block.is_idle());
         let keys: Vec<_> = idle.map(|(key, _)| key).collect();
-        keys.into_iter().filter_map(|key| state.evict(key)).collect()
+        let blocks = keys.into_iter().filter_map(|key| state.evict(key)).collect();
+        drop(state);
+        self.0.returned.notify_waiters();
+        blocks
     }
 
     /// Returns the pending work that still uses spare blocks.

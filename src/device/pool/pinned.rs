@@ -14,7 +14,35 @@ use crate::device::MemoryStats;
 use crate::error::Result;
 use crate::util::suspension::watched;
 
+/// What a request for a pinned block should do next.
+pub(crate) enum Outlook {
+    /// An idle block fits the request.
+    Take,
+    /// A block may come back once one of these places has passed, or once the pool is notified.
+    Wait(Vec<Place>),
+    /// The request needs a new block, for which spare blocks may have to be freed.
+    Grow,
+}
+
 impl State {
+    /// The bytes of live buffers, and of requests for buffers. No wait brings these back.
+    pub(super) fn kept(&self) -> usize {
+        self.stats.in_use + self.admitted - self.staging
+    }
+
+    /// A writer may stall for ever. So writers get only half of the room, and other copies go on.
+    pub(super) fn writers_have_their_share(&self, bytes: usize, purpose: Purpose) -> bool {
+        let share = self.stats.limit.saturating_sub(self.kept()) / 2;
+        purpose == Purpose::Writer && self.for_writers > 0 && self.for_writers + bytes > share
+    }
+
+    /// Whether freeing the idle blocks makes room for a buffer, and no block on its way back fits that buffer.
+    fn only_freeing_helps(&self, bytes: usize) -> bool {
+        let idle = self.spare.bytes - self.busy_bytes();
+        (self.stats.reserved - idle).saturating_add(bytes) <= self.stats.limit
+            && self.spare.sized(self.sizes_for(bytes)).next().is_none()
+    }
+
     /// The size of the spare blocks that work is not known to have finished with.
     pub(super) fn busy_bytes(&self) -> usize {
         self.spare.blocks().filter(|block| !block.is_idle()).map(|block| block.size).sum()
@@ -26,7 +54,7 @@ impl State {
 
     /// At the limit, staging takes a block however large that is, since the block soon comes back.
     pub(super) fn sizes_to_take(&self, bytes: usize, purpose: Purpose) -> RangeInclusive<usize> {
-        if purpose == Purpose::Staging && !self.can_grow(bytes) {
+        if purpose.is_staging() && !self.can_grow(bytes) {
             bytes..=usize::MAX
         } else {
             self.sizes_for(bytes)
@@ -70,9 +98,10 @@ impl Pool {
     pub(crate) fn pinned_stats(&self) -> MemoryStats {
         let places = self.pending_uses();
         places.iter().rev().for_each(|place| _ = place.try_query());
-        let state = self.0.state.lock();
+        let mut state = self.0.state.lock();
         let in_use = state.stats.in_use + state.busy_bytes();
-        MemoryStats { in_use, peak: state.stats.peak.max(in_use), ..state.stats }
+        state.stats.peak = state.stats.peak.max(in_use);
+        MemoryStats { in_use, ..state.stats }
     }
 
     /// Sets the limit. Unlike [`set_limit`](Self::set_limit), this frees nothing.
@@ -87,30 +116,41 @@ impl Pool {
         bytes: usize,
         purpose: Purpose,
     ) {
-        state.staging -= if purpose == Purpose::Staging { bytes } else { 0 };
+        state.staging -= if purpose.is_staging() { bytes } else { 0 };
+        state.for_writers -= if purpose == Purpose::Writer { bytes } else { 0 };
         drop(state);
         self.0.returned.notify_waiters();
     }
 
-    /// Whether a request has no room now, and may have room once other blocks have come back. If so,
-    /// returns the work that those blocks wait for. `own` is what the request already counts as staging.
-    pub(crate) fn must_wait(
-        &self,
-        bytes: usize,
-        purpose: Purpose,
-        own: usize,
-    ) -> Option<Vec<Place>> {
+    /// `own` is how many bytes the request itself has admitted as staging.
+    pub(crate) fn outlook(&self, bytes: usize, purpose: Purpose, own: usize) -> Outlook {
         let state = self.0.state.lock();
-        let kept = state.stats.in_use + state.admitted - state.staging;
-        let has_room = || {
-            let mut fitting = state.spare.sized(state.sizes_to_take(bytes, purpose));
-            state.can_grow(bytes) || fitting.any(|(_, block)| block.is_idle())
-        };
-        if kept.saturating_add(bytes) > state.stats.limit || has_room() {
-            return None;
+        if state.kept().saturating_add(bytes) > state.stats.limit {
+            return Outlook::Grow;
+        }
+        if state.writers_have_their_share(bytes, purpose) {
+            return Outlook::Wait(Vec::new());
+        }
+        if state.spare.sized(state.sizes_to_take(bytes, purpose)).any(|(_, block)| block.is_idle())
+        {
+            return Outlook::Take;
+        }
+        if state.can_grow(bytes) || !purpose.is_staging() && state.only_freeing_helps(bytes) {
+            return Outlook::Grow;
         }
         let places = first_pending(state.spare.oldest_first());
-        (state.staging > own || !places.is_empty()).then_some(places)
+        if state.staging > own || !places.is_empty() {
+            Outlook::Wait(places)
+        } else {
+            Outlook::Grow
+        }
+    }
+
+    /// Whether the limit leaves no room for a new block, while some block is on its way back. The request
+    /// must have admitted its `bytes` as staging.
+    pub(crate) fn is_crowded(&self, bytes: usize) -> bool {
+        let state = self.0.state.lock();
+        !state.can_grow(bytes) && (state.staging > bytes || state.busy_bytes() > 0)
     }
 
     /// Waits until a request has room, or until nothing more is on its way back.
@@ -118,7 +158,7 @@ impl Pool {
         loop {
             // This future gets every notification from now on, even before its first poll.
             let returned = std::pin::pin!(watched(self.0.returned.notified()));
-            let Some(places) = self.must_wait(bytes, purpose, 0) else { return };
+            let Outlook::Wait(places) = self.outlook(bytes, purpose, 0) else { return };
             if places.is_empty() {
                 returned.await;
             } else {

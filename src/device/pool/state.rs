@@ -34,6 +34,8 @@ pub(super) struct State {
     pub(super) admitted: usize,
     /// The part of `admitted` and of the bytes in use that is for staging.
     pub(super) staging: usize,
+    /// The part of `staging` that is for writers.
+    pub(super) for_writers: usize,
     pub(super) spare: Spare,
     pub(super) spare_limit: usize,
     pub(super) spare_timeout: Option<Duration>,
@@ -60,7 +62,7 @@ impl State {
     fn allowance(&self) -> usize {
         let MemoryStats { in_use, reserved, limit, .. } = self.stats;
         let total = if self.is_pinned {
-            self.capacity / 8
+            self.capacity.min(limit) / 8
         } else if limit < self.capacity {
             0
         } else {
