@@ -4,12 +4,13 @@
 
 mod support;
 
+use std::fs::File;
 use std::time::Instant;
 
 use gpu_futures::cuda::cudarc::driver::CudaContext;
 use gpu_futures::{Buffer, Device, Kernel, LaunchConfig, PinnedBuffer, Result, Stream, Target};
 use support::Goal::{AtLeast, AtMost};
-use support::{median_seconds, note, quantile, report, rounds, size};
+use support::{median_seconds, quantile, report, rounds, size};
 use tokio::io::AsyncReadExt;
 
 const BYTES: usize = 256 << 20;
@@ -39,32 +40,46 @@ async fn ours(stream: &Stream) -> Result<[f64; 4]> {
     Ok([up, down, quantile(&mut from_vec, 0.5), quantile(&mut to_vec, 0.5)])
 }
 
-/// Returns the seconds that it takes to read a file with tokio, to read it with std, and to load it.
-async fn file(stream: &Stream) -> anyhow::Result<[f64; 3]> {
-    let file = tempfile::NamedTempFile::new()?;
+/// Returns the seconds that it takes to read a file with tokio, and to load it into a buffer. `prepare` is
+/// called before each.
+async fn file(stream: &Stream, prepare: fn(&File)) -> anyhow::Result<[f64; 2]> {
+    // The system's temporary folder may be in memory.
+    let file = tempfile::NamedTempFile::new_in(".")?;
     std::fs::write(&file, vec![1u8; BYTES])?;
     file.as_file().sync_all()?;
-    let mut chunk = vec![0; 2 << 20];
-    let mut times = [const { Vec::new() }; 3];
-    // The ways take turns, so that a change in the machine's speed affects all alike.
+    let mut chunk = PinnedBuffer::zeros(2 << 20).await?;
+    let mut chunk = chunk.write().await?;
+    let mut times = [const { Vec::new() }; 2];
+    // The ways take turns, so that a change in the machine's speed affects both alike.
     for _ in 0..rounds(3 * ROUNDS) {
+        prepare(file.as_file());
         let start = Instant::now();
         let mut reader = tokio::fs::File::open(&file).await?;
         while reader.read(&mut chunk).await? > 0 {}
         times[0].push(start.elapsed().as_secs_f64());
 
-        let start = Instant::now();
-        let mut reader = std::fs::File::open(&file)?;
-        while std::io::Read::read(&mut reader, &mut chunk)? > 0 {}
-        times[1].push(start.elapsed().as_secs_f64());
-
+        prepare(file.as_file());
         let start = Instant::now();
         let _weights =
             Buffer::<u8>::from_reader(tokio::fs::File::open(&file).await?, BYTES).await?;
         stream.await?;
-        times[2].push(start.elapsed().as_secs_f64());
+        times[1].push(start.elapsed().as_secs_f64());
     }
     Ok(times.map(|mut times| quantile(&mut times, 0.5)))
+}
+
+/// Drops a file from the system's cache, so that it is read from its disk.
+#[cfg(target_os = "linux")]
+fn evict(file: &File) {
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+    // SAFETY: the file is open.
+    assert_eq!(unsafe { libc::posix_fadvise(descriptor, 0, 0, libc::POSIX_FADV_DONTNEED) }, 0);
+}
+
+async fn report_file(stream: &Stream, kind: &str, prepare: fn(&File)) {
+    let [read, loaded] = file(stream, prepare).await.expect("the file can be written and read");
+    println!("from_reader of {kind}: {:.1} GB/s", BYTES as f64 / loaded / 1e9);
+    report(&format!("from_reader of {kind}: rate over reading it"), read / loaded, AtLeast(0.9));
 }
 
 /// The same as [`ours`], through cudarc. As in `to_vec`, a download makes its vector.
@@ -129,10 +144,9 @@ async fn main() -> Result<()> {
         );
     }
     println!("a launch: {:.0} ns with three buffers, {:.0} ns without", tracked * 1e9, plain * 1e9);
-    let [with_tokio, with_std, loaded] = file(&stream).await.expect("the file can be loaded");
-    println!("from_reader of a cached file: {:.1} GB/s", BYTES as f64 / loaded / 1e9);
-    report("from_reader: rate over reading the file with tokio", with_tokio / loaded, AtLeast(0.9));
-    note("from_reader: rate over blocking reads of the file", with_std / loaded);
+    report_file(&stream, "a cached file", |_| ()).await;
+    #[cfg(target_os = "linux")]
+    report_file(&stream, "a file on disk", evict).await;
     if !matches!(stream.device().target()?, Target::Cuda { .. }) {
         println!("skipped the comparisons with the driver: they need a GPU");
         return Ok(());

@@ -130,6 +130,7 @@ int cuLaunchKernelEx(Config *c, Kernel *k, void **args, void *extra) { return qu
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t bytes, void *s) { return queue_work(s, bytes * 1000 / BUS); }
 int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t bytes, void *s) { return queue_work(s, bytes * 1000 / BUS); }
 int cuMemcpyDtoDAsync_v2(void *to, void *from, size_t bytes, void *s) { return queue_work(s, bytes * 1000 / MEMORY); }
+int cuMemsetD8Async(void *to, unsigned char value, size_t bytes, void *s) { return queue_work(s, bytes * 1000 / MEMORY); }
 
 static int write_flag(void *raw, void *target, uint64_t value, int bytes) {
   Stream *s = stream(raw);
