@@ -1,4 +1,4 @@
-//! `POST /v1/completions`, compatible with OpenAI's clients.
+//! `POST /v1/completions` and `GET /v1/models`, compatible with OpenAI's clients.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -22,13 +22,14 @@ use crate::engine::{Engine, Finish, Generation, Options, Refusal};
 const BODY_LIMIT: usize = 256 << 10;
 
 pub async fn serve(listener: TcpListener, engine: Arc<Engine>) -> std::io::Result<()> {
-    let only = |status| {
-        async move || {
-            Failure(status, "only POST /v1/completions and GET /metrics are served".into())
-        }
-    };
+    const ROUTES: &str = "only POST /v1/completions, GET /v1/models and GET /metrics are served";
+    let only = |status| async move || Failure(status, ROUTES.into());
+    let model =
+        json!({ "id": engine.name, "object": "model", "created": now(), "owned_by": "generate" });
+    let models = Json(json!({ "object": "list", "data": [model] }));
     let routes = Router::new()
         .route("/v1/completions", post(complete))
+        .route("/v1/models", get(models))
         .route("/metrics", get(crate::metrics::serve))
         .fallback(only(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(only(StatusCode::METHOD_NOT_ALLOWED))
@@ -38,11 +39,17 @@ pub async fn serve(listener: TcpListener, engine: Arc<Engine>) -> std::io::Resul
     axum::serve(listener, routes.with_state(engine)).await
 }
 
+/// Returns the seconds since 1970.
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
 #[derive(Deserialize)]
 struct Request {
     prompt: Prompt,
     max_tokens: Option<usize>,
     temperature: Option<f32>,
+    top_p: Option<f32>,
     seed: Option<i64>,
     stop: Option<Stop>,
     stream: Option<bool>,
@@ -56,6 +63,7 @@ enum Prompt {
     Text(String),
     Texts([String; 1]),
     Tokens(Vec<u32>),
+    TokenLists([Vec<u32>; 1]),
 }
 
 #[derive(Deserialize)]
@@ -70,7 +78,7 @@ enum Stop {
 fn check_defaults(others: &Map<String, Value>) -> Result<(), Refusal> {
     let defaults = json!({
         "best_of": 1, "echo": false, "frequency_penalty": 0, "logit_bias": {}, "logprobs": null,
-        "n": 1, "presence_penalty": 0, "suffix": "", "top_p": 1,
+        "n": 1, "presence_penalty": 0, "suffix": "",
     });
     for (name, given) in others.iter().filter(|(_, given)| !given.is_null()) {
         let is_same = |it: &&Value| *it == given || it.is_number() && it.as_f64() == given.as_f64();
@@ -95,11 +103,12 @@ async fn complete(
     check_defaults(&request.others)?;
     let prompt = match request.prompt {
         Prompt::Text(text) | Prompt::Texts([text]) => engine.tokenize(text).await?,
-        Prompt::Tokens(tokens) => tokens,
+        Prompt::Tokens(tokens) | Prompt::TokenLists([tokens]) => tokens,
     };
     let options = Options {
         max_tokens: request.max_tokens.unwrap_or(16),
         temperature: request.temperature.unwrap_or(1.0),
+        top_p: request.top_p.unwrap_or(1.0),
         seed: request.seed.map_or_else(rand::random, i64::cast_unsigned),
         stop: match request.stop {
             Some(Stop::One(stop)) => vec![stop],
@@ -125,9 +134,8 @@ struct Reply {
 impl Reply {
     fn new(model: &str, generation: Generation) -> Self {
         let id = format!("cmpl-{:032x}", rand::random::<u128>());
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let common =
-            json!({ "id": id, "object": "text_completion", "created": now, "model": model });
+            json!({ "id": id, "object": "text_completion", "created": now(), "model": model });
         Self { common, generation, tokens: 0 }
     }
 

@@ -120,7 +120,7 @@ impl Engine {
 
     fn check(&self, prompt: &[u32], options: &Options) -> Result<(), String> {
         let len = prompt.len();
-        let Options { max_tokens, temperature, stop, .. } = options;
+        let Options { max_tokens, temperature, top_p, stop, .. } = options;
         let room = self.config.n_positions.min(self.total_pages * PAGE);
         Err(if prompt.is_empty() {
             "the prompt is empty".to_owned()
@@ -132,6 +132,8 @@ impl Engine {
             format!("{len} tokens of the prompt and {max_tokens} new ones are more than {room}")
         } else if !(0.0..=2.0).contains(temperature) {
             format!("the temperature is {temperature}, but must be from 0 to 2")
+        } else if !(0.0..=1.0).contains(top_p) {
+            format!("`top_p` is {top_p}, but must be from 0 to 1")
         } else if stop.len() > 4 || stop.iter().any(String::is_empty) {
             "`stop` takes up to 4 strings, none of them empty".to_owned()
         } else {

@@ -13,6 +13,7 @@ struct Sample {
   uint32_t row;
   float temperature;
   uint64_t noise;
+  float top_p;
 };
 
 #define EACH(i, n) for (uint32_t i = threadIdx.x; i < (n); i += blockDim.x)
@@ -110,14 +111,41 @@ __device__ float gumbel(uint64_t noise, uint32_t token) {
   return -logf(-logf(((uint32_t)(z >> 41) + 0.5f) * 0x1p-23f));
 }
 
+// Returns the least weight that a token needs to be sampled. The tokens that have it are the fewest whose
+// weights add up to `top_p` of the total. Positive floats are ordered like their bits, so those are bisected.
+template <typename Weight>
+__device__ float least_weight(Weight weight, uint32_t vocabulary, float top_p) {
+  auto total_from = [&](float least) {
+    float total = 0;
+    EACH(token, vocabulary) total += weight(token) >= least ? weight(token) : 0;
+    return sum(total);
+  };
+  float wanted = top_p * total_from(0);
+  uint32_t bits = 0;
+  for (uint32_t bit = 1 << 29; bit > 0; bit /= 2) {
+    float least = __uint_as_float(bits | bit);
+    if (least <= 1 && total_from(least) >= wanted) bits |= bit;
+  }
+  return __uint_as_float(bits);
+}
+
 __global__ void pick(uint32_t* tokens, const float* logits, const Sample* samples, uint32_t vocabulary) {
   __shared__ uint32_t first;
   if (threadIdx.x == 0) first = vocabulary - 1;
   Sample sample = samples[blockIdx.x];
+  logits += blockIdx.x * vocabulary;
+  float top = -INFINITY, least = 0;
+  auto weight = [&](uint32_t token) { return expf((logits[token] - top) / sample.temperature); };
+  if (sample.temperature > 0 && sample.top_p < 1) {
+    EACH(token, vocabulary) top = fmaxf(top, logits[token]);
+    top = greatest(top);
+    least = least_weight(weight, vocabulary, sample.top_p);
+  }
   float best = -INFINITY;
   uint32_t choice = 0;
   EACH(token, vocabulary) {
-    float score = logits[blockIdx.x * vocabulary + token];
+    if (least > 0 && weight(token) < least) continue;
+    float score = logits[token];
     if (sample.temperature > 0) score += sample.temperature * gumbel(sample.noise, token);
     if (score > best) best = score, choice = token;
   }

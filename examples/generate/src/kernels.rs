@@ -24,6 +24,10 @@ pub struct Sample {
     /// A temperature of 0 picks the likeliest token.
     pub temperature: f32,
     pub noise: u64,
+    /// Only the likeliest tokens are sampled, as few as together have this probability.
+    pub top_p: f32,
+    /// This takes the place of the padding at the end of the CUDA structure.
+    pub unused: u32,
 }
 
 impl PlainData for Row {}
@@ -126,13 +130,30 @@ fn gumbel(noise: u64, token: u32) -> f32 {
     -(-(((z >> 41) as f32 + 0.5) / (1 << 23) as f32).ln()).ln()
 }
 
+/// Returns the least logit that a token needs to be sampled.
+fn least_logit(logits: &[f32], sample: &Sample) -> f32 {
+    if sample.temperature == 0.0 || sample.top_p >= 1.0 {
+        return f32::NEG_INFINITY;
+    }
+    let mut sorted = logits.to_vec();
+    sorted.sort_unstable_by(|a, b| b.total_cmp(a));
+    let weight = |logit: f32| f64::from((logit - sorted[0]) / sample.temperature).exp();
+    let mut lacking = f64::from(sample.top_p) * sorted.iter().copied().map(weight).sum::<f64>();
+    let is_last = |logit: &f32| {
+        lacking -= weight(*logit);
+        lacking <= 0.0
+    };
+    sorted.iter().copied().find(is_last).unwrap_or(f32::NEG_INFINITY)
+}
+
 fn pick(tokens: &mut [u32], logits: &[f32], samples: &[Sample], vocabulary: u32) {
     for ((choice, logits), sample) in
         tokens.iter_mut().zip(logits.chunks(vocabulary as usize)).zip(samples)
     {
         let Sample { temperature, noise, .. } = *sample;
         let mut best = f32::NEG_INFINITY;
-        for (token, &logit) in (0..).zip(logits) {
+        let least = least_logit(logits, sample);
+        for (token, &logit) in (0..).zip(logits).filter(|(_, logit)| **logit >= least) {
             let score =
                 logit + if temperature > 0.0 { temperature * gumbel(noise, token) } else { 0.0 };
             if score > best {

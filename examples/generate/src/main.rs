@@ -28,19 +28,22 @@ struct Arguments {
     #[arg(long, default_value_t = 64)]
     tokens: usize,
     /// Take the likeliest token each time, instead of sampling.
-    #[arg(long, conflicts_with = "temperature")]
+    #[arg(long, conflicts_with_all = ["temperature", "top_p"])]
     greedy: bool,
     /// The sampling temperature, from 0 to 2.
     #[arg(long, default_value_t = 0.8)]
     temperature: f32,
+    /// Sample only the likeliest tokens, as few as together have this probability.
+    #[arg(long, default_value_t = 1.0)]
+    top_p: f32,
     /// The seed for sampling, which makes the output repeatable. The default is random.
     #[arg(long)]
     seed: Option<u64>,
     /// Print the ids of the new tokens as the last line.
     #[arg(long)]
     ids: bool,
-    /// Serve POST /v1/completions and GET /metrics on loopback.
-    #[arg(long, conflicts_with_all = ["prompt", "tokens", "greedy", "temperature", "seed", "ids"])]
+    /// Serve POST /v1/completions, GET /v1/models and GET /metrics on loopback.
+    #[arg(long, conflicts_with_all = ["prompt", "tokens", "greedy", "temperature", "top_p", "seed", "ids"])]
     serve: bool,
     /// The port to serve on. 0 picks any free port.
     #[arg(long, default_value_t = 8000)]
@@ -74,6 +77,7 @@ async fn print(engine: Engine, prompt: &str, arguments: &Arguments) -> Result<()
     let options = Options {
         max_tokens: arguments.tokens,
         temperature: if arguments.greedy { 0.0 } else { arguments.temperature },
+        top_p: arguments.top_p,
         seed: arguments.seed.unwrap_or_else(rand::random),
         stop: Vec::new(),
     };

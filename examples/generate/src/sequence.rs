@@ -13,6 +13,8 @@ pub struct Options {
     pub max_tokens: usize,
     /// A temperature of 0 picks the likeliest token.
     pub temperature: f32,
+    /// Only the likeliest tokens are sampled, as few as together have this probability.
+    pub top_p: f32,
     pub seed: u64,
     /// The text ends before the first occurrence of any of these strings.
     pub stop: Vec<String>,
@@ -88,8 +90,9 @@ impl<'a> Sequence<'a> {
         let is_caught_up = self.cached == self.job.prompt.len() + self.new.len();
         if is_caught_up {
             let row = step.rows.len() as u32 - 1;
-            let temperature = self.job.options.temperature;
-            step.samples.push(Sample { row, temperature, noise: self.noise.next_u64() });
+            let Options { temperature, top_p, .. } = self.job.options;
+            let noise = self.noise.next_u64();
+            step.samples.push(Sample { row, temperature, noise, top_p, unused: 0 });
         }
         is_caught_up
     }

@@ -87,7 +87,9 @@ async fn a_bad_request_gets_its_cause_and_disturbs_no_other() {
         (r#"{"prompt": "a", "max_tokens": "5"}"#, "max_tokens"),
         (r#"{"prompt": "a", "temperature": -1}"#, "temperature"),
         (r#"{"prompt": "a", "stop": ""}"#, "`stop`"),
-        (r#"{"prompt": "a", "top_p": 0.5}"#, "`top_p`"),
+        (r#"{"prompt": "a", "top_p": 1.5}"#, "`top_p` is 1.5"),
+        (r#"{"prompt": "a", "n": 2}"#, "`n`"),
+        (r#"{"prompt": [[1], [2]]}"#, "one list"),
         (&" ".repeat((256 << 10) + 1), "the limit is"),
     ];
     let refusals = join_all(bad.iter().map(|(body, _)| server.complete(body)));
@@ -126,7 +128,8 @@ async fn a_hang_up_leaves_the_queue_from_behind_a_request_that_waits_for_pages()
     let server = server(7, 7).await;
     let engine = &server.engine;
     let stream = &server.engine.stream;
-    let options = || Options { max_tokens: 99, temperature: 0.0, seed: 0, stop: Vec::new() };
+    let options =
+        || Options { max_tokens: 99, temperature: 0.0, top_p: 1.0, seed: 0, stop: Vec::new() };
     let request = || engine.generate(vec![1], options()).unwrap();
     let first_step = Gate::hold(stream).unwrap();
     let before = stream.stats().submissions;
@@ -139,6 +142,19 @@ async fn a_hang_up_leaves_the_queue_from_behind_a_request_that_waits_for_pages()
     drop(first_step);
     server.until(|engine| engine.waiting() == 1).await;
     assert_eq!(engine.free_pages(), 0);
+}
+
+#[tokio::test]
+async fn the_requests_of_evaluation_harnesses_are_understood() {
+    let server = server(0, 2).await;
+    let (_, models) = server.ask(Method::GET, "/v1/models", "").await;
+    assert_eq!(models["data"][0]["id"], server.engine.name);
+    let (_, greedy) = server.complete(json!({ "prompt": [1, 2, 3], "temperature": 0 })).await;
+    let sampled = async |top_p| {
+        server.complete(json!({ "prompt": [[1, 2, 3]], "seed": 1, "top_p": top_p })).await.1
+    };
+    assert_eq!(text(&sampled(0.0).await), text(&greedy));
+    assert_ne!(text(&sampled(0.9).await), text(&greedy));
 }
 
 #[tokio::test]

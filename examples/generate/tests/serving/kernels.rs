@@ -17,12 +17,17 @@ async fn run(device: &Device, checkpoint: &Checkpoint) -> Result<(Vec<u32>, Vec<
         let row =
             |table| move |position| Row { token: (position * 37 + table) % 301, position, table };
         let rows: Vec<_> = first.clone().map(row(0)).chain(second.map(row(2))).collect();
-        let sample = |len: usize, temperature| Sample {
+        let sample = |len: usize, temperature, top_p| Sample {
             row: len as u32 - 1,
             temperature,
             noise: len as u64,
+            top_p,
+            unused: 0,
         };
-        let samples = vec![sample(first.len(), 0.0), sample(rows.len(), 1.5)];
+        let mut samples = vec![sample(first.len(), 0.0, 1.0), sample(rows.len(), 1.5, 1.0)];
+        // A step has no more samples than rows.
+        let more = [0.0, 0.1, 0.4, 0.8].into_iter().take(rows.len() - 2);
+        samples.extend(more.map(|top_p| sample(rows.len(), 2.0, top_p)));
         all_tokens.extend(model.run(&Step { rows, tables: vec![5, 0, 3], samples }).await?);
         logits.extend([model.logits(0).await?, model.logits(1).await?].concat());
     }
@@ -53,23 +58,29 @@ async fn the_cuda_kernels_agree_with_the_cpu_bodies() -> Result<()> {
 }
 
 #[tokio::test]
-async fn samples_follow_the_softmax_at_their_temperature() -> Result<()> {
+async fn samples_follow_the_softmax_of_the_likeliest_tokens() -> Result<()> {
     let (checkpoint, _folder) = random::checkpoint(TINY).await;
     let mut model = Model::load(Stream::new(&Device::open("cpu")?)?, &checkpoint, 1).await?;
-    let mut counts = [0.0; TINY.vocabulary];
-    let temperature = 0.4;
     let draws = 1600;
-    for _ in 0..draws / 16 {
-        let rows = (0..16).map(|position| Row { token: 7, position, table: 0 }).collect();
-        let samples =
-            (0..16).map(|_| Sample { row: 0, temperature, noise: rand::random() }).collect();
-        let tokens = model.run(&Step { rows, tables: vec![0], samples }).await?;
-        tokens.into_iter().for_each(|token| counts[token as usize] += 1.0);
-    }
-    let weights = Vec::from_iter(model.logits(0).await?.iter().map(|it| (it / temperature).exp()));
-    for (count, weight) in counts.into_iter().zip(&weights) {
-        let expected = draws as f32 * weight / weights.iter().sum::<f32>();
-        assert!((count - expected).abs() < 6.0 * expected.sqrt() + 5.0, "{count}, not {expected}");
+    for (temperature, top_p) in [(0.4, 1.0), (1.0, 0.3)] {
+        let mut counts = [0.0; TINY.vocabulary];
+        for _ in 0..draws / 16 {
+            let rows = (0..16).map(|position| Row { token: 7, position, table: 0 }).collect();
+            let sample =
+                |_| Sample { row: 0, temperature, noise: rand::random(), top_p, unused: 0 };
+            let samples = (0..16).map(sample).collect();
+            let tokens = model.run(&Step { rows, tables: vec![0], samples }).await?;
+            tokens.into_iter().for_each(|token| counts[token as usize] += 1.0);
+        }
+        let all = Vec::from_iter(model.logits(0).await?.iter().map(|it| (it / temperature).exp()));
+        let above = |weight: f32| all.iter().filter(|&&other| other > weight).sum::<f32>();
+        let is_kept = |weight: f32| top_p == 1.0 || above(weight) < top_p * above(0.0);
+        let weights = Vec::from_iter(all.iter().map(|&it| if is_kept(it) { it } else { 0.0 }));
+        for (count, weight) in counts.into_iter().zip(&weights) {
+            let expected = draws as f32 * weight / weights.iter().sum::<f32>();
+            let allowed = if expected > 0.0 { 6.0 * expected.sqrt() + 5.0 } else { 0.0 };
+            assert!((count - expected).abs() <= allowed, "{count}, not {expected}");
+        }
     }
     Ok(())
 }
