@@ -3,7 +3,8 @@
 
 Those tests pass on real GPUs, so they judge the stand-in driver. The script fetches each project into
 target/judges, and fails if a test fails that is not listed below with the ability that it needs.
-cuda-core and cuda-async need libclang to build, and candle takes ten minutes.
+It also tests this repository's packages that depend on those projects.
+cuda-core and cuda-async need libclang to build, and each build of candle takes ten minutes.
 """
 
 import argparse
@@ -58,6 +59,8 @@ EXPECTED_REPORTS = {
     # After a copy between devices, cudarc leaves the other device's context current. So it copies and
     # frees on that context's per-thread stream, which has not waited for the allocation.
     "candle": ["cuMemAllocAsync writes it on a thread's default stream"],
+    # One test traps on purpose.
+    "candle-example": ["kernel `fail`: trap"],
 }
 
 
@@ -201,6 +204,14 @@ def python() -> Iterator[Outcome]:
         yield Project(WORK, variables).program(form, sys.executable, str(launch), form)
 
 
+def own_package(folder: str) -> Iterator[Outcome]:
+    """Lints and tests a package of this repository that needs a toolkit, and so is too slow to build in CI."""
+    clippy = {"RUSTC_WORKSPACE_WRAPPER": "clippy-driver", "CLIPPY_ARGS": "-Dwarnings"}
+    project = Project(ROOT / folder, environment("toolkit", TOOLKIT) | clippy, ["--locked"])
+    yield project.program("build", "cargo", "build", "--locked", "--all-targets")
+    yield from project.tests(["--tests"])
+
+
 JUDGES: dict[str, Callable[[], Iterator[Outcome]]] = {
     "cudarc": cudarc,
     "cudarc-0.17": old_cudarc,
@@ -208,6 +219,8 @@ JUDGES: dict[str, Callable[[], Iterator[Outcome]]] = {
     "cuda-async": lambda: nvidia_crate("cuda-async"),
     "candle": candle,
     "python": python,
+    "raw-streams": lambda: own_package("tests/foreign"),
+    "candle-example": lambda: own_package("examples/candle"),
 }
 
 
