@@ -1,4 +1,4 @@
-//! The emulator, with all its checks, against plain Rust loops on one thread. It needs NVRTC.
+//! The emulator, with all its checks, against plain Rust loops on one thread. It needs NVRTC and NVIDIA's headers.
 //!
 //!     cargo bench --features emulator --bench emulator
 
@@ -6,13 +6,31 @@ mod support;
 
 use std::hint::black_box;
 
-use gpu_futures::{Buffer, Device, Error, LaunchConfig, Module, Result, Stream};
+use gpu_futures::{Buffer, Device, Error, LaunchConfig, Module, Result, Stream, f16};
 use support::Goal::AtMost;
 use support::{median_seconds, report, rounds};
 
 const ROUNDS: usize = 11;
 
 const SOURCE: &str = r#"
+#include <mma.h>
+
+// Each warp computes a tile of 16 by 16.
+__global__ void tensor_product(const half* a, const half* b, float* c, int n) {
+  using namespace nvcuda::wmma;
+  int row = blockIdx.y * 16, column = (blockIdx.x * blockDim.y + threadIdx.y) * 16;
+  fragment<matrix_a, 16, 16, 16, half, row_major> left;
+  fragment<matrix_b, 16, 16, 16, half, row_major> right;
+  fragment<accumulator, 16, 16, 16, float> sum;
+  fill_fragment(sum, 0);
+  for (int k = 0; k < n; k += 16) {
+    load_matrix_sync(left, a + row * n + k, n);
+    load_matrix_sync(right, b + k * n + column, n);
+    mma_sync(sum, left, right, sum);
+  }
+  store_matrix_sync(c + row * n + column, sum, n, mem_row_major);
+}
+
 __global__ void saxpy(float a, const float* x, float* y, unsigned n) {
   unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) y[i] += a * x[i];
@@ -49,6 +67,12 @@ async fn main() -> Result<()> {
         device.set_workers(workers)?;
         compare("saxpy of 2^22", workers, saxpy(&module).await?);
         compare("tiled 256² product", workers, product(&module).await?);
+        let seconds = tensor_product(&module).await?;
+        report(
+            &format!("512³ product on tensor cores, {workers} workers: seconds"),
+            seconds,
+            AtMost(5.0),
+        );
     }
     Ok(())
 }
@@ -108,4 +132,24 @@ async fn product(module: &Module) -> Result<[f64; 2]> {
     let plain = plain.await;
     assert!(on_c.to_vec().await? == c);
     Ok([emulated, plain])
+}
+
+async fn tensor_product(module: &Module) -> Result<f64> {
+    const N: usize = 512;
+    let kernel = module.kernel("tensor_product")?;
+    let a = values(N * N);
+    let on_a = Buffer::from_vec(a.iter().copied().map(f16::from_f32).collect()).await?;
+    let mut on_c = Buffer::<f32>::zeros(N * N)?;
+    let seconds = median_seconds(3, async || {
+        let config = LaunchConfig::new([N as u32 / 64, N as u32 / 16, 1], [32, 4, 1]);
+        // SAFETY: each buffer is a square of `N`, which the tiles divide.
+        unsafe { kernel.launch(config, (&on_a, &on_a, &mut on_c, N as i32)) }
+            .unwrap()
+            .await
+            .unwrap();
+    });
+    let seconds = seconds.await;
+    let element = |at: usize| (0..N).map(|k| a[at / N * N + k] * a[k * N + at % N]).sum::<f32>();
+    assert!(on_c.to_vec().await?.into_iter().eq((0..N * N).map(element)));
+    Ok(seconds)
 }

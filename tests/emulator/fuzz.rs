@@ -73,6 +73,13 @@ const FORMS: &str = "add.T d, X, X; sub.R.T d, X, X; add.sat.T d, X, X; mul.R.T 
     st.M.v4.T A, {X, X, X, X}; atom.M.add.T d, A, X; atom.inc.T d, A, X; atom.dec.T d, A, X;
     atom.cas.T d, A, X, X; red.max.T A, X; cp.async.ca.shared.global A, A, 8, X;
     shfl.sync.up.T d|p, X, X, X, X; redux.sync.add.T d, X, X; match.all.sync.T d|p, X, X;
+    cvt.pack.sat.T.s32.b32 d, X, X, X; vshl.T.s32.u32.sat.clamp d.b1, X, X, X; vmad.T.s32.T.sat d, -d, X, X;
+    mma.sync.aligned.m16n8k4.row.col.f32.T.T.f32 {d, d, d, d}, {X, X}, {X}, {d, d, d, d};
+    mma.sync.aligned.m8n8k16.row.col.satfinite.s32.T.s8.s32 {d, d}, {X}, {X}, {X, X};
+    wmma.load.c.sync.aligned.row.m8n8k4.T {d, d}, A, X; wmma.store.d.sync.aligned.col.m8n8k4.T A, {X, X}, X;
+    ldmatrix.sync.aligned.m8n8.x2.trans.b16 {d, d}, A; stmatrix.sync.aligned.m8n8.x1.b16 A, {X};
+    mbarrier.init.b64 A, X; mbarrier.arrive.expect_tx.b64 d, A, X; mbarrier.test_wait.b64 p, A, X;
+    cp.async.bulk.global.shared::cta.bulk_group A, A, X;
     bar.sync X, X; bar.arrive X, X; barrier.red.popc.T d, X, X, X; call d, (d); @p exit";
 
 /// One of [`FORMS`], with its capitals filled in.

@@ -202,3 +202,92 @@ async fn memory_and_warps() {
     ])
     .await;
 }
+
+#[tokio::test]
+async fn the_carry_flag_of_a_subtraction_means_no_borrow() {
+    check(&[
+        ("sub.cc.u32 d, a, b; addc.u32 d, 0, 0", &[1, 2], 0),
+        ("sub.cc.u32 d, a, b; addc.u32 d, 0, 0", &[1, 0], 1),
+        ("add.cc.u32 d, a, b; subc.u32 d, c, 5", &[5, 1, 5], minus(1)),
+        ("add.cc.u32 d, a, b; subc.u32 d, c, 5", &[minus(1), 1, 5], 0),
+        ("sub.cc.u64 d64, a64, b64; subc.cc.u64 d64, 0, 0; subc.u64 d64, c64, 0", &[0, 1, 9], 8),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn packing_conversions() {
+    check(&[
+        ("cvt.pack.sat.u8.s32.b32 d, a, b, c", &[300, minus(5), 0xabcd_1234], 0x1234_ff00),
+        ("cvt.pack.sat.s8.s32.b32 d, a, b, 0", &[minus(300), minus(5)], 0x80fb),
+        ("cvt.pack.sat.s16.s32 d, a, b", &[40_000, minus(2)], 0x7fff_fffe),
+        ("cvt.pack.sat.u4.s32.b32 d, a, b, c", &[20, 3, 1], 0x1f3),
+        ("cvt.pack.sat.s2.s32.b32 d, a, b, c", &[5, minus(5), 1], 0b1_01_10),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn scalar_video_instructions() {
+    check(&[
+        ("vshr.u32.u32.u32.clamp.add d, a, b, c", &[64, 3, 1], 9),
+        ("vshr.s32.s32.u32.clamp d, a, b", &[MIN, 40], minus(1)),
+        ("vshl.u32.u32.u32.wrap d, a, b", &[1, 33], 2),
+        ("vshl.u32.u32.u32.sat.clamp d, a, b", &[1, 33], minus(1)),
+        ("vadd.s32.u32.s32.sat d, a, b", &[minus(1), minus(1)], MIN - 1),
+        ("vadd.u32.u32.s32 d, a.b1, b.h1", &[0xff00, 0xfffe_0000], 253),
+        ("vsub.u32.u32.u32.sat d, a, b", &[1, 2], 0),
+        ("vsub.s32.u32.u32.sat d.b2, a, b, c", &[0, 500, 0x1122_3344], 0x1180_3344),
+        ("vabsdiff.u32.s32.u32.max d, a.b0, b.b0, c", &[0x80, 0xff, 7], 383),
+        ("vmin.s32.s32.s32.min d, a, b, c", &[3, 4, minus(2)], minus(2)),
+        ("vmax.u32.u32.s32 d.h1, a, b, c", &[3, minus(4), 0x1122_3344], 0x0003_3344),
+        ("vset.s32.u32.lt d, a, b", &[minus(1), minus(1)], 1),
+        ("vset.u32.u32.ge.add d, a.h0, b, c", &[0x1_0002, 2, 10], 11),
+        ("vmad.u32.u32.u32.shr15 d, a, b, c", &[MIN, 8, 0x8000], 0x8_0001),
+        ("vmad.s32.s32.s32.sat d, -a, b, c", &[MIN, 2, 0], MIN - 1),
+        ("vmad.s32.u32.u32 d, a.b0, b, -c", &[0x102, 3, 10], minus(4)),
+        ("vmad.u32.u32.u32.po.shr7 d, a, b, c", &[16, 15, 15], 2),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn vector_registers_and_operands_with_an_offset() {
+    let wide = ".local .align 32 .b32 cell[8]; st.v8.b32 [cell], {a, 1, 2, 3, 4, 5, 6, b}";
+    check(&[
+        (".reg .v2 .u32 v; mov.u32 v.x, a; add.u32 v.g, v.r, b; mov.b64 d64, v", &[7, 2], 0x9_0000_0007),
+        (".reg .v4 .b16 v<2>; mov.b64 v1, a64; mov.v4.b16 v0, v1; mov.b16 d16, v0.w", &[5 << 48], 5),
+        (".reg .v2 .b32 v; mov.v2.b32 v, {a, b}; mov.v2.b32 v, {v.y, v.x}; sub.s32 d, v.x, v.y", &[1, 5], 4),
+        (&format!("{wide}; .reg .v4 .b32 v; ld.v4.b32 v, [cell+16]; st.v4.b32 [cell], v; ld.b32 d, [cell+12]"), &[1, 9], 9),
+        (&format!("{wide}; ld.v8.b32 {{c, _, _, _, _, _, _, d}}, [cell]; add.u32 d, d, c"), &[10, 20], 30),
+        ("add.u32 d, a+1, b+-3", &[10, 20], 28),
+        ("ld.param.u64 at, [rows]; mov.u64 at, at+8; ld.u32 d, [at]", &[1, 2], 2),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn hints_change_no_result() {
+    let hinted = "ld.global.L2::cache_hint.u32 d, [at], part";
+    check(&[
+        (
+            &format!(
+                "createpolicy.fractional.L2::evict_last.L2::evict_first.b64 part, 0.5; {hinted}"
+            ),
+            &[3],
+            3,
+        ),
+        (
+            &format!("createpolicy.range.global.L2::evict_first.b64 part, [at], 8, 16; {hinted}"),
+            &[3],
+            3,
+        ),
+        (
+            "fence.proxy.async.shared::cta; fence.proxy.async; fence.proxy.alias; mov.u32 d, a",
+            &[3],
+            3,
+        ),
+        ("fence.mbarrier_init.release.cluster; mov.u32 d, a", &[3], 3),
+    ])
+    .await;
+}

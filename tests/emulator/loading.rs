@@ -87,18 +87,20 @@ async fn line_ends_a_byte_order_mark_and_a_terminator_do_not_matter() -> Result<
 async fn what_the_emulator_lacks_is_refused_at_load_by_name_and_line() -> Result<()> {
     for (code, name) in [
         (
-            "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {a, a}, {a, a}, {a}, {a, a}",
-            "mma.sync",
+            "mma.sync.aligned.m8n8k4.row.col.f16.f16.f16.f16 {a}, {a}, {a}, {a}",
+            "mma.sync.aligned.m8n8k4",
         ),
-        ("cp.async.bulk.global.shared::cta.bulk_group [a], [a], 16", "cp.async.bulk.global"),
+        ("mma.sp.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {a}, {a}, {a}, {a}, a, 0", "mma.sp"),
+        (
+            "cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [a, {a}], [a]",
+            "cp.async.bulk.tensor",
+        ),
         ("tex.1d.v4.s32.s32 {a, a, a, a}, [a, {a}]", "tex.1d"),
         ("add.future.s32 a, a, a", "add.future.s32"),
         ("ADD.S32 a, a, a", "ADD.S32"),
         ("mov.u32 a, %pm0", "%pm0"),
-        ("wmma.load.a.sync.aligned.row.m16n16k16.f16 {a, a}, [a]", "wmma.load"),
         ("wgmma.fence.sync.aligned", "wgmma.fence"),
-        ("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {a}, [a]", "ldmatrix"),
-        ("mbarrier.init.shared.b64 [a], 32", "mbarrier.init"),
+        ("mapa.shared::cluster.u32 a, a, 1", "mapa"),
         ("barrier.cluster.arrive", "barrier.cluster.arrive"),
         ("ld.shared::cluster.u32 a, [a]", "ld.shared::cluster"),
         (".reg .b128 wide; ld.global.b128 wide, [a]", "ld.global.b128"),

@@ -1,5 +1,6 @@
 //! The emulator: what it computes, what it reports, and what it refuses.
 
+mod barriers;
 mod builtins;
 mod faults;
 mod fuzz;
@@ -9,3 +10,5 @@ mod loading;
 mod published;
 mod rounding;
 mod support;
+mod tensor;
+mod triton;

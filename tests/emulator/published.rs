@@ -6,12 +6,10 @@ mod packages;
 use std::fs;
 use std::path::Path;
 
-use gpu_futures::{Buffer, Error, LaunchConfig, Module, Result, bf16, f16};
+use gpu_futures::{ArgumentList, Buffer, Element, Error, LaunchConfig, Module, Result, bf16, f16};
 use packages::{CANDLE_KERNELS, DFDX, MISTRALRS_PAGED_ATTN, MISTRALRS_QUANT, Package, cu_files};
-use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
 
-use crate::support::{emulator, enter, run, shape, zeros};
+use crate::support::{assert_near, emulator, enter, random, run, shape, times_transposed, zeros};
 
 async fn load(package: &Package, file: impl AsRef<Path>) -> Result<Module> {
     let (folder, file) = (package.fetch(), package.fetch().join(file));
@@ -22,19 +20,6 @@ async fn load(package: &Package, file: impl AsRef<Path>) -> Result<Module> {
         .iter()
         .fold(builder, |builder, it| builder.include_dir(folder.join(it)));
     builder.include_dir(file.parent().unwrap()).load(&emulator()).await
-}
-
-fn random(len: usize) -> Vec<f32> {
-    let mut rng = StdRng::seed_from_u64(len as u64);
-    (0..len).map(|_| rng.random_range(-2.0..2.0)).collect()
-}
-
-#[track_caller]
-fn assert_near(found: &[f32], expected: &[f32], tolerance: f32) {
-    assert_eq!(found.len(), expected.len());
-    for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
-        assert!((found - expected).abs() <= tolerance, "at {at}: {found} is not {expected}");
-    }
 }
 
 #[tokio::test]
@@ -204,6 +189,60 @@ async fn dfdx_s_sum() -> Result<()> {
     Ok(())
 }
 
+/// Runs both of the file's kernels for one type, on weights of four bits with a scale for each 32.
+async fn mxfp4_products<T: Element + Into<f32>>(
+    module: &Module,
+    ty: &str,
+    narrow: fn(f32) -> T,
+) -> Result<()> {
+    const CODES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    // The results are below 64, where rounding to `bf16` moves a number by up to this much.
+    const TOLERANCE: f32 = 0.125;
+    let (tokens, outputs, inner, experts) = (70, 72, 64, 2);
+    let codes =
+        Vec::from_iter(random(experts * outputs * inner).iter().map(|it| (it * 4.0 + 8.0) as u8));
+    let scales = Vec::from_iter((0..codes.len() / 32).map(|at| 123 + at as u8 % 3));
+    let weight = |(at, &code): (usize, &u8)| {
+        let sign = if code < 8 { 1.0 } else { -1.0 };
+        sign * CODES[usize::from(code % 8)] * 2f32.powi(i32::from(scales[at / 32]) - 127)
+    };
+    let weights = Vec::from_iter(codes.iter().enumerate().map(weight));
+    let inputs = Vec::from_iter(random(tokens * inner).into_iter().map(narrow));
+    let widen = |values: &[T]| Vec::from_iter(values.iter().map(|&it| it.into()));
+    let expert = |weights| times_transposed(&widen(&inputs), weights, inner);
+    let products = Vec::from_iter(weights.chunks(outputs * inner).map(expert));
+
+    let (x, scales) = (Buffer::from_slice(&inputs).await?, Buffer::from_slice(&scales).await?);
+    let packed = Buffer::from_vec(codes.chunks(2).map(|it| it[0] | it[1] << 4).collect()).await?;
+    let (no_bias, mut out) = (None::<&Buffer<T>>, Buffer::<T>::zeros(tokens * outputs)?);
+    let [m, n, k] = [tokens, outputs, inner].map(|it| it as i32);
+    let config = LaunchConfig::new([2, 2, 1], [256, 1, 1]).shared_bytes(25 << 10);
+    let name = format!("mxfp4_wmma::mxfp4_matmul_wmma_kernel<{ty}>");
+    run!(module, &name, config, &x, &packed, &scales, no_bias, &mut out, m, n, k, false)?;
+    assert_near(&widen(&out.to_vec().await?), &products[0], TOLERANCE);
+
+    let expert_of = |token: usize| usize::from(token.is_multiple_of(3));
+    let chosen = Buffer::from_vec((0..tokens).map(|it| expert_of(it) as u32).collect()).await?;
+    let mut args = ArgumentList::new();
+    args.push(&x).push(&packed).push(&scales).push(no_bias).push(&chosen).push(&mut out);
+    args.push(m).push(1).push(experts as i32).push(n).push(k).push(false).push(false);
+    let kernel = module.kernel(&format!("mxfp4_wmma::mxfp4_moe_grouped_gemm_wmma_kernel<{ty}>"))?;
+    // SAFETY: the emulator checks all that a launch promises.
+    unsafe { kernel.launch(config, args) }?.await?;
+    let expected = (0..tokens * outputs).map(|at| products[expert_of(at / outputs)][at]);
+    assert_near(&widen(&out.to_vec().await?), &Vec::from_iter(expected), TOLERANCE);
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "it downloads a package"]
+async fn mistralrs_s_tensor_core_products() -> Result<()> {
+    let module = load(&MISTRALRS_QUANT, "kernels/mxfp4/mxfp4_gemm_wmma.cu").await?;
+    let _guard = enter(&emulator());
+    mxfp4_products(&module, "__half", f16::from_f32).await?;
+    mxfp4_products(&module, "__nv_bfloat16", bf16::from_f32).await
+}
+
 #[tokio::test]
 #[ignore = "it needs NVIDIA's headers, and they take long to compile"]
 async fn nvidia_s_block_algorithms() -> Result<()> {
@@ -244,9 +283,9 @@ async fn nvidia_s_block_algorithms() -> Result<()> {
 /// `docs/emulator.md` has the counts.
 #[tokio::test]
 #[ignore = "it downloads packages, and takes minutes"]
-async fn every_kernel_loads_unless_it_uses_tensor_cores() -> Result<()> {
+async fn every_kernel_loads() -> Result<()> {
     for package in [CANDLE_KERNELS, DFDX, MISTRALRS_QUANT, MISTRALRS_PAGED_ATTN] {
-        let (mut loaded, mut refused) = (0, 0);
+        let mut loaded = 0;
         for file in cu_files(&package.fetch()) {
             let module = match load(&package, &file).await {
                 Err(Error::Compile { log, .. }) if log.contains("host-only") => continue,
@@ -255,14 +294,11 @@ async fn every_kernel_loads_unless_it_uses_tensor_cores() -> Result<()> {
             let listing = module.kernel("?").unwrap_err().to_string();
             let Some((_, names)) = listing.split_once("The entry points are: ") else { continue };
             for name in names.split(". ").next().unwrap().split("; ") {
-                match module.kernel(name) {
-                    Ok(_) => loaded += 1,
-                    Err(Error::Unsupported { what }) if what.contains("mma") => refused += 1,
-                    Err(error) => panic!("{}: {error}", file.display()),
-                }
+                module.kernel(name).unwrap_or_else(|error| panic!("{}: {error}", file.display()));
+                loaded += 1;
             }
         }
-        println!("{}: {loaded} kernels load, and {refused} use tensor cores", package.name);
+        println!("{}: {loaded} kernels load", package.name);
         assert!(loaded > 0);
     }
     Ok(())

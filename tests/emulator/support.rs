@@ -6,6 +6,8 @@ mod common;
 
 pub use common::{skipped, test_name};
 use gpu_futures::{Buffer, Device, Error, LaunchConfig, Module, Stream, StreamGuard};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use tokio::sync::OnceCell;
 
 pub fn emulator() -> Device {
@@ -86,6 +88,26 @@ pub fn assert_fault(outcome: gpu_futures::Result<()>, parts: &[&str]) {
         assert!(message.contains(part), "{part:?} is not in: {message}");
     }
     gpu_futures::current_stream().unwrap().clear_fault().unwrap();
+}
+
+/// Numbers from -2 to 2, which depend only on `len`.
+pub fn random(len: usize) -> Vec<f32> {
+    let mut rng = StdRng::seed_from_u64(len as u64);
+    (0..len).map(|_| rng.random_range(-2.0..2.0)).collect()
+}
+
+#[track_caller]
+pub fn assert_near(found: &[f32], expected: &[f32], tolerance: f32) {
+    assert_eq!(found.len(), expected.len());
+    for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() <= tolerance, "at {at}: {found} is not {expected}");
+    }
+}
+
+/// Returns the product of a matrix and the transpose of another. Both have rows of `inner` elements.
+pub fn times_transposed(a: &[f32], b: &[f32], inner: usize) -> Vec<f32> {
+    let dot = |row: &[f32], other: &[f32]| row.iter().zip(other).map(|(a, b)| a * b).sum();
+    a.chunks(inner).flat_map(|row| b.chunks(inner).map(move |other| dot(row, other))).collect()
 }
 
 /// Executes `code` once for each row of operands, and returns its results. None needs NVRTC.

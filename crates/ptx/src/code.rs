@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::lanes::{Lanes, Mask};
 use super::refusal::Refusal;
 use super::regions::Origin;
+use super::tensor::Tensor;
 use super::types::{Space, Type};
 
 /// The index of a register within its function.
@@ -65,6 +66,8 @@ pub(crate) struct Location {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Operand {
     Register(Register),
+    /// The value of a register plus a constant.
+    Offset(Register, u64),
     /// The negation of a predicate register.
     Not(Register),
     Constant(u64, Origin),
@@ -79,7 +82,7 @@ impl Operand {
     }
 
     pub(crate) fn register(self) -> Option<Register> {
-        if let Self::Register(register) | Self::Not(register) = self {
+        if let Self::Register(register) | Self::Offset(register, _) | Self::Not(register) = self {
             Some(register)
         } else {
             None
@@ -133,6 +136,16 @@ pub(crate) enum Op {
         to: Access,
         from: Access,
     },
+    /// `cp.async.bulk`. The inputs are the two addresses and the number of bytes, and then the address
+    /// of the `mbarrier` if there is one.
+    BulkCopy {
+        to: Access,
+        from: Access,
+        barrier: Option<Access>,
+    },
+    /// The first input is the barrier's address.
+    Mbarrier(Access, Mbarrier),
+    Tensor(Box<Tensor>),
     Fence,
     /// A hint that the thread is waiting for another.
     Sleep,
@@ -141,6 +154,23 @@ pub(crate) enum Op {
     Nothing,
     ActiveMask,
     Control(Control),
+}
+
+/// An operation on a barrier object in shared memory.
+#[derive(Clone, Copy)]
+pub(crate) enum Mbarrier {
+    /// The second input is the number of arrivals in each phase.
+    Initialize,
+    Invalidate,
+    /// The other inputs are a number of arrivals, and a number of bytes to expect. Either may be 0. If
+    /// `drops` is set, later phases do not wait for these arrivals.
+    Arrive {
+        drops: bool,
+    },
+    /// The second input is a number of bytes that have been copied.
+    Complete,
+    /// The second input is a phase's parity, or the result of an arrival in that phase.
+    Test,
 }
 
 /// An operation after which lanes may jump, wait or exit, instead of running the next instruction.
@@ -192,6 +222,10 @@ pub(crate) struct Access {
 }
 
 impl Access {
+    pub(crate) fn plain(space: Space, element: Type, count: usize) -> Self {
+        Self { space, offset: 0, element, count, strength: Strength::Plain }
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         (self.element.bytes() * self.count) as u64
     }

@@ -15,6 +15,7 @@ mod refusal;
 mod regions;
 mod run;
 mod syntax;
+mod tensor;
 mod types;
 
 pub use code::Entry;

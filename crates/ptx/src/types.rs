@@ -27,6 +27,12 @@ impl Space {
         })
     }
 
+    /// Like [`parse`](Self::parse), but a cluster's shared memory is taken to be the block's own. That is
+    /// right because `mapa` is refused, so no kernel can have the address of another block's.
+    pub(crate) fn parse_in_cluster(name: &str) -> Option<Self> {
+        Self::parse(if name == "shared::cluster" { "shared" } else { name })
+    }
+
     /// The generic address of this space's address 0. Global and constant memory use the host's
     /// addresses. The windows of the other spaces lie where the host has no memory.
     pub(crate) fn window(self) -> u64 {

@@ -76,6 +76,20 @@ fn between_floats(
     })
 }
 
+/// Decodes `cvt.pack`, which saturates two integers and shifts them in below the bits of a third.
+pub(super) fn pack(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
+    let to = modifiers.packed_type().filter(|ty| ty.is_integer() && ty.bits <= 16)?;
+    modifiers.one_of(&["sat"])?;
+    modifiers.one_of(&["s32"])?;
+    let narrow = move |value| to.truncate(to.saturate(Type::S32.integer(value)));
+    let pair = move |high, low| narrow(high) << to.bits | narrow(low);
+    if to.bits == 16 {
+        return Some(Formula::new([Type::S32; 2], move |[a, b]| pair(a, b)));
+    }
+    modifiers.one_of(&["b32"])?;
+    Some(Formula::new([Type::S32; 3], move |[a, b, c]| c << (2 * to.bits) | pair(a, b)))
+}
+
 pub(super) fn cvta(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
     let space = modifiers.parse(Space::parse)?;
     let ty = modifiers.ty().filter(|ty| ty.bits == 64)?;
@@ -85,6 +99,7 @@ pub(super) fn cvta(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
 
 pub(super) fn isspacep(modifiers: &mut Modifiers<'_>) -> Option<Formula> {
     // Constant memory cannot be told from global memory by its address.
-    let space = modifiers.parse(Space::parse).filter(|&space| space != Space::Constant)?;
+    let space =
+        modifiers.parse(Space::parse_in_cluster).filter(|&space| space != Space::Constant)?;
     Some(Formula::new([Type::U64], move |[address]| (Space::of(address) == space).into()))
 }

@@ -93,7 +93,9 @@ pub(super) fn share_registers(
         let mut dead = Vec::new();
         let operands = instruction.inputs.iter_mut().chain(&mut instruction.guard);
         let read = operands.filter_map(|operand| match operand {
-            Operand::Register(register) | Operand::Not(register) => Some(register),
+            Operand::Register(register) | Operand::Offset(register, _) | Operand::Not(register) => {
+                Some(register)
+            }
             _ => None,
         });
         for register in read.chain(&mut instruction.outputs) {

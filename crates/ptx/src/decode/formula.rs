@@ -29,6 +29,27 @@ impl<'a> Modifiers<'a> {
         self.parse(|name| Type::parse(name).filter(|ty| ty.bits <= 64))
     }
 
+    /// Takes a modifier such as `.v4`, and returns the number of elements. That is 1 without one.
+    pub(super) fn vector(&mut self) -> usize {
+        self.count("v", &[2, 4, 8]).unwrap_or(1)
+    }
+
+    /// Takes a modifier that is `prefix` followed by one of `counts`.
+    pub(super) fn count(&mut self, prefix: &str, counts: &[usize]) -> Option<usize> {
+        self.parse(|name| name.strip_prefix(prefix)?.parse().ok().filter(|it| counts.contains(it)))
+    }
+
+    /// Like [`ty`](Self::ty), but also takes the integers of 2 and 4 bits that a few instructions have.
+    pub(super) fn packed_type(&mut self) -> Option<Type> {
+        self.parse(|name| match name {
+            "u2" => Some(Type { bits: 2, ..Type::U32 }),
+            "s2" => Some(Type { bits: 2, ..Type::S32 }),
+            "u4" => Some(Type { bits: 4, ..Type::U32 }),
+            "s4" => Some(Type { bits: 4, ..Type::S32 }),
+            _ => Type::parse(name).filter(|ty| ty.bits <= 64 && !ty.is_pair),
+        })
+    }
+
     /// Takes a rounding modifier, such as `.rn`, that is followed by `suffix`.
     pub(super) fn rounding(&mut self, suffix: &str) -> Option<Rounding> {
         self.parse(|name| match name.strip_suffix(suffix)? {

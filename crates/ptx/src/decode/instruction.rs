@@ -2,7 +2,9 @@
 
 use super::formula::{Formula, Modifiers, compute};
 use super::scope::Scopes;
-use super::{arithmetic, bits, compare, control, convert, integer, memory};
+use super::{
+    arithmetic, bits, compare, control, convert, copies, integer, mbarrier, memory, tensor, video,
+};
 use crate::code::{Flow, Instruction, Op, Operand, Parts};
 use crate::refusal::{Refusal, Result, quote};
 use crate::syntax::tree;
@@ -18,8 +20,18 @@ pub(super) fn decode<'a>(
     let modifiers = &mut Modifiers(text.modifiers.clone());
     let parts = match opcode {
         "mov" => mov(modifiers, operands, scopes),
-        "ld" | "ldu" | "st" | "atom" | "red" | "cp" | "fence" | "membar" | "prefetch"
-        | "prefetchu" => memory::decode(opcode, modifiers, operands, scopes),
+        "ld" | "ldu" | "st" | "atom" | "red" | "fence" | "membar" | "prefetch" | "prefetchu" => {
+            memory::decode(opcode, modifiers, operands, scopes)
+        }
+        "createpolicy" => memory::policy(modifiers, operands, scopes),
+        "cp" => copies::decode(modifiers, operands, scopes),
+        "mbarrier" => mbarrier::decode(modifiers, operands, scopes),
+        "mma" | "wmma" | "ldmatrix" | "stmatrix" | "movmatrix" => {
+            tensor::decode(opcode, modifiers, operands, scopes)
+        }
+        "vadd" | "vsub" | "vabsdiff" | "vmin" | "vmax" | "vshl" | "vshr" | "vmad" | "vset" => {
+            video::decode(opcode, modifiers, operands, scopes)
+        }
         _ => match formula(opcode, &mut Modifiers(modifiers.0.clone())) {
             Some(formula) => {
                 modifiers.0.clear();
@@ -46,6 +58,7 @@ pub(super) fn decode<'a>(
 
 fn formula(opcode: &str, modifiers: &mut Modifiers<'_>) -> Option<Formula> {
     let formula = match opcode {
+        "cvt" if modifiers.has("pack") => convert::pack(modifiers),
         "cvt" => convert::cvt(modifiers),
         "cvta" => convert::cvta(modifiers),
         "isspacep" => convert::isspacep(modifiers),
@@ -100,10 +113,21 @@ fn mov<'a>(
     // A pointer goes through a warp shuffle as two 32-bit halves. The low half carries the
     // pointer's origin.
     let flow = |bits| if (ty.bits, bits) == (64, 32) { Flow::From(0) } else { Flow::Opaque };
-    let parts = match operands {
-        [to, from @ tree::Operand::Vector(parts)] if fits(parts.len()) => {
-            let count = parts.len();
-            let part = part(parts.len());
+    let [to, from] = operands else {
+        return Err(scopes.malformed("the instruction takes 2 operands"));
+    };
+    let parts = match (scopes.width(to), scopes.width(from)) {
+        (Some(count @ (2 | 4)), Some(same)) if same == count && modifiers.vector() == count => {
+            let each = (0..count).map(|at| compute(move |all: [u64; 4]| all[at]));
+            let op = Op::ComputeEach(each.collect(), Flow::Opaque);
+            return Ok(Some(Parts {
+                op,
+                outputs: scopes.outputs(to)?,
+                inputs: scopes.inputs(from, ty)?,
+            }));
+        }
+        (_, Some(count)) if fits(count) => {
+            let part = part(count);
             let pack = compute(move |all: [u64; 4]| {
                 (0..count).map(|at| part.truncate(all[at]) << (at as u32 * part.bits)).sum()
             });
@@ -111,10 +135,9 @@ fn mov<'a>(
             let inputs = scopes.inputs(from, part)?;
             Parts { op: Op::Compute(pack, flow(part.bits)), outputs, inputs }
         }
-        [to @ tree::Operand::Vector(parts), from] if fits(parts.len()) => {
-            let bits = part(parts.len()).bits;
-            let each =
-                (0..parts.len() as u32).map(|at| compute(move |[packed]| packed >> (at * bits)));
+        (Some(count), _) if fits(count) => {
+            let bits = part(count).bits;
+            let each = (0..count as u32).map(|at| compute(move |[packed]| packed >> (at * bits)));
             let outputs = scopes.outputs(to)?;
             let inputs = vec![scopes.input(from, ty)?];
             return Ok(Some(Parts {
@@ -123,12 +146,11 @@ fn mov<'a>(
                 inputs,
             }));
         }
-        [to, from] => Parts {
+        _ => Parts {
             op: Op::Move,
             outputs: scopes.outputs(to)?,
             inputs: vec![scopes.input(from, ty)?],
         },
-        _ => return Err(scopes.malformed("the instruction takes 2 operands")),
     };
     Ok(Some(parts).filter(|parts| parts.outputs.len() == 1))
 }

@@ -103,19 +103,21 @@ fn with_carry(
 ) -> Option<Formula> {
     let (operation, reads_carry) =
         opcode.strip_suffix('c').map_or((opcode, false), |it| (it, true));
-    let (count, sign, is_high) = match operation {
-        "add" => (2, 1, false),
-        "sub" => (2, -1, false),
-        "mad" => (3, 1, modifiers.one_of(&["lo", "hi"])? == "hi"),
+    let (count, subtracts, is_high) = match operation {
+        "add" => (2, false, false),
+        "sub" => (2, true, false),
+        "mad" => (3, false, modifiers.one_of(&["lo", "hi"])? == "hi"),
         _ => return None,
     };
+    // A GPU subtracts by adding the complement, so its flag means "no borrow". The manual has a borrow
+    // flag instead, which differs only if one chain mixes additions and subtractions.
     let total = move |all: [u64; 4]| {
         let [a, b] = match all {
-            [a, b, ..] if count == 2 => [a, b],
+            [a, b, ..] if count == 2 => [a, if subtracts { !b } else { b }],
             [a, b, c, _] => [if is_high { high(ty, a, b) } else { a.wrapping_mul(b) }, c],
         };
-        let carry = if reads_carry { all[count] & 1 } else { 0 };
-        i128::from(ty.truncate(a)) + sign * (i128::from(ty.truncate(b)) + i128::from(carry))
+        let carry = if reads_carry { all[count] & 1 } else { subtracts.into() };
+        i128::from(ty.truncate(a)) + i128::from(ty.truncate(b)) + i128::from(carry)
     };
     let mut formula = Formula::of(&[ty; 3][..count], compute(move |all| total(all) as u64));
     if writes_carry {

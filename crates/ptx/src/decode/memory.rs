@@ -9,8 +9,8 @@ use crate::refusal::Result;
 use crate::syntax::tree;
 use crate::types::{Space, Type, TypeClass};
 
-const SCOPES: [&str; 5] = ["cta", "cluster", "gpu", "gl", "sys"];
-const ORDERINGS: [&str; 5] = ["relaxed", "acquire", "release", "acq_rel", "sc"];
+pub(super) const SCOPES: [&str; 5] = ["cta", "cluster", "gpu", "gl", "sys"];
+pub(super) const ORDERINGS: [&str; 5] = ["relaxed", "acquire", "release", "acq_rel", "sc"];
 
 /// Returns `None` for an instruction that the interpreter does not support.
 pub(super) fn decode<'a>(
@@ -23,11 +23,11 @@ pub(super) fn decode<'a>(
     // whatever scope and ordering the instruction specifies.
     modifiers.one_of(&SCOPES);
     let ordering = modifiers.one_of(&ORDERINGS);
+    if matches!(opcode, "fence" | "membar") && is_for_other_units(modifiers) {
+        return Ok(Some(Parts::bare(Op::Nothing)));
+    }
     scopes.needs.signals |= ordering.is_some_and(|it| it != "relaxed");
-    // The policy of `.L2::cache_hint` is the last operand.
-    let hinted = usize::from(modifiers.has("L2::cache_hint"));
-    let operands = &operands[..operands.len().saturating_sub(hinted)];
-    modifiers.0.retain(|name| !is_cache_hint(name));
+    let operands = without_cache_hints(modifiers, operands);
     let space = modifiers.parse(Space::parse).unwrap_or(Space::Generic);
     let strength = match opcode {
         "fence" | "membar" => {
@@ -35,13 +35,12 @@ pub(super) fn decode<'a>(
             return Ok(Some(Parts::bare(Op::Fence)));
         }
         "prefetch" | "prefetchu" => return Ok(Some(Parts::bare(Op::Nothing))),
-        "cp" => return copy(modifiers, operands, scopes),
         "atom" | "red" => Strength::Atomic,
         _ if ordering.is_some() => Strength::Atomic,
         _ if modifiers.has("volatile") => Strength::Volatile,
         _ => Strength::Plain,
     };
-    let count = modifiers.one_of(&["v2", "v4"]).map_or(1, |it| if it == "v2" { 2 } else { 4 });
+    let count = modifiers.vector();
     let Some(element) = modifiers.ty().filter(|ty| ty.kind != TypeClass::Predicate) else {
         return Ok(None);
     };
@@ -77,6 +76,44 @@ pub(super) fn decode<'a>(
     Ok(Some(Parts { op, outputs, inputs }))
 }
 
+/// Whether a fence orders a thread against the units that make asynchronous copies, or against other
+/// blocks' use of an `mbarrier`. The interpreter has no such units, and does everything in order.
+fn is_for_other_units(modifiers: &mut Modifiers<'_>) -> bool {
+    if modifiers.one_of(&["async", "alias"]).is_some() {
+        modifiers.has("proxy");
+        modifiers.parse(Space::parse_in_cluster);
+        return true;
+    }
+    modifiers.has("mbarrier_init")
+}
+
+/// Decodes `createpolicy`. A policy changes no result, so all policies are 0.
+pub(super) fn policy<'a>(
+    modifiers: &mut Modifiers<'_>,
+    operands: &[tree::Operand<'a>],
+    scopes: &mut Scopes<'a, '_, '_>,
+) -> Result<Option<Parts>> {
+    let known = ["fractional", "range", "cvt", "global", "b64"];
+    modifiers.0.retain(|name| !known.contains(name) && !is_cache_hint(name));
+    let [tree::Operand::Name(to, 0), ..] = operands else { return Ok(None) };
+    Ok(Some(Parts {
+        op: Op::Move,
+        outputs: vec![scopes.register(to)?],
+        inputs: vec![Operand::number(0)],
+    }))
+}
+
+/// Takes the modifiers that only concern caches. Returns the operands without the policy of
+/// `.L2::cache_hint`, which is the last.
+pub(super) fn without_cache_hints<'o, T>(
+    modifiers: &mut Modifiers<'_>,
+    operands: &'o [T],
+) -> &'o [T] {
+    let hinted = usize::from(modifiers.has("L2::cache_hint"));
+    modifiers.0.retain(|name| !is_cache_hint(name));
+    &operands[..operands.len().saturating_sub(hinted)]
+}
+
 fn is_cache_hint(name: &str) -> bool {
     const OPERATORS: [&str; 11] =
         ["weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1", "L2"];
@@ -84,7 +121,7 @@ fn is_cache_hint(name: &str) -> bool {
 }
 
 /// Returns the base of `[base+offset]`, and puts the rest into `access`.
-fn locate<'a>(
+pub(super) fn locate<'a>(
     address: &tree::Operand<'a>,
     access: &mut Access,
     scopes: &mut Scopes<'a, '_, '_>,
@@ -95,7 +132,9 @@ fn locate<'a>(
             access.offset = offset;
             (scopes.value(name, 0)?, scopes.space_of(name))
         }
-        [tree::Operand::Number(number)] => (Operand::number(number.bits(Type::U64)), None),
+        [ref base @ (tree::Operand::Number(_) | tree::Operand::Component(..))] => {
+            (scopes.input(base, Type::U64)?, None)
+        }
         _ => return Err(scopes.malformed("expected an address, such as `[%rd1+4]`")),
     };
     access.space = match (access.space, own) {
@@ -106,46 +145,6 @@ fn locate<'a>(
         (space, _) => space,
     };
     Ok(base)
-}
-
-/// Decodes `cp.async`. On a GPU the copy may finish at any time before its wait. In the interpreter
-/// it finishes immediately.
-fn copy<'a>(
-    modifiers: &mut Modifiers<'_>,
-    operands: &[tree::Operand<'a>],
-    scopes: &mut Scopes<'a, '_, '_>,
-) -> Result<Option<Parts>> {
-    if !modifiers.has("async") {
-        return Ok(None);
-    }
-    if modifiers.one_of(&["commit_group", "wait_group", "wait_all"]).is_some() {
-        return Ok(Some(Parts::bare(Op::Nothing)));
-    }
-    let ([target, source, size, rest @ ..], true) = (operands, modifiers.has("global")) else {
-        return Ok(None);
-    };
-    let size = scopes.input(size, Type::U32)?;
-    let Operand::Constant(bytes @ (4 | 8 | 16), _) = size else { return Ok(None) };
-    let read = match rest {
-        [] => size,
-        [tree::Operand::Name(name, _)] if scopes.is_predicate(name) => return Ok(None),
-        [read @ (tree::Operand::Name(..) | tree::Operand::Number(_))] => {
-            scopes.input(read, Type::U32)?
-        }
-        _ => return Ok(None),
-    };
-    let element = Type::U32;
-    let count = bytes as usize / 4;
-    let strength = Strength::Plain;
-    let [mut to, mut from] = [Space::Shared, Space::Global].map(|space| Access {
-        space,
-        offset: 0,
-        element,
-        count,
-        strength,
-    });
-    let inputs = vec![locate(target, &mut to, scopes)?, locate(source, &mut from, scopes)?, read];
-    Ok(Some(Parts { op: Op::Copy { to, from }, outputs: Vec::new(), inputs }))
 }
 
 /// Returns the name and the operation of an atomic instruction.

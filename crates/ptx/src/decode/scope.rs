@@ -1,6 +1,7 @@
 //! The names within a function.
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use super::globals::{Globals, Symbol, defined_twice};
 use super::special;
@@ -13,6 +14,11 @@ use crate::types::{Space, Type};
 #[derive(Clone, Copy)]
 pub(super) enum Binding {
     Register(Register),
+    /// A vector register, whose elements are consecutive registers.
+    Vector {
+        first: Register,
+        width: u32,
+    },
     /// A local variable, or a parameter of a function or a call.
     Frame {
         offset: u64,
@@ -27,9 +33,9 @@ pub(super) enum Binding {
 #[derive(Default)]
 struct Scope<'a> {
     names: HashMap<&'a str, Binding>,
-    /// Maps the prefix of a declaration such as `%r<8>` to its count. A register gets an index at
-    /// its first use, so a large count costs nothing.
-    ranges: HashMap<&'a str, u64>,
+    /// Maps the prefix of a declaration such as `%r<8>` to its count, and to the number of elements
+    /// in each register. A register gets an index at its first use, so a large count costs nothing.
+    ranges: HashMap<&'a str, (u64, u32)>,
     /// The names of the scope's predicate registers, and the prefixes of its predicate ranges.
     predicates: HashSet<&'a str>,
     labels: Labels<'a>,
@@ -97,6 +103,12 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         self.registers - 1
     }
 
+    fn fresh_binding(&mut self, width: u32) -> Binding {
+        let first = self.registers;
+        self.registers += width;
+        if width == 1 { Binding::Register(first) } else { Binding::Vector { first, width } }
+    }
+
     pub(super) fn bind(&mut self, name: &'a str, binding: Binding) -> Result<()> {
         match self.innermost().names.insert(name, binding) {
             Some(_) => Err(defined_twice(self.line, name)),
@@ -110,16 +122,17 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         if variable.ty == Type::PREDICATE {
             self.innermost().predicates.insert(name);
         }
+        let width = bytes / variable.ty.bytes() as u64;
         let binding = match (space, variable.count) {
-            (Space::Register, _) if bytes != variable.ty.bytes() as u64 => {
-                return Err(Refusal::unsupported(line, "vector registers"));
+            (Space::Register, _) if !matches!(width, 1 | 2 | 4) => {
+                return Err(Refusal::unsupported(line, "arrays of registers"));
             }
             (Space::Register, Some(count)) => {
-                self.innermost().ranges.insert(name, count);
+                self.innermost().ranges.insert(name, (count, width as u32));
                 return Ok(());
             }
             (_, Some(_)) => return Err(Refusal::unsupported(line, "ranges of variables")),
-            (Space::Register, _) => Binding::Register(self.fresh_register()),
+            (Space::Register, _) => self.fresh_binding(width as u32),
             (Space::Local | Space::Parameter, _) => self.extend_frame(bytes, variable.align)?,
             _ => {
                 let symbol = self.globals.allocate(variable)?;
@@ -147,8 +160,8 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
             if let Some(&binding) = scope.names.get(name) {
                 return Some(binding);
             }
-            if scope.has_in_range(name) {
-                let binding = Binding::Register(self.fresh_register());
+            if let Some(width) = scope.width_in_range(name) {
+                let binding = self.fresh_binding(width);
                 self.open[depth].names.insert(name, binding);
                 return Some(binding);
             }
@@ -189,10 +202,38 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         }
     }
 
-    /// The registers of `a`, `a|b` or `{a, b}`.
+    /// Returns the elements of an operand that names a vector register.
+    fn vector(&mut self, operand: &tree::Operand<'a>) -> Option<Range<Register>> {
+        let tree::Operand::Name(name, 0) = *operand else { return None };
+        let Binding::Vector { first, width } = self.find(name)? else { return None };
+        Some(first..first + width)
+    }
+
+    /// Returns the number of elements in `{a, b}` or in a vector register, and `None` for a scalar.
+    pub(super) fn width(&mut self, operand: &tree::Operand<'a>) -> Option<usize> {
+        match operand {
+            tree::Operand::Vector(elements) => Some(elements.len()),
+            other => self.vector(other).map(|elements| elements.len()),
+        }
+    }
+
+    /// Resolves an element of a vector register, such as `v.x`.
+    fn element(&mut self, name: &'a str, component: &str) -> Option<Register> {
+        const NAMES: [&str; 8] = ["x", "y", "z", "w", "r", "g", "b", "a"];
+        let index = NAMES.iter().position(|it| *it == component)? % 4;
+        self.vector(&tree::Operand::Name(name, 0))?.nth(index)
+    }
+
+    /// The registers of `a`, `a|b`, `{a, b}` or a vector register.
     pub(super) fn outputs(&mut self, operand: &tree::Operand<'a>) -> Result<Vec<Register>> {
+        if let Some(elements) = self.vector(operand) {
+            return Ok(elements.collect());
+        }
         let mut one = |operand: &tree::Operand<'a>| match *operand {
             tree::Operand::Name(name, 0) => self.register(name),
+            tree::Operand::Component(name, component) => self
+                .element(name, component)
+                .ok_or_else(|| self.undeclared(&format!("{name}.{component}"))),
             _ => Err(self.malformed("a result must go to a register")),
         };
         match operand {
@@ -202,13 +243,14 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         }
     }
 
-    /// The values of `a` or `{a, b}`.
+    /// The values of `a`, `{a, b}` or a vector register.
     pub(super) fn inputs(&mut self, operand: &tree::Operand<'a>, ty: Type) -> Result<Vec<Operand>> {
-        match operand {
-            tree::Operand::Vector(elements) => {
+        match (operand, self.vector(operand)) {
+            (_, Some(elements)) => Ok(elements.map(Operand::Register).collect()),
+            (tree::Operand::Vector(elements), _) => {
                 elements.iter().map(|it| self.input(it, ty)).collect()
             }
-            single => Ok(vec![self.input(single, ty)?]),
+            (single, None) => Ok(vec![self.input(single, ty)?]),
         }
     }
 
@@ -217,10 +259,13 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
             tree::Operand::Number(number) => Ok(Operand::number(number.bits(ty))),
             tree::Operand::Name(name, offset) => self.value(name, offset),
             tree::Operand::Not(name) => self.register(name).map(Operand::Not),
-            tree::Operand::Component(name, axis) => special::along(name, axis).ok_or_else(|| {
-                let what = format!("the operand {}", quote(&format!("{name}.{axis}")));
-                Refusal::unsupported(self.line, what)
-            }),
+            tree::Operand::Component(name, component) => {
+                let element = self.element(name, component).map(Operand::Register);
+                element.or_else(|| special::along(name, component)).ok_or_else(|| {
+                    let what = format!("the operand {}", quote(&format!("{name}.{component}")));
+                    Refusal::unsupported(self.line, what)
+                })
+            }
             _ => Err(self.malformed("an operand must be a register, a number or a name")),
         }
     }
@@ -231,7 +276,10 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         let address = |start: u64| Operand::number(start.wrapping_add(offset));
         Ok(match self.find(name) {
             Some(Binding::Register(register)) if offset == 0 => Operand::Register(register),
-            Some(Binding::Register(_)) => return Err(self.malformed("a register has an offset")),
+            Some(Binding::Register(register)) => Operand::Offset(register, offset),
+            Some(Binding::Vector { .. }) => {
+                return Err(self.malformed(format!("{} is a vector, not a scalar", quote(name))));
+            }
             Some(Binding::Frame { offset: start, .. }) => {
                 Operand::Frame(start.wrapping_add(offset))
             }
@@ -295,13 +343,18 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
 }
 
 impl Scope<'_> {
-    fn has_in_range(&self, name: &str) -> bool {
+    /// If a range declares `name`, returns the number of elements in that register.
+    fn width_in_range(&self, name: &str) -> Option<u32> {
         // The prefix may end in digits too.
         let digits = name.bytes().rev().take(20).take_while(u8::is_ascii_digit).count();
-        (1..=digits).map(|digits| name.split_at(name.len() - digits)).any(|(prefix, number)| {
-            let count =
-                self.ranges.get(prefix).filter(|_| number == "0" || !number.starts_with('0'));
-            count.is_some_and(|&count| number.parse().is_ok_and(|number: u64| number < count))
-        })
+        (1..=digits).map(|digits| name.split_at(name.len() - digits)).find_map(
+            |(prefix, number)| {
+                let &(count, width) = self
+                    .ranges
+                    .get(prefix)
+                    .filter(|_| number == "0" || !number.starts_with('0'))?;
+                number.parse().is_ok_and(|number: u64| number < count).then_some(width)
+            },
+        )
     }
 }

@@ -1,6 +1,6 @@
 //! Recognizing the idioms by which warps share memory correctly without a barrier.
 
-use crate::code::{Control, Instruction, Needs, Op, Strength};
+use crate::code::{Access, Control, Instruction, Needs, Op, Strength};
 use crate::types::Space;
 
 /// How many instructions an idiom may span.
@@ -13,13 +13,24 @@ pub(super) fn inspect(code: &mut [Instruction], start: usize, needs: &mut Needs)
         let (before, rest) = code.split_at_mut(at);
         let Some((instruction, after)) = rest.split_first_mut() else { break };
         let is_confirmed = is_confirmed(instruction, after);
-        let access = match &mut instruction.op {
+        let access: &Access = match &mut instruction.op {
             Op::Load(access) if is_confirmed => {
                 access.strength = Strength::Speculative;
                 access
             }
             Op::Load(access) | Op::Store(access) | Op::Atomic(access, _) => access,
-            Op::Copy { to, .. } => to,
+            Op::Copy { to, .. } | Op::Mbarrier(to, _) => to,
+            Op::BulkCopy { to, from, .. } => {
+                if to.space == Space::Shared {
+                    to
+                } else {
+                    from
+                }
+            }
+            Op::Tensor(tensor) => match tensor.access() {
+                Some(access) => access,
+                None => continue,
+            },
             Op::Control(Control::Branch(target)) => {
                 needs.signals |= before.get(*target - start..).is_some_and(is_polling);
                 continue;

@@ -15,20 +15,20 @@ use crate::types::{Space, Type};
 
 /// One element of a vector, in each lane.
 #[derive(Clone, Copy)]
-struct Elements<'a> {
+pub(super) struct Elements<'a> {
     addresses: &'a Lanes,
-    offset: u64,
-    size: usize,
+    pub(super) offset: u64,
+    pub(super) size: usize,
 }
 
 impl<'a> Elements<'a> {
-    fn new(access: &Access, addresses: &'a Lanes, index: usize) -> Self {
+    pub(super) fn new(access: &Access, addresses: &'a Lanes, index: usize) -> Self {
         let size = access.element.bytes();
         Self { addresses, offset: (index * size) as u64, size }
     }
 
     #[inline]
-    fn at(self, lane: usize) -> u64 {
+    pub(super) fn at(self, lane: usize) -> u64 {
         self.addresses[lane] + self.offset
     }
 }
@@ -180,7 +180,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn store_shared(
+    pub(super) fn store_shared(
         &mut self,
         access: &Access,
         mask: Mask,
@@ -252,37 +252,6 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Executes `cp.async`.
-    pub(super) fn copy_to_shared(
-        &mut self,
-        to: &Access,
-        from: &Access,
-        inputs: &[Operand],
-        mask: Mask,
-    ) -> Result<()> {
-        let mut targets = [0; WARP];
-        let mut sources = [0; WARP];
-        self.locate(to, inputs[0], AccessKind::Write, mask, &mut targets)?;
-        let mut bytes = [[0; 16]; WARP];
-        for lane in lanes(mask) {
-            let count = u64::from(self.value(inputs[2], lane).bits as u32).min(to.bytes());
-            if count == from.bytes() {
-                self.locate(from, inputs[1], AccessKind::Read, 1 << lane, &mut sources)?;
-            }
-            let source = self.value(inputs[1], lane);
-            for (offset, byte) in (0..count).zip(&mut bytes[lane]) {
-                *byte = self.load_one(source, from.offset.wrapping_add(offset), 1, lane)? as u8;
-            }
-        }
-        for index in 0..to.count {
-            let elements @ Elements { size, .. } = Elements::new(to, &targets, index);
-            let values = bytes.map(|it| (u128::from_le_bytes(it) >> (8 * elements.offset)) as u64);
-            self.store_shared(to, mask, elements, &values)?;
-            lanes(mask).for_each(|lane| self.shared.set_unwritten(elements.at(lane), size, None));
-        }
-        Ok(())
-    }
-
     /// Loads `size` bytes that are `offset` after a generic pointer, on behalf of `lane`.
     pub(super) fn load_one(
         &mut self,
@@ -292,16 +261,11 @@ impl Turn<'_> {
         lane: usize,
     ) -> Result<u64> {
         let element = Type { bits: 8 * size as u32, ..Type::U64 };
-        let access =
-            Access { space: Space::Generic, offset, element, count: 1, strength: Strength::Plain };
+        let access = Access { offset, ..Access::plain(Space::Generic, element, 1) };
         let base = Operand::Constant(pointer.bits, pointer.origin);
         let mut addresses = [0; WARP];
         let spaces = self.locate(&access, base, AccessKind::Read, 1 << lane, &mut addresses)?;
-        // The register after the frame's last register is free as a temporary, because none of this
-        // lane's calls uses it.
-        let spare = self.frame.registers_end;
-        self.warp.registers.reserve(spare + 1);
-        self.warp.registers.set(spare, lane, Value::default());
+        let [spare] = self.spare(1 << lane).map(|spare| self.register(spare));
         self.load_elements(&access, spaces, Elements::new(&access, &addresses, 0), spare)?;
         let Value { bits, unwritten, .. } = self.warp.registers.get(spare, lane);
         unwritten.map_or(Ok(bits), |read| Err(self.unwritten_fault(read, "is printed")))
@@ -321,7 +285,12 @@ impl Turn<'_> {
 
     /// Checks reads of shared memory for races, and returns the lanes that read unwritten bytes.
     #[inline]
-    fn note_reads(&mut self, access: &Access, mask: Mask, elements: Elements<'_>) -> Result<Mask> {
+    pub(super) fn note_reads(
+        &mut self,
+        access: &Access,
+        mask: Mask,
+        elements: Elements<'_>,
+    ) -> Result<Mask> {
         let by = self.accessor(access);
         let noted = self.shared.races.read(by, mask, |lane| elements.at(lane), elements.size);
         noted.map_err(|(lane, other)| self.race(AccessKind::Read, lane, elements, &other))

@@ -73,6 +73,9 @@ impl Turn<'_> {
                     }
                     self.at = target;
                 }
+                Op::Tensor(_) if mask != Mask::MAX => {
+                    return self.await_whole_warp(Path { at: self.at, ..path }, mask);
+                }
                 Op::Control(control) => {
                     self.warp.paths.push(path.part(path.lanes & !mask, self.at + 1));
                     let path = Path { lanes: mask, at: self.at, ..path };
@@ -88,6 +91,25 @@ impl Turn<'_> {
                 return Ok(());
             }
         }
+    }
+
+    /// Makes `path` wait until the other lanes have come to its instruction. `mask` is the lanes that pass
+    /// the instruction's guard.
+    fn await_whole_warp(&mut self, path: Path, mask: Mask) -> Result<()> {
+        let absent = path.lanes & !mask | !self.warp.live;
+        if absent != 0 {
+            return Err(self.lacks_lane(mask, first(absent), "does not execute it"));
+        }
+        self.warp.paths.push(Path { state: State::Converging, ..path });
+        self.warp.paths.resume_converged();
+        Ok(())
+    }
+
+    #[cold]
+    fn lacks_lane(&self, present: Mask, lane: usize, because: &str) -> Box<Fault> {
+        let message =
+            format!("a tensor-core instruction needs all 32 lanes, but lane {lane} {because}");
+        self.fault(first(present), message)
     }
 
     #[cold]
@@ -139,6 +161,15 @@ impl Turn<'_> {
                 self.atomic(access, update, instruction, mask, scratch)?
             }
             Op::Copy { to, from } => self.copy_to_shared(to, from, inputs, mask)?,
+            Op::BulkCopy { to, from, barrier } => {
+                for lane in lanes(mask) {
+                    self.copy_bulk([to, from], barrier.as_ref(), inputs, lane, scratch)?;
+                }
+            }
+            Op::Mbarrier(access, step) => {
+                self.mbarrier(access, *step, inputs, outputs, mask, scratch)?
+            }
+            Op::Tensor(tensor) => self.tensor(tensor, instruction, scratch)?,
             Op::Fence => fence(Ordering::SeqCst),
             Op::Sleep => self.polls = self.polls.saturating_add(1),
             Op::ActiveMask => {
@@ -262,6 +293,15 @@ impl Turn<'_> {
     /// elsewhere.
     fn stuck(&mut self, own: Path) -> Box<Fault> {
         self.enter(&own);
+        if own.state == State::Converging {
+            let (lane, because) = match self.warp.paths.0.iter().find(|path| !path.is_with(&own)) {
+                Some(other) => {
+                    (first(other.lanes), format!("waits at {}", self.launch.describe(other.at)))
+                }
+                None => (first(!self.warp.live), "has exited".to_owned()),
+            };
+            return self.lacks_lane(own.lanes, lane, &because);
+        }
         let lane = first(own.lanes);
         let members = self.value(self.launch.code()[own.at].inputs[0], lane).bits as Mask;
         let is_missing = |it: &&Path| it.state != own.state && it.lanes & members != 0;

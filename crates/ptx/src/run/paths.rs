@@ -61,10 +61,17 @@ pub(super) enum State {
     /// run first.
     Polling,
     Collective(Collective),
+    /// The path waits for all other lanes to come to the same instruction.
+    Converging,
     Barrier(Arrival),
 }
 
 impl Path {
+    /// Whether both paths are at the same instruction of the same call.
+    pub(super) fn is_with(&self, other: &Self) -> bool {
+        self.at == other.at && self.frame.is_like(&other.frame)
+    }
+
     /// Returns a ready path for `lanes` at instruction `at`, in the same frame.
     pub(super) fn part(&self, lanes: Mask, at: usize) -> Self {
         Self { lanes, at, frame: Rc::clone(&self.frame), state: State::Ready }
@@ -93,12 +100,22 @@ impl Paths {
         let (index, _) = ready.min_by_key(|(_, it)| (Reverse(it.frame.depth), code[it.at].rank))?;
         let mut next = self.0.swap_remove(index);
         self.0.retain(|path| {
-            let joins =
-                path.state == State::Ready && path.at == next.at && path.frame.is_like(&next.frame);
+            let joins = path.state == State::Ready && path.is_with(&next);
             next.lanes |= if joins { path.lanes } else { 0 };
             !joins
         });
         Some(next)
+    }
+
+    /// Makes all paths ready if all 32 lanes have converged on one instruction.
+    pub(super) fn resume_converged(&mut self) {
+        let converged = self
+            .0
+            .iter()
+            .filter(|path| path.state == State::Converging && path.is_with(&self.0[0]));
+        if converged.fold(0, |lanes, path| lanes | path.lanes) == Mask::MAX {
+            self.0.iter_mut().for_each(|path| path.state = State::Ready);
+        }
     }
 
     /// Makes the polling paths ready, and returns whether there were any.

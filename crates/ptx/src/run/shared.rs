@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::fault::{Unwritten, bytes};
 use super::launch::Launch;
+use super::phases::BarrierObject;
 use super::races::Races;
 use super::words;
 use crate::code::SharedVariable;
@@ -17,6 +18,8 @@ pub(super) struct Shared {
     /// the kernel does not refer to.
     variables: Vec<Range<usize>>,
     pub(super) races: Races,
+    /// The `mbarrier` objects, by index. Their bytes are opaque, so their state is kept here.
+    pub(super) barriers: HashMap<u64, BarrierObject>,
     /// The bytes that were written with values derived from unwritten memory.
     unwritten: HashMap<u64, Unwritten>,
 }
@@ -29,7 +32,13 @@ impl Shared {
         let end = start + launch.shape.shared_bytes as usize;
         variables[SharedVariable::DYNAMIC] = start..end;
         let races = Races::new(end, launch.kernel.granule, launch.threads().div_ceil(WARP));
-        Self { words: vec![0; end.div_ceil(8)], variables, races, unwritten: HashMap::new() }
+        Self {
+            words: vec![0; end.div_ceil(8)],
+            variables,
+            races,
+            barriers: HashMap::new(),
+            unwritten: HashMap::new(),
+        }
     }
 
     pub(super) fn start(&mut self) {
@@ -37,6 +46,7 @@ impl Shared {
         let reserved = self.variables[SharedVariable::RESERVED].clone();
         self.words[reserved.start / 8..reserved.end / 8].fill(0);
         self.races.start(reserved);
+        self.barriers.clear();
         self.unwritten.clear();
     }
 

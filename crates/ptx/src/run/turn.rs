@@ -103,12 +103,33 @@ impl<'a> Turn<'a> {
         self.frame.registers + register as usize
     }
 
+    /// Returns registers that the lanes of `mask` can use during one instruction. They come after the
+    /// frame's own, so none of those lanes' calls uses them.
+    pub(super) fn spare<const N: usize>(&mut self, mask: Mask) -> [Register; N] {
+        let first = self.frame.registers_end;
+        self.warp.registers.reserve(first + N);
+        if self.warp.registers.has_unwritten() {
+            for register in first..first + N {
+                lanes(mask)
+                    .for_each(|lane| self.warp.registers.set_unwritten(register, lane, None));
+            }
+        }
+        std::array::from_fn(|index| (first + index - self.frame.registers) as Register)
+    }
+
+    #[inline]
+    pub(super) fn set(&mut self, register: Register, lane: usize, value: Value) {
+        let register = self.register(register);
+        self.warp.registers.set(register, lane, value);
+    }
+
     /// The bits of an operand in every lane.
     #[inline]
     pub(super) fn read(&self, operand: Operand, to: &mut Lanes) {
         let values = |register| &self.warp.registers.values[self.register(register)];
         match operand {
             Operand::Register(register) => *to = *values(register),
+            Operand::Offset(register, by) => *to = values(register).map(|it| it.wrapping_add(by)),
             Operand::Not(register) => *to = values(register).map(|it| !it & 1),
             Operand::Constant(value, _) => *to = [value; WARP],
             Operand::Frame(offset) => *to = [self.frame_address(offset); WARP],
@@ -131,6 +152,10 @@ impl<'a> Turn<'a> {
         let number = |bits| Value { bits, ..Value::default() };
         match operand {
             Operand::Register(register) => self.warp.registers.get(self.register(register), lane),
+            Operand::Offset(register, by) => {
+                let value = self.warp.registers.get(self.register(register), lane);
+                Value { bits: value.bits.wrapping_add(by), ..value }
+            }
             Operand::Not(register) => {
                 let value = self.warp.registers.get(self.register(register), lane);
                 Value { bits: !value.bits & 1, ..value }
@@ -149,7 +174,9 @@ impl<'a> Turn<'a> {
     #[inline]
     pub(super) fn common_origin(&self, operand: Operand) -> Option<Origin> {
         match operand {
-            Operand::Register(it) => self.warp.registers.origins[self.register(it)].common(),
+            Operand::Register(it) | Operand::Offset(it, _) => {
+                self.warp.registers.origins[self.register(it)].common()
+            }
             Operand::Constant(_, origin) => Some(origin),
             _ => Some(Origin::NONE),
         }
@@ -158,7 +185,9 @@ impl<'a> Turn<'a> {
     #[inline]
     pub(super) fn origin(&self, operand: Operand, lane: usize) -> Origin {
         match operand {
-            Operand::Register(it) => self.warp.registers.origins[self.register(it)].get(lane),
+            Operand::Register(it) | Operand::Offset(it, _) => {
+                self.warp.registers.origins[self.register(it)].get(lane)
+            }
             Operand::Constant(_, origin) => origin,
             _ => Origin::NONE,
         }

@@ -28,7 +28,18 @@ impl Turn<'_> {
             Op::Atomic(..) => {
                 self.require_written(inputs, mask, "goes into an atomic operation")?
             }
-            Op::Copy { .. } => self.require_written(inputs, mask, "is an address")?,
+            Op::Copy { .. } | Op::BulkCopy { .. } => {
+                self.require_written(inputs, mask, "is an address")?
+            }
+            Op::Mbarrier(..) => self.require_written(inputs, mask, "goes into an `mbarrier`")?,
+            // These operations pass unwritten values on by themselves, element by element.
+            Op::Tensor(tensor) => {
+                return self.require_written(
+                    &inputs[..tensor.address_inputs()],
+                    mask,
+                    "is an address",
+                );
+            }
             Op::Control(Control::Collective(_)) => {
                 return self.require_written(&inputs[..1], mask, "is a warp's mask");
             }

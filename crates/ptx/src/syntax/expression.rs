@@ -19,6 +19,14 @@ pub(super) fn operand<'a>(lexer: &mut Lexer<'a>, depth: usize) -> Result<Operand
     if lexer.eat("!")? {
         return lexer.identifier().map(Operand::Not);
     }
+    if lexer.token == Token::Sign("-") {
+        let mut ahead = lexer.clone();
+        ahead.advance()?;
+        if let Token::Name(_) = ahead.token {
+            *lexer = ahead;
+            return inner(lexer).map(Box::new).map(Operand::Negated);
+        }
+    }
     if !matches!(lexer.token, Token::Name(_)) {
         return constant(lexer).map(Operand::Number);
     }

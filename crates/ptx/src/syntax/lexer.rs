@@ -18,6 +18,7 @@ pub(super) enum Token<'a> {
     End,
 }
 
+#[derive(Clone)]
 pub(super) struct Lexer<'a> {
     rest: &'a str,
     /// The next token.

@@ -92,6 +92,8 @@ pub(crate) enum Operand<'a> {
     Component(&'a str, &'a str),
     /// `!p`
     Not(&'a str),
+    /// `-a`, which only `vmad` takes.
+    Negated(Box<Operand<'a>>),
     /// `a|b`
     Both(&'a str, &'a str),
     /// `[a]`. Only texture instructions have several operands in the brackets.
