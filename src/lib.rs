@@ -104,6 +104,9 @@ pub use device::{Device, MemoryStats, set_default_device};
 pub use element::{Element, ElementType, PlainData};
 pub use error::{Error, Result, SystemError};
 pub use event::{Event, EventBuilder};
+#[cfg(feature = "emulator")]
+#[doc(inline)]
+pub use gpu_futures_ptx::{Check, CheckLevel, ParseCheckError};
 pub use graph::{Graph, GraphMemory, GraphPool, Parameter};
 pub use half::{bf16, f16};
 pub use kernel::{Argument, Arguments, ByValue, CpuBody, Kernel, KernelBuilder};

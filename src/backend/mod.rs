@@ -67,7 +67,7 @@ pub use progress::Progress;
 pub(crate) use progress::Report;
 pub use queue::{
     DeferredMarks, DeviceWaits, DriverCalls, Hold, HostFn, HostFunctions, OrderedFree, Polling,
-    Queue, QueueOptions,
+    Queue, QueueOptions, WriteTracking,
 };
 pub use region::Region;
 pub use sampler::Sampler;

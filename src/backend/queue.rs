@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::{Memory, Priority, SharedQueue, Timing, Work};
+use super::{Memory, Priority, Region, SharedQueue, Timing, Work};
 use crate::error::Result;
 
 /// A function to be run on the host in stream order.
@@ -112,6 +112,12 @@ pub unsafe trait Queue: Any + Send + Sync {
         None
     }
 
+    /// Offers to report the use of memory that nothing has written. With `None`,
+    /// [`Buffer::uninit`](crate::Buffer::uninit) queues nothing.
+    fn write_tracking(&self) -> Option<&dyn WriteTracking> {
+        None
+    }
+
     /// Gives the queue its stream's name, for a profiler. This is called once, before any submission.
     fn set_name(&self, _name: &str) {}
 }
@@ -189,4 +195,10 @@ pub trait OrderedFree {
     ///
     /// All work that uses `memory` is ordered before this call.
     unsafe fn free(&self, memory: Memory) -> Option<Memory>;
+}
+
+/// A queue whose device knows which bytes have been written.
+pub trait WriteTracking {
+    /// Makes `region` count as unwritten, once the work queued so far has passed.
+    fn mark_unwritten(&self, region: Region);
 }

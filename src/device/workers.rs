@@ -2,6 +2,9 @@
 
 use std::sync::{Arc, LazyLock};
 
+#[cfg(feature = "emulator")]
+use gpu_futures_ptx::{Check, CheckLevel};
+
 use super::Device;
 use crate::backend::HostBody;
 use crate::backend::cpu::Cpu;
@@ -51,8 +54,34 @@ impl Device {
     /// [`Error::Invalid`] for 0, and [`Error::Unsupported`] on any other device.
     #[cfg(feature = "emulator")]
     pub fn set_instruction_budget(&self, instructions: u64) -> Result<()> {
-        let other =
-            || Error::unsupported(format!("an instruction budget: {self} is not an emulator"));
-        self.backend::<Emulator>().ok_or_else(other)?.machine.set_budget(instructions)
+        self.emulator("an instruction budget")?.machine.set_budget(instructions)
+    }
+
+    /// Sets what happens when a check of this emulator device finds its mistake. The level applies to work
+    /// that starts running after this call. By default [`Check::WarpSynchronous`] warns,
+    /// [`Check::SkippedBarriers`] is off, and the others fail the work with [`Error::Fault`].
+    ///
+    /// ```
+    /// use gpu_futures::{Check, CheckLevel, Device};
+    ///
+    /// let device = Device::open("emulator:2")?;
+    /// device.set_check(Check::WarpSynchronous, CheckLevel::Deny)?;
+    /// device.set_check(Check::Unwritten, CheckLevel::Allow)?;
+    /// # Ok::<(), gpu_futures::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] on any other device.
+    #[cfg(feature = "emulator")]
+    pub fn set_check(&self, check: Check, level: CheckLevel) -> Result<()> {
+        self.emulator("checks of kernels")?.machine.checks.lock().set(check, level);
+        Ok(())
+    }
+
+    #[cfg(feature = "emulator")]
+    fn emulator(&self, setting: &str) -> Result<&Emulator> {
+        let other = || Error::unsupported(format!("{setting}: {self} is not an emulator"));
+        self.backend::<Emulator>().ok_or_else(other)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Memory, Queue};
+use crate::backend::{ElementType, Memory, Queue, Region};
 use crate::capture;
 use crate::completion::{Completion, WaitMode};
 use crate::device::allocation::Allocation;
@@ -28,21 +28,34 @@ impl Allocation {
         if capture::is_active() {
             return capture::allocate(bytes, || Self::on_device(stream, bytes));
         }
-        let state = stream.state();
+        Self::new(stream.device(), Purpose::Buffer, bytes, |pool| take_or_grow(pool, stream, bytes))
+    }
+
+    /// Like [`on_device`](Self::on_device), and tells a back end that tracks writes that nothing has
+    /// written the memory. A capture cannot record that, so it leaves the memory as it is.
+    pub(crate) fn unwritten_on_device(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
+        let tracking = stream.state().queue.write_tracking();
+        let Some(tracking) = tracking.filter(|_| !capture::is_active()) else {
+            return Self::on_device(stream, bytes);
+        };
+        let mark = |block: &Block| -> Result<_> {
+            let mut submission = Submission::begin(stream.state())?;
+            block.uses.iter().try_for_each(|place| submission.wait(place, Reason::Order))?;
+            submission.queue(|_| {
+                tracking.mark_unwritten(Region::new(
+                    block.memory.address(),
+                    bytes,
+                    ElementType::U8,
+                ));
+                Ok(())
+            })?;
+            Ok(submission.finish())
+        };
         Self::new(stream.device(), Purpose::Buffer, bytes, |pool| {
-            match pool.take(bytes, FirstUse::Stream(state), Purpose::Buffer) {
-                Some(block) => Ok(Block { last_stream: state.id, ..block }),
-                None => match grow(pool, state, bytes, false) {
-                    // The device may have less free memory than the limit allows. Evict all spare
-                    // blocks and retry.
-                    Err(Error::OutOfMemory { .. })
-                        if bytes <= stream.device().inner().state.backend.capacity() =>
-                    {
-                        state.device.retry_on_oom(|| grow(pool, state, bytes, true))
-                    }
-                    grown => grown,
-                },
-            }
+            let mut block = take_or_grow(pool, stream, bytes)?;
+            // A stream that refuses the submission gives its error to the buffer's first use too.
+            block.uses.extend(mark(&block).ok());
+            Ok(block)
         })
     }
 
@@ -174,6 +187,23 @@ fn grow_pinned(
         Err(error) => {
             let free = |timeout| out_of_memory::free_pinned_memory(state, timeout);
             retry_for_memory(error, free, || grow(true))
+        }
+        grown => grown,
+    }
+}
+
+/// Returns a block of device memory that suits a first use on `stream`.
+fn take_or_grow(pool: &Pool, stream: &Stream, bytes: usize) -> Result<Block> {
+    let state = stream.state();
+    if let Some(block) = pool.take(bytes, FirstUse::Stream(state), Purpose::Buffer) {
+        return Ok(Block { last_stream: state.id, ..block });
+    }
+    match grow(pool, state, bytes, false) {
+        // The device may have less free memory than the limit allows. Evict all spare blocks and retry.
+        Err(Error::OutOfMemory { .. })
+            if bytes <= stream.device().inner().state.backend.capacity() =>
+        {
+            state.device.retry_on_oom(|| grow(pool, state, bytes, true))
         }
         grown => grown,
     }

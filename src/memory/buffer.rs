@@ -108,13 +108,14 @@ impl<T: Element> Buffer<T> {
     /// # Safety
     ///
     /// No element may be read before it has been written. Until then an element holds whatever an
-    /// earlier buffer or another process left.
+    /// earlier buffer or another process left. The emulator reports the use of such an element.
     ///
     /// # Errors
     ///
     /// As [`zeros`](Self::zeros).
     pub unsafe fn uninit(len: usize) -> Result<Self> {
-        Self::uninitialized(&current_stream()?, len)
+        let allocation = Allocation::unwritten_on_device(&current_stream()?, byte_len::<T>(len)?)?;
+        Ok(Self::from_allocation(allocation, len))
     }
 
     /// Uploads `values` on the current stream. The future is ready once `values` has been read and

@@ -93,5 +93,6 @@ extern "C" __global__ void arrives_without_waiting(int* out) {
 extern "C" __global__ void misused(int initializer, int count, int arrivals) {
   __shared__ Barrier barrier;
   if (threadIdx.x == initializer) init(&barrier, count);
+  __syncwarp();
   (void)barrier.arrive(arrivals);
 }

@@ -36,7 +36,7 @@ KERNEL tile(int* out, int at) {
   __shared__ int first[32], second[32];
   first[TID] = second[TID] = TID;
   __syncthreads();
-  *out = first[at] + second[31 - TID];
+  out[TID] = first[at] + second[31 - TID];
 }
 
 KERNEL dynamic(int* out) {

@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 
+use gpu_futures_ptx::Check;
+
 /// Runs a program that uses CUDA's driver API on a machine with no GPU.
 ///
 /// The program, and every process that it starts, finds two emulated devices. Their kernels run on an
@@ -16,6 +18,18 @@ pub struct Options {
     /// Abort at a misuse of the API, such as a missing wait or a double free
     #[arg(long)]
     pub abort_on_misuse: bool,
+
+    /// Turn off these checks of kernels, such as races or unwritten
+    #[arg(long, value_name = "CHECK", value_delimiter = ',')]
+    pub allow: Vec<Check>,
+
+    /// Warn of what these checks find, and let the kernel go on
+    #[arg(long, value_name = "CHECK", value_delimiter = ',')]
+    pub warn: Vec<Check>,
+
+    /// Fail a kernel at what these checks find
+    #[arg(long, value_name = "CHECK", value_delimiter = ',')]
+    pub deny: Vec<Check>,
 
     /// The devices' compute capability, such as sm_80 or 8.0 [default: sm_90]
     #[arg(long, value_parser = architecture)]
@@ -37,6 +51,19 @@ impl Options {
         let given =
             settings.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?)));
         Some(Vec::from_iter(given).join(",")).filter(|settings| !settings.is_empty())
+    }
+
+    /// Returns the variables of the environment from which the driver reads the levels of the checks.
+    pub fn levels(&self) -> impl Iterator<Item = (&str, String)> {
+        let lists = [
+            ("GPU_EMULATE_ALLOW", &self.allow),
+            ("GPU_EMULATE_WARN", &self.warn),
+            ("GPU_EMULATE_DENY", &self.deny),
+        ];
+        let given = lists.into_iter().filter(|(_, checks)| !checks.is_empty());
+        given.map(|(name, checks)| {
+            (name, Vec::from_iter(checks.iter().map(Check::to_string)).join(","))
+        })
     }
 }
 

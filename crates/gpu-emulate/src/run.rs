@@ -79,6 +79,7 @@ fn prepare(options: &Options) -> Result<Command, Error> {
     command.env("LIBRARY_PATH", with_first(installation.stubs(), "LIBRARY_PATH")?);
     command.envs(nvrtc.map(|nvrtc| ("GPU_EMULATE_NVRTC", nvrtc.builtins)));
     command.envs(options.machine().map(|settings| ("GPU_EMULATE_MACHINE", settings)));
+    command.envs(options.levels());
     command.envs(options.abort_on_misuse.then_some(("GPU_EMULATE_ABORT", "1")));
     // The usual cache of gpu-futures may hold real cubins, which cannot run here.
     if !env::var("GPU_FUTURES_CACHE").is_ok_and(|it| it.trim().eq_ignore_ascii_case("off")) {

@@ -72,7 +72,7 @@ pub(crate) enum Operand {
     Not(Register),
     Constant(u64, Origin),
     /// The local address at this offset in the function's frame.
-    Frame(u64),
+    Frame(u64, Origin),
     Special(Special),
 }
 
@@ -143,17 +143,35 @@ pub(crate) enum Op {
         from: Access,
         barrier: Option<Access>,
     },
+    CopyGroups(CopyQueue, GroupStep),
     /// The first input is the barrier's address.
     Mbarrier(Access, Mbarrier),
     Tensor(Box<Tensor>),
-    Fence,
+    Fence(Scope, Ordering),
     /// A hint that the thread is waiting for another.
     Sleep,
-    /// An instruction, such as a prefetch, that has no effect because the interpreter completes
-    /// each operation immediately and in order.
+    /// An instruction, such as a prefetch, that changes no result.
     Nothing,
     ActiveMask,
     Control(Control),
+}
+
+/// A thread keeps its bulk copies and its other asynchronous copies in separate lists of groups.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum CopyQueue {
+    Plain,
+    Bulk,
+}
+
+/// An operation on a thread's groups of asynchronous copies.
+#[derive(Clone, Copy)]
+pub(crate) enum GroupStep {
+    /// Makes a group of the copies since the last group.
+    Commit,
+    /// Waits for all but the `pending` latest groups. With `only_reads`, the copies may still be writing.
+    Wait { pending: u64, only_reads: bool },
+    /// Commits a group, and waits for all groups.
+    WaitAll,
 }
 
 /// An operation on a barrier object in shared memory.
@@ -167,6 +185,8 @@ pub(crate) enum Mbarrier {
     Arrive {
         drops: bool,
     },
+    /// Like `Arrive`, once the thread's asynchronous copies have finished.
+    ArriveAfterCopies,
     /// The second input is a number of bytes that have been copied.
     Complete,
     /// The second input is a phase's parity, or the result of an arrival in that phase.
@@ -219,11 +239,19 @@ pub(crate) struct Access {
     /// The number of elements in a vector access, or 1 for a scalar.
     pub(crate) count: usize,
     pub(crate) strength: Strength,
+    pub(crate) ordering: Ordering,
 }
 
 impl Access {
     pub(crate) fn plain(space: Space, element: Type, count: usize) -> Self {
-        Self { space, offset: 0, element, count, strength: Strength::Plain }
+        Self {
+            space,
+            offset: 0,
+            element,
+            count,
+            strength: Strength::Plain,
+            ordering: Ordering::RELAXED,
+        }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -234,16 +262,48 @@ impl Access {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Strength {
     Plain,
-    /// A non-atomic load whose value a later atomic operation checks, so a stale value is harmless.
-    Speculative,
     Volatile,
-    Atomic,
+    Atomic(Scope),
+    /// An access by an asynchronous copy, which a GPU may make at any time until the copy's wait.
+    InFlight,
+}
+
+impl Strength {
+    /// Returns `None` for an access that PTX calls weak.
+    #[inline]
+    pub(crate) fn scope(self) -> Option<Scope> {
+        match self {
+            Self::Plain | Self::InFlight => None,
+            Self::Volatile => Some(Scope::Device),
+            Self::Atomic(scope) => Some(scope),
+        }
+    }
+}
+
+/// The threads that a strong access or a fence synchronizes with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Block,
+    /// This stands for the scopes of a cluster and of the system too.
+    Device,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ordering {
+    pub(crate) acquires: bool,
+    pub(crate) releases: bool,
+}
+
+impl Ordering {
+    pub(crate) const RELAXED: Self = Self { acquires: false, releases: false };
 }
 
 pub(crate) struct Update {
     pub(crate) apply: fn(Type, Operands) -> u64,
     /// Whether the new value depends on the old one.
     pub(crate) reads: bool,
+    /// Whether a second, equal operation would change nothing.
+    pub(crate) is_idempotent: bool,
 }
 
 /// The inputs from which an [`Update`] computes the new value.
@@ -368,11 +428,6 @@ pub(crate) struct Needs {
     pub(crate) functions: Vec<usize>,
     pub(crate) shared: Vec<usize>,
     pub(crate) calls_pointers: bool,
-    /// The size of the smallest element that the function may access in shared memory.
-    pub(crate) smallest_access: Option<usize>,
-    /// Whether the function may synchronize threads through memory, because it has a fence, a lock
-    /// or a polling loop.
-    pub(crate) signals: bool,
 }
 
 /// The address of the first function. No memory is mapped in this range.
@@ -385,6 +440,13 @@ pub(crate) fn function_address(index: usize) -> u64 {
 pub(crate) fn function_at(address: u64) -> Option<usize> {
     let offset = address.checked_sub(FUNCTIONS).filter(|offset| offset % 16 == 0)?;
     usize::try_from(offset / 16).ok()
+}
+
+/// A variable in local memory, or one of the arrays that the compiler has put into such a variable.
+pub(crate) struct LocalArray {
+    pub(crate) function: usize,
+    /// The array's offsets in each frame of the function.
+    pub(crate) offsets: Range<u64>,
 }
 
 /// A variable in shared memory.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use super::code::{Body, Entry, Routine, SharedVariable};
 use super::module::Module;
@@ -30,11 +31,8 @@ pub struct Kernel {
     /// The byte range of each of the module's shared variables in a block's shared memory. Dynamic
     /// shared memory follows them all.
     pub(crate) shared: Vec<Range<usize>>,
-    /// The size of the smallest shared-memory access, which is the granularity of race detection.
-    pub(crate) granule: usize,
-    /// Whether the kernel's warps may synchronize by other means than barriers, such as locks or
-    /// flags.
-    pub(crate) signals: bool,
+    /// A bit for each check that has warned of this kernel.
+    pub(crate) warned: AtomicU32,
 }
 
 impl fmt::Debug for Kernel {
@@ -79,8 +77,7 @@ impl Kernel {
             module: Arc::clone(module),
             function,
             shared,
-            granule: needs().filter_map(|needs| needs.smallest_access).min().unwrap_or(8),
-            signals: needs().any(|needs| needs.signals),
+            warned: AtomicU32::new(0),
         })
     }
 

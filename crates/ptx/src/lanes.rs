@@ -1,5 +1,7 @@
 //! Values and masks for the 32 lanes of a warp.
 
+use std::ops::Range;
+
 pub(crate) const WARP: usize = 32;
 
 /// A set of lanes, with lane 0 in the lowest bit.
@@ -44,4 +46,20 @@ pub(crate) fn select(mask: Mask, mut holds: impl FnMut(usize) -> bool) -> Mask {
     let mut selected = 0;
     for_lanes(mask, |lane| selected |= Mask::from(holds(lane)) << lane);
     selected
+}
+
+/// Calls `f` with ranges that together cover the `size` bytes at each lane's address. Neighbouring lanes
+/// usually access neighbouring bytes, which make one range. `mask` is not empty.
+#[inline]
+pub(crate) fn for_runs(mask: Mask, addresses: &Lanes, size: u64, mut f: impl FnMut(Range<u64>)) {
+    let mut run = addresses[first(mask)]..addresses[first(mask)];
+    for_lanes(mask, |lane| {
+        let address = addresses[lane];
+        if (run.start..=run.end).contains(&address) {
+            run.end = run.end.max(address + size);
+        } else {
+            f(std::mem::replace(&mut run, address..address + size));
+        }
+    });
+    f(run);
 }

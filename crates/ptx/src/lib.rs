@@ -5,6 +5,7 @@
 //!
 //! This crate is a part of `gpu-futures`, and its API may change with each release.
 
+mod checks;
 mod code;
 mod decode;
 mod float;
@@ -17,10 +18,13 @@ mod run;
 mod syntax;
 mod tensor;
 mod types;
+mod written;
 
+pub use checks::{Check, CheckLevel, Checks, ParseCheckError};
 pub use code::Entry;
 pub use kernel::Kernel;
 pub use module::Module;
 pub use refusal::{Reason, Refusal};
 pub use regions::{Name, Region};
-pub use run::{Argument, Cause, Footprint, Launch, Report, Shape};
+pub use run::{Argument, Cause, Footprint, Launch, Report, Settings, Shape};
+pub use written::Written;

@@ -6,6 +6,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::written::Written;
+
 /// A buffer, a view or a variable.
 #[derive(Clone, Debug)]
 pub struct Region {
@@ -20,6 +22,8 @@ pub struct Region {
     /// Whether the region is a part of a larger allocation. A pointer into such a region that the
     /// kernel loads from memory may also access the allocation's other parts.
     pub is_part: bool,
+    /// The record of written bytes that covers the region. With `None`, all bytes count as written.
+    pub written: Option<Arc<Written>>,
 }
 
 /// What reports call a region. Numbers count from 1.
@@ -76,6 +80,7 @@ impl Origin {
     /// The origin of a plain number. A pointer with this origin may access any region.
     pub(crate) const NONE: Self = Self(0);
     const INDEX_BITS: u32 = 20;
+    const LAST_INDEX: usize = (1 << Self::INDEX_BITS) - 2;
 
     pub(crate) fn new(index: usize) -> Self {
         let Some(index) = u32::try_from(index + 1).ok().filter(|it| it >> Self::INDEX_BITS == 0)
@@ -85,6 +90,17 @@ impl Origin {
         let mixed = index.wrapping_mul(0x9e37_79b9);
         let hash = (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b) >> Self::INDEX_BITS;
         Self(hash << Self::INDEX_BITS | index)
+    }
+
+    /// Returns the origin of the module's local array with this index. Those origins count down from the
+    /// last index, and so stay clear of the origins of regions.
+    pub(crate) fn of_local_array(index: usize) -> Self {
+        if index < Self::LAST_INDEX / 2 { Self::new(Self::LAST_INDEX - index) } else { Self::NONE }
+    }
+
+    /// The inverse of [`of_local_array`](Self::of_local_array).
+    pub(crate) fn local_array(self) -> Option<usize> {
+        Some(Self::LAST_INDEX - self.index()?)
     }
 
     fn index(self) -> Option<usize> {
@@ -184,6 +200,11 @@ impl<'a> Global<'a> {
     pub(crate) fn origin_of(self, value: u64) -> Origin {
         let [variables, arguments] = self.0;
         arguments.origin_of(value).or_else(|| variables.origin_of(value)).unwrap_or_default()
+    }
+
+    /// Returns a region that has the byte at `address`.
+    pub(crate) fn holding(self, address: u64) -> Option<&'a Region> {
+        self.find(Origin::NONE, address, 1, false).ok()
     }
 
     /// Returns the region that allows an access. If there is none, the error has the region that

@@ -22,12 +22,8 @@ pub(crate) enum Tensor {
 }
 
 impl Tensor {
-    pub(crate) fn access(&self) -> Option<&Access> {
-        match self {
-            Self::Load(it) | Self::Store(it) => Some(&it.access),
-            Self::LoadTiles(it) | Self::StoreTiles(it) => Some(&it.access),
-            Self::Product(_) | Self::Transpose => None,
-        }
+    pub(crate) fn accesses_memory(&self) -> bool {
+        !matches!(self, Self::Product(_) | Self::Transpose)
     }
 
     /// How many of the first inputs determine addresses.

@@ -5,6 +5,7 @@
 
 mod limits;
 mod module;
+mod unwritten;
 mod work;
 
 use std::sync::Arc;

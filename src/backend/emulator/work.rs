@@ -5,12 +5,16 @@ use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use gpu_futures_ptx::{self as ptx, Argument, Kernel, Launch, Name, Shape};
+use gpu_futures_ptx::{
+    self as ptx, Argument, Check, CheckLevel, Checks, Kernel, Launch, Name, Settings, Shape,
+};
+use parking_lot::Mutex;
 
 use super::limits::MULTIPROCESSORS;
 use super::module::{PtxModule, kernel_of};
-use crate::backend::host::Executor;
+use super::unwritten::Unwritten;
 use crate::backend::host::workers::Workers;
+use crate::backend::host::{Executor, WriteRecord};
 use crate::backend::nvidia::builtins::Builtins;
 use crate::backend::{Arg, ElementType, LaunchConfig, Region, Work, host};
 use crate::error::{Error, Result};
@@ -28,12 +32,20 @@ pub(crate) struct Machine {
     builtins: &'static Builtins<Kernel>,
     pub(crate) workers: Workers,
     budget: AtomicU64,
+    pub(crate) checks: Mutex<Checks>,
+    unwritten: Unwritten,
 }
 
 impl Machine {
     pub(super) fn new() -> Result<Self> {
         let builtins = BUILTINS.as_ref().map_err(Clone::clone)?;
-        Ok(Self { builtins, workers: Workers::default(), budget: AtomicU64::new(BUDGET) })
+        Ok(Self {
+            builtins,
+            workers: Workers::default(),
+            budget: AtomicU64::new(BUDGET),
+            checks: Mutex::default(),
+            unwritten: Unwritten::default(),
+        })
     }
 
     pub(crate) fn set_budget(&self, instructions: u64) -> Result<()> {
@@ -49,18 +61,34 @@ impl Machine {
     /// The contract of [`Executor::run`] holds for the regions in `args`.
     unsafe fn launch(
         &self,
-        kernel: &Kernel,
+        (name, kernel): (&str, &Kernel),
         config: LaunchConfig,
         args: &[Arg],
         budget: u64,
     ) -> Result<(), String> {
         let LaunchConfig { grid, block, shared_bytes, cluster, cooperative, .. } = config;
         let shape = Shape { grid, block, shared_bytes, cluster, cooperative };
-        let launch = Launch::new(kernel, shape, arguments(args), budget, &print);
+        let describe = |report| format!("kernel {name:?}: {report}");
+        let warn = &|report| warn(&describe(report));
+        let settings = Settings { budget, checks: *self.checks.lock(), print: &print, warn };
+        let launch = Launch::new(kernel, shape, arguments(args, &self.unwritten), settings);
         // Each launch starts its own threads, so that a long launch does not delay other streams.
         // SAFETY: the caller's promise. Copies to and from a module's variables never overlap the
         // module's launches.
-        unsafe { launch.run(self.workers.count_for(usize::MAX)) }.map_err(|it| it.to_string())
+        unsafe { launch.run(self.workers.count_for(usize::MAX)) }.map_err(describe)
+    }
+
+    /// Checks that work which is not a kernel uses no unwritten memory.
+    fn check_written(&self, work: &Work<'_>) -> Result<(), String> {
+        let Some(mistake) = self.unwritten.note(work) else { return Ok(()) };
+        let message =
+            format!("{}: {mistake}\n  found by the check `{}`", work.name(), Check::Unwritten);
+        match self.checks.lock().level(Check::Unwritten) {
+            CheckLevel::Allow => {}
+            CheckLevel::Warn => warn(&message),
+            CheckLevel::Deny => return Err(message),
+        }
+        Ok(())
     }
 }
 
@@ -76,24 +104,33 @@ impl Executor for Machine {
                 (kernel, *config, &args[..], self.budget.load(Relaxed))
             }
             // On a GPU the driver or cuBLAS does this work, so there is no kernel to emulate.
-            // SAFETY: the caller's promise.
-            (None, _) => unsafe {
-                host::work::run(work, &self.workers);
+            (None, _) => {
+                self.check_written(work)?;
+                // SAFETY: the caller's promise.
+                unsafe { host::work::run(work, &self.workers) };
                 return Ok(());
-            },
+            }
         };
         // SAFETY: the caller's promise.
-        let ended = unsafe { self.launch(kernel, config, args, budget) };
-        ended.map_err(|fault| format!("kernel {:?}: {fault}", work.name()))
+        unsafe { self.launch((work.name(), kernel), config, args, budget) }
+    }
+
+    fn write_record(&self) -> Option<&dyn WriteRecord> {
+        Some(&self.unwritten)
     }
 }
 
-fn arguments(args: &[Arg]) -> Vec<Argument<'_>> {
+fn arguments<'a>(args: &'a [Arg], unwritten: &Unwritten) -> Vec<Argument<'a>> {
     let mut all = Vec::with_capacity(args.len());
     for (argument, arg) in (1..).zip(args) {
         let is_writable = matches!(arg, Arg::Write(_) | Arg::Writes(_));
-        let of = |name, &Region { address: start, is_part, len, element, .. }: &Region| {
-            ptx::Region { name, start, len: (len * element.size()) as u64, is_writable, is_part }
+        let of = |name, region: &Region| ptx::Region {
+            name,
+            start: region.address,
+            len: region.byte_len() as u64,
+            is_writable,
+            is_part: region.is_part,
+            written: unwritten.record_of(region),
         };
         match arg {
             Arg::Scalar(_) | Arg::Bytes(_) => all.push(Argument::Value(arg.bytes())),
@@ -120,4 +157,10 @@ fn print(text: &[u8]) {
     let mut stdout = std::io::stdout().lock();
     // Errors are ignored, because a GPU's `printf` does not fail on a closed pipe either.
     let _ = stdout.write_all(text).and_then(|()| stdout.flush());
+}
+
+/// Writes a warning to stderr, where a test shows it whether or not the program has a `tracing` subscriber.
+fn warn(message: &str) {
+    // The work goes on if the warning cannot be written.
+    let _ = writeln!(std::io::stderr().lock(), "gpu-futures: warning: {message}");
 }

@@ -8,6 +8,8 @@ pub(crate) mod work;
 #[cfg_attr(not(feature = "parallel"), path = "one_worker.rs")]
 pub(crate) mod workers;
 
+#[cfg(feature = "emulator")]
+pub(crate) use queue::WriteRecord;
 pub(crate) use queue::{Executor, HostGraphs, HostQueue};
 
 /// The number of elements that a worker processes at a time.

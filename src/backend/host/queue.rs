@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::backend::{
     Changes, GraphExec, Graphs, Hold, HostFn, HostFunctions, Memory, Node, OrderedFree, Progress,
-    Queue, Timestamp, Timing, Work,
+    Queue, Region, Timestamp, Timing, Work, WriteTracking,
 };
 use crate::error::{Error, Result, catch_panic};
 use crate::util::offload;
@@ -30,6 +30,20 @@ pub(crate) trait Executor: Send + Sync {
     ///
     /// The contract of [`Queue::submit`] holds, and earlier work has ended.
     unsafe fn run(&self, work: &Work<'_>) -> Result<(), String>;
+
+    /// Returns the executor's record of written bytes, if it keeps one.
+    fn write_record(&self) -> Option<&dyn WriteRecord> {
+        None
+    }
+}
+
+/// A record of which bytes of a device's memory have been written.
+pub(crate) trait WriteRecord {
+    /// Adds a new allocation to the record, until the result is dropped.
+    fn track(&self, memory: Memory, bytes: usize) -> Memory;
+
+    /// Makes `region` count as unwritten.
+    fn forget(&self, region: &Region);
 }
 
 enum Step {
@@ -38,6 +52,7 @@ enum Step {
     Host(HostFn),
     Timestamp(Arc<HostTime>),
     Free(Memory),
+    Unwritten(Region),
     Fault(&'static str),
     /// The flag is set when the hold is released, while `Shared::state` is locked.
     Hold(Arc<AtomicBool>),
@@ -148,6 +163,9 @@ impl Shared {
                 drop(memory);
                 self.frees.fetch_sub(1, Relaxed);
             }
+            Step::Unwritten(region) => {
+                self.executor.write_record().into_iter().for_each(|record| record.forget(&region));
+            }
             _ if self.progress.has_failed(place) => {}
             Step::Work(work) => run(&work).unwrap_or_else(fail),
             Step::Graph(graph) => {
@@ -188,11 +206,15 @@ unsafe impl Queue for HostQueue {
         // The memory pool counts a queued free as already done. So while a free is queued, a new
         // block must use no physical memory until the stream's work touches it. A fresh mapping
         // guarantees that, whereas the heap would zero the block immediately.
-        if bytes >= PAGE && self.0.frees.load(Relaxed) > 0 {
-            Memory::mapped(bytes)
+        let memory = if bytes >= PAGE && self.0.frees.load(Relaxed) > 0 {
+            Memory::mapped(bytes)?
         } else {
-            Memory::host(bytes)
-        }
+            Memory::host(bytes)?
+        };
+        Ok(match self.0.executor.write_record() {
+            Some(record) => record.track(memory, bytes),
+            None => memory,
+        })
     }
 
     unsafe fn submit(&self, work: &Work<'_>) -> Result<()> {
@@ -223,6 +245,16 @@ unsafe impl Queue for HostQueue {
 
     fn ordered_free(&self) -> Option<&dyn OrderedFree> {
         Some(self)
+    }
+
+    fn write_tracking(&self) -> Option<&dyn WriteTracking> {
+        self.0.executor.write_record().map(|_| self as _)
+    }
+}
+
+impl WriteTracking for HostQueue {
+    fn mark_unwritten(&self, region: Region) {
+        self.push(Step::Unwritten(region));
     }
 }
 

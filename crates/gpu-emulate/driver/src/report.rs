@@ -21,6 +21,11 @@ pub fn report(text: impl Display) {
     }
 }
 
+/// Prints a warning, which `--error-exitcode` does not count.
+pub fn warn(text: impl Display) {
+    let _ = io::stderr().write_all(format!("gpu-emulate: warning: {text}\n").as_bytes());
+}
+
 /// Returns true only for the first call with each `topic`, so that a loop makes one report.
 pub fn is_new(topic: &str) -> bool {
     static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::globals::{Globals, defined_twice};
 use super::scope::{Binding, Labels, Scopes};
-use super::{flow, instruction, signals};
+use super::{arrays, flow, instruction};
 use crate::code::{Control, Entry, Instruction, Location, MAX_REGISTERS, Op, Parts, Routine, Slot};
 use crate::refusal::{Refusal, Result};
 use crate::syntax::tree::{Function, Position, Statement, Variable};
@@ -12,15 +12,15 @@ use crate::syntax::tree::{Function, Position, Statement, Variable};
 /// The limit on a kernel's parameters, as on a GPU of compute capability 7.0 or later.
 const MAX_PARAMETER_BYTES: u64 = 32_764;
 
-/// Appends the function's instructions to `code`.
+/// Appends the instructions of the function with this index to `code`.
 pub(super) fn decode<'a>(
-    function: &Function<'a>,
+    (index, function): (usize, &Function<'a>),
     statements: &'a [Statement<'a>],
     globals: &mut Globals<'_>,
     code: &mut Vec<Instruction>,
 ) -> Result<Routine> {
     let mut labels = labels(statements, code.len())?.into_iter();
-    let mut scopes = Scopes::new(globals, function.is_entry);
+    let mut scopes = Scopes::new(globals, index, function.is_entry, arrays::offsets(statements));
     let mut routine = Routine { start: code.len(), ..Routine::default() };
     scopes.open(labels.next().unwrap_or_default());
     if function.is_entry {
@@ -50,7 +50,6 @@ pub(super) fn decode<'a>(
     own.push(Instruction { location, ..last });
 
     flow::order(&mut own, routine.start);
-    signals::inspect(&mut own, routine.start, &mut scopes.needs);
     routine.registers = flow::share_registers(&mut own, scopes.registers, &mut routine);
     if routine.registers > MAX_REGISTERS {
         let message = format!("the function needs over {MAX_REGISTERS} registers");

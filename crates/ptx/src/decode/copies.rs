@@ -1,11 +1,10 @@
-//! Asynchronous copies. On a GPU such a copy may finish at any time before its wait. In the interpreter it
-//! finishes immediately.
+//! Asynchronous copies, and the instructions that wait for them.
 
 use super::formula::Modifiers;
 use super::mbarrier;
 use super::memory::{locate, without_cache_hints};
 use super::scope::Scopes;
-use crate::code::{Access, Op, Operand, Parts};
+use crate::code::{Access, CopyQueue, GroupStep, Op, Operand, Parts, Strength};
 use crate::refusal::Result;
 use crate::syntax::tree;
 use crate::types::{Space, Type};
@@ -21,9 +20,21 @@ pub(super) fn decode<'a>(
     }
     let operands = without_cache_hints(modifiers, operands);
     let is_bulk = modifiers.has("bulk");
-    if modifiers.one_of(&["commit_group", "wait_group", "wait_all", "prefetch"]).is_some() {
-        modifiers.one_of(&["read", "global"]);
+    if modifiers.has("prefetch") {
+        modifiers.has("global");
         Ok(Some(Parts::bare(Op::Nothing)))
+    } else if let Some(name) = modifiers.one_of(&["commit_group", "wait_group", "wait_all"]) {
+        let step = match (name, operands) {
+            ("commit_group", []) => GroupStep::Commit,
+            ("wait_all", []) => GroupStep::WaitAll,
+            ("wait_group", [tree::Operand::Number(pending)]) => GroupStep::Wait {
+                pending: pending.bits(Type::U32),
+                only_reads: modifiers.has("read"),
+            },
+            _ => return Ok(None),
+        };
+        let queue = if is_bulk { CopyQueue::Bulk } else { CopyQueue::Plain };
+        Ok(Some(Parts::bare(Op::CopyGroups(queue, step))))
     } else if modifiers.has("mbarrier") {
         mbarrier::after_copies(modifiers, operands, scopes)
     } else if is_bulk {
@@ -56,6 +67,7 @@ fn to_shared<'a>(
     };
     let [mut to, mut from] = [Space::Shared, Space::Global]
         .map(|space| Access::plain(space, Type::U32, bytes as usize / 4));
+    to.strength = Strength::InFlight;
     let inputs = vec![locate(target, &mut to, scopes)?, locate(source, &mut from, scopes)?, read];
     Ok(Some(Parts { op: Op::Copy { to, from }, outputs: Vec::new(), inputs }))
 }
@@ -81,7 +93,8 @@ fn bulk<'a>(
         _ => return Ok(None),
     };
     // The copy is made in pieces of 16 bytes, which is also the alignment that it needs.
-    let [mut to, mut from] = [to, from].map(|space| Access::plain(space, Type::U32, 4));
+    let [mut to, mut from] = [to, from]
+        .map(|space| Access { strength: Strength::InFlight, ..Access::plain(space, Type::U32, 4) });
     let mut inputs = vec![
         locate(target, &mut to, scopes)?,
         locate(source, &mut from, scopes)?,

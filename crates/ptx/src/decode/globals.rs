@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
-use crate::code::{SharedVariable, function_address};
+use crate::code::{LocalArray, SharedVariable, function_address};
 use crate::refusal::{Refusal, Result, quote};
 use crate::regions::{Name, Region};
 use crate::syntax::tree::{Function, Unit, Variable};
@@ -33,6 +33,7 @@ pub(super) struct Globals<'a> {
     pub(super) regions: Vec<Region>,
     pub(super) storage: Vec<Storage>,
     pub(super) shared: Vec<SharedVariable>,
+    pub(super) local: Vec<LocalArray>,
     pub(super) pointed_to: BTreeSet<usize>,
     bytes: u64,
 }
@@ -127,7 +128,14 @@ impl<'a> Globals<'a> {
         let start = (memory.as_mut_ptr().expose_provenance() as u64).next_multiple_of(align);
         let name = Name::Variable(source_name(name).into());
         let is_writable = space == Space::Global;
-        self.regions.push(Region { name, start, len: bytes, is_writable, is_part: false });
+        self.regions.push(Region {
+            name,
+            start,
+            len: bytes,
+            is_writable,
+            is_part: false,
+            written: None,
+        });
         self.storage.push(Storage { _bytes: memory });
         Ok(Symbol::Global(self.regions.len() - 1))
     }

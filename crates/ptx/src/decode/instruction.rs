@@ -3,7 +3,8 @@
 use super::formula::{Formula, Modifiers, compute};
 use super::scope::Scopes;
 use super::{
-    arithmetic, bits, compare, control, convert, copies, integer, mbarrier, memory, tensor, video,
+    arithmetic, arrays, bits, compare, control, convert, copies, integer, mbarrier, memory, tensor,
+    video,
 };
 use crate::code::{Flow, Instruction, Op, Operand, Parts};
 use crate::refusal::{Refusal, Result, quote};
@@ -41,7 +42,13 @@ pub(super) fn decode<'a>(
         },
     };
     match parts {
-        Ok(Some(parts)) if modifiers.0.is_empty() => {
+        Ok(Some(mut parts)) if modifiers.0.is_empty() => {
+            // The offset carries the array's origin, which the sum then inherits.
+            if let Some(offset) = arrays::offset_taken_by(text)
+                && let Some(&origin) = scopes.depot.get(&offset)
+            {
+                parts.inputs[1] = Operand::Constant(offset, origin);
+            }
             let guard =
                 text.guard.as_ref().map(|it| scopes.input(it, Type::PREDICATE)).transpose()?;
             Ok(Instruction { guard, ..parts.into() })

@@ -3,7 +3,7 @@
 use super::formula::{Modifiers, compute};
 use super::memory::{ORDERINGS, SCOPES, locate};
 use super::scope::Scopes;
-use crate::code::{Access, Flow, Mbarrier, Op, Operand, Parts, Strength};
+use crate::code::{Access, Flow, Mbarrier, Op, Operand, Parts, Scope, Strength};
 use crate::refusal::Result;
 use crate::syntax::tree;
 use crate::types::{Space, Type};
@@ -88,7 +88,7 @@ pub(super) fn after_copies<'a>(
     let arrivals = Operand::number(modifiers.has("noinc").into());
     let space = modifiers.parse(Space::parse).unwrap_or(Space::Generic);
     let (access, address) = object(space, address, scopes)?;
-    let op = Op::Mbarrier(access, Mbarrier::Arrive { drops: false });
+    let op = Op::Mbarrier(access, Mbarrier::ArriveAfterCopies);
     Ok(Some(Parts { op, outputs: Vec::new(), inputs: vec![address, arrivals, Operand::number(0)] }))
 }
 
@@ -98,7 +98,8 @@ pub(super) fn object<'a>(
     address: &tree::Operand<'a>,
     scopes: &mut Scopes<'a, '_, '_>,
 ) -> Result<(Access, Operand)> {
-    let mut access = Access { strength: Strength::Atomic, ..Access::plain(space, Type::U64, 1) };
+    let mut access =
+        Access { strength: Strength::Atomic(Scope::Block), ..Access::plain(space, Type::U64, 1) };
     let base = locate(address, &mut access, scopes)?;
     Ok((access, base))
 }

@@ -3,7 +3,7 @@
 use super::arithmetic::{Mode, pick};
 use super::formula::Modifiers;
 use super::scope::Scopes;
-use crate::code::{Access, Op, Operand, Operands, Parts, Strength, Update};
+use crate::code::{Access, Op, Operand, Operands, Ordering, Parts, Scope, Strength, Update};
 use crate::float::{Format, Rounding};
 use crate::refusal::Result;
 use crate::syntax::tree;
@@ -19,27 +19,28 @@ pub(super) fn decode<'a>(
     operands: &[tree::Operand<'a>],
     scopes: &mut Scopes<'a, '_, '_>,
 ) -> Result<Option<Parts>> {
-    // The scope is ignored. The interpreter makes every strong access sequentially consistent,
-    // whatever scope and ordering the instruction specifies.
-    modifiers.one_of(&SCOPES);
+    let scope = if modifiers.one_of(&SCOPES) == Some("cta") { Scope::Block } else { Scope::Device };
     let ordering = modifiers.one_of(&ORDERINGS);
-    if matches!(opcode, "fence" | "membar") && is_for_other_units(modifiers) {
+    let is_fence = matches!(opcode, "fence" | "membar");
+    if is_fence && is_for_other_units(modifiers) {
         return Ok(Some(Parts::bare(Op::Nothing)));
     }
-    scopes.needs.signals |= ordering.is_some_and(|it| it != "relaxed");
     let operands = without_cache_hints(modifiers, operands);
     let space = modifiers.parse(Space::parse).unwrap_or(Space::Generic);
     let strength = match opcode {
-        "fence" | "membar" => {
-            scopes.needs.signals = true;
-            return Ok(Some(Parts::bare(Op::Fence)));
+        _ if is_fence => {
+            let ordering = parse_ordering(ordering.unwrap_or("acq_rel"));
+            return Ok(Some(Parts::bare(Op::Fence(scope, ordering))));
         }
         "prefetch" | "prefetchu" => return Ok(Some(Parts::bare(Op::Nothing))),
-        "atom" | "red" => Strength::Atomic,
-        _ if ordering.is_some() => Strength::Atomic,
+        "atom" | "red" => Strength::Atomic(scope),
+        _ if ordering.is_some() => Strength::Atomic(scope),
         _ if modifiers.has("volatile") => Strength::Volatile,
         _ => Strength::Plain,
     };
+    let mut ordering = ordering.map_or(Ordering::RELAXED, parse_ordering);
+    // PTX asks for a fence here, but the reduction by the last block in CUDA's own guide has none.
+    ordering.acquires |= opcode == "atom";
     let count = modifiers.vector();
     let Some(element) = modifiers.ty().filter(|ty| ty.kind != TypeClass::Predicate) else {
         return Ok(None);
@@ -55,18 +56,14 @@ pub(super) fn decode<'a>(
         ("st" | "red", [address, values @ ..]) => (None, address, values),
         _ => return Err(scopes.malformed("the instruction has the wrong number of operands")),
     };
-    let mut access = Access { space, offset: 0, element, count, strength };
+    let mut access = Access { space, offset: 0, element, count, strength, ordering };
     let mut inputs = vec![locate(address, &mut access, scopes)?];
     for value in values {
         inputs.extend(scopes.inputs(value, element)?);
     }
     let outputs = to.map(|to| scopes.outputs(to)).transpose()?.unwrap_or_default();
     let (op, stored) = match update {
-        Some((name, update)) => {
-            // Locks are built from `cas` and `exch`.
-            scopes.needs.signals |= matches!(name, "cas" | "exch");
-            (Op::Atomic(access, update), count + usize::from(name == "cas"))
-        }
+        Some((name, update)) => (Op::Atomic(access, update), count + usize::from(name == "cas")),
         None if opcode == "st" => (Op::Store(access), count),
         None => (Op::Load(access), 0),
     };
@@ -76,8 +73,15 @@ pub(super) fn decode<'a>(
     Ok(Some(Parts { op, outputs, inputs }))
 }
 
+fn parse_ordering(name: &str) -> Ordering {
+    Ordering {
+        acquires: matches!(name, "acquire" | "acq_rel" | "sc"),
+        releases: matches!(name, "release" | "acq_rel" | "sc"),
+    }
+}
+
 /// Whether a fence orders a thread against the units that make asynchronous copies, or against other
-/// blocks' use of an `mbarrier`. The interpreter has no such units, and does everything in order.
+/// blocks' use of an `mbarrier`. The interpreter does not check that a kernel has such fences.
 fn is_for_other_units(modifiers: &mut Modifiers<'_>) -> bool {
     if modifiers.one_of(&["async", "alias"]).is_some() {
         modifiers.has("proxy");
@@ -172,7 +176,8 @@ fn update<'a>(modifiers: &mut Modifiers<'a>, ty: Type) -> Option<(&'a str, Updat
             if it.old == 0 || it.old > ty.truncate(it.value) { it.value } else { it.old - 1 }
         },
     };
-    Some((name, Update { apply, reads: name != "exch" }))
+    let is_idempotent = matches!(name, "min" | "max" | "and" | "or" | "exch" | "cas");
+    Some((name, Update { apply, reads: name != "exch", is_idempotent }))
 }
 
 fn add_floats(ty: Type, operands: Operands) -> u64 {

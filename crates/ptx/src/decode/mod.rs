@@ -2,6 +2,7 @@
 //! closures.
 
 mod arithmetic;
+mod arrays;
 mod bits;
 mod body;
 mod compare;
@@ -16,7 +17,6 @@ mod integer;
 mod mbarrier;
 mod memory;
 mod scope;
-mod signals;
 mod special;
 mod tensor;
 mod video;
@@ -26,7 +26,7 @@ use std::ops::Range;
 
 use globals::{Globals, Storage, Symbol};
 
-use super::code::{Body, Function, Instruction, SharedVariable};
+use super::code::{Body, Function, Instruction, LocalArray, SharedVariable};
 use super::refusal::{Reason, Refusal, Result, quote};
 use super::regions::Regions;
 use super::syntax::tree::{self, Unit};
@@ -40,6 +40,7 @@ pub(super) struct Decoded {
     /// The functions whose addresses are taken.
     pub(super) pointed_to: Vec<usize>,
     pub(super) shared: Vec<SharedVariable>,
+    pub(super) local: Vec<LocalArray>,
     pub(super) variables: HashMap<String, Range<u64>>,
     pub(super) regions: Regions,
     _storage: Vec<Storage>,
@@ -53,18 +54,20 @@ pub(super) fn decode(unit: &Unit<'_>) -> Result<Decoded> {
     for (index, function) in definitions.into_iter().enumerate() {
         let body = match &function.body {
             None => external(function),
-            Some(statements) => match body::decode(function, statements, &mut globals, &mut code) {
-                Ok(routine) => Body::Code(routine),
-                Err(refusal) if refusal.reason == Reason::Unsupported => Body::Refused(refusal),
-                Err(refusal) => return Err(refusal),
-            },
+            Some(statements) => {
+                match body::decode((index, function), statements, &mut globals, &mut code) {
+                    Ok(routine) => Body::Code(routine),
+                    Err(refusal) if refusal.reason == Reason::Unsupported => Body::Refused(refusal),
+                    Err(refusal) => return Err(refusal),
+                }
+            }
         };
         if function.is_entry {
             entries.insert(function.name.to_owned(), (index, function.line));
         }
         functions.push(Function { name: function.name.to_owned(), body });
     }
-    let Globals { symbols, regions, storage, shared, pointed_to, .. } = globals;
+    let Globals { symbols, regions, storage, shared, local, pointed_to, .. } = globals;
     let variables = symbols.into_iter().filter_map(|(name, symbol)| match symbol {
         Symbol::Global(index) => {
             Some((name.to_owned(), regions[index].start..regions[index].end()))
@@ -77,6 +80,7 @@ pub(super) fn decode(unit: &Unit<'_>) -> Result<Decoded> {
         entries,
         pointed_to: pointed_to.into_iter().collect(),
         shared,
+        local,
         variables: variables.collect(),
         regions: Regions::new(regions, 0),
         _storage: storage,

@@ -1,11 +1,13 @@
 //! The names within a function.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
 use super::globals::{Globals, Symbol, defined_twice};
-use super::special;
-use crate::code::{MAX_LOCAL, Needs, Operand, Register, SharedVariable, Slot, function_address};
+use super::{arrays, special};
+use crate::code::{
+    LocalArray, MAX_LOCAL, Needs, Operand, Register, SharedVariable, Slot, function_address,
+};
 use crate::refusal::{Refusal, Result, quote};
 use crate::regions::Origin;
 use crate::syntax::tree::{self, Variable};
@@ -23,6 +25,7 @@ pub(super) enum Binding {
     Frame {
         offset: u64,
         bytes: u64,
+        origin: Origin,
     },
     /// The offset of a kernel's parameter.
     Parameter(u64),
@@ -56,7 +59,12 @@ pub(super) struct Scopes<'a, 'g, 'u> {
     open: Vec<Scope<'a>>,
     /// The line that errors are reported on.
     pub(super) line: u32,
+    function: usize,
     pub(super) is_entry: bool,
+    /// The offsets of the [`arrays`] in the function's depot, until the depot is declared.
+    depot_offsets: BTreeSet<u64>,
+    /// The origins of those arrays by their offsets, once the depot is declared.
+    pub(super) depot: HashMap<u64, Origin>,
     pub(super) registers: Register,
     /// The register that holds the carry flag of `add.cc` and similar instructions.
     pub(super) carry: Register,
@@ -67,12 +75,20 @@ pub(super) struct Scopes<'a, 'g, 'u> {
 }
 
 impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
-    pub(super) fn new(globals: &'g mut Globals<'u>, is_entry: bool) -> Self {
+    pub(super) fn new(
+        globals: &'g mut Globals<'u>,
+        function: usize,
+        is_entry: bool,
+        depot_offsets: BTreeSet<u64>,
+    ) -> Self {
         Self {
             globals,
             open: Vec::new(),
             line: 0,
+            function,
             is_entry,
+            depot_offsets,
+            depot: HashMap::new(),
             registers: 1,
             carry: 0,
             frame_end: 0,
@@ -133,7 +149,18 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
             }
             (_, Some(_)) => return Err(Refusal::unsupported(line, "ranges of variables")),
             (Space::Register, _) => self.fresh_binding(width as u32),
-            (Space::Local | Space::Parameter, _) => self.extend_frame(bytes, variable.align)?,
+            (Space::Local | Space::Parameter, _) => {
+                let offset = self.extend_frame(bytes, variable.align)?;
+                let origin = match space {
+                    Space::Local if name.starts_with(arrays::DEPOT) => {
+                        self.divide_depot(offset..offset + bytes);
+                        Origin::NONE
+                    }
+                    Space::Local => self.add_array(offset..offset + bytes),
+                    _ => Origin::NONE,
+                };
+                Binding::Frame { offset, bytes, origin }
+            }
             _ => {
                 let symbol = self.globals.allocate(variable)?;
                 self.globals.initialize(variable, symbol)?;
@@ -143,7 +170,8 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         self.bind(name, binding)
     }
 
-    fn extend_frame(&mut self, bytes: u64, align: u64) -> Result<Binding> {
+    /// Returns the offset of the new bytes.
+    fn extend_frame(&mut self, bytes: u64, align: u64) -> Result<u64> {
         let offset = self.frame_end.next_multiple_of(align.max(8));
         self.frame_end = offset + bytes;
         self.frame_bytes = self.frame_bytes.max(self.frame_end);
@@ -151,7 +179,21 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
         if self.frame_end > MAX_LOCAL {
             return Err(self.malformed(format!("over {MAX_LOCAL} bytes of local memory")));
         }
-        Ok(Binding::Frame { offset, bytes })
+        Ok(offset)
+    }
+
+    fn add_array(&mut self, offsets: Range<u64>) -> Origin {
+        self.globals.local.push(LocalArray { function: self.function, offsets });
+        Origin::of_local_array(self.globals.local.len() - 1)
+    }
+
+    /// Adds the arrays of the depot. Each reaches up to the next.
+    fn divide_depot(&mut self, Range { start, mut end }: Range<u64>) {
+        for &offset in std::mem::take(&mut self.depot_offsets).range(..end - start).rev() {
+            let origin = self.add_array(start + offset..end);
+            self.depot.insert(offset, origin);
+            end = start + offset;
+        }
     }
 
     pub(super) fn find(&mut self, name: &'a str) -> Option<Binding> {
@@ -280,8 +322,8 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
             Some(Binding::Vector { .. }) => {
                 return Err(self.malformed(format!("{} is a vector, not a scalar", quote(name))));
             }
-            Some(Binding::Frame { offset: start, .. }) => {
-                Operand::Frame(start.wrapping_add(offset))
+            Some(Binding::Frame { offset: start, origin, .. }) => {
+                Operand::Frame(start.wrapping_add(offset), origin)
             }
             Some(Binding::Parameter(start)) => address(start),
             Some(Binding::Symbol(Symbol::Global(index))) => {
@@ -334,7 +376,7 @@ impl<'a, 'g, 'u> Scopes<'a, 'g, 'u> {
     /// Resolves the name of a parameter or a result, in a function's signature or in a call.
     pub(super) fn slot(&mut self, name: &'a str) -> Result<Slot> {
         match self.find(name) {
-            Some(Binding::Frame { offset, bytes }) => {
+            Some(Binding::Frame { offset, bytes, .. }) => {
                 Ok(Slot::Frame { first: offset as usize / 8, words: bytes.div_ceil(8) as usize })
             }
             _ => self.register(name).map(Slot::Register),

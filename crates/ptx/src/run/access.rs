@@ -1,17 +1,22 @@
-//! Loads, stores and atomics.
+//! Loads and stores.
 
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
-use super::fault::{Cause, Fault, Result, Unwritten};
-use super::locate::{AccessKind, Spaces};
-use super::races::{Accessor, Conflict};
+use super::fault::Result;
+use super::locate::Spaces;
+use super::place::{Memory, Place};
+use super::races::{Action, Harm};
 use super::registers::Value;
+use super::suspects::{Effect, Reason};
 use super::turn::{Scratch, Turn};
 use super::{global, words};
-use crate::code::{Access, Instruction, Operand, Operands, Register, Strength, Update};
-use crate::lanes::{Lanes, Mask, WARP, for_lanes, lanes};
+use crate::code::{Access, Operand, Ordering, Register, Scope};
+use crate::lanes::{Lanes, Mask, WARP, for_lanes, for_runs, lanes, select};
 use crate::regions::Origin;
 use crate::types::{Space, Type};
+
+/// The most elements in a vector.
+const MOST_ELEMENTS: usize = 8;
 
 /// One element of a vector, in each lane.
 #[derive(Clone, Copy)]
@@ -31,6 +36,10 @@ impl<'a> Elements<'a> {
     pub(super) fn at(self, lane: usize) -> u64 {
         self.addresses[lane] + self.offset
     }
+
+    pub(super) fn place(self, memory: Memory, lane: usize) -> Place {
+        Place { memory, address: self.at(lane), bytes: self.size as u64 }
+    }
 }
 
 impl Turn<'_> {
@@ -47,22 +56,27 @@ impl Turn<'_> {
             self.copy(Operand::Constant(bits, origin), output, mask, addresses);
             return Ok(());
         }
-        let spaces = self.locate(access, base, AccessKind::Read, mask, addresses)?;
+        let spaces = self.locate(access, base, Action::Read, mask, addresses)?;
         for (index, &output) in outputs.iter().enumerate() {
             self.set_origin(output, mask, Origin::NONE);
             let register = self.register(output);
-            let elements = Elements::new(access, addresses, index);
-            self.load_elements(access, spaces, elements, register)?;
+            self.load_elements(spaces, Elements::new(access, addresses, index), register);
             if access.element.is_signed() {
                 let values = &mut self.warp.registers.values[register];
                 for_lanes(mask, |lane| values[lane] = access.element.extend(values[lane]));
             }
             self.recognize_pointers(access.element, register, spaces.global | spaces.shared);
         }
-        if matches!(access.strength, Strength::Volatile | Strength::Atomic) {
-            self.polls = self.polls.saturating_add(1);
-            self.after_strong_read();
+        let scope = access.strength.scope();
+        for (memory, mask) in [(Memory::Global, spaces.writable), (Memory::Shared, spaces.shared)] {
+            if mask != 0 {
+                self.record((memory, mask), (Action::Read, access), addresses, |_| 0);
+                self.suspect_unordered(memory, access, addresses, outputs);
+                self.raise_hazards(memory, (Action::Read, access), addresses)?;
+            }
         }
+        self.polls = self.polls.saturating_add(scope.is_some().into());
+        self.acquire(scope, access.ordering, mask);
         Ok(())
     }
 
@@ -85,51 +99,120 @@ impl Turn<'_> {
     fn parameter_at(&self, at: u64, size: usize) -> Value {
         let (word, origin) = self.launch.parameters[at as usize / 8];
         let origin = if size == 8 { origin } else { Origin::NONE };
-        Value { bits: words::extract(word, at, size), origin, unwritten: None }
+        Value { bits: words::extract(word, at, size), origin, suspect: None }
     }
 
     #[inline]
-    fn load_elements(
-        &mut self,
-        access: &Access,
-        spaces: Spaces,
-        elements: Elements<'_>,
-        register: usize,
-    ) -> Result<()> {
+    fn load_elements(&mut self, spaces: Spaces, elements: Elements<'_>, register: usize) {
         let Elements { addresses, offset, size } = elements;
         if spaces.global != 0 {
             let values = &mut self.warp.registers.values[register];
             // SAFETY: `locate` has checked the addresses of these lanes.
             unsafe { global::load(spaces.global, addresses, offset, size, values) };
+            let unwritten = self.unwritten_in_global(spaces.unwritten, elements);
+            self.suspect_unwritten(Memory::Global, unwritten, elements, register);
         }
         if spaces.shared != 0 {
-            let unwritten = self.note_reads(access, spaces.shared, elements)?;
-            let values = &mut self.warp.registers.values[register];
-            for_lanes(spaces.shared, |lane| {
-                values[lane] = self.shared.load(elements.at(lane), size)
+            let (values, shared) = (&mut self.warp.registers.values[register], &*self.shared);
+            let unwritten = select(spaces.shared, |lane| {
+                values[lane] = shared.load(elements.at(lane), size);
+                !shared.written.has_any(elements.at(lane), size as u64)
             });
-            for lane in lanes(if self.shared.has_unwritten() { spaces.shared } else { unwritten }) {
-                let read = self.unwritten_at(lane, elements, unwritten);
-                self.warp.registers.set_unwritten(register, lane, read);
+            for lane in lanes(if shared.has_suspects() { spaces.shared } else { 0 }) {
+                self.warp.registers.set_suspect(
+                    register,
+                    lane,
+                    shared.suspect(elements.at(lane), size),
+                );
             }
+            self.suspect_unwritten(Memory::Shared, unwritten, elements, register);
         }
-        for lane in lanes(spaces.local) {
-            self.warp.registers.set(
-                register,
-                lane,
-                self.warp.local.load(lane, elements.at(lane), size),
-            );
+        if spaces.local != 0 {
+            let unwritten = select(spaces.local, |lane| {
+                self.warp.registers.set(
+                    register,
+                    lane,
+                    self.warp.local.load(lane, elements.at(lane), size),
+                );
+                !self.warp.local.is_written(lane, elements.at(lane), size)
+            });
+            self.suspect_unwritten(Memory::Local, unwritten, elements, register);
         }
         for lane in lanes(spaces.parameter) {
             self.warp.registers.set(register, lane, self.parameter_at(elements.at(lane), size));
         }
-        Ok(())
+    }
+
+    /// Returns the lanes of `mask` whose element has no written byte. One is enough, since a kernel may
+    /// load a whole word of small values or of a structure with padding, and use only a part.
+    #[inline]
+    pub(super) fn unwritten_in_global(&self, mask: Mask, elements: Elements<'_>) -> Mask {
+        select(mask, |lane| {
+            let region = self.launch.global().holding(elements.at(lane));
+            let written = region.and_then(|region| region.written.as_ref());
+            written.is_some_and(|it| !it.has_any(elements.at(lane), elements.size as u64))
+        })
+    }
+
+    #[inline]
+    fn suspect_unwritten(
+        &mut self,
+        memory: Memory,
+        mask: Mask,
+        elements: Elements<'_>,
+        register: usize,
+    ) {
+        for lane in lanes(mask) {
+            let suspect = self.suspect(lane, Reason::Unwritten(elements.place(memory, lane)));
+            self.warp.registers.set_suspect(register, lane, suspect);
+        }
+    }
+
+    /// Takes the hazards of a load whose harm depends on how the values are used, and makes those values
+    /// suspect.
+    #[inline]
+    fn suspect_unordered(
+        &mut self,
+        memory: Memory,
+        access: &Access,
+        addresses: &Lanes,
+        outputs: &[Register],
+    ) {
+        while let Some(index) = self.hazards.iter().position(|(_, it)| it.harm != Harm::Always) {
+            let (lane, hazard) = self.hazards.remove(index);
+            let place = Place { memory, address: addresses[lane], bytes: access.bytes() };
+            let Some(suspect) = self.suspect(lane, Reason::Unordered(place, hazard)) else {
+                continue;
+            };
+            for &output in outputs {
+                let register = self.register(output);
+                self.warp.registers.set_suspect(register, lane, Some(suspect));
+            }
+        }
+    }
+
+    /// Takes and reports the hazards of the access that has just been recorded.
+    #[inline]
+    pub(super) fn raise_hazards(
+        &mut self,
+        memory: Memory,
+        (action, access): (Action, &Access),
+        addresses: &Lanes,
+    ) -> Result<()> {
+        if self.hazards.is_empty() {
+            return Ok(());
+        }
+        std::mem::take(&mut self.hazards).into_iter().try_for_each(|(lane, hazard)| {
+            let place = Place { memory, address: addresses[lane], bytes: access.bytes() };
+            let later = (self.thread(lane), action);
+            self.raise(hazard.check, lane, || self.describe_hazard(hazard, later, place))
+        })
     }
 
     /// Infers the origins of loaded pointers from their values, because global and shared memory do
     /// not store origins.
     #[inline]
-    fn recognize_pointers(&mut self, ty: Type, register: usize, mask: Mask) {
+    pub(super) fn recognize_pointers(&mut self, ty: Type, register: usize, mask: Mask) {
         if ty.bits == 64 && ty.is_integer() {
             let global = self.launch.global();
             let registers = &mut self.warp.registers;
@@ -146,109 +229,70 @@ impl Turn<'_> {
         access: &Access,
         inputs: &[Operand],
         mask: Mask,
-        [addresses, values, ..]: &mut Scratch,
+        [addresses, first, ..]: &mut Scratch,
     ) -> Result<()> {
-        let spaces = self.locate(access, inputs[0], AccessKind::Write, mask, addresses)?;
-        let has_unwritten = self.warp.registers.has_unwritten();
-        if has_unwritten {
-            self.require_written(&inputs[1..], spaces.global, "is stored to global memory")?;
-        }
-        if access.strength != Strength::Plain {
-            self.before_strong_write();
-        }
-        for (index, &input) in inputs[1..].iter().enumerate() {
-            let elements @ Elements { offset, size, .. } = Elements::new(access, addresses, index);
-            self.read(input, values);
-            // SAFETY: `locate` has checked the addresses of these lanes, for a write.
-            unsafe { global::store(spaces.global, addresses, offset, size, values) };
-            if spaces.shared != 0 {
-                self.store_shared(access, spaces.shared, elements, values)?;
+        let (base, inputs) = (inputs[0], &inputs[1..]);
+        let spaces = self.locate(access, base, Action::Write, mask, addresses)?;
+        self.rely_on(inputs, spaces.global, Effect::GlobalStore)?;
+        self.release(access.strength.scope(), access.ordering, mask);
+
+        let mut vector;
+        let values = match inputs {
+            [_] => std::slice::from_mut(first),
+            _ => {
+                vector = [[0; WARP]; MOST_ELEMENTS];
+                &mut vector[..inputs.len()]
             }
-            if has_unwritten || self.shared.has_unwritten() {
-                for lane in lanes(spaces.shared) {
-                    self.shared.set_unwritten(
-                        elements.at(lane),
-                        size,
-                        self.value(input, lane).unwritten,
-                    );
-                }
+        };
+        inputs.iter().zip(&mut *values).for_each(|(&input, values)| self.read(input, values));
+        let elements = || (0..).map(|index| Elements::new(access, addresses, index)).zip(&*values);
+
+        if spaces.global != 0 {
+            let store = |mask| {
+                elements().fold(mask, |same, (Elements { offset, size, .. }, values)| {
+                    // SAFETY: `locate` has checked the addresses of these lanes, for a write.
+                    same & unsafe { global::store(mask, addresses, offset, size, values) }
+                })
+            };
+            self.record((Memory::Global, spaces.global), (Action::Write, access), addresses, store);
+            self.raise_hazards(Memory::Global, (Action::Write, access), addresses)?;
+        }
+        if spaces.shared != 0 {
+            let same = elements().fold(spaces.shared, |same, (it, values)| {
+                same & select(spaces.shared, |lane| {
+                    self.shared.store(it.at(lane), it.size, values[lane])
+                })
+            });
+            for_runs(spaces.shared, addresses, access.bytes(), |run| {
+                self.shared.written.set(run, true)
+            });
+            self.record(
+                (Memory::Shared, spaces.shared),
+                (Action::Write, access),
+                addresses,
+                |_| same,
+            );
+            self.raise_hazards(Memory::Shared, (Action::Write, access), addresses)?;
+        }
+        for ((elements, _), &input) in elements().zip(inputs) {
+            let changed =
+                if self.shared.has_suspects() { Mask::MAX } else { self.suspect_lanes(&[input]) };
+            for lane in lanes(spaces.shared & changed) {
+                self.shared.set_suspect(
+                    elements.at(lane),
+                    elements.size,
+                    self.value(input, lane).suspect,
+                );
             }
             for lane in lanes(spaces.local) {
-                self.warp.local.store(lane, elements.at(lane), size, self.value(input, lane));
+                self.warp.local.store(
+                    lane,
+                    elements.at(lane),
+                    elements.size,
+                    self.value(input, lane),
+                );
             }
         }
-        Ok(())
-    }
-
-    pub(super) fn store_shared(
-        &mut self,
-        access: &Access,
-        mask: Mask,
-        elements: Elements<'_>,
-        values: &Lanes,
-    ) -> Result<()> {
-        let by = self.accessor(access);
-        for lane in lanes(mask) {
-            let index = elements.at(lane);
-            let size = elements.size;
-            let is_same = self.shared.store(index, size, values[lane]);
-            let noted = self.shared.races.write(by, index, size, is_same);
-            noted.map_err(|other| self.race(AccessKind::Write, lane, elements, &other))?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn atomic(
-        &mut self,
-        access: &Access,
-        update: &Update,
-        Instruction { inputs, outputs, .. }: &Instruction,
-        mask: Mask,
-        [addresses, values, swaps, olds]: &mut Scratch,
-    ) -> Result<()> {
-        let spaces = self.locate(access, inputs[0], AccessKind::Update, mask, addresses)?;
-        self.before_strong_write();
-        self.after_strong_read();
-        self.read(inputs[inputs.len() - 1], swaps);
-        let by = self.accessor(access);
-        let mut changes = false;
-        for index in 0..access.count {
-            let elements @ Elements { size, .. } = Elements::new(access, addresses, index);
-            self.read(inputs[1 + index], values);
-            let new = |lane: usize, old, is_global| {
-                let operands = Operands { old, value: values[lane], swap: swaps[lane], is_global };
-                words::extract((update.apply)(access.element, operands), 0, size)
-            };
-            for lane in lanes(spaces.global) {
-                // SAFETY: `locate` has checked the address of this lane, for a write.
-                olds[lane] =
-                    unsafe { global::update(elements.at(lane), size, |old| new(lane, old, true)) };
-                changes = changes || new(lane, olds[lane], true) != olds[lane];
-            }
-            let output = outputs.get(index).map(|&output| self.register(output));
-            for lane in lanes(spaces.shared) {
-                let unwritten = self.note_reads(access, 1 << lane, elements)?;
-                let at = elements.at(lane);
-                let read = self.unwritten_at(lane, elements, unwritten);
-                let noted = self.shared.races.write(by, at, size, false);
-                noted.map_err(|other| self.race(AccessKind::Update, lane, elements, &other))?;
-                olds[lane] = self.shared.load(at, size);
-                changes |= !self.shared.store(at, size, new(lane, olds[lane], false));
-                if read.is_some() {
-                    self.shared.set_unwritten(at, size, read.filter(|_| update.reads));
-                    output
-                        .into_iter()
-                        .for_each(|it| self.warp.registers.set_unwritten(it, lane, read));
-                }
-            }
-            if let Some(register) = output {
-                self.set_origin(outputs[index], mask, Origin::NONE);
-                let values = &mut self.warp.registers.values[register];
-                for_lanes(mask, |lane| values[lane] = olds[lane]);
-                self.recognize_pointers(access.element, register, mask);
-            }
-        }
-        self.polls = self.polls.saturating_add(u32::from(!changes));
         Ok(())
     }
 
@@ -259,90 +303,31 @@ impl Turn<'_> {
         offset: u64,
         size: usize,
         lane: usize,
-    ) -> Result<u64> {
+    ) -> Result<Value> {
         let element = Type { bits: 8 * size as u32, ..Type::U64 };
         let access = Access { offset, ..Access::plain(Space::Generic, element, 1) };
         let base = Operand::Constant(pointer.bits, pointer.origin);
-        let mut addresses = [0; WARP];
-        let spaces = self.locate(&access, base, AccessKind::Read, 1 << lane, &mut addresses)?;
-        let [spare] = self.spare(1 << lane).map(|spare| self.register(spare));
-        self.load_elements(&access, spaces, Elements::new(&access, &addresses, 0), spare)?;
-        let Value { bits, unwritten, .. } = self.warp.registers.get(spare, lane);
-        unwritten.map_or(Ok(bits), |read| Err(self.unwritten_fault(read, "is printed")))
+        let spare = self.spare::<1>(1 << lane);
+        self.load(&access, base, &spare, 1 << lane, &mut Scratch::default())?;
+        Ok(self.value(Operand::Register(spare[0]), lane))
     }
 
+    /// Does what must come before a write of this scope. A weak write has none.
     #[inline]
-    fn accessor(&self, access: &Access) -> Accessor {
-        let is_atomic = match access.strength {
-            Strength::Plain => false,
-            // A `volatile` access counts as atomic only in a kernel that has flags or locks.
-            // Elsewhere, `volatile` is no substitute for a barrier.
-            Strength::Volatile => self.launch.kernel.signals,
-            Strength::Speculative | Strength::Atomic => true,
-        };
-        Accessor { warp: self.warp.index, at: self.at as u32, is_atomic }
-    }
-
-    /// Checks reads of shared memory for races, and returns the lanes that read unwritten bytes.
-    #[inline]
-    pub(super) fn note_reads(
-        &mut self,
-        access: &Access,
-        mask: Mask,
-        elements: Elements<'_>,
-    ) -> Result<Mask> {
-        let by = self.accessor(access);
-        let noted = self.shared.races.read(by, mask, |lane| elements.at(lane), elements.size);
-        noted.map_err(|(lane, other)| self.race(AccessKind::Read, lane, elements, &other))
-    }
-
-    /// Returns the read of unwritten memory that a lane's element derives from, if any. For the
-    /// lanes in `unwritten`, that is the current instruction's read.
-    fn unwritten_at(
-        &self,
-        lane: usize,
-        elements: Elements<'_>,
-        unwritten: Mask,
-    ) -> Option<Unwritten> {
-        let index = elements.at(lane);
-        let size = elements.size;
-        if unwritten & 1 << lane == 0 {
-            return self.shared.has_unwritten().then(|| self.shared.unwritten(index, size))?;
-        }
-        let thread = self.thread(lane) as u16;
-        Some(Unwritten { at: self.at as u32, index: index as u32, thread, bytes: size as u8 })
-    }
-
-    #[cold]
-    fn race(
-        &self,
-        touch: AccessKind,
-        lane: usize,
-        elements: Elements<'_>,
-        other: &Conflict,
-    ) -> Box<Fault> {
-        let message = format!(
-            "race on shared memory: {} at {}, which warp {} {} at {}, with no barrier in between",
-            touch.describe(elements.size as u64),
-            self.shared.describe_index(self.launch, elements.at(lane)),
-            other.warp,
-            other.verb,
-            self.launch.describe(other.at),
-        );
-        self.fault_of(Cause::Race, lane, message)
-    }
-
-    fn before_strong_write(&mut self) {
-        if self.launch.kernel.signals {
-            fence(Ordering::SeqCst);
-            self.shared.races.send_signal(self.warp.index);
+    pub(super) fn release(&mut self, scope: Option<Scope>, ordering: Ordering, mask: Mask) {
+        if let Some(scope) = scope.filter(|_| ordering.releases) {
+            // The blocks that this one synchronizes with may run on other threads of the host.
+            fence(SeqCst);
+            self.order.release(self.warp.index, mask, scope);
         }
     }
 
-    fn after_strong_read(&mut self) {
-        if self.launch.kernel.signals {
-            fence(Ordering::SeqCst);
-            self.shared.races.receive_signals(self.warp.index);
+    /// Does what must come after a read of this scope. A weak read has none.
+    #[inline]
+    pub(super) fn acquire(&mut self, scope: Option<Scope>, ordering: Ordering, mask: Mask) {
+        if let Some(scope) = scope.filter(|_| ordering.acquires) {
+            fence(SeqCst);
+            self.order.acquire(self.warp.index, mask, scope);
         }
     }
 }

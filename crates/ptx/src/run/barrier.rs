@@ -2,7 +2,7 @@
 
 use super::fault::{Cause, Fault};
 use super::launch::Launch;
-use super::races::{Clock, Races};
+use super::races::{Order, View};
 use crate::code::BarrierKind;
 use crate::lanes::{Mask, WARP, first, lanes};
 
@@ -32,7 +32,20 @@ struct Barrier {
     /// Each arrival, with the index of its warp.
     arrivals: Vec<(usize, Arrival)>,
     waiting: Mask,
-    clock: Clock,
+    /// What the arrivals knew. A barrier for the whole block does not need this.
+    view: View,
+}
+
+/// A barrier that has completed.
+pub(super) struct Passed {
+    /// The warps that waited at the barrier.
+    pub(super) warps: Mask,
+    /// The result of the barrier's reduction.
+    pub(super) result: u64,
+    /// How many threads arrived.
+    pub(super) threads: usize,
+    /// The first arrival, with the index of its warp.
+    pub(super) first: (usize, Arrival),
 }
 
 #[derive(Default)]
@@ -50,6 +63,7 @@ impl Barriers {
     fn reset(&mut self, number: usize) {
         self.all[number].arrivals.clear();
         self.all[number].waiting = 0;
+        self.all[number].view = View::default();
         self.in_use &= !(1 << number);
     }
 
@@ -58,25 +72,31 @@ impl Barriers {
         lanes(self.in_use).fold(0, |warps, number| warps | self.all[number].waiting)
     }
 
-    pub(super) fn arrive(&mut self, warp: usize, arrival: Arrival, races: &mut Races) {
+    pub(super) fn arrive(&mut self, warp: usize, arrival: Arrival, order: &mut Order) {
         let barrier = &mut self.all[arrival.number];
         barrier.arrivals.push((warp, arrival));
         barrier.waiting |= Mask::from(arrival.waits()) << warp;
-        races.release(warp, &mut barrier.clock);
+        if arrival.expected.is_some() || !arrival.waits() {
+            order.arrive_at(&mut barrier.view, warp, Mask::MAX);
+        }
         self.in_use |= 1 << arrival.number;
     }
 
-    /// Finds a complete barrier, and resets it. Returns the warps that waited at it, and the result
-    /// of its reduction.
-    pub(super) fn pass(&mut self, live: Mask, races: &mut Races) -> Option<(Mask, u64)> {
+    /// Finds a complete barrier, and resets it.
+    pub(super) fn pass(&mut self, live: Mask, order: &mut Order) -> Option<Passed> {
         let number = lanes(self.in_use).find(|&number| self.all[number].missing(live) == 0)?;
         let barrier = &self.all[number];
         if barrier.waiting == live {
-            races.order_all()
+            order.synchronize_block();
         } else {
-            lanes(barrier.waiting).for_each(|warp| races.acquire(warp, &barrier.clock))
+            lanes(barrier.waiting).for_each(|warp| order.pass(&barrier.view, warp, Mask::MAX));
         }
-        let passed = (barrier.waiting, barrier.result());
+        let passed = Passed {
+            warps: barrier.waiting,
+            result: barrier.result(),
+            threads: barrier.arrivals.iter().map(|(_, it)| it.lanes.count_ones() as usize).sum(),
+            first: barrier.arrivals[0],
+        };
         self.reset(number);
         Some(passed)
     }

@@ -2,57 +2,67 @@
 
 use std::sync::PoisonError;
 
-use super::barrier::Barriers;
+use super::barrier::{Barriers, Passed};
 use super::execute::Stop;
 use super::fault::{Cause, Result};
 use super::footprint::Recorder;
+use super::in_flight::InFlight;
 use super::launch::{Launch, coordinates};
+use super::races::Order;
 use super::shared::Shared;
-use super::turn::{Scratch, Turn, Warp};
-use crate::lanes::{Mask, WARP, lanes};
+use super::suspects::Sources;
+use super::turn::{Common, Scratch, Turn, Warp};
+use crate::checks::Check;
+use crate::lanes::{Mask, WARP, first, lanes};
 
 pub(super) struct Block<'a> {
     launch: &'a Launch<'a>,
-    coordinates: [u32; 3],
+    common: Common,
     warps: Vec<Warp>,
     /// The warps that have not exited. A block has at most 32, so a `Mask` holds them.
     live: Mask,
     barriers: Barriers,
-    shared: Shared,
     /// How many more instructions the block may execute.
     allowance: u64,
     scratch: Box<Scratch>,
-    /// What all the blocks that ran here have accessed, if the launch records that.
-    recorder: Option<Recorder>,
 }
 
 impl<'a> Block<'a> {
     pub(super) fn new(launch: &'a Launch<'a>) -> Self {
-        let warps = (0..launch.threads().div_ceil(WARP)).map(|index| Warp::new(launch, index));
+        let warps = launch.threads().div_ceil(WARP);
+        let common = Common {
+            coordinates: [0; 3],
+            shared: Shared::new(launch),
+            order: Order::new(warps),
+            sources: Sources::default(),
+            in_flight: InFlight::default(),
+            recorder: launch.recorder.as_ref().map(|_| Recorder::default()),
+        };
         Self {
             launch,
-            coordinates: [0; 3],
-            warps: warps.collect(),
+            common,
+            warps: (0..warps).map(|index| Warp::new(launch, index)).collect(),
             live: 0,
             barriers: Barriers::default(),
-            shared: Shared::new(launch),
             allowance: 0,
             scratch: Box::default(),
-            recorder: launch.recorder.as_ref().map(|_| Recorder::default()),
         }
     }
 
     pub(super) fn start(&mut self, index: u64) {
-        self.coordinates = coordinates(index, self.launch.shape.grid);
+        self.common.coordinates = coordinates(index, self.launch.shape.grid);
+        self.common.shared.start();
+        self.common.order.start(index);
+        self.common.sources.clear();
+        self.common.in_flight.clear();
         self.warps.iter_mut().for_each(|warp| warp.start(self.launch));
         self.live = Mask::MAX >> (WARP - self.warps.len());
         self.barriers.clear();
-        self.shared.start();
-        self.allowance = self.launch.budget;
+        self.allowance = self.launch.settings.budget;
     }
 
     pub(super) fn executed(&self) -> u64 {
-        self.launch.budget - self.allowance
+        self.launch.settings.budget - self.allowance
     }
 
     /// Gives a turn to each warp that can run. Returns whether the block has ended.
@@ -62,7 +72,7 @@ impl<'a> Block<'a> {
                 Ok(Stop::Paused) => continue,
                 Ok(Stop::Exited) => self.live &= !(1 << warp),
                 Ok(Stop::Arrived(arrival)) => {
-                    self.barriers.arrive(warp, arrival, &mut self.shared.races);
+                    self.barriers.arrive(warp, arrival, &mut self.common.order);
                     if !arrival.waits() {
                         self.warps[warp].pass_barrier(self.launch, 0);
                     }
@@ -72,9 +82,11 @@ impl<'a> Block<'a> {
                 }
                 Err(fault) => return Err(fault),
             }
-            while let Some((warps, result)) = self.barriers.pass(self.live, &mut self.shared.races)
-            {
-                lanes(warps).for_each(|warp| self.warps[warp].pass_barrier(self.launch, result));
+            while let Some(passed) = self.barriers.pass(self.live, &mut self.common.order) {
+                self.check_attendance(&passed)?;
+                for warp in lanes(passed.warps) {
+                    self.warps[warp].pass_barrier(self.launch, passed.result);
+                }
             }
         }
         if self.live != 0 && self.runnable() == 0 {
@@ -89,10 +101,21 @@ impl<'a> Block<'a> {
     }
 
     fn turn(&mut self, warp: usize) -> Result<Stop> {
-        let warp = &mut self.warps[warp];
-        let recorder = self.recorder.as_mut();
-        let mut turn = Turn::new(self.launch, self.coordinates, &mut self.shared, warp, recorder);
+        let mut turn = Turn::new(self.launch, &mut self.common, &mut self.warps[warp]);
         turn.run(&mut self.allowance, &mut self.scratch)
+    }
+
+    /// Looks for threads that have exited before a barrier which is for the whole block.
+    fn check_attendance(&self, passed: &Passed) -> Result<()> {
+        let Passed { threads, first: (warp, arrival), .. } = *passed;
+        let all = self.launch.threads();
+        if arrival.expected.is_some() || threads == all {
+            return Ok(());
+        }
+        let place = (warp * WARP + first(arrival.lanes), arrival.at);
+        self.launch.raise(Check::SkippedBarriers, self.common.coordinates, place, || {
+            format!("only {threads} of {all} threads reach a barrier, and the others have exited")
+        })
     }
 
     /// Gives the other warps a turn after the warp `reader` has read unwritten memory. If one of
@@ -111,7 +134,7 @@ impl<'a> Block<'a> {
 
 impl Drop for Block<'_> {
     fn drop(&mut self) {
-        if let Some((all, own)) = self.launch.recorder.as_ref().zip(self.recorder.take()) {
+        if let Some((all, own)) = self.launch.recorder.as_ref().zip(self.common.recorder.take()) {
             all.lock().unwrap_or_else(PoisonError::into_inner).merge(own);
         }
     }

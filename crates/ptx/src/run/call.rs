@@ -89,7 +89,7 @@ impl Turn<'_> {
             );
         }
         self.warp.registers.reserve(frame.registers_end);
-        self.warp.local.reserve(frame.local_end);
+        self.warp.local.open_frame(frame.local..frame.local_end, path.lanes);
         self.pass((&path.frame, arguments), (&frame, &routine.parameters), path.lanes);
         self.warp.paths.push(Path { at: routine.start, frame: Rc::new(frame), ..path });
         Ok(())

@@ -3,10 +3,13 @@
 //! The lanes of a mask may reach an operation at different instructions. The operation completes
 //! once all the mask's lanes that have not exited are waiting for the same kind of operation.
 
+use super::fault::Result;
 use super::paths::{Path, State};
 use super::registers::Value;
+use super::suspects::Reason;
 use super::turn::Turn;
-use crate::code::{Collective, Reduction, Shuffle};
+use crate::checks::Check;
+use crate::code::{Collective, Operand, Reduction, Shuffle};
 use crate::lanes::{Lanes, Mask, WARP, first, lanes, select};
 use crate::types::Type;
 
@@ -21,6 +24,16 @@ struct Participants {
 }
 
 impl Turn<'_> {
+    /// Checks that each lane of `present` is in the mask that it gives.
+    pub(super) fn check_masks(&self, mask: Operand, present: Mask) -> Result<()> {
+        let of = |lane| self.value(mask, lane).bits as Mask;
+        lanes(present).find(|&lane| of(lane) & 1 << lane == 0).map_or(Ok(()), |lane| {
+            self.raise(Check::WarpMasks, lane, || {
+                format!("lane {lane} is not in its own mask, {:#010x}", of(lane))
+            })
+        })
+    }
+
     /// Completes every operation whose lanes have all arrived.
     pub(super) fn complete_collectives(&mut self) {
         let mut seen = 0;
@@ -40,11 +53,17 @@ impl Turn<'_> {
         let mut meeting = Participants::default();
         waiting.iter().for_each(|path| self.join(path, &mut meeting));
         let ready = select(meeting.present, |lane| meeting.members[lane] & !meeting.present == 0);
+        self.order_lanes(kind, &meeting, ready);
         for path in waiting {
             self.enter(&path);
             let outputs = &self.launch.code()[path.at].outputs;
             for lane in lanes(if outputs.is_empty() { 0 } else { path.lanes & ready }) {
-                let (result, flag) = meeting.result(kind, lane);
+                let (mut result, flag) = meeting.result(kind, lane);
+                if let Some(source) = meeting.absent_source(kind, lane) {
+                    let has_exited = self.warp.live & 1 << source == 0;
+                    result.suspect =
+                        self.suspect(lane, Reason::AbsentLane { lane: source, has_exited });
+                }
                 let flag = Value { bits: flag.into(), ..Value::default() };
                 for (&output, value) in outputs.iter().zip([result, flag]) {
                     let register = self.register(output);
@@ -55,6 +74,19 @@ impl Turn<'_> {
             self.warp.paths.push(Path { lanes: path.lanes & !ready, ..path });
         }
         meeting.present
+    }
+
+    /// Tells the race detection which groups of lanes have completed an operation together.
+    fn order_lanes(&mut self, kind: Collective, meeting: &Participants, mut ready: Mask) {
+        while ready != 0 {
+            let members = meeting.members[first(ready)];
+            ready &= !members;
+            let group = if members == self.warp.live { Mask::MAX } else { members };
+            match kind {
+                Collective::Sync => self.order.synchronize_lanes(self.warp.index, group),
+                _ => self.order.meet(self.warp.index, group),
+            }
+        }
     }
 
     fn join(&mut self, path: &Path, meeting: &mut Participants) {
@@ -85,7 +117,6 @@ impl Participants {
         let (bits, flag) = match kind {
             Collective::Shuffle(shuffle) => {
                 let source = self.source(shuffle, lane);
-                // The value from a non-participating source lane is undefined. Here it is 0.
                 return (self.values[source.unwrap_or(lane)], source.is_some());
             }
             Collective::Sync => (0, false),
@@ -102,8 +133,14 @@ impl Participants {
             }
             Collective::Elect => (first(members) as u64, first(members) == lane),
         };
-        let unwritten = lanes(members).find_map(|it| self.values[it].unwritten);
-        (Value { bits, unwritten, ..Value::default() }, flag)
+        let suspect = lanes(members).find_map(|it| self.values[it].suspect);
+        (Value { bits, suspect, ..Value::default() }, flag)
+    }
+
+    /// Returns the lane that a shuffle reads, if that lane takes no part. Its value is then undefined.
+    fn absent_source(&self, kind: Collective, lane: usize) -> Option<usize> {
+        let Collective::Shuffle(shuffle) = kind else { return None };
+        self.source(shuffle, lane).filter(|source| self.members[lane] & 1 << source == 0)
     }
 
     /// Returns the lane that a shuffle reads, or `None` if that lane is out of range.

@@ -1,7 +1,5 @@
 //! A warp's turn: choosing a path, and following it.
 
-use std::sync::atomic::{Ordering, fence};
-
 use super::barrier::{Arrival, BARRIERS};
 use super::fault::{Cause, Fault, Result};
 use super::paths::{Path, State};
@@ -60,8 +58,8 @@ impl Turn<'_> {
             let instruction = &code[self.at];
             *allowance = allowance.checked_sub(1).ok_or_else(|| self.over_budget(path.lanes))?;
             let mask = instruction.guard.map_or(path.lanes, |guard| self.holds(guard, path.lanes));
-            if self.warp.registers.has_unwritten() {
-                self.track_unwritten(instruction, path.lanes, mask)?;
+            if self.warp.registers.has_suspects() {
+                self.track_suspects(instruction, path.lanes, mask)?;
             }
             match &instruction.op {
                 _ if mask == 0 => self.at += 1,
@@ -116,7 +114,7 @@ impl Turn<'_> {
     fn over_budget(&self, lanes: Mask) -> Box<Fault> {
         let message = format!(
             "the block has not ended within the budget of {} instructions",
-            self.launch.budget
+            self.launch.settings.budget
         );
         self.fault_of(Cause::Budget, first(lanes), message)
     }
@@ -160,7 +158,8 @@ impl Turn<'_> {
             Op::Atomic(access, update) => {
                 self.atomic(access, update, instruction, mask, scratch)?
             }
-            Op::Copy { to, from } => self.copy_to_shared(to, from, inputs, mask)?,
+            Op::Copy { to, from } => self.copy_to_shared([to, from], inputs, mask, scratch)?,
+            &Op::CopyGroups(queue, step) => self.step_groups(queue, step, mask),
             Op::BulkCopy { to, from, barrier } => {
                 for lane in lanes(mask) {
                     self.copy_bulk([to, from], barrier.as_ref(), inputs, lane, scratch)?;
@@ -170,7 +169,11 @@ impl Turn<'_> {
                 self.mbarrier(access, *step, inputs, outputs, mask, scratch)?
             }
             Op::Tensor(tensor) => self.tensor(tensor, instruction, scratch)?,
-            Op::Fence => fence(Ordering::SeqCst),
+            &Op::Fence(scope, ordering) => {
+                // A fence passes on what it acquires, so it acquires first.
+                self.acquire(Some(scope), ordering, mask);
+                self.release(Some(scope), ordering, mask);
+            }
             Op::Sleep => self.polls = self.polls.saturating_add(1),
             Op::ActiveMask => {
                 self.copy(Operand::number(mask.into()), outputs[0], mask, &mut scratch[0])
@@ -223,6 +226,7 @@ impl Turn<'_> {
                 self.warp.paths.push(Path { state, ..path });
             }
             &Control::Collective(collective) => {
+                self.check_masks(inputs[0], path.lanes)?;
                 self.warp.paths.push(Path { state: State::Collective(collective), ..path });
                 self.complete_collectives();
             }

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::checks::Check;
+
 pub(super) type Result<T> = std::result::Result<T, Box<Fault>>;
 
 pub(super) struct Fault {
@@ -11,6 +13,8 @@ pub(super) struct Fault {
     /// The index of the instruction.
     pub(super) at: usize,
     pub(super) message: String,
+    /// The check that found the mistake, if a user can turn it off.
+    pub(super) check: Option<Check>,
 }
 
 /// The kind of mistake that stopped a launch.
@@ -24,7 +28,7 @@ pub enum Cause {
     Assertion,
     /// A value of unwritten memory was used. A missing barrier may be the root cause.
     Unwritten,
-    /// Two warps accessed shared memory with nothing to order them.
+    /// Two accesses to the same memory had nothing to order them.
     Race,
     /// The block ran out of instructions, perhaps while waiting for a block that has faulted.
     Budget,
@@ -32,7 +36,7 @@ pub enum Cause {
     Other,
 }
 
-/// The error for a launch that stopped. Its text is worded to follow the kernel's name and a colon.
+/// The error for a launch that stopped, or a warning. Its text is worded to follow the kernel's name and a colon.
 #[derive(Clone, Debug)]
 pub struct Report {
     /// The kind of mistake.
@@ -51,18 +55,8 @@ impl std::error::Error for Report {}
 impl Fault {
     #[cold]
     pub(super) fn new(cause: Cause, thread: usize, at: usize, message: String) -> Box<Self> {
-        Box::new(Self { cause, thread, at, message })
+        Box::new(Self { cause, thread, at, message, check: None })
     }
-}
-
-/// A read of shared memory that no thread had written.
-#[derive(Clone, Copy)]
-pub(super) struct Unwritten {
-    pub(super) at: u32,
-    /// The index of the first byte in the block's shared memory.
-    pub(super) index: u32,
-    pub(super) thread: u16,
-    pub(super) bytes: u8,
 }
 
 pub(super) fn bytes(count: u64) -> String {

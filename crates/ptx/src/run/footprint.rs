@@ -1,12 +1,11 @@
 //! Records the global memory that a launch accesses.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
 
-use super::locate::AccessKind;
-use crate::code::{Access, Strength};
-use crate::lanes::{Lanes, Mask, first, for_lanes};
+use super::pages::PageMap;
+use super::races::Action;
+use crate::code::Access;
+use crate::lanes::{Lanes, Mask, for_runs};
 
 /// The bytes of global memory that a launch accessed. The ranges of each list are sorted, and do not
 /// touch each other.
@@ -34,24 +33,14 @@ pub(super) struct Recorder {
 impl Recorder {
     /// Notes that each lane of `mask`, which is not empty, made `access` at its address.
     #[inline]
-    pub(super) fn note(&mut self, access: &Access, kind: AccessKind, mask: Mask, at: &Lanes) {
-        let set = match (kind, access.strength) {
-            (AccessKind::Read, Strength::Plain) => &mut self.reads,
-            (AccessKind::Write, Strength::Plain) => &mut self.writes,
-            (AccessKind::Update, _) => &mut self.updates,
-            _ => &mut self.flags,
+    pub(super) fn note(&mut self, access: &Access, action: Action, mask: Mask, at: &Lanes) {
+        let set = match (action, access.strength.scope()) {
+            (Action::Read, None) => &mut self.reads,
+            (Action::Write, None) => &mut self.writes,
+            (Action::Read | Action::Write, Some(_)) => &mut self.flags,
+            (Action::Update | Action::IdempotentUpdate, _) => &mut self.updates,
         };
-        // Neighbouring lanes usually access neighbouring bytes, which are inserted as one range.
-        let size = access.bytes();
-        let mut range = at[first(mask)]..at[first(mask)];
-        for_lanes(mask, |lane| {
-            if (range.start..=range.end).contains(&at[lane]) {
-                range.end = range.end.max(at[lane] + size);
-            } else {
-                set.insert(std::mem::replace(&mut range, at[lane]..at[lane] + size));
-            }
-        });
-        set.insert(range);
+        for_runs(mask, at, access.bytes(), |range| set.insert(range));
     }
 
     pub(super) fn merge(&mut self, other: Self) {
@@ -76,7 +65,7 @@ type Page = [u64; WORDS_IN_PAGE as usize];
 
 /// A sparse set of addresses, as pages by their number.
 #[derive(Default)]
-struct ByteSet(HashMap<u64, Page, BuildHasherDefault<PageHasher>>);
+struct ByteSet(PageMap<Page>);
 
 impl ByteSet {
     #[inline]
@@ -116,26 +105,6 @@ impl ByteSet {
             }
         }
         ranges
-    }
-}
-
-/// Hashes a page's number with one multiplication, since every access to global memory looks one up.
-#[derive(Default)]
-struct PageHasher(u64);
-
-impl Hasher for PageHasher {
-    fn write(&mut self, _: &[u8]) {
-        unreachable!("a page's number is a `u64`")
-    }
-
-    #[inline]
-    fn write_u64(&mut self, number: u64) {
-        self.0 = number.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
-    }
-
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.0
     }
 }
 

@@ -6,7 +6,7 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use crate::lanes::{Lanes, Mask, for_lanes};
+use crate::lanes::{Lanes, Mask, for_lanes, select};
 
 /// Evaluates `$body` with `$cell` bound to a function that maps an address to the atomic integer of
 /// `$size` bytes at that address.
@@ -38,14 +38,25 @@ pub(super) unsafe fn load(mask: Mask, addresses: &Lanes, offset: u64, size: usiz
     }));
 }
 
+/// Returns the lanes that stored the value which was already there.
+///
 /// # Safety
 ///
 /// The conditions of [`load`] hold, and the regions are writable.
 #[inline]
-pub(super) unsafe fn store(mask: Mask, addresses: &Lanes, offset: u64, size: usize, from: &Lanes) {
-    with_size!(size, |cell| for_lanes(mask, |lane| {
-        cell(addresses[lane] + offset).store(from[lane] as _, Relaxed);
-    }));
+pub(super) unsafe fn store(
+    mask: Mask,
+    addresses: &Lanes,
+    offset: u64,
+    size: usize,
+    from: &Lanes,
+) -> Mask {
+    with_size!(size, |cell| select(mask, |lane| {
+        let cell = cell(addresses[lane] + offset);
+        let (old, new) = (cell.load(Relaxed), from[lane] as _);
+        cell.store(new, Relaxed);
+        old == new
+    }))
 }
 
 /// Atomically replaces an element with `f(element)`, and returns the old value.

@@ -49,7 +49,9 @@ impl Launch<'_> {
         }
         let faults = grid.faults.into_inner().unwrap_or_else(PoisonError::into_inner);
         let first = faults.iter().min_by_key(|(block, it)| (it.cause == Cause::Budget, *block));
-        first.map_or(Ok(()), |(block, fault)| Err(self.report(*block, fault)))
+        first.map_or(Ok(()), |(block, fault)| {
+            Err(self.report(coordinates(*block, self.shape.grid), fault))
+        })
     }
 
     /// Like [`run`](Self::run), and also returns the global memory that the launch accessed.
@@ -64,15 +66,6 @@ impl Launch<'_> {
         let recorder = self.recorder.unwrap_or_default().into_inner();
         Ok(recorder.unwrap_or_else(PoisonError::into_inner).finish())
     }
-
-    fn report(&self, block: u64, fault: &Fault) -> Report {
-        let block = coordinates(block, self.shape.grid);
-        let thread = coordinates(fault.thread as u64, self.shape.block);
-        let message = &fault.message;
-        let place = self.describe(fault.at);
-        let text = format!("{message}\n  in block {block:?}, thread {thread:?}, at {place}");
-        Report { cause: fault.cause, text }
-    }
 }
 
 impl Grid<'_> {
@@ -80,7 +73,7 @@ impl Grid<'_> {
         thread::scope(|scope| {
             let mut helpers = threads.saturating_sub(1) as u64;
             self.work(|| {
-                let left = self.launch.blocks().saturating_sub(self.next.load(Relaxed));
+                let left = self.launch.shape.blocks().saturating_sub(self.next.load(Relaxed));
                 for _ in 0..std::mem::take(&mut helpers).min(left) {
                     let builder = thread::Builder::new().name("gpu-emulator".to_owned());
                     // If a thread cannot be spawned, the other threads do its share of the work.
@@ -97,7 +90,7 @@ impl Grid<'_> {
         let mut executed = 0u64;
         loop {
             let index = self.next.fetch_add(1, Relaxed);
-            if index >= self.launch.blocks() || self.first_faulted.load(Relaxed) != u64::MAX {
+            if index >= self.launch.shape.blocks() || self.first_faulted.load(Relaxed) != u64::MAX {
                 return;
             }
             block.start(index);
@@ -130,7 +123,7 @@ impl Grid<'_> {
             (index, block)
         };
         let mut blocks: std::collections::VecDeque<_> =
-            (0..self.launch.blocks()).map(start).collect();
+            (0..self.launch.shape.blocks()).map(start).collect();
         while let Some((index, mut block)) = blocks.pop_front() {
             match block.advance() {
                 Ok(true) => {}

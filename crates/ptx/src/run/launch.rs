@@ -3,9 +3,13 @@
 use std::fmt;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::fault::{Cause, Fault, Report, Result};
 use super::footprint::Recorder;
+use super::races::{GlobalHistory, Layout};
 use super::words;
+use crate::checks::{Check, CheckLevel, Checks};
 use crate::code::Instruction;
 use crate::kernel::Kernel;
 use crate::regions::{Global, Name, Origin, Region, Regions};
@@ -25,6 +29,12 @@ pub struct Shape {
     pub cooperative: bool,
 }
 
+impl Shape {
+    pub(super) fn blocks(&self) -> u64 {
+        self.grid.into_iter().map(u64::from).product()
+    }
+}
+
 /// A value or some memory that a launch is given.
 #[derive(Debug)]
 pub enum Argument<'a> {
@@ -36,13 +46,34 @@ pub enum Argument<'a> {
     Declared(Region),
 }
 
+/// How a launch is checked, and where its output goes.
+#[derive(Clone, Copy)]
+pub struct Settings<'a> {
+    /// How many instructions the warps of one block may execute in total.
+    pub budget: u64,
+    /// The level of each check.
+    pub checks: Checks,
+    /// Gets the output of each `printf`.
+    pub print: &'a (dyn Fn(&[u8]) + Sync),
+    /// Gets the first warning of each check, once in the life of a [`Kernel`].
+    pub warn: &'a (dyn Fn(Report) + Sync),
+}
+
+impl fmt::Debug for Settings<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings").field("checks", &self.checks).finish_non_exhaustive()
+    }
+}
+
 /// A kernel with its shape and its arguments.
 pub struct Launch<'a> {
     pub(super) kernel: &'a Kernel,
     pub(super) shape: Shape,
-    /// How many instructions the warps of one block may execute in total.
-    pub(super) budget: u64,
-    pub(super) print: &'a (dyn Fn(&[u8]) + Sync),
+    pub(super) settings: Settings<'a>,
+    /// Whether any check needs the history of accesses.
+    pub(super) looks_for_races: bool,
+    pub(super) layout: Layout,
+    pub(super) history: GlobalHistory,
     /// The words of parameter space.
     pub(super) parameters: Vec<(u64, Origin)>,
     pub(super) parameter_bytes: u64,
@@ -60,15 +91,12 @@ impl fmt::Debug for Launch<'_> {
 }
 
 impl<'a> Launch<'a> {
-    /// `arguments` must have the sizes of the kernel's parameters. `budget` is how many
-    /// instructions the warps of one block may execute in total. `print` gets the output of each
-    /// `printf`.
+    /// `arguments` must have the sizes of the kernel's parameters.
     pub fn new<'b>(
         kernel: &'a Kernel,
         shape: Shape,
         arguments: impl IntoIterator<Item = Argument<'b>>,
-        budget: u64,
-        print: &'a (dyn Fn(&[u8]) + Sync),
+        settings: Settings<'a>,
     ) -> Self {
         let parameter_bytes = kernel.entry.parameters.last().map_or(0, |last| last.end);
         let mut parameters = vec![(0, Origin::NONE); parameter_bytes.div_ceil(8)];
@@ -98,6 +126,7 @@ impl<'a> Launch<'a> {
             len: 8,
             is_writable: true,
             is_part: false,
+            written: None,
         }));
 
         let arguments = Regions::new(regions, first_origin);
@@ -106,11 +135,14 @@ impl<'a> Launch<'a> {
             *origin = global.origin_of(*word);
         }
         let parameter_bytes = parameter_bytes as u64;
+        let races = [Check::Races, Check::WarpRaces, Check::WarpSynchronous, Check::AsyncCopies];
         Self {
             kernel,
             shape,
-            budget,
-            print,
+            settings,
+            looks_for_races: races.into_iter().any(|check| settings.checks.is_on(check)),
+            layout: Layout::new(kernel.module.decoded.code.len(), shape.blocks()),
+            history: GlobalHistory::default(),
             parameters,
             parameter_bytes,
             arguments,
@@ -134,10 +166,6 @@ impl<'a> Launch<'a> {
         self.grid_barrier.as_deref().map_or(0, address_of)
     }
 
-    pub(super) fn blocks(&self) -> u64 {
-        self.shape.grid.into_iter().map(u64::from).product()
-    }
-
     pub(super) fn threads(&self) -> usize {
         self.shape.block.into_iter().product::<u32>() as usize
     }
@@ -145,6 +173,54 @@ impl<'a> Launch<'a> {
     /// Where an instruction came from, for a report.
     pub(super) fn describe(&self, at: usize) -> String {
         self.kernel.module.describe(at)
+    }
+
+    /// Whether a mistake that `check` finds would be reported.
+    #[inline]
+    pub(super) fn wants(&self, check: Check) -> bool {
+        match self.settings.checks.level(check) {
+            CheckLevel::Allow => false,
+            CheckLevel::Warn => self.kernel.warned.load(Relaxed) & 1 << check as u32 == 0,
+            CheckLevel::Deny => true,
+        }
+    }
+
+    /// Acts on a mistake that `check` has found, as its level says. The mistake is that of the thread with
+    /// the index `thread` in `block`, at the instruction `at`.
+    pub(super) fn raise(
+        &self,
+        check: Check,
+        block: [u32; 3],
+        (thread, at): (usize, usize),
+        message: impl FnOnce() -> String,
+    ) -> Result<()> {
+        if !self.wants(check) {
+            return Ok(());
+        }
+        let cause = match check {
+            Check::Races | Check::WarpRaces | Check::WarpSynchronous | Check::AsyncCopies => {
+                Cause::Race
+            }
+            Check::Unwritten => Cause::Unwritten,
+            Check::WarpMasks | Check::LocalArrays | Check::SkippedBarriers => Cause::Other,
+        };
+        let fault = Fault { cause, thread, at, message: message(), check: Some(check) };
+        if self.settings.checks.level(check) == CheckLevel::Deny {
+            return Err(Box::new(fault));
+        }
+        let bit = 1 << check as u32;
+        if self.kernel.warned.fetch_or(bit, Relaxed) & bit == 0 {
+            (self.settings.warn)(self.report(block, &fault));
+        }
+        Ok(())
+    }
+
+    pub(super) fn report(&self, block: [u32; 3], fault: &Fault) -> Report {
+        let thread = coordinates(fault.thread as u64, self.shape.block);
+        let (message, place) = (&fault.message, self.describe(fault.at));
+        let mut text = format!("{message}\n  in block {block:?}, thread {thread:?}, at {place}");
+        text.extend(fault.check.map(|check| format!("\n  found by the check `{check}`")));
+        Report { cause: fault.cause, text }
     }
 }
 

@@ -1,32 +1,18 @@
 //! Resolving the addresses of an access, and reporting invalid accesses.
 
+use std::iter::successors;
+
 use super::fault::{Cause, Fault, Result, bytes};
+use super::races::Action;
 use super::turn::Turn;
+use crate::checks::Check;
 use crate::code::{Access, LOCAL_START, Operand};
-use crate::lanes::{Lanes, Mask, first, for_lanes, lanes, select};
+use crate::lanes::{Lanes, Mask, first, for_lanes, for_runs, lanes, select};
 use crate::regions::{Name, Region};
 use crate::types::Space;
 
 /// An address below this, with no known origin, is reported as an offset from a null pointer.
 const NULL_PAGE: u64 = 1 << 16;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum AccessKind {
-    Read,
-    Write,
-    Update,
-}
-
-impl AccessKind {
-    pub(super) fn describe(self, size: u64) -> String {
-        let noun = match self {
-            Self::Read => "read",
-            Self::Write => "write",
-            Self::Update => "atomic update",
-        };
-        format!("{noun} of {}", bytes(size))
-    }
-}
 
 /// For each state space, the lanes that access it. Only a generic access can span several spaces.
 #[derive(Clone, Copy, Default)]
@@ -35,6 +21,10 @@ pub(super) struct Spaces {
     pub(super) shared: Mask,
     pub(super) local: Mask,
     pub(super) parameter: Mask,
+    /// The lanes of `global` whose memory the launch may write. Only those can race.
+    pub(super) writable: Mask,
+    /// The lanes of `global` that read or update some bytes which have not been written.
+    pub(super) unwritten: Mask,
 }
 
 /// One instruction's access.
@@ -42,28 +32,29 @@ pub(super) struct Spaces {
 struct Request {
     base: Operand,
     size: u64,
-    touch: AccessKind,
+    action: Action,
 }
 
 impl Turn<'_> {
     /// Checks that each lane's access is aligned and within what its pointer may touch. Leaves the
-    /// host's address in `addresses` for global memory, and otherwise an index into the space.
+    /// host's address in `addresses` for global memory, and otherwise an index into the space. Global
+    /// memory that is located for a write counts as written.
     #[inline]
     pub(super) fn locate(
         &mut self,
         access: &Access,
         base: Operand,
-        touch: AccessKind,
+        action: Action,
         mask: Mask,
         addresses: &mut Lanes,
     ) -> Result<Spaces> {
         self.read(base, addresses);
-        let spaces = split(access, mask, addresses);
-        let request = Request { base, size: access.bytes(), touch };
+        let mut spaces = split(access, mask, addresses);
+        let request = Request { base, size: access.bytes(), action };
         if spaces.global != 0 {
-            self.locate_global(request, spaces.global, addresses)?;
+            self.locate_global(request, &mut spaces, addresses)?;
             if let Some(recorder) = &mut self.recorder {
-                recorder.note(access, touch, spaces.global, addresses);
+                recorder.note(access, action, spaces.global, addresses);
             }
         }
         if spaces.shared != 0 {
@@ -76,15 +67,20 @@ impl Turn<'_> {
     }
 
     #[inline]
-    fn locate_global(&self, request: Request, mask: Mask, addresses: &Lanes) -> Result<()> {
-        let Request { base, size, touch } = request;
-        let mut rest = mask;
+    fn locate_global(
+        &self,
+        request: Request,
+        spaces: &mut Spaces,
+        addresses: &Lanes,
+    ) -> Result<()> {
+        let Request { base, size, action } = request;
+        let mut rest = spaces.global;
         while rest != 0 {
             let lane = first(rest);
             let origin = self.origin(base, lane);
             let address = addresses[lane];
             let region =
-                match self.launch.global().find(origin, address, size, touch != AccessKind::Read) {
+                match self.launch.global().find(origin, address, size, action != Action::Read) {
                     Ok(region) if address & (size - 1) == 0 => region,
                     Ok(region) => {
                         return Err(self.refuse_global(request, lane, address, Some(region)));
@@ -95,7 +91,19 @@ impl Turn<'_> {
                 Some(_) => rest,
                 None => select(rest, |lane| self.origin(base, lane) == origin),
             };
-            rest &= !within(alike, addresses, region.start, region.len, size);
+            let found = within(alike, addresses, region.start, region.len, size);
+            spaces.writable |= if region.is_writable { found } else { 0 };
+            match &region.written {
+                Some(written) if action == Action::Write => {
+                    for_runs(found, addresses, size, |run| written.set(run, true));
+                }
+                Some(written) => {
+                    spaces.unwritten |=
+                        select(found, |lane| !written.has_all(addresses[lane], size));
+                }
+                None => {}
+            }
+            rest &= !found;
         }
         Ok(())
     }
@@ -108,7 +116,7 @@ impl Turn<'_> {
         address: u64,
         meant: Option<&Region>,
     ) -> Box<Fault> {
-        let Request { size, touch, .. } = request;
+        let Request { size, action, .. } = request;
         let place = match meant {
             None if address < NULL_PAGE => format!("offset {address} of a null pointer"),
             None => format!("address {address:#x}, which is in no argument or variable"),
@@ -116,7 +124,7 @@ impl Turn<'_> {
                 let why = match region {
                     Region { start: 0, .. } => "which is a null pointer".to_owned(),
                     _ if !region.holds(address, size) => format!("which has {}", bytes(region.len)),
-                    _ if region.is_writable || touch == AccessKind::Read => misaligned(size),
+                    _ if region.is_writable || action == Action::Read => misaligned(size),
                     Region { name: Name::Variable(_), .. } => "which is constant".to_owned(),
                     _ => "which was passed as `&` and is read-only".to_owned(),
                 };
@@ -134,7 +142,7 @@ impl Turn<'_> {
     fn refuse(&self, request: Request, lane: usize, address: u64, place: &str) -> Box<Fault> {
         let is_aligned = address.is_multiple_of(request.size);
         let cause = if is_aligned { Cause::IllegalAddress } else { Cause::Misaligned };
-        self.fault_of(cause, lane, format!("{} at {place}", request.touch.describe(request.size)))
+        self.fault_of(cause, lane, format!("{} at {place}", request.action.describe(request.size)))
     }
 
     #[inline]
@@ -184,19 +192,53 @@ impl Turn<'_> {
                 return Err(self.refuse(request, lane, addresses[lane], &place));
             }
         }
-        let (refused, why) = match request.touch {
-            AccessKind::Update if spaces.local != 0 => {
+        self.check_local_arrays(request, spaces.local, addresses)?;
+        let (refused, why) = match request.action {
+            Action::Update | Action::IdempotentUpdate if spaces.local != 0 => {
                 (spaces.local, "local memory, which has no atomics")
             }
-            AccessKind::Update | AccessKind::Write => {
+            Action::Update | Action::IdempotentUpdate | Action::Write => {
                 (spaces.parameter, "the parameter list, which is constant")
             }
-            AccessKind::Read => return Ok(()),
+            Action::Read => return Ok(()),
         };
         lanes(refused).next().map_or(Ok(()), |lane| {
             let address = addresses[lane];
             Err(self.refuse(request, lane, address, &format!("offset {address} of {why}")))
         })
+    }
+
+    /// Checks that each lane's access stays within the local array that its pointer came from.
+    fn check_local_arrays(&self, request: Request, mut rest: Mask, offsets: &Lanes) -> Result<()> {
+        let Request { base, size, action } = request;
+        while rest != 0 {
+            let origin = self.origin(base, first(rest));
+            let alike = select(rest, |lane| self.origin(base, lane) == origin);
+            rest &= !alike;
+            let arrays = &self.launch.kernel.module.decoded.local;
+            let Some(array) = origin.local_array().and_then(|index| arrays.get(index)) else {
+                continue;
+            };
+            let len = array.offsets.end - array.offsets.start;
+            // A function that calls itself has one such array in each of its frames.
+            let frames = successors(Some(&self.frame), |frame| Some(&frame.caller.as_ref()?.0));
+            let owners = frames.filter(|frame| frame.function == array.function);
+            let mut starts = owners.map(|frame| frame.local + array.offsets.start);
+            let outside = starts
+                .clone()
+                .fold(alike, |mask, start| mask & !within(mask, offsets, start, len, size));
+            if let Some((lane, start)) = lanes(outside).next().zip(starts.next()) {
+                self.raise(Check::LocalArrays, lane, || {
+                    let (action, offset) =
+                        (action.describe(size), offsets[lane] as i64 - start as i64);
+                    format!(
+                        "{action} at offset {offset} of a local array, which has {}",
+                        bytes(len)
+                    )
+                })?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -223,7 +265,7 @@ fn split(access: &Access, mask: Mask, addresses: &mut Lanes) -> Spaces {
                 .map(|space| select(mask, |lane| addresses[lane] >> 48 == space.window() >> 48));
             let windowed = shared | local | parameter;
             for_lanes(windowed, |lane| addresses[lane] &= u64::MAX >> 16);
-            Spaces { global: mask & !windowed, shared, local, parameter }
+            Spaces { global: mask & !windowed, shared, local, parameter, ..none }
         }
         _ => Spaces { global: mask, ..none },
     }

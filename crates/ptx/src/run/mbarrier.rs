@@ -1,13 +1,13 @@
 //! Executing the operations on `mbarrier` objects.
 
-use super::access::Elements;
 use super::fault::Result;
-use super::locate::AccessKind;
 use super::phases::BarrierObject;
+use super::place::Memory;
+use super::races::Action;
 use super::registers::Value;
 use super::turn::{Scratch, Turn};
 use crate::code::{Access, Mbarrier, Operand, Register, Strength};
-use crate::lanes::{Mask, WARP, first, lanes};
+use crate::lanes::{Mask, first, lanes};
 
 impl Turn<'_> {
     pub(super) fn mbarrier(
@@ -19,30 +19,29 @@ impl Turn<'_> {
         mask: Mask,
         [indices, ..]: &mut Scratch,
     ) -> Result<()> {
-        let spaces = self.locate(access, inputs[0], AccessKind::Update, mask, indices)?;
+        let spaces = self.locate(access, inputs[0], Action::Update, mask, indices)?;
         if spaces.shared != mask {
             return Err(
                 self.fault(first(mask & !spaces.shared), "an `mbarrier` must be in shared memory")
             );
         }
         // An initialization counts as a write, so a use that no barrier orders after it is a race.
-        let objects = Elements::new(access, indices, 0);
-        if let Mbarrier::Initialize = step {
-            self.store_shared(
-                &Access { strength: Strength::Plain, ..*access },
-                mask,
-                objects,
-                &[0; WARP],
-            )?;
-        } else {
-            self.note_reads(access, mask, objects)?;
+        let (action, strength) = match step {
+            Mbarrier::Initialize => (Action::Write, Strength::Plain),
+            _ => (Action::Read, access.strength),
+        };
+        let access = &Access { strength, ..*access };
+        self.record((Memory::Shared, mask), (action, access), indices, |mask| mask);
+        self.raise_hazards(Memory::Shared, (action, access), indices)?;
+        if let Mbarrier::ArriveAfterCopies = step {
+            self.hand_copies_to_barriers(mask, indices);
         }
         for lane in lanes(mask) {
             let number = |index| {
                 inputs.get(index).map_or(0, |&it| i64::from(self.value(it, lane).bits as u32))
             };
             let index = indices[lane];
-            let bits = self.step(index, step, [number(1), number(2)]).map_err(|what| {
+            let bits = self.step(lane, index, step, [number(1), number(2)]).map_err(|what| {
                 let place = self.shared.describe_index(self.launch, index);
                 self.fault(lane, format!("the `mbarrier` at {place} {what}"))
             })?;
@@ -56,11 +55,12 @@ impl Turn<'_> {
     /// Executes the operation for one lane, and returns its result.
     fn step(
         &mut self,
+        lane: usize,
         index: u64,
         step: Mbarrier,
         [number, bytes]: [i64; 2],
     ) -> std::result::Result<u64, String> {
-        let (barriers, races) = (&mut self.shared.barriers, &mut self.shared.races);
+        let barriers = &mut self.shared.barriers;
         let (object, arrivals, drops, bytes) = match (step, barriers.get_mut(&index)) {
             (Mbarrier::Initialize, _) => {
                 barriers.insert(index, BarrierObject::new(number)?);
@@ -72,7 +72,11 @@ impl Turn<'_> {
                 return Ok(0);
             }
             (Mbarrier::Test, Some(object)) if object.has_completed(number as u64) => {
-                races.acquire(self.warp.index, &object.completed);
+                self.order.pass(&object.completed, self.warp.index, 1 << lane);
+                let phases = object.phases;
+                if std::mem::replace(&mut object.awaited, phases) < phases {
+                    self.land_at_barrier(index, phases);
+                }
                 return Ok(1);
             }
             (Mbarrier::Test, _) => {
@@ -80,10 +84,11 @@ impl Turn<'_> {
                 return Ok(0);
             }
             (Mbarrier::Arrive { drops }, Some(object)) => (object, number, drops, bytes),
+            (Mbarrier::ArriveAfterCopies, Some(object)) => (object, number, false, 0),
             (Mbarrier::Complete, Some(object)) => (object, 0, false, -number),
         };
         let state = object.state();
-        races.release(self.warp.index, &mut object.arrived);
+        self.order.arrive_at(&mut object.arrived, self.warp.index, 1 << lane);
         object.update(arrivals, drops, bytes).map(|()| state)
     }
 }

@@ -4,6 +4,7 @@
 //! (`block`), and a turn lasts until the warp waits for something (`execute`).
 
 mod access;
+mod atomic;
 mod barrier;
 mod block;
 mod call;
@@ -15,23 +16,26 @@ mod fault;
 mod footprint;
 mod global;
 mod grid;
+mod in_flight;
 mod launch;
 mod local;
 mod locate;
 mod mbarrier;
+mod pages;
 mod paths;
 mod phases;
+mod place;
 mod printf;
 mod product;
 mod races;
 mod registers;
 mod shared;
 mod special;
+mod suspects;
 mod tensor;
 mod turn;
-mod unwritten;
 mod words;
 
 pub use fault::{Cause, Report};
 pub use footprint::Footprint;
-pub use launch::{Argument, Launch, Shape};
+pub use launch::{Argument, Launch, Settings, Shape};

@@ -1,6 +1,6 @@
 //! The state of an `mbarrier` object.
 
-use super::races::Clock;
+use super::races::View;
 
 /// The limit on an object's count of arrivals, and on its count of bytes.
 const MOST: i64 = (1 << 20) - 1;
@@ -8,16 +8,19 @@ const MOST: i64 = (1 << 20) - 1;
 /// A phase completes once it lacks neither arrivals nor bytes.
 #[derive(Default)]
 pub(super) struct BarrierObject {
-    is_odd: bool,
+    /// How many phases have completed.
+    pub(super) phases: u64,
+    /// How many of those a thread has waited for.
+    pub(super) awaited: u64,
     /// The number of arrivals that each later phase needs.
     expected: i64,
     lacking_arrivals: i64,
     /// This is negative if a copy has finished before its bytes were expected.
     lacking_bytes: i64,
-    /// The accesses before the arrivals so far.
-    pub(super) arrived: Clock,
-    /// The accesses before the arrivals of the completed phases.
-    pub(super) completed: Clock,
+    /// What all arrivals so far knew.
+    pub(super) arrived: View,
+    /// What the arrivals of the completed phases knew.
+    pub(super) completed: View,
 }
 
 /// The error says what is wrong, in words that follow a description of the object.
@@ -33,12 +36,12 @@ impl BarrierObject {
 
     /// Returns the state before an arrival: the phase's parity, and the lacking arrivals in the upper half.
     pub(super) fn state(&self) -> u64 {
-        (self.lacking_arrivals as u64) << 32 | u64::from(self.is_odd)
+        (self.lacking_arrivals as u64) << 32 | self.phases & 1
     }
 
     /// Whether the latest phase that has this state's parity has completed.
     pub(super) fn has_completed(&self, state: u64) -> bool {
-        state & 1 != u64::from(self.is_odd)
+        state & 1 != self.phases & 1
     }
 
     /// Counts arrivals, and changes the number of lacking bytes.
@@ -59,9 +62,9 @@ impl BarrierObject {
             ));
         }
         if (arrivals, bytes) != (0, 0) && (self.lacking_arrivals, self.lacking_bytes) == (0, 0) {
-            self.is_odd = !self.is_odd;
+            self.phases += 1;
             self.lacking_arrivals = self.expected;
-            self.completed = self.arrived;
+            self.completed = self.arrived.clone();
         }
         Ok(())
     }

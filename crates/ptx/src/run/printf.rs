@@ -4,6 +4,7 @@ use std::ffi::{CString, c_char, c_int, c_longlong};
 
 use super::fault::Result;
 use super::registers::Value;
+use super::suspects::Effect;
 use super::turn::Turn;
 
 /// The most bytes that are read of a string, and that one conversion prints.
@@ -61,11 +62,11 @@ impl Turn<'_> {
                 None => output.extend(&whole[..whole.len() - rest.len()]),
             }
             if output.len() > MAX_BYTES {
-                (self.launch.print)(&std::mem::take(&mut output));
+                (self.launch.settings.print)(&std::mem::take(&mut output));
             }
         }
         output.extend(rest);
-        (self.launch.print)(&output);
+        (self.launch.settings.print)(&output);
         Ok(values.count)
     }
 
@@ -73,7 +74,7 @@ impl Turn<'_> {
     pub(super) fn string(&mut self, pointer: Value, most: usize, lane: usize) -> Result<Vec<u8>> {
         let mut text = Vec::new();
         while text.len() < most.min(MAX_BYTES) {
-            match self.load_one(pointer, text.len() as u64, 1, lane)? {
+            match self.load_printed(pointer, text.len() as u64, 1, lane)? {
                 0 => break,
                 byte => text.push(byte as u8),
             }
@@ -81,10 +82,21 @@ impl Turn<'_> {
         Ok(text)
     }
 
+    fn load_printed(
+        &mut self,
+        pointer: Value,
+        offset: u64,
+        size: usize,
+        lane: usize,
+    ) -> Result<u64> {
+        let Value { bits, suspect, .. } = self.load_one(pointer, offset, size, lane)?;
+        self.rely_on_value(suspect, Effect::Print).map(|()| bits)
+    }
+
     fn next_value(&mut self, values: &mut Values, size: usize) -> Result<u64> {
         let offset = values.offset.next_multiple_of(size as u64);
         (values.offset, values.count) = (offset + size as u64, values.count + 1);
-        self.load_one(values.start, offset, size, values.lane)
+        self.load_printed(values.start, offset, size, values.lane)
     }
 
     /// Reads what follows a `%`.

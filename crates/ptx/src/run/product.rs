@@ -14,16 +14,16 @@ pub(super) fn multiply(product: &Product, [a, b, c]: [&[Value]; 3]) -> Vec<Value
     let [left, right] = [(a, product.a), (b, product.b)].map(|(matrix, fragment)| {
         Vec::from_iter(matrix.iter().map(|it| number(fragment.element, it.bits)))
     });
-    // A value of unwritten memory spoils only the results that it takes part in.
-    let [left_unwritten, right_unwritten] = [a, b].map(|matrix| {
-        Vec::from_iter(matrix.chunks(inner).map(|row| row.iter().find_map(|it| it.unwritten)))
+    // A suspect value spoils only the results that it takes part in.
+    let [left_suspect, right_suspect] = [a, b].map(|matrix| {
+        Vec::from_iter(matrix.chunks(inner).map(|row| row.iter().find_map(|it| it.suspect)))
     });
     let element = |(at, start): (usize, &Value)| {
         let (row, column) = (at / columns, at % columns);
         let factors = left[row * inner..][..inner].iter().zip(&right[column * inner..][..inner]);
         let bits = sum(product, number(product.c.element, start.bits), factors);
-        let unwritten = start.unwritten.or(left_unwritten[row]).or(right_unwritten[column]);
-        Value { bits, unwritten, ..Value::default() }
+        let suspect = start.suspect.or(left_suspect[row]).or(right_suspect[column]);
+        Value { bits, suspect, ..Value::default() }
     };
     c.iter().enumerate().map(element).collect()
 }

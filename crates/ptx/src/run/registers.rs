@@ -1,6 +1,6 @@
 //! The registers of a warp, with what the checks know of their values.
 
-use super::fault::Unwritten;
+use super::suspects::Suspect;
 use crate::lanes::{Lanes, Mask, WARP, for_lanes};
 use crate::regions::Origin;
 
@@ -9,8 +9,7 @@ use crate::regions::Origin;
 pub(super) struct Value {
     pub(super) bits: u64,
     pub(super) origin: Origin,
-    /// The read of unwritten shared memory that the value was computed from, if any.
-    pub(super) unwritten: Option<Unwritten>,
+    pub(super) suspect: Option<Suspect>,
 }
 
 /// The registers of a warp. Each call's registers follow its caller's. Lanes in different calls may
@@ -19,9 +18,15 @@ pub(super) struct Value {
 pub(super) struct Registers {
     pub(super) values: Vec<Lanes>,
     pub(super) origins: Vec<Origins>,
-    /// For each register and lane, the read of unwritten memory that the value derives from. This
-    /// is empty until the warp first gets such a value.
-    unwritten: Vec<[Option<Unwritten>; WARP]>,
+    /// This is empty until the warp first gets a suspect value.
+    suspects: Vec<Suspects>,
+}
+
+/// The lanes in which a register's value is suspect. Only their entries of `each` are valid.
+#[derive(Clone, Copy, Default)]
+struct Suspects {
+    lanes: Mask,
+    each: [Option<Suspect>; WARP],
 }
 
 #[derive(Clone)]
@@ -33,7 +38,7 @@ pub(super) struct Origins {
 
 impl Registers {
     pub(super) fn start(&mut self) {
-        self.unwritten.clear();
+        self.suspects.clear();
     }
 
     pub(super) fn reserve(&mut self, count: usize) {
@@ -47,33 +52,41 @@ impl Registers {
     pub(super) fn get(&self, register: usize, lane: usize) -> Value {
         let bits = self.values[register][lane];
         let origin = self.origins[register].get(lane);
-        Value { bits, origin, unwritten: self.unwritten(register, lane) }
+        let suspects = self.suspects.get(register).filter(|it| it.lanes & 1 << lane != 0);
+        Value { bits, origin, suspect: suspects.and_then(|it| it.each[lane]) }
     }
 
     #[inline]
     pub(super) fn set(&mut self, register: usize, lane: usize, value: Value) {
         self.values[register][lane] = value.bits;
         self.origins[register].set_one(lane, value.origin);
-        self.set_unwritten(register, lane, value.unwritten);
+        self.set_suspect(register, lane, value.suspect);
     }
 
     #[inline]
-    pub(super) fn has_unwritten(&self) -> bool {
-        !self.unwritten.is_empty()
+    pub(super) fn has_suspects(&self) -> bool {
+        !self.suspects.is_empty()
     }
 
     #[inline]
-    pub(super) fn unwritten(&self, register: usize, lane: usize) -> Option<Unwritten> {
-        self.unwritten.get(register)?[lane]
+    pub(super) fn suspect_lanes(&self, register: usize) -> Mask {
+        self.suspects.get(register).map_or(0, |it| it.lanes)
     }
 
     #[inline]
-    pub(super) fn set_unwritten(&mut self, register: usize, lane: usize, read: Option<Unwritten>) {
-        if read.is_some() && register >= self.unwritten.len() {
-            self.unwritten.resize(register + 1, [None; WARP]);
+    pub(super) fn set_suspect(&mut self, register: usize, lane: usize, suspect: Option<Suspect>) {
+        if suspect.is_none() {
+            return self.clear_suspects(register, 1 << lane);
         }
-        if let Some(lanes) = self.unwritten.get_mut(register) {
-            lanes[lane] = read;
+        self.suspects.resize(self.suspects.len().max(register + 1), Suspects::default());
+        self.suspects[register].lanes |= 1 << lane;
+        self.suspects[register].each[lane] = suspect;
+    }
+
+    #[inline]
+    pub(super) fn clear_suspects(&mut self, register: usize, mask: Mask) {
+        if let Some(suspects) = self.suspects.get_mut(register) {
+            suspects.lanes &= !mask;
         }
     }
 }

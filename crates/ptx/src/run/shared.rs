@@ -4,24 +4,26 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::fault::{Unwritten, bytes};
+use super::fault::bytes;
 use super::launch::Launch;
 use super::phases::BarrierObject;
-use super::races::Races;
+use super::races::{Page, pages_for};
+use super::suspects::Suspect;
 use super::words;
 use crate::code::SharedVariable;
-use crate::lanes::WARP;
+use crate::written::Written;
 
 pub(super) struct Shared {
     words: Vec<u64>,
     /// The indices of each of the module's shared variables. The range is empty for a variable that
     /// the kernel does not refer to.
     variables: Vec<Range<usize>>,
-    pub(super) races: Races,
+    pub(super) history: Vec<Page>,
+    pub(super) written: Written,
     /// The `mbarrier` objects, by index. Their bytes are opaque, so their state is kept here.
     pub(super) barriers: HashMap<u64, BarrierObject>,
-    /// The bytes that were written with values derived from unwritten memory.
-    unwritten: HashMap<u64, Unwritten>,
+    /// The bytes that hold suspect values.
+    suspects: HashMap<u64, Suspect>,
 }
 
 impl Shared {
@@ -31,13 +33,13 @@ impl Shared {
         let start = variables.iter().map(|it| it.end).max().unwrap_or(0).next_multiple_of(16);
         let end = start + launch.shape.shared_bytes as usize;
         variables[SharedVariable::DYNAMIC] = start..end;
-        let races = Races::new(end, launch.kernel.granule, launch.threads().div_ceil(WARP));
         Self {
             words: vec![0; end.div_ceil(8)],
             variables,
-            races,
+            history: pages_for(end as u64),
+            written: Written::nothing(0..end.next_multiple_of(8) as u64),
             barriers: HashMap::new(),
-            unwritten: HashMap::new(),
+            suspects: HashMap::new(),
         }
     }
 
@@ -45,9 +47,11 @@ impl Shared {
         // Cooperative groups rely on the driver to zero the reserved memory.
         let reserved = self.variables[SharedVariable::RESERVED].clone();
         self.words[reserved.start / 8..reserved.end / 8].fill(0);
-        self.races.start(reserved);
+        self.written.set(0..8 * self.words.len() as u64, false);
+        self.written.set(reserved.start as u64..reserved.end as u64, true);
+        self.history.iter_mut().for_each(Page::clear);
         self.barriers.clear();
-        self.unwritten.clear();
+        self.suspects.clear();
     }
 
     /// The address and the indices of the variable that `address` belongs to.
@@ -72,19 +76,19 @@ impl Shared {
     }
 
     #[inline]
-    pub(super) fn has_unwritten(&self) -> bool {
-        !self.unwritten.is_empty()
+    pub(super) fn has_suspects(&self) -> bool {
+        !self.suspects.is_empty()
     }
 
-    pub(super) fn unwritten(&self, index: u64, size: usize) -> Option<Unwritten> {
-        (index..index + size as u64).find_map(|byte| self.unwritten.get(&byte).copied())
+    pub(super) fn suspect(&self, index: u64, size: usize) -> Option<Suspect> {
+        (index..index + size as u64).find_map(|byte| self.suspects.get(&byte).copied())
     }
 
-    pub(super) fn set_unwritten(&mut self, index: u64, size: usize, read: Option<Unwritten>) {
+    pub(super) fn set_suspect(&mut self, index: u64, size: usize, suspect: Option<Suspect>) {
         for byte in index..index + size as u64 {
-            match read {
-                Some(read) => self.unwritten.insert(byte, read),
-                None => self.unwritten.remove(&byte),
+            match suspect {
+                Some(suspect) => self.suspects.insert(byte, suspect),
+                None => self.suspects.remove(&byte),
             };
         }
     }

@@ -4,6 +4,7 @@
 
 use super::fault::Result;
 use super::product::multiply;
+use super::races::Order;
 use super::registers::Value;
 use super::turn::{Scratch, Turn};
 use crate::code::{Instruction, Operand, Register};
@@ -21,6 +22,10 @@ impl Turn<'_> {
         Instruction { inputs, outputs, .. }: &Instruction,
         scratch: &mut Scratch,
     ) -> Result<()> {
+        // Which lane makes which of a matrix's accesses is not defined, so an instruction that accesses
+        // memory counts as a `__syncwarp` on both sides.
+        let note = if tensor.accesses_memory() { Order::synchronize_lanes } else { Order::meet };
+        note(self.order, self.warp.index, Mask::MAX);
         match tensor {
             Tensor::Product(product) => {
                 let (a, rest) = inputs.split_at(product.a.registers);
@@ -37,6 +42,7 @@ impl Turn<'_> {
             Tensor::LoadTiles(rows) => self.load_tiles(rows, inputs[0], outputs, scratch)?,
             Tensor::StoreTiles(rows) => self.store_tiles(rows, inputs, scratch)?,
         }
+        note(self.order, self.warp.index, Mask::MAX);
         Ok(())
     }
 
@@ -200,7 +206,7 @@ fn pack<'a>(elements: impl Iterator<Item = &'a Value>, fragment: &Fragment) -> V
     let ty = fragment.element;
     (0..).zip(elements).fold(Value::default(), |register, (index, element)| Value {
         bits: register.bits | ty.truncate(element.bits) << (index * ty.bits),
-        unwritten: register.unwritten.or(element.unwritten),
+        suspect: register.suspect.or(element.suspect),
         ..register
     })
 }

@@ -2,14 +2,18 @@
 
 use std::rc::Rc;
 
-use super::fault::{Cause, Fault};
+use super::fault::{Cause, Fault, Result};
 use super::footprint::Recorder;
+use super::in_flight::InFlight;
 use super::launch::{Launch, coordinates};
 use super::local::Local;
 use super::paths::{Frame, Path, Paths, State};
+use super::races::{Hazard, Order};
 use super::registers::{Registers, Value};
 use super::shared::Shared;
 use super::special::Position;
+use super::suspects::Sources;
+use crate::checks::Check;
 use crate::code::{LOCAL_START, Operand, Register};
 use crate::lanes::{Lanes, Mask, WARP, lanes, select};
 use crate::regions::Origin;
@@ -37,10 +41,16 @@ impl Warp {
         let threads = std::array::from_fn(|axis| threads.map(|it| it[axis].into()));
         let kernel = Rc::new(Frame::new(launch.kernel.function, launch.kernel.routine(), None));
         let mut registers = Registers::default();
-        let mut local = Local::default();
         registers.reserve(kernel.registers_end);
-        local.reserve(kernel.local_end);
-        Self { index, threads, live: 0, paths: Paths::default(), registers, local, kernel }
+        Self {
+            index,
+            threads,
+            live: 0,
+            paths: Paths::default(),
+            registers,
+            local: Local::default(),
+            kernel,
+        }
     }
 
     pub(super) fn start(&mut self, launch: &Launch<'_>) {
@@ -50,6 +60,7 @@ impl Warp {
         self.paths.push(Path { lanes: self.live, at, frame, state: State::Ready });
         self.registers.start();
         self.local.start();
+        self.local.open_frame(0..self.kernel.local_end, self.live);
     }
 
     /// Moves all lanes past their barrier, which gives them `result` if it is a reduction.
@@ -65,10 +76,24 @@ impl Warp {
     }
 }
 
+/// What the warps of a block share.
+pub(super) struct Common {
+    pub(super) coordinates: [u32; 3],
+    pub(super) shared: Shared,
+    pub(super) order: Order,
+    pub(super) sources: Sources,
+    pub(super) in_flight: InFlight,
+    /// What all the blocks that ran here have accessed, if the launch records that.
+    pub(super) recorder: Option<Recorder>,
+}
+
 pub(super) struct Turn<'a> {
     pub(super) launch: &'a Launch<'a>,
-    block: [u32; 3],
+    pub(super) block: [u32; 3],
     pub(super) shared: &'a mut Shared,
+    pub(super) order: &'a mut Order,
+    pub(super) sources: &'a mut Sources,
+    pub(super) in_flight: &'a mut InFlight,
     pub(super) warp: &'a mut Warp,
     pub(super) recorder: Option<&'a mut Recorder>,
     /// The current frame, in which operands are resolved.
@@ -78,18 +103,27 @@ pub(super) struct Turn<'a> {
     /// How many times the running path has acted as if polling for another thread: by a volatile or
     /// atomic load, an atomic operation that changed nothing, or a sleep.
     pub(super) polls: u32,
+    /// The hazards of the current access, with their lanes.
+    pub(super) hazards: Vec<(usize, Hazard)>,
 }
 
 impl<'a> Turn<'a> {
-    pub(super) fn new(
-        launch: &'a Launch<'a>,
-        block: [u32; 3],
-        shared: &'a mut Shared,
-        warp: &'a mut Warp,
-        recorder: Option<&'a mut Recorder>,
-    ) -> Self {
-        let frame = Rc::clone(&warp.kernel);
-        Self { launch, block, shared, warp, recorder, frame, at: 0, polls: 0 }
+    pub(super) fn new(launch: &'a Launch<'a>, common: &'a mut Common, warp: &'a mut Warp) -> Self {
+        let Common { coordinates, shared, order, sources, in_flight, recorder } = common;
+        Self {
+            launch,
+            block: *coordinates,
+            shared,
+            order,
+            sources,
+            in_flight,
+            recorder: recorder.as_mut(),
+            frame: Rc::clone(&warp.kernel),
+            warp,
+            at: 0,
+            polls: 0,
+            hazards: Vec::new(),
+        }
     }
 
     /// Makes `path`'s instruction and call the current ones.
@@ -108,12 +142,7 @@ impl<'a> Turn<'a> {
     pub(super) fn spare<const N: usize>(&mut self, mask: Mask) -> [Register; N] {
         let first = self.frame.registers_end;
         self.warp.registers.reserve(first + N);
-        if self.warp.registers.has_unwritten() {
-            for register in first..first + N {
-                lanes(mask)
-                    .for_each(|lane| self.warp.registers.set_unwritten(register, lane, None));
-            }
-        }
+        (first..first + N).for_each(|register| self.warp.registers.clear_suspects(register, mask));
         std::array::from_fn(|index| (first + index - self.frame.registers) as Register)
     }
 
@@ -132,7 +161,7 @@ impl<'a> Turn<'a> {
             Operand::Offset(register, by) => *to = values(register).map(|it| it.wrapping_add(by)),
             Operand::Not(register) => *to = values(register).map(|it| !it & 1),
             Operand::Constant(value, _) => *to = [value; WARP],
-            Operand::Frame(offset) => *to = [self.frame_address(offset); WARP],
+            Operand::Frame(offset, _) => *to = [self.frame_address(offset); WARP],
             Operand::Special(special) => self.position().read(special, to),
         }
     }
@@ -161,7 +190,9 @@ impl<'a> Turn<'a> {
                 Value { bits: !value.bits & 1, ..value }
             }
             Operand::Constant(bits, origin) => Value { origin, ..number(bits) },
-            Operand::Frame(offset) => number(self.frame_address(offset)),
+            Operand::Frame(offset, origin) => {
+                Value { origin, ..number(self.frame_address(offset)) }
+            }
             Operand::Special(special) => {
                 let mut all = [0; WARP];
                 self.position().read(special, &mut all);
@@ -177,7 +208,7 @@ impl<'a> Turn<'a> {
             Operand::Register(it) | Operand::Offset(it, _) => {
                 self.warp.registers.origins[self.register(it)].common()
             }
-            Operand::Constant(_, origin) => Some(origin),
+            Operand::Constant(_, origin) | Operand::Frame(_, origin) => Some(origin),
             _ => Some(Origin::NONE),
         }
     }
@@ -188,7 +219,7 @@ impl<'a> Turn<'a> {
             Operand::Register(it) | Operand::Offset(it, _) => {
                 self.warp.registers.origins[self.register(it)].get(lane)
             }
-            Operand::Constant(_, origin) => origin,
+            Operand::Constant(_, origin) | Operand::Frame(_, origin) => origin,
             _ => Origin::NONE,
         }
     }
@@ -209,6 +240,16 @@ impl<'a> Turn<'a> {
 
     pub(super) fn thread(&self, lane: usize) -> usize {
         self.warp.index * WARP + lane
+    }
+
+    /// Acts on a mistake of `lane` at the current instruction, which `check` has found.
+    pub(super) fn raise(
+        &self,
+        check: Check,
+        lane: usize,
+        message: impl FnOnce() -> String,
+    ) -> Result<()> {
+        self.launch.raise(check, self.block, (self.thread(lane), self.at), message)
     }
 
     /// A fault of `lane` at the current instruction.

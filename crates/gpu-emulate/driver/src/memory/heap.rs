@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use gpu_futures_ptx::Footprint;
+use gpu_futures_ptx::{Footprint, Written};
 
 use crate::code::*;
 use crate::report::{misuse, undefined};
@@ -100,6 +100,8 @@ pub struct Block {
     state: State,
     /// Whether the program has allocated the block, and has not asked to free it.
     pub is_owned: bool,
+    /// Memory that the host can access has no such record, since the host's writes are not seen.
+    pub written: Option<Arc<Written>>,
     #[expect(dead_code, reason = "the field keeps the memory allocated")]
     storage: Option<Arc<Storage>>,
 }
@@ -116,7 +118,9 @@ impl Block {
         let is_ordered = matches!(kind, Kind::Pooled { .. });
         let state = if is_ordered { State::NotYetAllocated } else { State::Allocated };
         let (start, storage) = (storage.start, Some(Arc::new(storage)));
-        Self { start, size, kind, context, number: 0, state, is_owned: true, storage }
+        let written =
+            kind.device().map(|_| Arc::new(Written::nothing(start as u64..(start + size) as u64)));
+        Self { start, size, kind, context, number: 0, state, is_owned: true, written, storage }
     }
 
     pub fn borrowing(start: usize, size: usize, kind: Kind, context: Handle) -> Self {
@@ -128,6 +132,7 @@ impl Block {
             number: 0,
             state: State::Allocated,
             is_owned: false,
+            written: None,
             storage: None,
         }
     }
@@ -230,6 +235,17 @@ impl Heap {
             }
         }
         Ok(kept)
+    }
+
+    /// Notes that work which is not a kernel writes these addresses.
+    pub fn note_writes(&self, writes: &[Range<u64>]) {
+        for &Range { start, end } in writes {
+            let before = self.blocks.range(..end as usize).rev().map(|(_, block)| block);
+            for block in before.take_while(|block| block.addresses().end as u64 > start) {
+                let part = start.max(block.start as u64)..end.min(block.addresses().end as u64);
+                block.written.iter().for_each(|written| written.set(part.clone(), true));
+            }
+        }
     }
 
     /// Names an address for a report.

@@ -1,15 +1,16 @@
 //! Running a kernel on the interpreter, and reporting its mistakes.
 
+use std::env;
 use std::num::NonZero;
 use std::sync::LazyLock;
 
-use gpu_futures_ptx::{self as ptx, Argument, Cause, Name, Region};
+use gpu_futures_ptx::{self as ptx, Argument, Cause, CheckLevel, Checks, Name, Region, Settings};
 
 use super::image::{Body, Kernel};
 use super::launch::Shape;
 use super::printf;
 use crate::code::*;
-use crate::report::report;
+use crate::report::{report, warn};
 use crate::world::{Handle, Locked};
 
 /// A test's kernel finds its launch's attributes in the variable of this name, as two digits:
@@ -18,6 +19,21 @@ const ATTRIBUTES: &str = "stand_in_attributes";
 
 static THREADS: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+
+/// A check that the options name more than once gets the strictest of those levels.
+static CHECKS: LazyLock<Checks> = LazyLock::new(|| {
+    let mut checks = Checks::default();
+    for (variable, level) in [
+        ("GPU_EMULATE_ALLOW", CheckLevel::Allow),
+        ("GPU_EMULATE_WARN", CheckLevel::Warn),
+        ("GPU_EMULATE_DENY", CheckLevel::Deny),
+    ] {
+        for name in env::var(variable).unwrap_or_default().split_terminator(',') {
+            checks.set(name.parse().expect("the command has parsed the name"), level);
+        }
+    }
+    checks
+});
 
 /// The kernel may touch all allocated memory, but each pointer only its own allocation.
 pub fn run(
@@ -41,7 +57,8 @@ pub fn run(
         let argument = pointers.iter().position(|&pointer| pointer == Some(block.start));
         let name = argument.map_or(Name::Other("an allocation"), |index| Name::Argument(index + 1));
         let (start, len) = (block.start as u64, block.size as u64);
-        Argument::Declared(Region { name, start, len, is_writable: true, is_part: false })
+        let written = block.written.clone();
+        Argument::Declared(Region { name, start, len, is_writable: true, is_part: false, written })
     });
     let stale = (1..).zip(&pointers).find_map(|(number, &pointer)| {
         let why = world.heap.find(pointer?)?.why_unusable()?;
@@ -50,11 +67,13 @@ pub fn run(
     let arguments = values.iter().map(|bytes| Argument::Value(bytes)).chain(regions);
     let shape =
         ptx::Shape { grid, block, shared_bytes: shared, cluster, cooperative: is_cooperative };
+    let name = format!("kernel `{}`", kernel.name());
+    let warn = &|warning| warn(format!("{name}: {warning}"));
+    let settings = Settings { budget: u64::MAX, checks: *CHECKS, print: &printf::keep, warn };
     let ended = world.unlocked(|| {
-        let launch = ptx::Launch::new(code, shape, arguments, u64::MAX, &printf::keep);
+        let launch = ptx::Launch::new(code, shape, arguments, settings);
         unsafe { launch.run_recorded(*THREADS) }
     });
-    let name = format!("kernel `{}`", kernel.name());
     let footprint = ended.map_err(|mistake| {
         report(format!("{name}: {mistake}{}", stale.unwrap_or_default()));
         code_of(mistake.cause)

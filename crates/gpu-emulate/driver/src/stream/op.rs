@@ -103,6 +103,7 @@ impl Locked {
         work: impl FnOnce() -> R,
     ) -> Result<R> {
         let _kept = self.heap.keep(&footprint)?;
+        self.heap.note_writes(&footprint.writes);
         let result = self.unlocked(work);
         self.note_access(stream, CALL.get(), footprint);
         Ok(result)

@@ -34,7 +34,9 @@ export! {
     ) {
         require(address.is_multiple_of(4) && world.heap.holds(address, 4), INVALID_VALUE)?;
         let write = Op::run(move |world, stream| {
-            let _kept = world.heap.keep(&footprint(None, Some(address..address + 4)))?;
+            let word = footprint(None, Some(address..address + 4));
+            let _kept = world.heap.keep(&word)?;
+            world.heap.note_writes(&word.writes);
             world.signal_host(stream);
             AtomicU32::from_ptr(address as *mut u32).store(value, Release);
             Ok(())

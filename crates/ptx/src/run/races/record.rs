@@ -1,0 +1,161 @@
+//! Recording a warp's access.
+
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::hazard::Hazard;
+use super::history::{Context, PAGE, Page};
+use super::order::Order;
+use super::stamp::{Action, Stamp, Thread, Time};
+use crate::code::{Access, Scope, Strength};
+use crate::lanes::{Lanes, Mask, first, for_lanes, lanes, select};
+use crate::run::launch::Launch;
+use crate::run::pages::PageMap;
+use crate::run::place::{Memory, Place};
+use crate::run::turn::Turn;
+
+/// The host's threads rarely wait for each other with this many locks.
+const SHARDS: usize = 64;
+
+/// The history of global memory, which the blocks of a launch share.
+pub(in crate::run) struct GlobalHistory(Box<[Mutex<PageMap<Page>>]>);
+
+impl Default for GlobalHistory {
+    fn default() -> Self {
+        Self((0..SHARDS).map(|_| Mutex::default()).collect())
+    }
+}
+
+impl GlobalHistory {
+    #[inline]
+    fn lock(&self, page: u64) -> MutexGuard<'_, PageMap<Page>> {
+        self.0[page as usize % SHARDS].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Returns an empty history for this much shared memory.
+pub(in crate::run) fn pages_for(bytes: u64) -> Vec<Page> {
+    (0..bytes.div_ceil(PAGE)).map(|_| Page::default()).collect()
+}
+
+/// One access of a warp to one kind of memory.
+struct Recording<'a, F> {
+    launch: &'a Launch<'a>,
+    order: &'a mut Order,
+    hazards: &'a mut Vec<(usize, Hazard)>,
+    warp: usize,
+    /// The stamp of the warp's first lane.
+    stamp: Stamp,
+    size: u64,
+    /// The scope in which the access sends and receives messages, if it is strong.
+    scope: Option<Scope>,
+    addresses: &'a Lanes,
+    perform: F,
+}
+
+impl<F: FnMut(Mask) -> Mask> Recording<'_, F> {
+    /// Splits `mask` into the lanes that access each page.
+    #[inline]
+    fn by_pages(&mut self, mut mask: Mask, mut each: impl FnMut(&mut Self, u64, Mask)) {
+        while mask != 0 {
+            let number = self.addresses[first(mask)] / PAGE;
+            let within = select(mask, |lane| self.addresses[lane] / PAGE == number);
+            each(self, number, within);
+            mask &= !within;
+        }
+    }
+
+    #[inline]
+    fn on_page(&mut self, page: &mut Page, mask: Mask) {
+        let same = (self.perform)(mask);
+        let Launch { layout, settings, .. } = self.launch;
+        let context = Context { order: self.order, layout: *layout, checks: &settings.checks };
+        for_lanes(mask, |lane| {
+            let (stamp, bytes) =
+                (layout.for_lane(self.stamp, lane), (self.addresses[lane], self.size));
+            if let Some(hazard) = page.record(context, stamp, bytes, same & 1 << lane != 0) {
+                self.hazards.push((lane, hazard));
+            }
+        });
+        if let Some(scope) = self.scope {
+            self.exchange_messages(page, mask, scope);
+        }
+    }
+
+    fn exchange_messages(&mut self, page: &mut Page, mask: Mask, scope: Scope) {
+        let (action, block) = (self.stamp.action(), self.order.block());
+        for lane in lanes(mask) {
+            let address = self.addresses[lane];
+            if action != Action::Write
+                && let Some(message) = page.receive(address, block)
+            {
+                self.order.observe(self.warp, lane, &message);
+            }
+            if action != Action::Read
+                && let Some(message) = self.order.message(self.warp, lane)
+            {
+                page.send(address, block, scope, &message);
+            }
+        }
+    }
+}
+
+impl Turn<'_> {
+    fn records(&self) -> bool {
+        self.launch.looks_for_races && self.launch.layout.has_room_for(self.order.block())
+    }
+
+    /// Records that the lanes of `mask` access `memory`, and appends their hazards to `self.hazards`.
+    ///
+    /// `perform` makes the access for some of the lanes, and returns those that stored the value which was
+    /// already there. Other blocks cannot record an access to the same words while it runs, so the history
+    /// and the memory always agree on which access came first.
+    #[inline]
+    pub(in crate::run) fn record(
+        &mut self,
+        (memory, mask): (Memory, Mask),
+        (action, access): (Action, &Access),
+        addresses: &Lanes,
+        mut perform: impl FnMut(Mask) -> Mask,
+    ) {
+        if !self.records() {
+            perform(mask);
+            return;
+        }
+        let (launch, warp, now) = (self.launch, self.warp.index, self.order.now());
+        let kind = (action, access.strength);
+        let stamp = launch.layout.stamp(self.order.thread(warp, 0), now, self.at, kind);
+        let scope = match (access.strength.scope(), memory) {
+            (Some(_), Memory::Shared) => Some(Scope::Block),
+            (scope, _) => scope,
+        };
+        let (order, hazards, size) = (&mut *self.order, &mut self.hazards, access.bytes());
+        let mut recording =
+            Recording { launch, order, hazards, warp, stamp, size, scope, addresses, perform };
+        recording.by_pages(mask, |recording, number, mask| match memory {
+            Memory::Shared => recording.on_page(&mut self.shared.history[number as usize], mask),
+            _ => recording.on_page(launch.history.lock(number).entry(number).or_default(), mask),
+        });
+    }
+
+    /// Notes that an asynchronous copy has finished at `time`. The copy was started at instruction `at`
+    /// by the block's thread with the index `thread`.
+    pub(in crate::run) fn land(&mut self, place: Place, (thread, at): (usize, usize), time: Time) {
+        if !self.records() {
+            return;
+        }
+        let (layout, thread) = (self.launch.layout, Thread::new(self.order.block(), thread));
+        let landed = |action| layout.stamp(thread, time, at, (action, Strength::Plain));
+        let Range { mut start, end } = place.addresses();
+        while start < end {
+            let number = start / PAGE;
+            let part = start..end.min((number + 1) * PAGE);
+            start = part.end;
+            let land = |page: &mut Page| page.land(part, (thread, at), layout, landed);
+            match place.memory {
+                Memory::Shared => land(&mut self.shared.history[number as usize]),
+                _ => land(self.launch.history.lock(number).entry(number).or_default()),
+            }
+        }
+    }
+}
