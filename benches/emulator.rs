@@ -4,13 +4,39 @@
 
 mod support;
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::hint::black_box;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use gpu_futures::{Buffer, Device, Error, LaunchConfig, Module, Result, Stream, f16};
 use support::Goal::AtMost;
 use support::{median_seconds, report, rounds};
 
 const ROUNDS: usize = 11;
+
+static IN_USE: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        PEAK.fetch_max(IN_USE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        IN_USE.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
 
 const SOURCE: &str = r#"
 #include <mma.h>
@@ -34,6 +60,18 @@ __global__ void tensor_product(const half* a, const half* b, float* c, int n) {
 __global__ void saxpy(float a, const float* x, float* y, unsigned n) {
   unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) y[i] += a * x[i];
+}
+
+__global__ void increment(unsigned* words) { words[blockIdx.x * blockDim.x + threadIdx.x]++; }
+
+// This is the worst case for memory: four threads write each word, and attach a release to it.
+__global__ void reverse_bytes(volatile unsigned char* bytes) {
+  bytes += blockIdx.x * blockDim.x;
+  unsigned char byte = bytes[blockDim.x - 1 - threadIdx.x];
+  __syncthreads();
+  if (threadIdx.x == 0) __threadfence();
+  __syncthreads();
+  bytes[threadIdx.x] = byte;
 }
 
 __global__ void product(const float* a, const float* b, float* c, int n) {
@@ -74,7 +112,25 @@ async fn main() -> Result<()> {
             AtMost(5.0),
         );
     }
+    device.set_workers(cores)?;
+    for (name, threads) in [("increment", 1 << 20), ("reverse_bytes", 1 << 22)] {
+        let what = format!("{name}: the launch's memory over the buffer's");
+        report(&what, memory(&module, name, threads).await?, AtMost(10.0));
+    }
     Ok(())
+}
+
+/// Returns the most memory that a launch allocates at one time, over the size of its one buffer.
+async fn memory(module: &Module, name: &str, threads: usize) -> Result<f64> {
+    const BYTES: usize = 1 << 22;
+    let kernel = module.kernel(name)?;
+    let mut buffer = Buffer::<u8>::zeros(BYTES)?;
+    buffer.fill(1)?.await?;
+    let before = IN_USE.load(Relaxed);
+    PEAK.store(before, Relaxed);
+    // SAFETY: the buffer has an element for each thread.
+    unsafe { kernel.launch(LaunchConfig::for_len(threads), (&mut buffer,)) }?.await?;
+    Ok((PEAK.load(Relaxed) - before) as f64 / BYTES as f64)
 }
 
 fn compare(what: &str, workers: usize, [emulated, plain]: [f64; 2]) {

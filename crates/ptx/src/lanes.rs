@@ -63,3 +63,10 @@ pub(crate) fn for_runs(mask: Mask, addresses: &Lanes, size: u64, mut f: impl FnM
     });
     f(run);
 }
+
+/// Calls `f` with the lanes of `mask` in rising order, until it returns false. Returns that lane and the
+/// later ones.
+#[inline(always)]
+pub(crate) fn take_while(mask: Mask, mut f: impl FnMut(usize) -> bool) -> Mask {
+    lanes(mask).find(|&lane| !f(lane)).map_or(0, |lane| mask & Mask::MAX << lane)
+}

@@ -52,10 +52,24 @@ impl Turn<'_> {
         mask: Mask,
         [addresses, ..]: &mut Scratch,
     ) -> Result<()> {
-        if let (&[output], Some((bits, origin))) = (outputs, self.parameter(access, base)) {
-            self.copy(Operand::Constant(bits, origin), output, mask, addresses);
-            return Ok(());
+        match (outputs, self.parameter(access, base)) {
+            (&[output], Some((bits, origin))) => {
+                self.copy(Operand::Constant(bits, origin), output, mask, addresses);
+                Ok(())
+            }
+            _ => self.load_located(access, base, outputs, mask, addresses),
         }
+    }
+
+    #[inline(never)]
+    fn load_located(
+        &mut self,
+        access: &Access,
+        base: Operand,
+        outputs: &[Register],
+        mask: Mask,
+        addresses: &mut Lanes,
+    ) -> Result<()> {
         let spaces = self.locate(access, base, Action::Read, mask, addresses)?;
         for (index, &output) in outputs.iter().enumerate() {
             self.set_origin(output, mask, Origin::NONE);
@@ -223,7 +237,7 @@ impl Turn<'_> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn store(
         &mut self,
         access: &Access,

@@ -8,7 +8,7 @@ use super::fault::{Cause, Result};
 use super::footprint::Recorder;
 use super::in_flight::InFlight;
 use super::launch::{Launch, coordinates};
-use super::races::Order;
+use super::races::{KnownPages, Order, Page};
 use super::shared::Shared;
 use super::suspects::Sources;
 use super::turn::{Common, Scratch, Turn, Warp};
@@ -34,6 +34,7 @@ impl<'a> Block<'a> {
             coordinates: [0; 3],
             shared: Shared::new(launch),
             order: Order::new(warps),
+            pages: KnownPages::default(),
             sources: Sources::default(),
             in_flight: InFlight::default(),
             recorder: launch.recorder.as_ref().map(|_| Recorder::default()),
@@ -84,6 +85,9 @@ impl<'a> Block<'a> {
             }
             while let Some(passed) = self.barriers.pass(self.live, &mut self.common.order) {
                 self.check_attendance(&passed)?;
+                if passed.warps == self.live {
+                    self.common.shared.history.iter_mut().for_each(Page::forget_finished);
+                }
                 for warp in lanes(passed.warps) {
                     self.warps[warp].pass_barrier(self.launch, passed.result);
                 }

@@ -12,8 +12,13 @@ const MIN_POINTER: u64 = 1 << 20;
 impl Turn<'_> {
     #[inline]
     pub(super) fn copy(&mut self, from: Operand, to: Register, mask: Mask, scratch: &mut Lanes) {
-        self.read(from, scratch);
         let register = self.register(to);
+        if let Operand::Constant(bits, origin) = from {
+            let values = &mut self.warp.registers.values[register];
+            for_lanes(mask, |lane| values[lane] = bits);
+            return self.set_origin(to, mask, origin);
+        }
+        self.read(from, scratch);
         let values = &mut self.warp.registers.values[register];
         for_lanes(mask, |lane| values[lane] = scratch[lane]);
         self.derive_origin(Flow::From(0), &[from], to, mask);
@@ -62,7 +67,7 @@ impl Turn<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_origin(&mut self, output: Register, mask: Mask, origin: Origin) {
         let register = self.register(output);
         self.warp.registers.origins[register].set(mask, self.warp.live, origin);
@@ -70,7 +75,7 @@ impl Turn<'_> {
 
     /// Derives the origin of `output` from the origins of `inputs`. `output` must already have its
     /// new value.
-    #[inline]
+    #[inline(always)]
     pub(super) fn derive_origin(
         &mut self,
         flow: Flow,

@@ -135,7 +135,7 @@ impl Turn<'_> {
         State::Polling
     }
 
-    #[inline]
+    #[inline(always)]
     fn execute(
         &mut self,
         instruction: &Instruction,

@@ -15,9 +15,14 @@ const WORTH_SHARING: u64 = 10_000;
 /// How many more instructions a block may execute once a later block has faulted. The earliest
 /// block's fault is reported, so that the message does not depend on the timing of threads.
 const GRACE: u64 = 1 << 22;
+/// A thread takes up to this many blocks at a time. Neighbouring blocks use neighbouring memory, which
+/// would otherwise move between the cores' caches all the time.
+const LARGEST_BATCH: u64 = 64;
 
 struct Grid<'a> {
     launch: &'a Launch<'a>,
+    /// How many blocks a thread takes at a time.
+    batch: u64,
     next: AtomicU64,
     /// The least index of a block that has faulted, or `u64::MAX`.
     first_faulted: AtomicU64,
@@ -41,7 +46,10 @@ impl Launch<'_> {
         }
         let next = AtomicU64::new(0);
         let first_faulted = AtomicU64::new(u64::MAX);
-        let grid = Grid { launch: self, next, first_faulted, faults: Mutex::default() };
+        // Each thread gets many batches, so that all threads end at about the same time.
+        let batch =
+            (self.shape.blocks() / (LARGEST_BATCH * threads.max(1) as u64)).clamp(1, LARGEST_BATCH);
+        let grid = Grid { launch: self, batch, next, first_faulted, faults: Mutex::default() };
         if self.shape.cooperative {
             grid.run_together()
         } else {
@@ -88,9 +96,9 @@ impl Grid<'_> {
     fn work(&self, mut on_busy: impl FnMut()) {
         let mut block = Block::new(self.launch);
         let mut executed = 0u64;
-        loop {
-            let index = self.next.fetch_add(1, Relaxed);
-            if index >= self.launch.shape.blocks() || self.first_faulted.load(Relaxed) != u64::MAX {
+        let batches = std::iter::repeat_with(|| self.next.fetch_add(self.batch, Relaxed));
+        for index in batches.flat_map(|first| first..first + self.batch) {
+            if index >= self.launch.shape.blocks() || self.first_faulted.load(Relaxed) < index {
                 return;
             }
             block.start(index);

@@ -254,7 +254,11 @@ fn split(access: &Access, mask: Mask, addresses: &mut Lanes) -> Spaces {
     // unspecified.
     let is_wide = matches!(access.space, Space::Global | Space::Constant | Space::Generic);
     let kept = if is_wide { u64::MAX } else { u32::MAX.into() };
-    addresses.iter_mut().for_each(|address| *address = address.wrapping_add(access.offset) & kept);
+    if access.offset != 0 || !is_wide {
+        addresses
+            .iter_mut()
+            .for_each(|address| *address = address.wrapping_add(access.offset) & kept);
+    }
     let none = Spaces::default();
     match access.space {
         Space::Shared => Spaces { shared: mask, ..none },

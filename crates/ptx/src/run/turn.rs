@@ -8,7 +8,7 @@ use super::in_flight::InFlight;
 use super::launch::{Launch, coordinates};
 use super::local::Local;
 use super::paths::{Frame, Path, Paths, State};
-use super::races::{Hazard, Order};
+use super::races::{Hazard, KnownPages, Order};
 use super::registers::{Registers, Value};
 use super::shared::Shared;
 use super::special::Position;
@@ -81,6 +81,7 @@ pub(super) struct Common {
     pub(super) coordinates: [u32; 3],
     pub(super) shared: Shared,
     pub(super) order: Order,
+    pub(super) pages: KnownPages,
     pub(super) sources: Sources,
     pub(super) in_flight: InFlight,
     /// What all the blocks that ran here have accessed, if the launch records that.
@@ -92,6 +93,7 @@ pub(super) struct Turn<'a> {
     pub(super) block: [u32; 3],
     pub(super) shared: &'a mut Shared,
     pub(super) order: &'a mut Order,
+    pub(super) pages: &'a mut KnownPages,
     pub(super) sources: &'a mut Sources,
     pub(super) in_flight: &'a mut InFlight,
     pub(super) warp: &'a mut Warp,
@@ -109,12 +111,13 @@ pub(super) struct Turn<'a> {
 
 impl<'a> Turn<'a> {
     pub(super) fn new(launch: &'a Launch<'a>, common: &'a mut Common, warp: &'a mut Warp) -> Self {
-        let Common { coordinates, shared, order, sources, in_flight, recorder } = common;
+        let Common { coordinates, shared, order, pages, sources, in_flight, recorder } = common;
         Self {
             launch,
             block: *coordinates,
             shared,
             order,
+            pages,
             sources,
             in_flight,
             recorder: recorder.as_mut(),

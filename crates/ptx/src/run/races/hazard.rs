@@ -2,7 +2,7 @@
 
 use super::order::Order;
 use super::stamp::{Action, Group, Layout, Stamp};
-use crate::checks::Check;
+use crate::checks::{Check, CheckLevel, Checks};
 use crate::code::{Scope, Strength};
 
 /// An earlier access that is not ordered before the current one, and should be.
@@ -24,8 +24,33 @@ pub(in crate::run) enum Harm {
     Always,
 }
 
+/// What it takes to judge the accesses of one block.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub(super) order: &'a Order,
+    pub(super) layout: Layout,
+    pub(super) checks: &'a Checks,
+}
+
+impl Context<'_> {
+    #[inline]
+    pub(super) fn is_before(self, earlier: Stamp, later: Stamp) -> bool {
+        let Self { order, layout, .. } = self;
+        earlier.strength() != Strength::InFlight
+            && order.is_before(layout.thread(earlier), layout.time(earlier), layout.thread(later))
+    }
+
+    /// Returns the hazard that matters more, or `None` if the checks allow both.
+    pub(super) fn worse(self, one: Option<Hazard>, other: Option<Hazard>) -> Option<Hazard> {
+        let level = |hazard: &Hazard| self.checks.level(hazard.check);
+        let both = other.into_iter().chain(one).filter(|it| level(it) != CheckLevel::Allow);
+        both.max_by_key(|it| (level(it) == CheckLevel::Deny, it.harm))
+    }
+}
+
 /// Judges two accesses to the same bytes that nothing orders, and that are not both reads.
-pub(super) fn judge(earlier: Stamp, later: Stamp, order: &Order, layout: Layout) -> Option<Hazard> {
+pub(super) fn judge(earlier: Stamp, later: Stamp, context: Context<'_>) -> Option<Hazard> {
+    let Context { order, layout, .. } = context;
     let threads @ [first, second] = [earlier, later].map(|stamp| layout.thread(stamp));
     let group = first.group_with(second);
     let hazard = |check, harm| Some(Hazard { earlier, check, harm });

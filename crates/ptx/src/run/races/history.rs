@@ -1,195 +1,163 @@
-//! The recent accesses to each word of memory.
+//! The recent accesses to a page of memory.
 //!
-//! A word keeps at most four stamps, so the history takes at most eight times the memory that it covers.
-//! Forgetting an access can hide a race, but cannot invent one.
+//! In most kernels each warp accesses consecutive elements that no other warp touches. A page keeps such an
+//! access as one [`Run`], and spreads its runs over single words at the first access of any other form.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
-use super::clock::Clock;
-use super::hazard::{Harm, Hazard, judge};
-use super::order::{Message, Order};
-use super::stamp::{Action, Group, Layout, Stamp, Thread};
-use crate::checks::{CheckLevel, Checks};
-use crate::code::{Scope, Strength};
+use super::hazard::{Context, Hazard};
+use super::messages::Mailbox;
+use super::stamp::{Action, Layout, Stamp, Thread};
+use super::words::{WORD, WORDS, Words};
+use crate::code::Strength;
+use crate::lanes::{Lanes, Mask, WARP, first, for_lanes, lanes};
 
 /// The bytes of memory that a [`Page`] covers.
-pub(super) const PAGE: u64 = 1024;
-const WORD: u64 = 4;
-const MOST_STAMPS: usize = 4;
-
-/// One stamp for each word of a page.
-type Layer = [Stamp; (PAGE / WORD) as usize];
+pub(super) const PAGE: u64 = WORD * WORDS as u64;
+/// Whole warps need no more runs than this to cover a page.
+const MOST_RUNS: usize = PAGE as usize / WARP;
 
 #[derive(Default)]
 pub(in crate::run) struct Page {
-    /// A layer is added only when a word needs it. Most pages have one.
-    layers: Vec<Layer>,
-    /// What strong writes have attached to each address: for one block, or with `None` for all blocks.
-    messages: HashMap<(u64, Option<u64>), Clock>,
+    /// These do not overlap. A page has either runs or `words`.
+    runs: Vec<Run>,
+    words: Words,
+    /// Whether a stamp may be in flight.
+    has_had_copies: bool,
+    /// What has been released to the whole device through this page.
+    pub(super) mailbox: Mailbox,
 }
 
-/// What a page needs to know of the block that accesses it.
+/// An access in which lane `i` has the element `i` of an array.
 #[derive(Clone, Copy)]
-pub(super) struct Context<'a> {
-    pub(super) order: &'a Order,
-    pub(super) layout: Layout,
-    pub(super) checks: &'a Checks,
+struct Run {
+    /// The stamp of the warp's first lane.
+    stamp: Stamp,
+    /// The address that the warp's first lane has or would have.
+    base: u64,
+    size: u32,
+    mask: Mask,
 }
 
-impl Context<'_> {
+impl Run {
     #[inline]
-    fn is_before(self, earlier: Stamp, later: Stamp) -> bool {
-        let Self { order, layout, .. } = self;
-        earlier.strength() != Strength::InFlight
-            && order.is_before(layout.thread(earlier), layout.time(earlier), layout.thread(later))
+    fn address(self, lane: usize) -> u64 {
+        self.base.wrapping_add(lane as u64 * u64::from(self.size))
     }
 
     #[inline]
-    fn group(self, one: Stamp, other: Stamp) -> Group {
-        self.layout.thread(one).group_with(self.layout.thread(other))
+    fn addresses(self) -> Range<u64> {
+        self.address(first(self.mask))..self.address(WARP - self.mask.leading_zeros() as usize)
     }
+}
 
-    /// Returns the hazard that matters more, or `None` if the checks allow both.
-    fn worse(self, one: Option<Hazard>, other: Option<Hazard>) -> Option<Hazard> {
-        let level = |hazard: &Hazard| self.checks.level(hazard.check);
-        let both = other.into_iter().chain(one).filter(|it| level(it) != CheckLevel::Allow);
-        both.max_by_key(|it| (level(it) == CheckLevel::Deny, it.harm))
-    }
+/// Returns the index of the word that is `part` words after the one at `address`.
+#[inline]
+fn word_at(address: u64, part: u64) -> usize {
+    (address / WORD + part) as usize % WORDS
 }
 
 impl Page {
     pub(in crate::run) fn clear(&mut self) {
-        self.layers.iter_mut().for_each(|layer| layer.fill(Stamp::default()));
-        self.messages.clear();
+        self.has_had_copies = false;
+        self.forget_finished();
     }
 
-    /// Records an aligned access of `size` bytes, and returns its worst hazard. `is_same` says that the
-    /// access stores the value that is already there.
+    /// Forgets the accesses that have finished. That is right for shared memory once its whole block has
+    /// passed a barrier.
+    pub(in crate::run) fn forget_finished(&mut self) {
+        self.runs.clear();
+        if self.has_had_copies {
+            let finished =
+                self.words.stamps(0..WORDS).filter(|it| it.strength() != Strength::InFlight);
+            finished.for_each(|stamp| *stamp = Stamp::default());
+        } else {
+            self.words.clear();
+        }
+    }
+
+    /// Records an aligned access of `size` bytes for each lane of `mask`, and appends each lane's worst
+    /// hazard to `hazards`. `stamp` is that of the warp's first lane. The lanes of `same` store the value
+    /// that is already there.
     #[inline]
     pub(super) fn record(
         &mut self,
         context: Context<'_>,
         stamp: Stamp,
-        (address, size): (u64, u64),
-        is_same: bool,
-    ) -> Option<Hazard> {
-        let first = (address % PAGE / WORD) as usize;
-        let stamp = stamp.with_bytes(((1 << size.min(WORD)) - 1) << (address % WORD));
-        let mut worst = None;
-        for word in first..first + size.div_ceil(WORD) as usize {
-            if let found @ Some(_) = self.record_word(context, stamp, word, is_same) {
-                worst = context.worse(worst, found);
-            }
-        }
-        worst
-    }
-
-    #[inline]
-    fn record_word(
-        &mut self,
-        context: Context<'_>,
-        mut stamp: Stamp,
-        word: usize,
-        is_same: bool,
-    ) -> Option<Hazard> {
-        let mut is_contended = false;
-        for layer in &mut self.layers {
-            let earlier = layer[word];
-            if earlier.bytes() & stamp.bytes() == 0 {
-                continue;
-            }
-            if !context.is_before(earlier, stamp) {
-                is_contended |= earlier.action() != Action::Read || stamp.action() != Action::Read;
-            } else if supersedes(stamp, earlier) {
-                layer[word] = earlier.with_bytes(earlier.bytes() & !stamp.bytes());
-            }
-        }
-        let hazard =
-            if is_contended { self.contend(context, &mut stamp, word, is_same) } else { None };
-        self.insert(context, stamp, word);
-        hazard
-    }
-
-    /// Judges an access against the earlier ones that are not ordered before it.
-    fn contend(
-        &mut self,
-        context: Context<'_>,
-        stamp: &mut Stamp,
-        word: usize,
-        is_same: bool,
-    ) -> Option<Hazard> {
-        let later = *stamp;
-        let stamps = self.layers.iter().map(|layer| layer[word]);
-        let overlapping = stamps.filter(|it| it.bytes() & later.bytes() != 0);
-        let unordered = overlapping.clone().filter(|&it| !context.is_before(it, later));
-        let is_write = |stamp: &Stamp| stamp.action() == Action::Write;
-
-        // Threads may store one same value, as in `if (found) flag = 1;`, since their order is
-        // irrelevant. The first of those stores has been judged against the reads.
-        let twins = unordered.clone().filter(is_write).filter(|_| is_same && is_write(&later));
-        let writers = twins.map(|it| it.writers().max(context.group(it, later))).max();
-        // A read gets that value if it follows any one of those stores. Only some of them are kept, so
-        // each thread in the writers' group is taken to be one of the writers.
-        let is_shared = |stamp: Stamp| stamp.writers() != Group::Thread;
-        let follows_a_twin = overlapping.clone().any(|it| {
-            is_shared(it)
-                && (context.group(it, later) <= it.writers() || context.is_before(it, later))
-        });
-        let is_excused = |earlier: &Stamp| match (earlier.action(), later.action()) {
-            (Action::Read, Action::Read) => true,
-            (Action::Read | Action::Write, Action::Write) => writers.is_some(),
-            (Action::Write, Action::Read) => {
-                is_shared(*earlier) && follows_a_twin && earlier.strength() != Strength::InFlight
-            }
-            _ => false,
-        };
-        let hazards = unordered.filter(|it| !is_excused(it));
-        let hazards = hazards.map(|earlier| judge(earlier, later, context.order, context.layout));
-        let worst = hazards.fold(None, |worst, hazard| context.worse(worst, hazard));
-
-        if let Some(writers) = writers {
-            *stamp = later.with_writers(writers);
-            let stamps = self.layers.iter_mut().map(|layer| &mut layer[word]);
-            let twins = stamps.filter(|it| is_write(it) && it.bytes() & later.bytes() != 0);
-            twins.for_each(|twin| *twin = twin.with_writers(writers));
-        }
-        // A copy that reads memory cannot discard or test what it reads.
-        let is_copy = later.strength() == Strength::InFlight;
-        worst.map(|it| if is_copy { Hazard { harm: Harm::Always, ..it } } else { it })
-    }
-
-    /// Keeps two accesses of each kind: the first, and the latest of those whose threads are furthest
-    /// from the first's. A thread that has made one of the two then still races with the other.
-    #[inline]
-    fn insert(&mut self, context: Context<'_>, stamp: Stamp, word: usize) {
-        let mut free = None;
-        let mut first = None;
-        for (index, layer) in self.layers.iter_mut().enumerate() {
-            let kept = layer[word];
-            if kept.bytes() == 0 {
-                free = free.or(Some(index));
-            } else if kept.bytes() == stamp.bytes() && kept.is_of_kind(stamp) {
-                let Some(first) = first.replace(kept) else { continue };
-                if context.group(first, stamp) >= context.group(first, kept) {
-                    layer[word] = stamp;
-                }
+        (addresses, size): (&Lanes, u64),
+        (mask, same): (Mask, Mask),
+        hazards: &mut Vec<(usize, Hazard)>,
+    ) {
+        let (layout, stamp) = (context.layout, stamp.with_bytes((1 << size.min(WORD)) - 1));
+        self.has_had_copies |= stamp.strength() == Strength::InFlight;
+        if self.words.is_empty() && !self.has_had_copies {
+            let base = addresses[first(mask)].wrapping_sub(first(mask) as u64 * size);
+            if self.record_run(layout, Run { stamp, base, size: size as u32, mask }, addresses) {
                 return;
             }
         }
-        let index = free.unwrap_or_else(|| self.make_room(word));
-        self.layers[index][word] = stamp;
+        self.spread_runs(layout);
+
+        let start = hazards.len();
+        let stamp_of = |lane: usize| layout.for_lane(stamp, lane).shifted(addresses[lane] % WORD);
+        for part in 0..size.div_ceil(WORD) {
+            let access = |lane: usize| (word_at(addresses[lane], part), stamp_of(lane));
+            // The lanes keep their order, so a lane that stores the same value comes after the first store.
+            let mut rest = mask;
+            while let Some(lane) = lanes(self.words.record_simple(layout, rest, access)).next() {
+                rest &= Mask::MAX << lane << 1;
+                let (word, stamp) = access(lane);
+                let Some(hazard) = self.words.record(context, stamp, word, same & 1 << lane != 0)
+                else {
+                    continue;
+                };
+                match hazards[start..].iter_mut().find(|(other, _)| *other == lane) {
+                    Some((_, worst)) => {
+                        *worst = context.worse(Some(*worst), Some(hazard)).unwrap_or(hazard)
+                    }
+                    None => hazards.push((lane, hazard)),
+                }
+            }
+        }
     }
 
-    /// Returns a layer for another stamp of a word. If the word is full, a read is forgotten before a write.
-    fn make_room(&mut self, word: usize) -> usize {
-        if self.layers.len() < MOST_STAMPS {
-            self.layers.reserve_exact(1);
-            self.layers.push([Stamp::default(); (PAGE / WORD) as usize]);
-            return self.layers.len() - 1;
+    /// Returns false unless `addresses` are those of `run`, and no other thread has touched them.
+    #[inline]
+    fn record_run(&mut self, layout: Layout, run: Run, addresses: &Lanes) -> bool {
+        let mut differences = 0;
+        for_lanes(run.mask, |lane| differences |= addresses[lane] ^ run.address(lane));
+        if differences != 0 {
+            return false;
         }
-        let read = self.layers.iter().rposition(|layer| layer[word].action() == Action::Read);
-        read.unwrap_or(MOST_STAMPS - 1)
+        let Range { start, end } = run.addresses();
+        let is_full = self.runs.len() == MOST_RUNS;
+        match self
+            .runs
+            .iter_mut()
+            .find(|it| it.addresses().start < end && start < it.addresses().end)
+        {
+            Some(kept)
+                if (kept.base, kept.size, kept.mask) == (run.base, run.size, run.mask)
+                    && layout.replaces(run.stamp, kept.stamp) =>
+            {
+                *kept = run;
+            }
+            None if !is_full => self.runs.push(run),
+            _ => return false,
+        }
+        true
+    }
+
+    #[inline]
+    fn spread_runs(&mut self, layout: Layout) {
+        for run in std::mem::take(&mut self.runs) {
+            for lane in lanes(run.mask) {
+                let stamp = layout.for_lane(run.stamp, lane).shifted(run.address(lane) % WORD);
+                for part in 0..u64::from(run.size).div_ceil(WORD) {
+                    self.words.insert(layout, stamp, word_at(run.address(lane), part));
+                }
+            }
+        }
     }
 
     /// Turns the in-flight stamps that `thread` made at instruction `at` into the stamps that `landed`
@@ -201,9 +169,9 @@ impl Page {
         layout: Layout,
         landed: impl Fn(Action) -> Stamp,
     ) {
-        let first = (addresses.start % PAGE / WORD) as usize;
+        let first = word_at(addresses.start, 0);
         let count = (addresses.end - addresses.start).div_ceil(WORD) as usize;
-        for stamp in self.layers.iter_mut().flat_map(|layer| &mut layer[first..first + count]) {
+        for stamp in self.words.stamps(first..first + count) {
             let is_own = layout.thread(*stamp) == thread && layout.instruction(*stamp) == at;
             if is_own && stamp.strength() == Strength::InFlight {
                 *stamp =
@@ -211,29 +179,4 @@ impl Page {
             }
         }
     }
-
-    /// Attaches a message to an address, for the readers within `scope` of `block`.
-    pub(super) fn send(&mut self, address: u64, block: u64, scope: Scope, message: &Message) {
-        self.messages.entry((address / WORD, Some(block))).or_default().merge(&message.block);
-        if scope == Scope::Device && !message.device.is_empty() {
-            self.messages.entry((address / WORD, None)).or_default().merge(&message.device);
-        }
-    }
-
-    /// Returns all that has been attached to an address for the threads of `block`.
-    #[inline]
-    pub(super) fn receive(&self, address: u64, block: u64) -> Option<Message> {
-        let [block, device] =
-            [Some(block), None].map(|it| self.messages.get(&(address / WORD, it)));
-        block.or(device)?;
-        let [block, device] = [block, device].map(|it| it.cloned().unwrap_or_default());
-        Some(Message { block, device })
-    }
-}
-
-/// Whether `later`, which is ordered after `earlier`, races with all that `earlier` would race with.
-#[inline]
-fn supersedes(later: Stamp, earlier: Stamp) -> bool {
-    let is_weak = matches!(later.strength(), Strength::Plain | Strength::InFlight);
-    later.is_of_kind(earlier) || (later.action() == Action::Write && is_weak)
 }

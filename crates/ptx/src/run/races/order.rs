@@ -3,7 +3,7 @@
 //! Barriers order accesses directly. Between other threads, PTX orders them in four steps:
 //!
 //! 1. A fence *releases* the accesses that its thread knows of.
-//! 2. A later strong write of that thread attaches them to its address, as a [`Message`].
+//! 2. A later strong write of that thread attaches them to its address, in a [`Mailbox`].
 //! 3. Another thread's strong read of that address *observes* the message.
 //! 4. A later fence of that thread *acquires* what it has observed.
 //!
@@ -14,15 +14,16 @@
 use std::mem::take;
 
 use super::clock::Clock;
+use super::messages::Mailbox;
 use super::stamp::{Group, Thread, Time};
 use crate::code::Scope;
 use crate::lanes::{Mask, WARP, for_lanes, lanes};
 
 /// The accesses that were released to each scope.
 #[derive(Clone, Default)]
-pub(super) struct Message {
-    pub(super) block: Clock,
-    pub(super) device: Clock,
+struct Message {
+    block: Clock,
+    device: Clock,
 }
 
 impl Message {
@@ -71,6 +72,8 @@ pub(in crate::run) struct Order {
     /// What all threads knew at that barrier.
     common: View,
     warps: Vec<WarpOrder>,
+    /// What has been released to this block, through shared or global memory.
+    mailbox: Mailbox,
 }
 
 impl Order {
@@ -83,12 +86,13 @@ impl Order {
             synchronized: 0,
             common: View::default(),
             warps,
+            mailbox: Mailbox::default(),
         }
     }
 
     pub(in crate::run) fn start(&mut self, block: u64) {
         (self.block, self.now, self.is_now_used, self.synchronized) = (block, 0, false, 0);
-        self.common = View::default();
+        (self.common, self.mailbox) = Default::default();
         self.warps.fill_with(WarpOrder::default);
     }
 
@@ -211,18 +215,32 @@ impl Order {
         }
     }
 
-    /// Returns the message of a lane's strong write, or `None` if the message would be empty.
+    /// The second step. `device` is the mailbox of the address for other blocks, if the write's scope has
+    /// them.
     #[inline]
-    pub(super) fn message(&self, warp: usize, lane: usize) -> Option<Message> {
-        let mut message = self.common.released.clone();
-        if let Some(view) = self.warps[warp].views.get(lane) {
-            message.merge(&view.released);
+    pub(super) fn send(
+        &mut self,
+        warp: usize,
+        lane: usize,
+        address: u64,
+        mut device: Option<&mut Mailbox>,
+    ) {
+        for View { released, .. } in
+            self.warps[warp].views.get(lane).into_iter().chain([&self.common])
+        {
+            self.mailbox.send(address, &released.block);
+            device.iter_mut().for_each(|mailbox| mailbox.send(address, &released.device));
         }
-        Some(message).filter(|message| !message.block.is_empty())
     }
 
-    pub(super) fn observe(&mut self, warp: usize, lane: usize, message: &Message) {
-        self.views(warp)[lane].observed.merge(message);
+    /// The third step.
+    #[inline]
+    pub(super) fn observe(&mut self, warp: usize, lane: usize, address: u64, device: &Mailbox) {
+        let (block, device) = (self.mailbox.receive(address), device.receive(address));
+        if !block.is_empty() || !device.is_empty() {
+            let message = Message { block: block.clone(), device: device.clone() };
+            self.views(warp)[lane].observed.merge(&message);
+        }
     }
 
     /// The last of the four steps.

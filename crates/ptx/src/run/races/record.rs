@@ -1,37 +1,16 @@
 //! Recording a warp's access.
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::hazard::Hazard;
-use super::history::{Context, PAGE, Page};
+use super::hazard::{Context, Hazard};
+use super::history::{PAGE, Page};
 use super::order::Order;
 use super::stamp::{Action, Stamp, Thread, Time};
 use crate::code::{Access, Scope, Strength};
 use crate::lanes::{Lanes, Mask, first, for_lanes, lanes, select};
 use crate::run::launch::Launch;
-use crate::run::pages::PageMap;
 use crate::run::place::{Memory, Place};
 use crate::run::turn::Turn;
-
-/// The host's threads rarely wait for each other with this many locks.
-const SHARDS: usize = 64;
-
-/// The history of global memory, which the blocks of a launch share.
-pub(in crate::run) struct GlobalHistory(Box<[Mutex<PageMap<Page>>]>);
-
-impl Default for GlobalHistory {
-    fn default() -> Self {
-        Self((0..SHARDS).map(|_| Mutex::default()).collect())
-    }
-}
-
-impl GlobalHistory {
-    #[inline]
-    fn lock(&self, page: u64) -> MutexGuard<'_, PageMap<Page>> {
-        self.0[page as usize % SHARDS].lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
 
 /// Returns an empty history for this much shared memory.
 pub(in crate::run) fn pages_for(bytes: u64) -> Vec<Page> {
@@ -59,7 +38,14 @@ impl<F: FnMut(Mask) -> Mask> Recording<'_, F> {
     fn by_pages(&mut self, mut mask: Mask, mut each: impl FnMut(&mut Self, u64, Mask)) {
         while mask != 0 {
             let number = self.addresses[first(mask)] / PAGE;
-            let within = select(mask, |lane| self.addresses[lane] / PAGE == number);
+            // Usually all lanes access one page, which a loop without comparisons can confirm faster.
+            let mut apart = 0;
+            for_lanes(mask, |lane| apart |= self.addresses[lane] ^ (number * PAGE));
+            let within = if apart < PAGE {
+                mask
+            } else {
+                select(mask, |lane| self.addresses[lane] / PAGE == number)
+            };
             each(self, number, within);
             mask &= !within;
         }
@@ -70,31 +56,22 @@ impl<F: FnMut(Mask) -> Mask> Recording<'_, F> {
         let same = (self.perform)(mask);
         let Launch { layout, settings, .. } = self.launch;
         let context = Context { order: self.order, layout: *layout, checks: &settings.checks };
-        for_lanes(mask, |lane| {
-            let (stamp, bytes) =
-                (layout.for_lane(self.stamp, lane), (self.addresses[lane], self.size));
-            if let Some(hazard) = page.record(context, stamp, bytes, same & 1 << lane != 0) {
-                self.hazards.push((lane, hazard));
-            }
-        });
+        page.record(context, self.stamp, (self.addresses, self.size), (mask, same), self.hazards);
         if let Some(scope) = self.scope {
             self.exchange_messages(page, mask, scope);
         }
     }
 
     fn exchange_messages(&mut self, page: &mut Page, mask: Mask, scope: Scope) {
-        let (action, block) = (self.stamp.action(), self.order.block());
+        let action = self.stamp.action();
         for lane in lanes(mask) {
             let address = self.addresses[lane];
-            if action != Action::Write
-                && let Some(message) = page.receive(address, block)
-            {
-                self.order.observe(self.warp, lane, &message);
+            if action != Action::Write {
+                self.order.observe(self.warp, lane, address, &page.mailbox);
             }
-            if action != Action::Read
-                && let Some(message) = self.order.message(self.warp, lane)
-            {
-                page.send(address, block, scope, &message);
+            if action != Action::Read {
+                let device = Some(&mut page.mailbox).filter(|_| scope == Scope::Device);
+                self.order.send(self.warp, lane, address, device);
             }
         }
     }
@@ -134,7 +111,7 @@ impl Turn<'_> {
             Recording { launch, order, hazards, warp, stamp, size, scope, addresses, perform };
         recording.by_pages(mask, |recording, number, mask| match memory {
             Memory::Shared => recording.on_page(&mut self.shared.history[number as usize], mask),
-            _ => recording.on_page(launch.history.lock(number).entry(number).or_default(), mask),
+            _ => recording.on_page(&mut self.pages.lock(&launch.history, number), mask),
         });
     }
 
@@ -154,7 +131,7 @@ impl Turn<'_> {
             let land = |page: &mut Page| page.land(part, (thread, at), layout, landed);
             match place.memory {
                 Memory::Shared => land(&mut self.shared.history[number as usize]),
-                _ => land(self.launch.history.lock(number).entry(number).or_default()),
+                _ => land(&mut self.pages.lock(&self.launch.history, number)),
             }
         }
     }

@@ -101,8 +101,21 @@ impl Stamp {
 
     /// Whether both accesses have the same action and the same strength.
     #[inline]
-    pub(super) fn is_of_kind(self, other: Self) -> bool {
+    fn is_of_kind(self, other: Self) -> bool {
         (self.0 ^ other.0) & ((1 << WRITERS_SHIFT) - (1 << ACTION_SHIFT)) == 0
+    }
+
+    /// Whether both accesses are of one kind, and cover the same bytes.
+    #[inline]
+    pub(super) fn is_like(self, other: Self) -> bool {
+        (self.0 ^ other.0).is_multiple_of(1 << WRITERS_SHIFT)
+    }
+
+    /// Whether this access, which is ordered after `earlier`, races with all that `earlier` would race with.
+    #[inline]
+    pub(super) fn supersedes(self, earlier: Self) -> bool {
+        self.is_of_kind(earlier)
+            || (self.action() == Action::Write && self.strength().scope().is_none())
     }
 
     /// For a write, the group that has all the threads which wrote the same value without any order.
@@ -123,6 +136,12 @@ impl Stamp {
     #[inline]
     pub(super) fn with_bytes(self, bytes: u64) -> Self {
         Self(self.0 & !BYTES | bytes)
+    }
+
+    /// Moves the access `offset` bytes further into its word.
+    #[inline]
+    pub(super) fn shifted(self, offset: u64) -> Self {
+        self.with_bytes(self.bytes() << offset)
     }
 }
 
@@ -186,6 +205,20 @@ impl Layout {
     #[inline]
     pub(super) fn time(self, stamp: Stamp) -> Time {
         stamp.0 >> self.time_shift & self.last_time()
+    }
+
+    #[inline]
+    pub(super) fn group(self, one: Stamp, other: Stamp) -> Group {
+        self.thread(one).group_with(self.thread(other))
+    }
+
+    /// Whether both accesses are one thread's to the same bytes, and only the later one is worth keeping.
+    #[inline]
+    pub(super) fn replaces(self, later: Stamp, earlier: Stamp) -> bool {
+        earlier.bytes() == later.bytes()
+            && self.thread(earlier) == self.thread(later)
+            && earlier.strength() != Strength::InFlight
+            && later.supersedes(earlier)
     }
 
     pub(super) fn instruction(self, stamp: Stamp) -> usize {
