@@ -17,6 +17,7 @@ pages! {
     launches "../../docs/launches.md",
     #[cfg(feature = "emulator")]
     emulator "../../docs/emulator.md",
+    checks "../../docs/checks.md",
     gpu_emulate "../../docs/gpu-emulate.md",
     current_stream "../../docs/current-stream.md",
     memory "../../docs/memory.md",

@@ -32,6 +32,7 @@ KERNEL last_block(int* out, int variant) {
   }
   __syncthreads();
   for (int i = TID; is_last && i < gridDim.x * blockDim.x; i += blockDim.x) atomicAdd(out, parts[i]);
+  if (is_last && TID == 0) *count = 0;
 }
 
 // Each block waits for the one before it, and reads what the first block has written.
@@ -45,7 +46,11 @@ KERNEL chain(int* out, int variant) {
   }
   if (variant == 0 || variant == 3) __threadfence();
   if (variant == 4) __threadfence_block();
-  atomicAdd(out, *data);
+  int value;
+  if (variant == 5) asm volatile("ld.volatile.u32 %0, [%1];" : "=r"(value) : "l"(data) : "memory");
+  else value = *data;
+  atomicAdd(out, value);
+  if (blockIdx.x > 0) flags[blockIdx.x - 1] = 0;
   if (variant == 1) asm volatile("st.release.gpu.u32 [%0], 1;" ::"l"(flags + blockIdx.x) : "memory");
   else {
     if (variant != 3) __threadfence();
@@ -126,10 +131,10 @@ KERNEL same_value(int* out, int variant) {
   atomicAdd(out, out[1]);
 }
 
-// The first warp's lanes all store one value, which the second warp needs.
+// Several threads store one value, which all threads need.
 KERNEL broadcast(int* out, int variant) {
   __shared__ int value;
-  if (TID < 32) value = out[1] + 7;
+  if (variant == 2 ? TID % 32 == 0 && TID < 64 : TID < 32) value = out[1] + 7;
   if (variant == 0) __syncthreads();
   asm volatile("" ::: "memory");
   out[2 + TID] = value;
@@ -141,7 +146,8 @@ KERNEL largest(int* out, int variant) {
   __syncthreads();
   if (TID > best) atomicMax(&best, TID);
   if (variant == 0) __syncthreads();
-  out[TID] = best;
+  if (variant < 2) out[TID] = best;
+  else if (TID == 0) atomicMax(out, best);
 }
 
 KERNEL reduce_through_volatile(int* out, int variant) {
@@ -162,6 +168,25 @@ KERNEL reverse_through_volatile(int* out, int variant) {
   slots[TID] = TID;
   if (variant == 0) __syncthreads();
   out[TID] = slots[63 - TID];
+}
+
+KERNEL shift_through_volatile(int* out, int variant) {
+  __shared__ volatile int slots[65];
+  slots[TID] = 0;
+  slots[64] = 0;
+  __syncthreads();
+  int next = slots[TID + 1];
+  if (variant == 0) __syncthreads();
+  if (variant == 1) __syncwarp();
+  slots[TID] = TID + 1;
+  out[TID] = next;
+}
+
+// The lower lanes shuffle among themselves, while the upper lanes wait at the next shuffle.
+KERNEL nested_shuffles(int* out, int variant) {
+  int value = TID;
+  if (TID < 16) value = __shfl_xor_sync(0xffff, value, 1) + 100;
+  out[31 - TID] = __shfl_xor_sync(ALL, value, 16);
 }
 
 __device__ void copy(int* to, const int* from) {

@@ -62,7 +62,7 @@ async fn the_last_block_sees_only_what_a_fence_has_released() {
         for variant in [2, 3, 4] {
             last.faults(
                 variant,
-                &["no `__threadfence`", &line("parts[blockIdx.x"), &line("is_last &&")],
+                &["no `__threadfence`", &line("parts[blockIdx.x"), &line("is_last && i <")],
             )
             .await;
         }
@@ -77,8 +77,15 @@ async fn flags_and_locks_need_a_fence_on_each_side() {
     chain.gives(0, 280).await;
     chain.gives(1, 280).await;
     for variant in [2, 4] {
-        chain.faults(variant, &[&line("*data = 7"), &line("atomicAdd(out, *data)")]).await;
+        chain
+            .faults(
+                variant,
+                &[&line("*data = 7"), &line("else value = *data"), "has seen the flag"],
+            )
+            .await;
     }
+    // A `volatile` read passes no cache, and so needs no fence before it.
+    chain.gives(5, 280).await;
     // The fence before a block's read also releases the first block's write.
     chain.gives(3, 280).await;
 
@@ -132,6 +139,7 @@ async fn only_accesses_to_the_same_bytes_with_different_values_race() {
     let broadcast = Case(module, "broadcast", shape(1, 64));
     broadcast.gives(0, 0).await;
     broadcast.faults(1, &["`value`", "of warp 0 wrote", "thread [32, 0, 0]"]).await;
+    Case(module, "broadcast", shape(1, 96)).faults(2, &["`value`"]).await;
 }
 
 #[tokio::test]
@@ -142,10 +150,21 @@ async fn an_old_value_may_be_tested_but_must_not_be_a_result() {
     largest.gives(0, 63).await;
     let stored = format!("the value is stored to global memory at {}", line("out[TID] = best"));
     largest.faults(1, &["atomically changed", &stored]).await;
+    largest.faults(2, &["the value goes into an atomic operation"]).await;
 
     let reverse = Case(module, "reverse_through_volatile", shape(1, 64));
     reverse.gives(0, 63).await;
-    reverse.faults(1, &["lane 31 of warp 0 wrote", "the check `races`"]).await;
+    reverse.faults(1, &["lane 31 of warp 0 read", "the check `races`"]).await;
+    let shift = Case(module, "shift_through_volatile", shape(1, 64));
+    shift.gives(0, 0).await;
+    shift.faults(1, &["write of 4 bytes at offset 128", "lane 31 of warp 0 read"]).await;
+}
+
+#[tokio::test]
+async fn only_lanes_with_the_same_mask_meet() {
+    let Some(module) = KERNELS.load().await else { return };
+    let _guard = enter(&emulator());
+    Case(module, "nested_shuffles", shape(1, 32)).gives(0, 114).await;
 }
 
 #[tokio::test]

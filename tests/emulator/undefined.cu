@@ -13,6 +13,23 @@ KERNEL increment(const int* in, int* out, int n) {
   for (int i = 0; i < 4; i++) out[4 * TID + i] = 4 * TID + i < n ? values[i] + 1 : -1;
 }
 
+struct alignas(16) Point {
+  int x, y, z;
+};
+struct Fields {
+  unsigned low : 4, high : 8;
+};
+KERNEL structures(Point* out, int at) {
+  __shared__ Point points[2];
+  __shared__ Fields fields[2];
+  points[TID].x = points[TID].y = points[TID].z = TID;
+  fields[TID].low = at, fields[TID].high = 200;
+  __syncthreads();
+  out[TID] = points[at];
+  out[2 + TID].x = fields[at].low + fields[at].high;
+}
+KERNEL set_a_bit(int* word) { *word |= 1; }
+
 __device__ __noinline__ int pick(int written, int at) {
   int own[16];
   for (int i = 0; i < written; i++) own[i] = i;

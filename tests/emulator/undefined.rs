@@ -56,6 +56,23 @@ async fn a_kernel_may_load_unwritten_elements_but_must_discard_them() -> Result<
 }
 
 #[tokio::test]
+async fn padding_and_bit_fields_are_no_use_of_unwritten_memory() -> Result<()> {
+    let Some(module) = KERNELS.load().await else { return Ok(()) };
+    let _guard = enter(&emulator());
+    let mut out = zeros(16);
+    run!(module, "structures", shape(1, 2), &mut out, 1)?;
+    let out = out.to_vec().await?;
+    assert_eq!((&out[..3], out[8]), (&[1; 3][..], 201));
+    let outcome = run!(module, "structures", shape(1, 1), &mut zeros(16), 1);
+    assert_fault(outcome, &["`points`, which no thread has written"]);
+    assert_fault(
+        run!(module, "set_a_bit", shape(1, 1), &mut uninit::<i32>(1)),
+        &["nothing has written"],
+    );
+    Ok(())
+}
+
+#[tokio::test]
 async fn copies_pass_unwritten_elements_on_and_products_use_them() -> Result<()> {
     let _guard = enter(&emulator());
     let (mut half, mut copy) = (uninit::<f32>(8), Buffer::full(12, 2.0f32)?);
@@ -140,7 +157,7 @@ async fn each_check_can_be_turned_on_and_off() -> Result<()> {
     let outcome = run!(module, "rounds", shape(1, 64), &mut zeros(64), 80);
     assert_fault(
         outcome,
-        &["only 16 of 64 threads reach a barrier", &KERNELS.line_of("__syncthreads")],
+        &["only 16 of 64 threads reach a barrier", &KERNELS.line_of("    __syncthreads")],
     );
 
     for check in [Check::Unwritten, Check::LocalArrays, Check::WarpMasks] {

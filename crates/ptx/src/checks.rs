@@ -15,7 +15,7 @@ pub enum Check {
     WarpRaces,
     /// Lanes of one warp rely on `volatile` or on a shuffle, in place of `__syncwarp`.
     WarpSynchronous,
-    /// The memory of an asynchronous copy is used before the wait for that copy.
+    /// The target of an asynchronous copy, or the source of a bulk copy, is used before the copy's wait.
     AsyncCopies,
     /// Global, shared or local memory is used before anything has written it.
     Unwritten,

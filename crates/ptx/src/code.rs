@@ -226,6 +226,8 @@ pub(crate) enum Flow {
     Negation,
     And,
     Or,
+    /// The `or` of two predicates.
+    Either,
     /// The third operand chooses between the first two.
     Select,
 }
@@ -240,6 +242,8 @@ pub(crate) struct Access {
     pub(crate) count: usize,
     pub(crate) strength: Strength,
     pub(crate) ordering: Ordering,
+    /// Whether the value of a load may decide a branch, as in a loop that polls a flag.
+    pub(crate) is_tested: bool,
 }
 
 impl Access {
@@ -251,6 +255,7 @@ impl Access {
             count,
             strength: Strength::Plain,
             ordering: Ordering::RELAXED,
+            is_tested: false,
         }
     }
 

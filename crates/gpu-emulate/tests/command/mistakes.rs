@@ -7,7 +7,7 @@ use crate::support::*;
 
 #[test]
 fn each_mistake_has_its_code_which_stays() {
-    let cases: [(_, &[_]); 5] = [
+    let cases: [(_, &[_]); 6] = [
         (
             ("st.u32 [y+4], 1;", 700),
             &["kernel `k`: write of 4 bytes at offset 4 of argument 2, which has 4 bytes"],
@@ -15,7 +15,8 @@ fn each_mistake_has_its_code_which_stays() {
         (("ld.u32 v, [0];", 700), &["null pointer"]),
         (("st.u16 [y+1], 1;", 716), &["misaligned"]),
         (("trap;", 719), &["trap", "thread [0, 0, 0]"]),
-        ((".shared .u32 s; st.shared.u32 [s], t;", 719), &["race"]),
+        ((".shared .u32 s; st.shared.u32 [s], t;", 719), &["race on shared memory"]),
+        (("st.u32 [y], t;", 719), &["race on global memory", "argument 2"]),
     ];
     each(&cases, |(body, code)| {
         assert_eq!(launch(kernel(body), 64, NULL, [upload(&[0u32]), upload(&[0u32])]), 0);
@@ -34,6 +35,56 @@ fn a_freed_argument_is_a_mistake_only_if_it_is_used() {
         assert_eq!(launch(kernel(body), 1, NULL, [x, y]), 0);
         assert_eq!(status!(cuCtxSynchronize()), code);
     });
+}
+
+#[test]
+fn device_memory_is_unwritten_until_a_copy_or_a_fill() {
+    let cases: [(_, &[_]); 3] = [
+        (("nothing", 719), &["offset 0 of argument 1, which nothing has written"]),
+        (("fill", 0), &[]),
+        (("copy", 0), &[]),
+    ];
+    each(&cases, |(writer, code)| {
+        let [x, y] = [made!(cuMemAlloc_v2(4usize)), upload(&[0u32])];
+        match writer {
+            "fill" => cu!(cuMemsetD32_v2(x, 7, 1usize)),
+            "copy" => cu!(cuMemcpyDtoD_v2(x, y, 4usize)),
+            _ => {}
+        }
+        assert_eq!(launch(kernel(COPY_WORD), 1, NULL, [x, y]), 0);
+        assert_eq!(status!(cuCtxSynchronize()), code);
+    });
+}
+
+#[test]
+fn the_options_set_the_level_of_a_check() {
+    if let Some(code) = case() {
+        cu!(cuInit(0));
+        made!(cuCtxCreate_v2(0, 0));
+        let race = kernel("st.u32 [y], t;");
+        for _ in 0..2 {
+            launch(race, 32, NULL, [0, upload(&[0u32])]);
+            if status!(cuCtxSynchronize()) != 0 {
+                return assert_eq!(code, 719);
+            }
+        }
+        return assert_eq!(code, 0);
+    }
+    for (option, code, status, warnings) in [
+        ("--allow=races", 719, 9, 0),
+        ("--allow=unwritten, Warp_Races", 0, 0, 0),
+        ("--warn=warp-races", 0, 0, 1),
+        ("--deny=race", 0, 2, 0),
+    ] {
+        let output = rerun(&["--error-exitcode=9", option], code);
+        let (stdout, stderr) = (text(&output.stdout), text(&output.stderr));
+        assert_eq!(output.status.code(), Some(status), "{option}: {stderr}");
+        assert!(
+            stdout.contains("1 passed") || stderr.contains("no check named \"race\""),
+            "{stdout}"
+        );
+        assert_eq!(stderr.matches("gpu-emulate: warning: kernel `k`: race").count(), warnings);
+    }
 }
 
 #[test]

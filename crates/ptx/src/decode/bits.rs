@@ -11,6 +11,7 @@ pub(super) fn decode(opcode: &str, modifiers: &mut Modifiers<'_>, ty: Type) -> O
     Some(match opcode {
         _ if ty.is_pair => return None,
         "and" => Formula::new([ty; 2], |[a, b]| a & b).flow(Flow::And),
+        "or" if ty == Type::PREDICATE => Formula::new([ty; 2], |[a, b]| a | b).flow(Flow::Either),
         "or" => Formula::new([ty; 2], |[a, b]| a | b).flow(Flow::Or),
         "xor" => Formula::new([ty; 2], |[a, b]| a ^ b),
         "not" if ty == Type::PREDICATE => Formula::new([ty], |[a]| !a & 1),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::globals::{Globals, defined_twice};
 use super::scope::{Binding, Labels, Scopes};
-use super::{arrays, flow, instruction};
+use super::{arrays, flow, instruction, uses};
 use crate::code::{Control, Entry, Instruction, Location, MAX_REGISTERS, Op, Parts, Routine, Slot};
 use crate::refusal::{Refusal, Result};
 use crate::syntax::tree::{Function, Position, Statement, Variable};
@@ -50,6 +50,7 @@ pub(super) fn decode<'a>(
     own.push(Instruction { location, ..last });
 
     flow::order(&mut own, routine.start);
+    uses::mark(&mut own, scopes.registers, &routine);
     routine.registers = flow::share_registers(&mut own, scopes.registers, &mut routine);
     if routine.registers > MAX_REGISTERS {
         let message = format!("the function needs over {MAX_REGISTERS} registers");

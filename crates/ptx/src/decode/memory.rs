@@ -38,9 +38,7 @@ pub(super) fn decode<'a>(
         _ if modifiers.has("volatile") => Strength::Volatile,
         _ => Strength::Plain,
     };
-    let mut ordering = ordering.map_or(Ordering::RELAXED, parse_ordering);
-    // PTX asks for a fence here, but the reduction by the last block in CUDA's own guide has none.
-    ordering.acquires |= opcode == "atom";
+    let ordering = ordering.map_or(Ordering::RELAXED, parse_ordering);
     let count = modifiers.vector();
     let Some(element) = modifiers.ty().filter(|ty| ty.kind != TypeClass::Predicate) else {
         return Ok(None);
@@ -56,7 +54,7 @@ pub(super) fn decode<'a>(
         ("st" | "red", [address, values @ ..]) => (None, address, values),
         _ => return Err(scopes.malformed("the instruction has the wrong number of operands")),
     };
-    let mut access = Access { space, offset: 0, element, count, strength, ordering };
+    let mut access = Access { strength, ordering, ..Access::plain(space, element, count) };
     let mut inputs = vec![locate(address, &mut access, scopes)?];
     for value in values {
         inputs.extend(scopes.inputs(value, element)?);

@@ -19,6 +19,7 @@ mod memory;
 mod scope;
 mod special;
 mod tensor;
+mod uses;
 mod video;
 
 use std::collections::HashMap;

@@ -24,12 +24,14 @@ pub(super) struct Elements<'a> {
     addresses: &'a Lanes,
     pub(super) offset: u64,
     pub(super) size: usize,
+    /// The size of the whole vector.
+    whole: u64,
 }
 
 impl<'a> Elements<'a> {
     pub(super) fn new(access: &Access, addresses: &'a Lanes, index: usize) -> Self {
         let size = access.element.bytes();
-        Self { addresses, offset: (index * size) as u64, size }
+        Self { addresses, offset: (index * size) as u64, size, whole: access.bytes() }
     }
 
     #[inline]
@@ -118,7 +120,7 @@ impl Turn<'_> {
 
     #[inline]
     fn load_elements(&mut self, spaces: Spaces, elements: Elements<'_>, register: usize) {
-        let Elements { addresses, offset, size } = elements;
+        let Elements { addresses, offset, size, .. } = elements;
         if spaces.global != 0 {
             let values = &mut self.warp.registers.values[register];
             // SAFETY: `locate` has checked the addresses of these lanes.
@@ -157,15 +159,26 @@ impl Turn<'_> {
         }
     }
 
-    /// Returns the lanes of `mask` whose element has no written byte. One is enough, since a kernel may
-    /// load a whole word of small values or of a structure with padding, and use only a part.
+    /// Returns the lanes of `mask` whose element has no written byte.
     #[inline]
     pub(super) fn unwritten_in_global(&self, mask: Mask, elements: Elements<'_>) -> Mask {
-        select(mask, |lane| {
-            let region = self.launch.global().holding(elements.at(lane));
-            let written = region.and_then(|region| region.written.as_ref());
-            written.is_some_and(|it| !it.has_any(elements.at(lane), elements.size as u64))
-        })
+        select(mask, |lane| !self.has_written_byte(lane, elements.place(Memory::Global, lane)))
+    }
+
+    /// One written byte makes an element count as written, since a kernel may load a whole word of small
+    /// values and use only some of them.
+    fn has_written_byte(&self, lane: usize, Place { memory, address, bytes }: Place) -> bool {
+        match memory {
+            Memory::Global => {
+                let written =
+                    self.launch.global().holding(address).and_then(|it| it.written.as_ref());
+                written.is_none_or(|written| written.has_any(address, bytes))
+            }
+            Memory::Shared => self.shared.written.has_any(address, bytes),
+            Memory::Local => {
+                (address..address + bytes).any(|byte| self.warp.local.is_written(lane, byte, 1))
+            }
+        }
     }
 
     #[inline]
@@ -177,7 +190,13 @@ impl Turn<'_> {
         register: usize,
     ) {
         for lane in lanes(mask) {
-            let suspect = self.suspect(lane, Reason::Unwritten(elements.place(memory, lane)));
+            let whole = Place { memory, address: elements.addresses[lane], bytes: elements.whole };
+            let reason = if self.has_written_byte(lane, whole) {
+                Reason::UnwrittenPart
+            } else {
+                Reason::Unwritten
+            };
+            let suspect = self.suspect(lane, reason(elements.place(memory, lane)));
             self.warp.registers.set_suspect(register, lane, suspect);
         }
     }

@@ -1,7 +1,7 @@
 //! Shuffles, votes and the other operations among a warp's lanes.
 //!
 //! The lanes of a mask may reach an operation at different instructions. The operation completes
-//! once all the mask's lanes that have not exited are waiting for the same kind of operation.
+//! once all the mask's lanes that have not exited are waiting for the same kind of operation, with the same mask.
 
 use super::fault::Result;
 use super::paths::{Path, State};
@@ -52,7 +52,11 @@ impl Turn<'_> {
         let waiting = Vec::from_iter(self.warp.paths.0.extract_if(.., is_waiting));
         let mut meeting = Participants::default();
         waiting.iter().for_each(|path| self.join(path, &mut meeting));
-        let ready = select(meeting.present, |lane| meeting.members[lane] & !meeting.present == 0);
+        let leaders = select(meeting.present, |lane| {
+            let members = meeting.members[lane];
+            first(members) == lane && lanes(members).all(|other| meeting.members[other] == members)
+        });
+        let ready = lanes(leaders).fold(0, |all, lane| all | meeting.members[lane]);
         self.order_lanes(kind, &meeting, ready);
         for path in waiting {
             self.enter(&path);
@@ -95,7 +99,9 @@ impl Turn<'_> {
         meeting.present |= path.lanes;
         for lane in lanes(path.lanes) {
             let members = self.value(inputs[0], lane).bits as Mask;
-            meeting.members[lane] = members & self.warp.live | 1 << lane;
+            // A lane that is missing from its own mask has been reported, and waits for nobody.
+            meeting.members[lane] =
+                if members & 1 << lane == 0 { 1 << lane } else { members & self.warp.live };
             if let Some(&input) = inputs.get(1) {
                 meeting.values[lane] = self.value(input, lane);
             }

@@ -85,7 +85,7 @@ impl Turn<'_> {
     ) {
         let of = |index: usize| self.common_origin(inputs[index]);
         let common = match flow {
-            Flow::Opaque => Some(Origin::NONE),
+            Flow::Opaque | Flow::Either => Some(Origin::NONE),
             Flow::From(index) => of(index),
             Flow::Sum | Flow::Or => of(0).zip(of(1)).map(|(a, b)| a.plus(b)),
             Flow::Difference => of(0).zip(of(1)).map(|(a, b)| a.minus(b)),
@@ -104,7 +104,7 @@ impl Turn<'_> {
         for lane in lanes(mask) {
             let of = |index: usize| self.origin(inputs[index], lane);
             let origin = match flow {
-                Flow::Opaque => Origin::NONE,
+                Flow::Opaque | Flow::Either => Origin::NONE,
                 Flow::From(index) => of(index),
                 Flow::And if self.warp.registers.values[register][lane] < MIN_POINTER => {
                     Origin::NONE

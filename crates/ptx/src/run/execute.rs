@@ -80,7 +80,7 @@ impl Turn<'_> {
                     return self.control(control, &instruction.inputs, path, rounds);
                 }
                 _ => {
-                    self.execute(instruction, mask, scratch)?;
+                    self.execute(instruction, mask, allowance, scratch)?;
                     self.at += 1;
                 }
             }
@@ -140,6 +140,7 @@ impl Turn<'_> {
         &mut self,
         instruction: &Instruction,
         mask: Mask,
+        allowance: &mut u64,
         scratch: &mut Scratch,
     ) -> Result<()> {
         let Instruction { op, inputs, outputs, .. } = instruction;
@@ -162,6 +163,9 @@ impl Turn<'_> {
             &Op::CopyGroups(queue, step) => self.step_groups(queue, step, mask),
             Op::BulkCopy { to, from, barrier } => {
                 for lane in lanes(mask) {
+                    // Each piece of the copy takes as long as an instruction.
+                    let pieces = u64::from(self.value(inputs[2], lane).bits as u32) / to.bytes();
+                    *allowance = allowance.saturating_sub(pieces);
                     self.copy_bulk([to, from], barrier.as_ref(), inputs, lane, scratch)?;
                 }
             }
@@ -308,7 +312,7 @@ impl Turn<'_> {
         }
         let lane = first(own.lanes);
         let members = self.value(self.launch.code()[own.at].inputs[0], lane).bits as Mask;
-        let is_missing = |it: &&Path| it.state != own.state && it.lanes & members != 0;
+        let is_missing = |it: &&Path| !it.is_with(&own) && it.lanes & members != 0;
         let missing = self.warp.paths.0.iter().find(is_missing).unwrap_or(&own);
         let message = format!(
             "the warp's barrier for the mask {members:#010x} can never be passed: lane {} waits at {}",

@@ -59,7 +59,8 @@ pub(super) struct Phase {
     /// The barrier's index in shared memory.
     object: u64,
     number: u64,
-    /// A time that the copying thread's arrival in this phase covers.
+    /// When the copy was tied to the phase. The copying thread arrives after that, so a thread that waits for
+    /// the phase is ordered after this time.
     time: Time,
 }
 

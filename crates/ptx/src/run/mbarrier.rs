@@ -31,7 +31,9 @@ impl Turn<'_> {
             _ => (Action::Read, access.strength),
         };
         let access = &Access { strength, ..*access };
-        self.record((Memory::Shared, mask), (action, access), indices, |mask| mask);
+        // Several threads may initialize one object, which is like storing one same value.
+        let is_same = if action == Action::Write { mask } else { 0 };
+        self.record((Memory::Shared, mask), (action, access), indices, |_| is_same);
         self.raise_hazards(Memory::Shared, (action, access), indices)?;
         if let Mbarrier::ArriveAfterCopies = step {
             self.hand_copies_to_barriers(mask, indices);

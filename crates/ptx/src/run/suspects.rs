@@ -1,9 +1,9 @@
 //! Following the values that a kernel must not rely on, such as those of unwritten memory.
 //!
 //! Correct kernels get such a *suspect* value and discard it, as in the last tile of a block-wide scan. So
-//! the value is reported only once it affects global memory, an address or a branch.
+//! the value is reported only once it has an [`Effect`].
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::num::NonZero;
 
 use super::fault::{Result, bytes};
@@ -18,14 +18,30 @@ use crate::lanes::{Mask, lanes};
 /// has the right lines, but may name an earlier thread and offset.
 const MOST_SOURCES: usize = 1 << 16;
 
-/// The number of a [`Source`]. Every value that is computed from the source's value carries that number.
+/// What makes a value suspect. Every value that is computed from that one has the same source.
 #[derive(Clone, Copy)]
-pub(super) struct Suspect(NonZero<u32>);
+pub(super) struct Suspect {
+    /// The number of a [`Source`], from 1.
+    source: NonZero<u32>,
+    form: Form,
+}
+
+/// What has been done with a value since its source.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Copied,
+    /// Some bits have been cleared, which is how an assignment to a bit-field starts.
+    Masked,
+    Computed,
+}
 
 /// Why a value is suspect.
 #[derive(Clone, Copy)]
 pub(super) enum Reason {
     Unwritten(Place),
+    /// An element is unwritten, but another element of the same vector is not. The compiler copies a
+    /// structure in that way, with its padding.
+    UnwrittenPart(Place),
     Unordered(Place, Hazard),
     /// A shuffle read this lane, which took no part in it.
     AbsentLane {
@@ -37,14 +53,10 @@ pub(super) enum Reason {
 impl Reason {
     fn check(self) -> Check {
         match self {
-            Self::Unwritten(_) => Check::Unwritten,
+            Self::Unwritten(_) | Self::UnwrittenPart(_) => Check::Unwritten,
             Self::Unordered(_, hazard) => hazard.check,
             Self::AbsentLane { .. } => Check::WarpMasks,
         }
-    }
-
-    fn is_merely_old(self) -> bool {
-        matches!(self, Self::Unordered(_, Hazard { harm: Harm::IfUntested, .. }))
     }
 }
 
@@ -62,22 +74,20 @@ pub(super) struct Sources {
     all: Vec<Source>,
     /// The source for each instruction and check, once `all` is full.
     overflow: HashMap<(usize, Check), Suspect>,
-    /// The loads that may get old values, and whose values the block has tested.
-    tested: HashSet<usize>,
 }
 
 impl Sources {
     pub(super) fn clear(&mut self) {
         self.all.clear();
         self.overflow.clear();
-        self.tested.clear();
     }
 
     fn add(&mut self, source: Source) -> Suspect {
         let is_full = self.all.len() >= MOST_SOURCES;
         let mut push = || {
             self.all.push(source);
-            Suspect(NonZero::new(self.all.len() as u32).expect("the list has a source"))
+            let source = NonZero::new(self.all.len() as u32).expect("the list has a source");
+            Suspect { source, form: Form::Copied }
         };
         if is_full {
             *self.overflow.entry((source.at, source.reason.check())).or_insert_with(push)
@@ -87,7 +97,7 @@ impl Sources {
     }
 
     fn get(&self, suspect: Suspect) -> Source {
-        self.all[suspect.0.get() as usize - 1]
+        self.all[suspect.source.get() as usize - 1]
     }
 }
 
@@ -121,9 +131,8 @@ impl Turn<'_> {
     /// Notes that `lane` gets a suspect value at the current instruction. Returns `None` if no use of the
     /// value would be reported.
     pub(super) fn suspect(&mut self, lane: usize, reason: Reason) -> Option<Suspect> {
-        let is_tested = reason.is_merely_old() && self.sources.tested.contains(&self.at);
         let source = Source { at: self.at, thread: self.thread(lane), reason };
-        (self.launch.wants(reason.check()) && !is_tested).then(|| self.sources.add(source))
+        self.launch.wants(reason.check()).then(|| self.sources.add(source))
     }
 
     /// Checks the inputs of `instruction` for suspect values, and passes those on to its outputs. This runs
@@ -157,7 +166,10 @@ impl Turn<'_> {
             _ => (Flow::Opaque, 0),
         };
         for lane in lanes(derived) {
-            let suspect = self.derive_suspect(flow, inputs, lane);
+            let suspect = match op {
+                Op::Move => self.value(inputs[0], lane).suspect,
+                _ => self.derive_suspect(flow, inputs, lane),
+            };
             for &output in outputs {
                 let register = self.register(output);
                 self.warp.registers.set_suspect(register, lane, suspect);
@@ -180,13 +192,19 @@ impl Turn<'_> {
     fn derive_suspect(&self, flow: Flow, inputs: &[Operand], lane: usize) -> Option<Suspect> {
         let of = |index: usize| self.value(inputs[index], lane);
         let has = |bits| [of(0), of(1)].iter().any(|it| it.suspect.is_none() && it.bits == bits);
-        match flow {
-            Flow::Select => of(2).suspect.or(of(usize::from(of(2).bits & 1 == 0)).suspect),
+        let suspects = || (0..inputs.len()).filter_map(|index| of(index).suspect);
+        let (suspect, form) = match flow {
+            Flow::Select => {
+                (of(2).suspect.or(of(usize::from(of(2).bits & 1 == 0)).suspect), Form::Computed)
+            }
             // One operand decides the result, as in `i < n && s[i] > 0`.
-            Flow::And if has(0) => None,
-            Flow::Or if has(1) => None,
-            _ => (0..inputs.len()).find_map(|index| of(index).suspect),
-        }
+            Flow::And if has(0) => return None,
+            Flow::Either if has(1) => return None,
+            Flow::And if suspects().count() == 1 => (suspects().next(), Form::Masked),
+            Flow::Or if suspects().map(|it| it.form).eq([Form::Masked]) => return None,
+            _ => (suspects().next(), Form::Computed),
+        };
+        suspect.map(|suspect| Suspect { form, ..suspect })
     }
 
     /// Reports the suspect values among `operands`, in the lanes of `mask`.
@@ -206,18 +224,17 @@ impl Turn<'_> {
     }
 
     pub(super) fn rely_on_value(&mut self, suspect: Option<Suspect>, effect: Effect) -> Result<()> {
-        let Some(Source { at, thread, reason }) = suspect.map(|it| self.sources.get(it)) else {
-            return Ok(());
-        };
-        if reason.is_merely_old() {
-            match effect {
-                Effect::GlobalStore | Effect::Print if !self.sources.tested.contains(&at) => {}
-                Effect::Branch => {
-                    self.sources.tested.insert(at);
-                    return Ok(());
-                }
-                _ => return Ok(()),
+        let Some(suspect) = suspect else { return Ok(()) };
+        let Source { at, thread, reason } = self.sources.get(suspect);
+        let is_harmless = match (reason, effect) {
+            (Reason::Unordered(_, hazard), Effect::Branch | Effect::Address) => {
+                hazard.harm == Harm::IfStored
             }
+            (Reason::UnwrittenPart(_), Effect::GlobalStore) => suspect.form == Form::Copied,
+            _ => false,
+        };
+        if is_harmless {
+            return Ok(());
         }
         self.launch.raise(reason.check(), self.block, (thread, at), || {
             let (effect, line) = (effect.describe(), self.launch.describe(self.at));
@@ -227,7 +244,7 @@ impl Turn<'_> {
 
     fn describe_reason(&self, reason: Reason, thread: usize) -> String {
         match reason {
-            Reason::Unwritten(place) => {
+            Reason::Unwritten(place) | Reason::UnwrittenPart(place) => {
                 let (size, at) = (bytes(place.bytes), self.describe_place(place));
                 let writer = if place.memory == Memory::Shared { "no thread" } else { "nothing" };
                 format!("read of {size} at {at}, which {writer} has written")

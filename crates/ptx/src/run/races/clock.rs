@@ -52,17 +52,33 @@ impl Node {
             return Self::merged(high, &Self::above(Arc::clone(low), 1));
         }
         let (time, digits) = (own.time.max(other.time), own.digits | other.digits);
-        let merge = |digit| match (own.child(digit), other.child(digit)) {
-            (Some(own), Some(other)) => Some(Self::merged(own, other)),
-            (own, other) => own.or(other).cloned(),
-        };
-        let children = Box::from_iter(lanes(digits).filter_map(merge));
-        let is_result = |node: &&Arc<Self>| {
-            let mut pairs = node.children.iter().zip(&children);
-            (node.time, node.digits) == (time, digits) && pairs.all(|(a, b)| Arc::ptr_eq(a, b))
-        };
-        let same = [own, other].into_iter().find(is_result).cloned();
-        same.unwrap_or_else(|| Arc::new(Self { height: own.height, time, digits, children }))
+        // A small clock is usually merged into a large one, so only the small one's children are visited.
+        let (large, small) =
+            if own.children.len() < other.children.len() { (other, own) } else { (own, other) };
+        let mut changed: Option<[Option<Arc<Self>>; WARP]> = None;
+        let mut is_small = (small.time, small.digits) == (time, digits);
+        for (digit, child) in lanes(small.digits).zip(&small.children) {
+            let kept = large.child(digit);
+            let merged = kept.map_or_else(|| Arc::clone(child), |kept| Self::merged(kept, child));
+            is_small &= Arc::ptr_eq(&merged, child);
+            if !kept.is_some_and(|kept| Arc::ptr_eq(kept, &merged)) {
+                changed.get_or_insert_default()[digit] = Some(merged);
+            }
+        }
+        if changed.is_none() && large.time == time {
+            return Arc::clone(large);
+        }
+        if is_small {
+            return Arc::clone(small);
+        }
+        let mut changed = changed.unwrap_or_default();
+        let child = |digit: usize| changed[digit].take().or_else(|| large.child(digit).cloned());
+        Arc::new(Self {
+            height: own.height,
+            time,
+            digits,
+            children: lanes(digits).filter_map(child).collect(),
+        })
     }
 }
 
@@ -92,6 +108,12 @@ impl Clock {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_none()
+    }
+
+    /// Whether both clocks are copies of one.
+    #[inline]
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
     }
 
     #[inline]

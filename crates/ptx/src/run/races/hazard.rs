@@ -3,7 +3,7 @@
 use super::order::Order;
 use super::stamp::{Action, Group, Layout, Stamp};
 use crate::checks::{Check, CheckLevel, Checks};
-use crate::code::{Scope, Strength};
+use crate::code::{Instruction, Op, Scope, Strength};
 
 /// An earlier access that is not ordered before the current one, and should be.
 #[derive(Clone, Copy)]
@@ -13,12 +13,11 @@ pub(in crate::run) struct Hazard {
     pub(in crate::run) harm: Harm,
 }
 
-/// When a hazard is a mistake. Only a read can be harmless.
+/// When a hazard is a mistake. That can depend on what happens next only if the later access is a read.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(in crate::run) enum Harm {
-    /// The read may get an old value. That is fine for a thread that tests the value, as a polling loop
-    /// does, and a mistake only if the value goes into a result untested.
-    IfUntested,
+    /// The read may get an old value, which is a mistake only if that value goes into a result.
+    IfStored,
     /// The read may get any value, which is a mistake only if the thread uses it.
     IfUsed,
     Always,
@@ -30,6 +29,9 @@ pub(super) struct Context<'a> {
     pub(super) order: &'a Order,
     pub(super) layout: Layout,
     pub(super) checks: &'a Checks,
+    pub(super) code: &'a [Instruction],
+    /// Whether the current access is strong, and its thread uses the value that it finds.
+    pub(super) observes: bool,
 }
 
 impl Context<'_> {
@@ -48,19 +50,29 @@ impl Context<'_> {
     }
 }
 
+/// Whether each access is strong in a scope that has the other's thread. PTX calls them morally strong.
+pub(super) fn are_strong(one: Stamp, other: Stamp, layout: Layout) -> bool {
+    [one, other].into_iter().all(|stamp| match stamp.strength().scope() {
+        Some(Scope::Block) => layout.group(one, other) != Group::Grid,
+        scope => scope.is_some(),
+    })
+}
+
 /// Judges two accesses to the same bytes that nothing orders, and that are not both reads.
 pub(super) fn judge(earlier: Stamp, later: Stamp, context: Context<'_>) -> Option<Hazard> {
-    let Context { order, layout, .. } = context;
+    let Context { order, layout, code, .. } = context;
     let threads @ [first, second] = [earlier, later].map(|stamp| layout.thread(stamp));
-    let group = first.group_with(second);
-    let hazard = |check, harm| Some(Hazard { earlier, check, harm });
-    let is_volatile = |stamp: Stamp| stamp.strength() == Strength::Volatile;
-    let is_strong = |stamp: Stamp| match stamp.strength() {
-        Strength::Plain | Strength::InFlight => false,
-        Strength::Atomic(Scope::Block) => group != Group::Grid,
-        Strength::Atomic(Scope::Device) | Strength::Volatile => true,
-    };
+    let (group, time) = (first.group_with(second), layout.time(earlier));
     let race = if group == Group::Warp { Check::WarpRaces } else { Check::Races };
+    let hazard = |check, harm| Some(Hazard { earlier, check, harm });
+
+    let is_volatile = |stamp: Stamp| stamp.strength() == Strength::Volatile;
+    let is_atomic = |stamp: Stamp| matches!(stamp.strength(), Strength::Atomic(_));
+    let is_tested =
+        |read| matches!(code[layout.instruction(read)].op, Op::Load(it) if it.is_tested);
+    // A thread that tests an old value, as a polling loop does, tries again or takes a slower way.
+    let may_be_old = |check| hazard(check, Harm::IfStored).filter(|_| !is_tested(later));
+    let is_wider = |one: Stamp, other: Stamp| one.bytes().count_ones() > other.bytes().count_ones();
 
     match (earlier.action(), later.action()) {
         // A pipeline may load its next operands before their wait, and discard them after the last tile.
@@ -69,21 +81,37 @@ pub(super) fn judge(earlier: Stamp, later: Stamp, context: Context<'_>) -> Optio
         }
         _ if earlier.strength() == Strength::InFlight => hazard(Check::AsyncCopies, Harm::Always),
 
+        // A strong read passes no cache, so it needs no fence between the flag and itself.
+        (_, Action::Read)
+            if later.strength().scope().is_some() && order.has_observed(first, time, second) =>
+        {
+            None
+        }
+
         // PTX lets `volatile` accesses race, but `volatile` is no substitute for a barrier.
         (Action::Write, Action::Read) if is_volatile(earlier) && is_volatile(later) => {
-            let check = if group == Group::Warp { Check::WarpSynchronous } else { race };
-            hazard(check, Harm::IfUntested)
+            may_be_old(if group == Group::Warp { Check::WarpSynchronous } else { race })
         }
-        _ if is_strong(earlier) && is_strong(later) => None,
+        (Action::Update, Action::Read) if is_volatile(later) => may_be_old(race),
+        (Action::Read, Action::Write)
+            if group == Group::Block && is_volatile(earlier) && is_volatile(later) =>
+        {
+            hazard(race, Harm::Always).filter(|_| !is_tested(earlier))
+        }
+        _ if are_strong(earlier, later, layout) => None,
 
         // An old value only costs time in `if (x > *p) atomicMax(p, x)`, or before a loop of `atomicCAS`.
-        (Action::Read, Action::IdempotentUpdate) if is_strong(later) => None,
-        (Action::IdempotentUpdate, Action::Read) if is_strong(earlier) => {
-            hazard(race, Harm::IfUntested)
+        (Action::Read, Action::IdempotentUpdate) if earlier.strength() == Strength::Plain => None,
+        (Action::IdempotentUpdate, Action::Read) if later.strength() == Strength::Plain => {
+            may_be_old(race)
         }
 
+        // Libraries make a small atomic operation from one on the whole word, which keeps the other bytes.
+        _ if is_atomic(earlier) && is_wider(earlier, later) => None,
+        _ if is_atomic(later) && is_wider(later, earlier) => None,
+
         // A GPU has issued a lane's read by the time that the lane takes part in a shuffle or a vote.
-        (action, _) if group == Group::Warp && order.have_met(threads, layout.time(earlier)) => {
+        (action, _) if group == Group::Warp && order.have_met(threads, time) => {
             hazard(Check::WarpSynchronous, Harm::Always).filter(|_| action != Action::Read)
         }
         _ if group == Group::Warp && (is_volatile(earlier) || is_volatile(later)) => {

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use super::clock::Clock;
 use super::words::WORD;
 
-/// Further words share one clock. That keeps the memory in use small, and can hide a race but cannot invent
-/// one.
+/// A mailbox keeps this many words apart, and all other words share one clock. That keeps the memory in use
+/// small, and can hide a race but cannot invent one.
 const MOST_WORDS: usize = 28;
 
 /// A write adds to its word's clock and never replaces it. Atomic operations pass releases on in that way,
@@ -15,6 +15,8 @@ const MOST_WORDS: usize = 28;
 pub(super) struct Mailbox {
     words: HashMap<u64, Clock>,
     others: Clock,
+    /// The last clock that was merged into `others`. A warp's lanes usually all send the same one.
+    last: Clock,
 }
 
 impl Mailbox {
@@ -26,7 +28,11 @@ impl Mailbox {
         match self.words.get_mut(&(address / WORD)) {
             Some(kept) => kept.merge(clock),
             None if has_room => _ = self.words.insert(address / WORD, clock.clone()),
-            None => self.others.merge(clock),
+            None if self.last.is_same(clock) => {}
+            None => {
+                self.others.merge(clock);
+                self.last = clock.clone();
+            }
         }
     }
 

@@ -48,6 +48,25 @@ impl View {
         self.released.merge(&other.released);
         self.observed.merge(&other.observed);
     }
+
+    fn is_same(&self, other: &Self) -> bool {
+        self.clocks().into_iter().zip(other.clocks()).all(|(own, other)| own.is_same(other))
+    }
+
+    fn clocks(&self) -> [&Clock; 5] {
+        let Self { known, released, observed } = self;
+        [known, &released.block, &released.device, &observed.block, &observed.device]
+    }
+
+    /// Merges all of `views`. Neighbouring lanes usually have the same view, which is merged once.
+    fn merge_all<'a>(&mut self, views: impl Iterator<Item = &'a Self>) {
+        let mut last = None;
+        for view in views {
+            if !last.replace(view).is_some_and(|last| view.is_same(last)) {
+                self.merge(view);
+            }
+        }
+    }
 }
 
 #[derive(Default)]
@@ -58,6 +77,8 @@ struct WarpOrder {
     converged: Time,
     /// When each lane last took part in such an operation without some other lanes.
     met: [Time; WARP],
+    /// Whether a lane has stored a value that was already there.
+    has_repeated_a_store: bool,
     /// What each lane knows beyond [`Order::common`]. This is empty until a lane knows more.
     views: Vec<View>,
 }
@@ -137,6 +158,22 @@ impl Order {
         }
     }
 
+    /// Whether `own` has observed a release of the access of `other` at `time`, with or without a fence since.
+    pub(super) fn has_observed(&self, other: Thread, time: Time, own: Thread) -> bool {
+        let view = self.warps[own.index() / WARP].views.get(own.index() % WARP);
+        let mut messages = view.into_iter().chain([&self.common]).map(|view| &view.observed);
+        messages.any(|it| it.block.holds(other, time) || it.device.holds(other, time))
+    }
+
+    pub(super) fn note_repeated_store(&mut self, warp: usize) {
+        self.warps[warp].has_repeated_a_store = true;
+    }
+
+    /// Whether a lane of the thread's warp has stored a value that was already there.
+    pub(super) fn has_repeated_a_store(&self, thread: Thread) -> bool {
+        self.warps[thread.index() / WARP].has_repeated_a_store
+    }
+
     /// Whether two lanes of one warp have both taken part in a warp-level operation since `time`.
     pub(super) fn have_met(&self, threads: [Thread; 2], time: Time) -> bool {
         threads.iter().all(|thread| {
@@ -148,8 +185,9 @@ impl Order {
     /// Notes a barrier that all threads of the block have passed, or have exited before.
     pub(in crate::run) fn synchronize_block(&mut self) {
         self.synchronized = self.tick();
-        for view in self.warps.iter_mut().flat_map(|warp| warp.views.drain(..)) {
-            self.common.merge(&view);
+        for warp in self.warps.iter_mut().filter(|warp| !warp.views.is_empty()) {
+            self.common.merge_all(warp.views.iter());
+            warp.views.clear();
         }
     }
 
@@ -182,8 +220,7 @@ impl Order {
 
     /// Tells some lanes all that the arrivals at a barrier knew.
     pub(in crate::run) fn pass(&mut self, barrier: &View, warp: usize, mask: Mask) {
-        let views = self.views(warp);
-        for_lanes(mask, |lane| views[lane].merge(barrier));
+        self.update(warp, mask, |view| view.merge(barrier));
     }
 
     /// Returns all that these lanes know, including their own accesses so far.
@@ -191,9 +228,10 @@ impl Order {
         let (now, first) = (self.tick(), self.thread(warp, 0));
         let WarpOrder { synchronized, converged, ref views, .. } = self.warps[warp];
         let mut all = self.common.clone();
-        lanes(mask).filter_map(|lane| views.get(lane)).for_each(|view| all.merge(view));
+        all.merge_all(lanes(mask).filter_map(|lane| views.get(lane)));
         all.known.merge(&Clock::of_lanes(first, mask, now));
-        // A lane may speak for its warp after a shuffle, as a GPU's warps allow.
+        // Kernels let one lane signal for its whole warp after a shuffle, so the lane passes on the
+        // accesses that its warp made before the shuffle.
         if synchronized.max(converged) > self.synchronized {
             all.known.merge(&Clock::of_lanes(first, Mask::MAX, synchronized.max(converged)));
         }
@@ -206,13 +244,13 @@ impl Order {
         if self.synchronized > 0 {
             known.merge(&Clock::of_block(self.thread(warp, 0), self.synchronized));
         }
-        for lane in lanes(mask) {
-            let released = &mut self.views(warp)[lane].released;
-            released.block.merge(&known);
+        // `known` has all that these lanes have released before.
+        self.update(warp, mask, |view| {
+            view.released.block = known.clone();
             if scope == Scope::Device {
-                released.device.merge(&known);
+                view.released.device = known.clone();
             }
-        }
+        });
     }
 
     /// The second step. `device` is the mailbox of the address for other blocks, if the write's scope has
@@ -250,12 +288,28 @@ impl Order {
         {
             return;
         }
-        for lane in lanes(mask) {
-            let View { known, observed, .. } = &mut self.views(warp)[lane];
+        self.update(warp, mask, |View { known, observed, .. }| {
             for message in [observed, &common] {
                 known.merge(&message.block);
                 if scope == Scope::Device {
                     known.merge(&message.device);
+                }
+            }
+        });
+    }
+
+    /// Applies `change` to each lane's view. Neighbouring lanes that had the same view share the result.
+    fn update(&mut self, warp: usize, mask: Mask, change: impl Fn(&mut View)) {
+        let views = self.views(warp);
+        let mut last: Option<(View, usize)> = None;
+        for lane in lanes(mask) {
+            match &last {
+                Some((before, other)) if before.is_same(&views[lane]) => {
+                    views[lane] = views[*other].clone()
+                }
+                _ => {
+                    last = Some((views[lane].clone(), lane));
+                    change(&mut views[lane]);
                 }
             }
         }

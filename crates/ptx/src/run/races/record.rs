@@ -6,6 +6,7 @@ use super::hazard::{Context, Hazard};
 use super::history::{PAGE, Page};
 use super::order::Order;
 use super::stamp::{Action, Stamp, Thread, Time};
+use super::words::WORD;
 use crate::code::{Access, Scope, Strength};
 use crate::lanes::{Lanes, Mask, first, for_lanes, lanes, select};
 use crate::run::launch::Launch;
@@ -28,6 +29,7 @@ struct Recording<'a, F> {
     size: u64,
     /// The scope in which the access sends and receives messages, if it is strong.
     scope: Option<Scope>,
+    observes: bool,
     addresses: &'a Lanes,
     perform: F,
 }
@@ -54,8 +56,17 @@ impl<F: FnMut(Mask) -> Mask> Recording<'_, F> {
     #[inline]
     fn on_page(&mut self, page: &mut Page, mask: Mask) {
         let same = (self.perform)(mask);
+        if same != 0 {
+            self.order.note_repeated_store(self.warp);
+        }
         let Launch { layout, settings, .. } = self.launch;
-        let context = Context { order: self.order, layout: *layout, checks: &settings.checks };
+        let context = Context {
+            order: self.order,
+            layout: *layout,
+            checks: &settings.checks,
+            code: self.launch.code(),
+            observes: self.observes,
+        };
         page.record(context, self.stamp, (self.addresses, self.size), (mask, same), self.hazards);
         if let Some(scope) = self.scope {
             self.exchange_messages(page, mask, scope);
@@ -64,8 +75,10 @@ impl<F: FnMut(Mask) -> Mask> Recording<'_, F> {
 
     fn exchange_messages(&mut self, page: &mut Page, mask: Mask, scope: Scope) {
         let action = self.stamp.action();
-        for lane in lanes(mask) {
-            let address = self.addresses[lane];
+        let offsets = (0..self.size).step_by(WORD as usize);
+        for (lane, offset) in lanes(mask).flat_map(|lane| offsets.clone().map(move |it| (lane, it)))
+        {
+            let address = self.addresses[lane] + offset;
             if action != Action::Write {
                 self.order.observe(self.warp, lane, address, &page.mailbox);
             }
@@ -107,8 +120,19 @@ impl Turn<'_> {
             (scope, _) => scope,
         };
         let (order, hazards, size) = (&mut *self.order, &mut self.hazards, access.bytes());
-        let mut recording =
-            Recording { launch, order, hazards, warp, stamp, size, scope, addresses, perform };
+        let observes = scope.is_some() && (action == Action::Read || access.ordering.acquires);
+        let mut recording = Recording {
+            launch,
+            order,
+            hazards,
+            warp,
+            stamp,
+            size,
+            scope,
+            observes,
+            addresses,
+            perform,
+        };
         recording.by_pages(mask, |recording, number, mask| match memory {
             Memory::Shared => recording.on_page(&mut self.shared.history[number as usize], mask),
             _ => recording.on_page(&mut self.pages.lock(&launch.history, number), mask),

@@ -34,7 +34,8 @@ impl Turn<'_> {
         let other = launch.layout.thread(earlier);
         let line = launch.describe(launch.layout.instruction(earlier));
         let later = format!("{} at {}", action.describe(place.bytes), self.describe_place(place));
-        let group = self.order.thread(thread / WARP, thread % WARP).group_with(other);
+        let own = self.order.thread(thread / WARP, thread % WARP);
+        let group = own.group_with(other);
         let (warp, lane) = (other.index() / WARP, other.index() % WARP);
         let who = match group {
             Group::Thread => "the same thread".to_owned(),
@@ -58,6 +59,9 @@ impl Turn<'_> {
             Action::Update | Action::IdempotentUpdate => "atomically changed",
         };
         let lacking = match (group, earlier.strength()) {
+            _ if self.order.has_observed(other, launch.layout.time(earlier), own) => {
+                "and this thread has seen the flag but has no `__threadfence` after that"
+            }
             (Group::Thread | Group::Warp, _) => "with no `__syncwarp` in between",
             (Group::Block, _) => "with no barrier in between",
             (Group::Grid, Strength::Atomic(Scope::Block)) => {

@@ -54,7 +54,7 @@ impl Thread {
 pub(in crate::run) enum Action {
     Read,
     Write,
-    /// An atomic operation that counts, such as `add`.
+    /// An atomic operation that has an effect each time, such as `add`.
     Update,
     /// An atomic operation that changes nothing if it is repeated, such as `max` or `cas`.
     IdempotentUpdate,

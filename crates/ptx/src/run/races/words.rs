@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::hazard::{Context, Harm, Hazard, judge};
+use super::hazard::{Context, Harm, Hazard, are_strong, judge};
 use super::stamp::{Action, Group, Layout, Stamp};
 use crate::code::Strength;
 use crate::lanes::{Mask, take_while};
@@ -128,12 +128,13 @@ impl Words {
         // irrelevant. The first of those stores has been judged against the reads.
         let twins = unordered.clone().filter(is_write).filter(|_| is_same && is_write(&later));
         let writers = twins.map(|it| it.writers().max(context.layout.group(it, later))).max();
-        // A read gets that value if it follows any one of those stores. Only some of them are kept, so
-        // each thread in the writers' group is taken to be one of the writers.
+        // A read gets that value if it follows any one of those stores. Only two of them are kept, so the
+        // reader may also have made one of the others, if its warp has ever repeated a store.
         let is_shared = |stamp: Stamp| stamp.writers() != Group::Thread;
-        let follows_a_twin = overlapping.clone().any(|it| {
-            is_shared(it)
-                && (context.layout.group(it, later) <= it.writers() || context.is_before(it, later))
+        let may_be_writer = context.order.has_repeated_a_store(context.layout.thread(later));
+        let follows_a_twin = overlapping.clone().filter(|&it| is_shared(it)).any(|it| {
+            context.is_before(it, later)
+                || (may_be_writer && context.layout.group(it, later) <= it.writers())
         });
         let is_excused = |earlier: &Stamp| match (earlier.action(), later.action()) {
             (Action::Read, Action::Read) => true,
@@ -153,13 +154,26 @@ impl Words {
             let twins = stamps.filter(|it| is_write(it) && it.bytes() & later.bytes() != 0);
             twins.for_each(|twin| *twin = twin.with_writers(writers));
         }
+        // A strong write comes before all that follows a read of its value. An access that does not follow
+        // this one still races with this one, unless both are reads.
+        if context.observes {
+            for kept in self.layers.iter_mut().map(|layer| &mut layer[word]) {
+                if kept.action() != Action::Read
+                    && are_strong(*kept, later, context.layout)
+                    && worst.is_none()
+                {
+                    *kept = kept.with_bytes(kept.bytes() & !later.bytes());
+                }
+            }
+        }
         // A copy that reads memory cannot discard or test what it reads.
         let is_copy = later.strength() == Strength::InFlight;
         worst.map(|it| if is_copy { Hazard { harm: Harm::Always, ..it } } else { it })
     }
 
-    /// Keeps two accesses of each kind: the first, and the latest of those whose threads are furthest
-    /// from the first's. A thread that has made one of the two then still races with the other.
+    /// Keeps two accesses of each kind: the first, and a later one. For the later one, another block's is
+    /// preferred to another warp's, and that to another lane's. A thread that is ordered after one of the two
+    /// is then likely to race with the other.
     #[inline]
     pub(super) fn insert(&mut self, layout: Layout, stamp: Stamp, word: usize) {
         let mut free = None;
