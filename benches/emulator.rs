@@ -196,7 +196,7 @@ async fn tensor_product(module: &Module) -> Result<f64> {
     let a = values(N * N);
     let on_a = Buffer::from_vec(a.iter().copied().map(f16::from_f32).collect()).await?;
     let mut on_c = Buffer::<f32>::zeros(N * N)?;
-    let seconds = median_seconds(3, async || {
+    let seconds = median_seconds(rounds(ROUNDS).min(3), async || {
         let config = LaunchConfig::new([N as u32 / 64, N as u32 / 16, 1], [32, 4, 1]);
         // SAFETY: each buffer is a square of `N`, which the tiles divide.
         unsafe { kernel.launch(config, (&on_a, &on_a, &mut on_c, N as i32)) }

@@ -98,7 +98,7 @@ STEPS = [
     bench("remote", "", 10),
     Step("remote tests", "tests/remote", "", 13),
     Step("emulator tests", "tests/emulator", "", 15),
-    bench("emulator", "", 20),
+    bench("emulator", "", 10),
 ]
 
 

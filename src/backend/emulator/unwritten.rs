@@ -114,8 +114,8 @@ impl Unwritten {
                 if to.on_host {
                     mistake.get_or_insert_with(|| describe(&gap, &from, "its source"));
                 } else {
-                    let moved = |address| address - out_of.address + into.address;
-                    self.mark_unwritten(moved(gap.start)..moved(gap.end));
+                    let in_target = |address| address - out_of.address + into.address;
+                    self.mark_unwritten(in_target(gap.start)..in_target(gap.end));
                 }
             }
         }

@@ -15,7 +15,7 @@ use super::module::{PtxModule, kernel_of};
 use super::unwritten::Unwritten;
 use crate::backend::host::workers::Workers;
 use crate::backend::host::{Executor, WriteRecord};
-use crate::backend::nvidia::builtins::Builtins;
+use crate::backend::nvidia::builtins::{self, Builtins};
 use crate::backend::{Arg, ElementType, LaunchConfig, Region, Work, host};
 use crate::error::{Error, Result};
 
@@ -24,7 +24,7 @@ const BUDGET: u64 = 1 << 28;
 
 static BUILTINS: LazyLock<Result<Builtins<Kernel>>> = LazyLock::new(|| {
     let load = |ptx: &[u8]| PtxModule::load("built-in kernels", ptx);
-    Builtins::load(MULTIPROCESSORS, load, PtxModule::kernel)
+    Builtins::load(MULTIPROCESSORS, &builtins::ptx(), load, PtxModule::kernel)
 });
 
 /// The state that all queues of one emulator device share.

@@ -165,9 +165,12 @@ fn an_atomic_must_follow_a_fill_and_a_use_must_follow_the_allocation() {
         (false, &[MISSING, "cuMemAllocAsync writes it"]),
     ];
     each(&cases, |is_filled| {
-        let (count, [first, second]) = (kernel("atom.add.u32 v, [y], 1;"), [stream(), stream()]);
+        let body = if is_filled { "atom.add.u32 v, [y], 1;" } else { "st.u32 [y], 1;" };
+        let (count, [first, second]) = (kernel(body), [stream(), stream()]);
         let y = made!(cuMemAllocAsync(4usize, first));
         if is_filled {
+            // The first fill keeps the atomic from reading unwritten memory, which is another mistake.
+            cu!(cuMemsetD32Async(y, 1, 1usize, first));
             cu!(cuStreamSynchronize(first));
             cu!(cuMemsetD32Async(y, 0, 1usize, first));
         }
