@@ -13,8 +13,8 @@ from pathlib import Path
 
 SRC = Path(__file__).resolve().parent.parent / "src"
 BACK_ENDS = [("backend", "cpu"), ("backend", "emulator"), ("backend", "gpu"), ("remote", "client")]
-BELOW_SEAM = BACK_ENDS + [("backend", "host"), ("backend", "nvidia")]
-MAY_NAME_BACK_ENDS = [("cuda",), ("device", "open"), ("device", "workers"), ("testing", "fault")]
+BELOW_SEAM = BACK_ENDS + [("backend", "host"), ("backend", "nvidia"), ("backend", "amd")]
+MAY_NAME_BACK_ENDS = [("cuda",), ("hip",), ("device", "open"), ("device", "workers"), ("testing", "fault")]
 USE = re.compile(r"^ *(pub(?:\([^)]*\))? )?use ([^;]+);", re.MULTILINE)
 INLINE = re.compile(r"(?<!pub\(in )\b(?:crate|super)(?:::\w+)+")
 PRIVATE = re.compile(r"pub\(crate\) (?:unsafe )?(?:fn |const |struct |trait |type )?(\w+)[(<: ]")

@@ -47,6 +47,7 @@
 //! | `conformance` | yes | `testing::conformance`, which tests a back end |
 //! | `parallel` | yes | Several threads for the CPU device's large fills and copies |
 //! | `emulator` | no | A device that runs CUDA kernels without a GPU, and checks them |
+//! | `hip` | no | AMD GPUs |
 //! | `nvtx` | no | Streams' names and the crate's spans in Nsight Systems |
 //! | `remote` | no | A device on another machine, and its server |
 
@@ -67,6 +68,8 @@ mod element;
 mod error;
 mod event;
 mod graph;
+#[cfg(feature = "hip")]
+pub mod hip;
 mod kernel;
 #[cfg(feature = "compile")]
 pub mod kernel_cache;

@@ -13,6 +13,8 @@
 //! [`Error::Unsupported`]: crate::Error::Unsupported
 
 // The interface.
+#[cfg(feature = "hip")]
+pub(crate) mod amd;
 mod arg;
 mod builtin;
 mod changes;

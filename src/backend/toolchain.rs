@@ -26,6 +26,12 @@ pub trait Toolchain: Send + Sync {
     /// The language's name, for [`KernelBuilder::source`](crate::KernelBuilder::source).
     fn language(&self) -> &str;
 
+    /// Names another language that this toolchain can compile. A kernel's source in that language is used if
+    /// the kernel has no code in [`language`](Self::language).
+    fn fallback_language(&self) -> Option<&str> {
+        None
+    }
+
     /// What the code is compiled for, such as `sm_90`. Devices with the same language and target
     /// share compiled programs.
     fn target(&self) -> String;
@@ -42,6 +48,15 @@ pub trait Toolchain: Send + Sync {
     /// Returns text that names the builder methods which supply code for this toolchain. The text
     /// appears in the message of [`Error::NoBody`](crate::Error::NoBody).
     fn needs(&self) -> &'static str;
+
+    /// Returns the source of the kernel with which the [conformance suite](crate::testing::conformance) checks
+    /// launches. With `None`, the suite has only CUDA C.
+    ///
+    /// The kernel is `offset(const int* from, int* to, int amount, unsigned len)`. Its thread `i` along x sets
+    /// `to[i]` to `from[i] + amount` if `i` is less than `len`.
+    fn conformance_source(&self) -> Option<&str> {
+        None
+    }
 
     /// Offers code generation for programs. With `None`, compiling a program for the device is an
     /// error.

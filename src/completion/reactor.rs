@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::policy::MIN_POLL_INTERVAL;
-use super::sync::{Condvar, Mutex, drop_on_helper, now, start_reactor};
+use super::sync::{Condvar, Mutex, drop_on_helper, now, start_reactor, wait_until};
 use crate::error::Result;
 
 /// With more streams than this awaited at once, the reactor is busy: one thread then
@@ -125,7 +125,7 @@ impl<T: Watch> Reactor<T> {
         loop {
             match inbox.due {
                 None => self.condvar.wait(&mut inbox),
-                Some(due) if now() < due => _ = self.condvar.wait_until(&mut inbox, due),
+                Some(due) if now() < due => wait_until(&self.condvar, &mut inbox, due),
                 Some(_) => break,
             }
         }

@@ -12,7 +12,7 @@ use cudarc::driver::{
 use super::slice::{preserving_deferred_error, refuse_bool};
 use super::stream::{device_of, share};
 use super::{adopt_stream, gpu};
-use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::gpu::queue::GpuQueue;
 use crate::backend::nvidia::driver::{Raw, cu};
 use crate::backend::{Arg, Queue, Region};
 use crate::completion::Completion;
@@ -192,7 +192,7 @@ fn lend(
     let allocation = Allocation::foreign(owner.device(), address, bytes, submission.finish());
     let notify = event.map(|event| {
         Box::new(move |queue: &dyn Queue| {
-            let queue = (queue as &dyn Any).downcast_ref::<CudaQueue>().expect("a CUDA stream");
+            let queue = (queue as &dyn Any).downcast_ref::<GpuQueue>().expect("a CUDA stream");
             // SAFETY: the event belongs to the slice, which is borrowed while the loan is used.
             unsafe { queue.extend_event(event) }
         }) as _

@@ -118,7 +118,7 @@ unsafe fn stream_completed(
         let _entered = context.enter()?;
         let stream = for_all_threads(raw);
         // SAFETY: the stream is the caller's, or is the null stream.
-        unsafe { refuse_capturing(stream) }?;
+        unsafe { refuse_capturing(context.vendor(), stream) }?;
         let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
         // SAFETY: as above.
         unsafe { event.record(stream) }?;
@@ -252,7 +252,11 @@ where
     }
 
     fn subject(&self) -> Option<Subject> {
-        Some(Subject { device: "cuda".into(), stream: "another library's".into(), work: None })
+        Some(Subject {
+            device: self.context.vendor().device_type().into(),
+            stream: "another library's".into(),
+            work: None,
+        })
     }
 }
 
@@ -263,7 +267,7 @@ where
 /// # Safety
 ///
 /// `owner` keeps the event and its context alive.
-pub(super) unsafe fn watch(
+pub(crate) unsafe fn watch(
     context: Context,
     event: CUevent,
     kind: usize,

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUipcEventHandle, CUstream};
 use super::completed::watch;
 use super::gpu;
 use crate::backend::gpu::event::OwnedEvent;
-use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::gpu::queue::GpuQueue;
 use crate::backend::nvidia::driver::cu;
 use crate::completion::Completion;
 use crate::device::Device;
@@ -82,7 +82,7 @@ impl SharedEvent {
     fn queue(&self, stream: &Stream, call: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         self.device.check_same(stream.device(), "the stream")?;
         Submission::begin(stream.state())?.queue(|queue| {
-            let queue = (queue as &dyn Any).downcast_ref::<CudaQueue>();
+            let queue = (queue as &dyn Any).downcast_ref::<GpuQueue>();
             let _entered = gpu(&self.device)?.context.enter()?;
             call(queue.ok_or_else(|| Error::unsupported("shared events"))?.raw())
         })

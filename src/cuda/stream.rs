@@ -12,7 +12,7 @@ use super::adopted::{self, Handle};
 use super::gpu;
 use crate::backend::Queue;
 use crate::backend::gpu::Gpu;
-use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::gpu::queue::GpuQueue;
 use crate::backend::gpu::streams::{LEGACY, PER_THREAD};
 use crate::capture;
 use crate::device::stream_state::{Settings, StreamState};
@@ -67,7 +67,7 @@ pub unsafe fn adopt_raw_stream<T>(device: &Device, stream: *mut T) -> Result<Str
 
 /// # Safety
 ///
-/// That of [`CudaQueue::adopt`].
+/// That of [`GpuQueue::adopt`].
 unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<&Arc<CudaStream>>) -> Result<Stream> {
     let gpu = gpu(device)?;
     let handle = Handle { context: gpu.context.raw(), raw, wrapper: owner };
@@ -79,7 +79,7 @@ unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<&Arc<CudaStream>>)
     let create = || {
         let state = StreamState::new(&device.inner().state, Settings::default(), |progress| {
             // SAFETY: the caller's promise.
-            let queue = unsafe { CudaQueue::adopt(gpu, raw, owner.cloned(), &progress) };
+            let queue = unsafe { GpuQueue::adopt(gpu, raw, owner.cloned(), &progress) };
             Ok(Box::new(queue) as Box<dyn Queue>)
         })?;
         if raw == PER_THREAD {
@@ -92,7 +92,7 @@ unsafe fn adopt(device: &Device, raw: CUstream, owner: Option<&Arc<CudaStream>>)
     Ok(Stream::from_state(device, adopted::get_or_create(handle, create)?))
 }
 
-fn queue_of(stream: &Stream) -> Result<&CudaQueue> {
+fn queue_of(stream: &Stream) -> Result<&GpuQueue> {
     let queue = (&*stream.state().queue as &dyn Any).downcast_ref();
     queue.ok_or_else(|| Error::unsupported(format!("CUDA interop: {stream} is not a CUDA stream")))
 }

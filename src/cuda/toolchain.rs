@@ -12,10 +12,10 @@ use crate::error::{Error, Result};
 ///
 /// # Errors
 ///
-/// [`Error::Unsupported`] for [`Target::Host`].
+/// [`Error::Unsupported`] unless `target` is a [`Target::Cuda`].
 pub fn toolchain(target: Target) -> Result<Arc<dyn Toolchain>> {
     match target {
-        Target::Host => Err(Error::unsupported("GPU code; name a CUDA target")),
         Target::Cuda { .. } => Ok(Arc::new(CudaToolchain::new(target))),
+        _ => Err(Error::unsupported(format!("CUDA code for {target}; name a CUDA target"))),
     }
 }

@@ -13,7 +13,11 @@ use crate::backend::emulator::{self, Emulator};
 use crate::backend::gpu::Gpu;
 use crate::backend::nvidia::driver;
 use crate::backend::{Backend, gpu};
+#[cfg(feature = "hip")]
+use crate::backend::{amd, gpu::hip::HipGpu};
 use crate::error::{Error, Result};
+#[cfg(feature = "hip")]
+use crate::kernel_cache;
 use crate::util::fork;
 use crate::util::load_once::LoadOnce;
 
@@ -66,6 +70,8 @@ static TYPES: LazyLock<Mutex<BTreeMap<String, Arc<DeviceType>>>> = LazyLock::new
     let types = [
         ("cpu", DeviceType::on_host("CPU", cpu::COUNT, || Ok(Cpu::default()))),
         ("cuda", DeviceType::new(Gpu::open)),
+        #[cfg(feature = "hip")]
+        ("hip", DeviceType::new(|index| HipGpu::open(index, kernel_cache::images_blocking))),
         #[cfg(feature = "emulator")]
         ("emulator", DeviceType::on_host("emulator", emulator::COUNT, Emulator::new)),
     ];
@@ -80,7 +86,8 @@ fn canonical(name: &str) -> String {
 impl Device {
     /// Opens `cuda:N` (also `gpu:N`), `cpu:N` for N in 0..8, or a device of a
     /// [registered](Self::register) type. The index defaults to 0. Case, and spaces around the type
-    /// or the index, are ignored. The feature `emulator` adds `emulator:N`, for N in 0..8.
+    /// or the index, are ignored. The feature `emulator` adds `emulator:N`, for N in 0..8, and the feature
+    /// `hip` adds `hip:N`.
     ///
     /// The first call for a GPU blocks. It starts the driver, loads the built-in kernels and
     /// creates a pool of streams, so that later calls do not have to.
@@ -97,18 +104,18 @@ impl Device {
         let found = TYPES.lock().get(&kind).cloned();
         match found.zip(index.trim().parse().ok()) {
             Some((found, index)) => found.device(&kind, index),
-            None if kind == "emulator" && !cfg!(feature = "emulator") => {
-                let reason = "gpu-futures was built without its feature `emulator`".to_owned();
+            None if ["emulator", "hip"].contains(&&*kind) && !Self::types().contains(&kind) => {
+                let reason = format!("gpu-futures was built without its feature `{kind}`");
                 Err(Error::DeviceUnavailable { device: kind, reason })
             }
             None => Err(Error::UnknownDevice { name: name.to_owned(), known: Self::types() }),
         }
     }
 
-    /// Returns the device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU,
-    /// else `cpu:0`. Skipping a GPU logs a warning through `tracing`, with the reason. The choice
-    /// is made only once, so that all buffers are on one device. To wait for a GPU to become
-    /// usable, retry [`open`](Self::open) instead.
+    /// Returns the device that `GPU_FUTURES_DEVICE` names if it is set, else the first usable GPU
+    /// with NVIDIA's before AMD's, else `cpu:0`. Skipping a GPU logs a warning through `tracing`, with
+    /// the reason. The choice is made only once, so that all buffers are on one device. To wait for a
+    /// GPU to become usable, retry [`open`](Self::open) instead.
     ///
     /// # Errors
     ///
@@ -121,20 +128,16 @@ impl Device {
             return Self::open(&named);
         }
         let find = || {
-            let count = gpu::count().unwrap_or_else(|error| {
-                if driver::gpu_seems_present(&error) {
-                    tracing::warn!(%error, "passing over CUDA")
-                } else {
-                    tracing::info!(%error, "passing over CUDA")
-                }
-                0
-            });
             let open = |device: String| {
-                let warn = |error: &Error| tracing::warn!(device, %error, "passing over CUDA");
+                let warn = |error: &Error| {
+                    let api = if device.starts_with("hip") { "HIP" } else { "CUDA" };
+                    tracing::warn!(device, %error, "passing over {api}");
+                };
                 Self::open(&device).inspect_err(warn).ok()
             };
-            (0..count)
-                .find_map(|index| open(format!("cuda:{index}")))
+            cuda_gpus()
+                .find_map(open)
+                .or_else(|| hip_gpus().find_map(open))
                 .map_or_else(|| Self::open("cpu:0"), Ok)
         };
         match FOUND.get() {
@@ -181,13 +184,35 @@ impl FromStr for Device {
     }
 }
 
+fn cuda_gpus() -> impl Iterator<Item = String> {
+    let count = gpu::count().unwrap_or_else(|error| {
+        if driver::gpu_seems_present(&error) {
+            tracing::warn!(%error, "passing over CUDA")
+        } else {
+            tracing::info!(%error, "passing over CUDA")
+        }
+        0
+    });
+    (0..count).map(|index| format!("cuda:{index}"))
+}
+
+fn hip_gpus() -> impl Iterator<Item = String> {
+    #[cfg(feature = "hip")]
+    let count = amd::runtime::count()
+        .inspect_err(|error| tracing::info!(%error, "passing over HIP"))
+        .unwrap_or(0);
+    #[cfg(not(feature = "hip"))]
+    let count = 0;
+    (0..count).map(|index| format!("hip:{index}"))
+}
+
 pub(super) fn named_device() -> Option<String> {
     let named = std::env::var_os(VARIABLE)?.to_string_lossy().into_owned();
     (!named.trim().is_empty()).then_some(named)
 }
 
-/// The open GPUs. The key of each is its ordinal, and a flag that is true if its context is not the
-/// primary context. The GPU with the lowest key is preferred as the default device.
+/// The open GPUs. The key of each is its ordinal, and a flag that is true unless it has a primary
+/// context of CUDA. The GPU with the lowest key is preferred as the default device.
 pub(super) static OPEN_GPUS: Mutex<Vec<((usize, bool), Device)>> = Mutex::new(Vec::new());
 
 pub(crate) fn open_gpus() -> Vec<Device> {
@@ -198,5 +223,9 @@ pub(crate) fn open_gpus() -> Vec<Device> {
 pub(crate) fn note_opened(device: &Device, is_primary: bool) {
     if let Some(gpu) = device.backend::<&Gpu>() {
         OPEN_GPUS.lock().push(((gpu.ordinal, !is_primary), device.clone()));
+    }
+    #[cfg(feature = "hip")]
+    if let Some(HipGpu(gpu)) = device.backend() {
+        OPEN_GPUS.lock().push(((gpu.ordinal, true), device.clone()));
     }
 }

@@ -32,6 +32,20 @@ fn canonical(language: &str) -> String {
     language.trim().to_lowercase()
 }
 
+/// Returns the toolchain that compiles for `target` without a device.
+#[cfg(feature = "compile")]
+pub(crate) fn toolchain_for(target: Target) -> Result<Arc<dyn Toolchain>> {
+    match target {
+        #[cfg(feature = "hip")]
+        Target::Hip { .. } => crate::hip::toolchain(target),
+        #[cfg(not(feature = "hip"))]
+        Target::Hip { .. } => Err(Error::unsupported(format!(
+            "{target}: gpu-futures was built without its feature `hip`"
+        ))),
+        _ => crate::cuda::toolchain(target),
+    }
+}
+
 impl DeviceCode {
     #[cfg(feature = "compile")]
     pub(super) fn set_source(&mut self, language: &str, source: &str) {
@@ -65,7 +79,10 @@ impl DeviceCode {
         toolchain: &Arc<dyn Toolchain>,
         kernel: &str,
     ) -> Result<Arc<[u8]>> {
-        match self.forms.get(&canonical(toolchain.language())) {
+        let form = |language: &str| self.forms.get(&canonical(language));
+        let fallback =
+            || form(toolchain.fallback_language()?).filter(|it| !matches!(it, Form::Image(_)));
+        match form(toolchain.language()).or_else(fallback) {
             None => Err(Error::NoBody { kernel: kernel.to_owned(), needs: toolchain.needs() }),
             Some(Form::Image(image)) => Ok(Arc::clone(image)),
             #[cfg(feature = "compile")]
@@ -92,7 +109,7 @@ impl DeviceCode {
 
     #[cfg(feature = "compile")]
     pub(super) async fn compile(&self, target: Target, kernel: &str) -> Result<Arc<[u8]>> {
-        let toolchain = crate::cuda::toolchain(target)?;
+        let toolchain = toolchain_for(target)?;
         let this = self.clone();
         let kernel = kernel.to_owned();
         offload::run_task(async move { this.image(&toolchain, &kernel).await }).await
@@ -137,14 +154,14 @@ macro_rules! code_methods {
 
         /// Compiles the GPU code for `target`, using the [kernel cache](crate::kernel_cache). This
         /// needs no device, and the result can be given to [`cubin`](Self::cubin). The result is
-        /// PTX if `target` is newer than NVRTC.
+        /// PTX if `target` is newer than NVRTC. For an AMD target it is a code object.
         ///
         /// # Errors
         ///
         /// [`Error::Unsupported`] for [`Target::Host`], [`Error::NoBody`], [`Error::Compile`],
         /// [`Error::EntryNotFound`] for a template instance that does not exist, [`Error::Invalid`]
-        /// for source that nests too deeply, or [`Error::LibraryMissing`] if no suitable NVRTC is
-        /// found.
+        /// for source that nests too deeply, or [`Error::LibraryMissing`] if no NVRTC or hipRTC is found
+        /// that knows the target.
         ///
         /// # Cancel safety
         ///

@@ -23,6 +23,8 @@ pub(crate) use argument::sealed::{List, Pointer, Push};
 pub use argument::{Argument, Arguments, ByValue};
 pub use argument_list::ArgumentList;
 pub use builder::KernelBuilder;
+#[cfg(feature = "programs")]
+pub(crate) use code::toolchain_for;
 pub use cpu_body::CpuBody;
 pub(crate) use cpu_body::sealed::ArgumentType;
 pub use module::{Module, ModuleBuilder};

@@ -167,6 +167,24 @@ pub(crate) async fn image(
     Ok(image)
 }
 
+/// Returns the images of built-in kernels, which are compiled at the same time. This blocks the calling thread.
+#[cfg(feature = "hip")]
+pub(crate) fn images_blocking(
+    toolchain: Arc<dyn Toolchain>,
+    sources: Vec<Source>,
+) -> Result<Vec<Arc<[u8]>>> {
+    offload::start()?;
+    let (sender, receiver) = std::sync::mpsc::channel();
+    offload::spawn_task(async move {
+        let images =
+            sources.into_iter().map(|source| image(&toolchain, "built-in kernels", source));
+        drop(sender.send(futures_util::future::try_join_all(images).await));
+    });
+    receiver
+        .recv()
+        .unwrap_or_else(|_| Err(Error::HostPanic { message: "on a helper thread".to_owned() }))
+}
+
 /// Looks for the entry in memory, and then on disk. This blocks the calling thread.
 fn stored(key: Key) -> Option<Arc<[u8]>> {
     let mut cache = CACHE.lock();

@@ -25,6 +25,8 @@ pages! {
     errors "../../docs/errors.md",
     drivers "../../docs/drivers.md",
     cudarc "../../docs/cudarc.md",
+    #[cfg(feature = "hip")]
+    hip "../../docs/hip.md",
     translation "../../docs/translation.md",
     random "../../docs/random.md",
     operations "../../docs/operations.md",

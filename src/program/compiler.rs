@@ -114,7 +114,7 @@ impl Compiler {
         let inner = Arc::clone(&self.0);
         let registered = self.find(key)?;
         let toolchain =
-            (target != Target::Host).then(|| crate::cuda::toolchain(target)).transpose()?;
+            (target != Target::Host).then(|| crate::kernel::toolchain_for(target)).transpose()?;
         offload::run_task(async move { inner.compile(&registered, toolchain).await.map(drop) })
             .await
     }

@@ -7,6 +7,6 @@ mod fault;
 mod gate;
 
 #[cfg(feature = "conformance")]
-pub use conformance::{Conformance, conformance};
+pub use conformance::{Conformance, conformance, conformance_in};
 pub use fault::fault;
 pub use gate::Gate;

@@ -141,3 +141,7 @@ impl Condvar {
         true
     }
 }
+
+pub fn wait_until<T>(condvar: &Condvar, guard: &mut MutexGuard<'_, T>, due: Instant) {
+    condvar.wait_until(guard, due);
+}

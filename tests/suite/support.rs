@@ -86,7 +86,7 @@ pub fn with_cuda(builder: KernelBuilder, _source: &str) -> KernelBuilder {
 
 /// Whether it runs kernels' device code, rather than their CPU bodies.
 pub fn runs_cuda(device: &Device) -> bool {
-    matches!(device.target(), Ok(Target::Cuda { .. }))
+    matches!(device.target(), Ok(Target::Cuda { .. } | Target::Hip { .. }))
 }
 
 pub fn is_gpu(device: &Device) -> bool {

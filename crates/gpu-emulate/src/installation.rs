@@ -28,6 +28,13 @@ impl Installation {
         for (name, target) in LINKS {
             link(Path::new(target), &root.join(name))?;
         }
+        fs::create_dir_all(root.join("hip"))?;
+        let driver = Path::new("../lib").join(DRIVER);
+        for name in
+            ["hip/libamdhip64.so", "hip/libhiprtc.so", "hip/libamd_comgr.so", "lib/libamd_comgr.so"]
+        {
+            link(&driver, &root.join(name))?;
+        }
         // A program may look for the toolkit's headers beside the NVRTC that it has loaded.
         if let Some(nvrtc) = nvrtc {
             link(&nvrtc.headers(), &root.join("include"))?;
@@ -43,6 +50,11 @@ impl Installation {
     /// The folder for `LD_LIBRARY_PATH`.
     pub fn libraries(&self) -> PathBuf {
         self.root.join("lib")
+    }
+
+    /// A second folder for `LD_LIBRARY_PATH`, which has the stand-in under the names of AMD's libraries.
+    pub fn hip_libraries(&self) -> PathBuf {
+        self.root.join("hip")
     }
 
     /// The folder for the linker's `LIBRARY_PATH`.

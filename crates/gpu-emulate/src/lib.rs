@@ -6,4 +6,4 @@ mod installation;
 mod nvrtc;
 
 pub use installation::Installation;
-pub use nvrtc::Nvrtc;
+pub use nvrtc::{Nvrtc, find_hiprtc};

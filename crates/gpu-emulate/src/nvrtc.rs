@@ -1,4 +1,4 @@
-//! Finding NVIDIA's NVRTC, which the stand-in needs in order to compile CUDA C.
+//! Finding the real compilers, which the stand-in needs in order to compile source.
 
 use std::env;
 use std::ffi::OsStr;
@@ -39,6 +39,20 @@ impl Nvrtc {
     pub(crate) fn headers(&self) -> PathBuf {
         self.builtins.with_file_name("..").join("include")
     }
+}
+
+/// Returns AMD's hipRTC, from the library path or from an installation of ROCm.
+pub fn find_hiprtc() -> Option<PathBuf> {
+    let prefixes = ["ROCM_PATH", "HIP_PATH", "CONDA_PREFIX"]
+        .into_iter()
+        .flat_map(paths)
+        .chain(["/opt/rocm".into()]);
+    let folders =
+        paths("LD_LIBRARY_PATH").into_iter().chain(prefixes.map(|prefix| prefix.join("lib")));
+    // The stand-in has only the name without a version, so these are AMD's.
+    let mut files =
+        folders.flat_map(|folder| [7, 6].map(|major| folder.join(format!("libhiprtc.so.{major}"))));
+    std::path::absolute(files.find(|file| file.is_file())?).ok()
 }
 
 fn release_of(file: &Path) -> Option<(u32, u32)> {

@@ -31,6 +31,10 @@ pub struct Options {
     #[arg(long, value_name = "CHECK", value_delimiter = ',')]
     pub deny: Vec<Check>,
 
+    /// Also offer the devices through the part of HIP that gpu-futures uses
+    #[arg(long)]
+    pub hip: bool,
+
     /// The devices' compute capability, such as sm_80 or 8.0 [default: sm_90]
     #[arg(long, value_parser = architecture)]
     pub arch: Option<u64>,
@@ -47,7 +51,11 @@ pub struct Options {
 impl Options {
     /// Returns the settings of the emulated machine, in the form that the driver reads.
     pub fn machine(&self) -> Option<String> {
-        let settings = [("architecture", self.arch), ("memory", self.memory.map(|gib| gib << 30))];
+        let settings = [
+            ("architecture", self.arch),
+            ("memory", self.memory.map(|gib| gib << 30)),
+            ("amd", self.hip.then_some(1)),
+        ];
         let given =
             settings.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?)));
         Some(Vec::from_iter(given).join(",")).filter(|settings| !settings.is_empty())

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use gpu_emulate::{Installation, Nvrtc};
+use gpu_emulate::{Installation, Nvrtc, find_hiprtc};
 
 use crate::OWN_FAILURE;
 use crate::options::Options;
@@ -75,8 +75,14 @@ fn prepare(options: &Options) -> Result<Command, Error> {
 
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]).env("GPU_EMULATE", "1");
-    command.env("LD_LIBRARY_PATH", with_first(installation.libraries(), "LD_LIBRARY_PATH")?);
-    command.env("LIBRARY_PATH", with_first(installation.stubs(), "LIBRARY_PATH")?);
+    let folders = options
+        .hip
+        .then(|| installation.hip_libraries())
+        .into_iter()
+        .chain([installation.libraries()]);
+    command.env("LD_LIBRARY_PATH", with_first(folders.collect(), "LD_LIBRARY_PATH")?);
+    command.env("LIBRARY_PATH", with_first(vec![installation.stubs()], "LIBRARY_PATH")?);
+    command.envs(find_hiprtc().map(|file| ("GPU_EMULATE_HIPRTC", file)));
     command.envs(nvrtc.map(|nvrtc| ("GPU_EMULATE_NVRTC", nvrtc.builtins)));
     command.envs(options.machine().map(|settings| ("GPU_EMULATE_MACHINE", settings)));
     command.envs(options.levels());
@@ -88,9 +94,9 @@ fn prepare(options: &Options) -> Result<Command, Error> {
     Ok(command)
 }
 
-/// Returns the search path in `variable`, with `folder` in front.
-fn with_first(folder: PathBuf, variable: &str) -> Result<OsString, Error> {
+/// Returns the search path in `variable`, with `folders` in front. There is at least one.
+fn with_first(folders: Vec<PathBuf>, variable: &str) -> Result<OsString, Error> {
     let others = env::var_os(variable).filter(|others| !others.is_empty());
-    let all = [folder.clone()].into_iter().chain(others.iter().flat_map(env::split_paths));
-    env::join_paths(all).or(Err(Error::Colon(folder)))
+    let all = folders.iter().cloned().chain(others.iter().flat_map(env::split_paths));
+    env::join_paths(all).map_err(|_| Error::Colon(folders[0].clone()))
 }

@@ -7,7 +7,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{CUcontext, CUstream, CUstreamCaptureMode};
 use parking_lot::Mutex;
 
-use crate::backend::nvidia::driver::{self, Raw, cu};
+use super::vendor::{Vendor, call};
+use crate::backend::nvidia::driver::{self, Raw};
 use crate::backend::nvidia::exit;
 use crate::backend::nvidia::exit::Delay;
 use crate::error::{Error, Result};
@@ -20,7 +21,7 @@ thread_local! {
 
 /// A live context of a started driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Context(Raw<CUcontext>);
+pub(crate) struct Context(Raw<CUcontext>, Vendor);
 
 impl Context {
     /// # Safety
@@ -28,7 +29,15 @@ impl Context {
     /// [`driver::start`] has succeeded, and `raw` outlives
     /// every copy of the result.
     pub(crate) unsafe fn new(raw: CUcontext) -> Self {
-        Self(Raw(raw))
+        Self(Raw(raw), Vendor::Nvidia)
+    }
+
+    /// # Safety
+    ///
+    /// `raw` is a context of this vendor's driver, and outlives every copy of the result.
+    #[cfg(feature = "hip")]
+    pub(super) unsafe fn of(vendor: Vendor, raw: CUcontext) -> Self {
+        Self(Raw(raw), vendor)
     }
 
     /// Returns the context of a stream. A primary context is retained for the rest of the process.
@@ -44,7 +53,7 @@ impl Context {
         exit::check()?;
         let mut raw = null_mut();
         // SAFETY: the stream is live, and the pointer is to a local.
-        match unsafe { cu!(cuStreamGetCtx(stream, &mut raw)) } {
+        match unsafe { call!(Vendor::Nvidia, cuStreamGetCtx(stream, &mut raw)) } {
             Err(error) if error.code() == Some(INVALID_CONTEXT) => {
                 let reason = "a default stream belongs to the thread's current context, and this \
                               thread has none; make one current, or use a created stream";
@@ -52,7 +61,7 @@ impl Context {
             }
             found => found?,
         }
-        let context = Self(Raw(raw));
+        let context = Self(Raw(raw), Vendor::Nvidia);
         if !KNOWN.lock().contains(&context) {
             context.retain_active_primary()?;
             KNOWN.lock().push(context);
@@ -65,18 +74,23 @@ impl Context {
         let _entered = self.enter()?;
         let (mut device, mut flags, mut is_active, mut primary) = (0, 0, 0, null_mut());
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuCtxGetDevice(&mut device)) }?;
+        unsafe { call!(self.1, cuCtxGetDevice(&mut device)) }?;
         // SAFETY: the pointers are to locals.
-        unsafe { cu!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active)) }?;
+        unsafe { call!(self.1, cuDevicePrimaryCtxGetState(device, &mut flags, &mut is_active)) }?;
         if is_active == 0 {
             return Ok(());
         }
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuDevicePrimaryCtxRetain(&mut primary, device)) }
+        unsafe { call!(self.1, cuDevicePrimaryCtxRetain(&mut primary, device)) }
     }
 
     pub(crate) fn raw(self) -> CUcontext {
         self.0.0
+    }
+
+    #[inline]
+    pub(crate) fn vendor(self) -> Vendor {
+        self.1
     }
 
     /// Makes this context current, and relaxes the thread's capture mode so that the crate's calls
@@ -92,9 +106,10 @@ impl Context {
         end_scope();
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
-        let mut entered = Entered { mode, previous: null_mut(), _delay, not_send: PhantomData };
-        let current = current()?;
+        unsafe { call!(self.1, cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        let mut entered =
+            Entered { vendor: self.1, mode, previous: null_mut(), _delay, not_send: PhantomData };
+        let current = current(self.1)?;
         if current != self.raw() {
             self.make_current()?;
             entered.previous = current;
@@ -115,7 +130,7 @@ impl Context {
         exit::check()?;
         let _delay = delay_exit()?;
         let in_context = || self.make_current().and_then(|()| call());
-        let current = current()?;
+        let current = current(self.1)?;
         if current.is_null() || current == self.raw() {
             return in_context();
         }
@@ -129,7 +144,7 @@ impl Context {
 
     fn make_current(self) -> Result<()> {
         // SAFETY: the context is live.
-        unsafe { cu!(cuCtxSetCurrent(self.raw())) }
+        unsafe { call!(self.1, cuCtxSetCurrent(self.raw())) }
     }
 
     /// Runs the driver calls of a destructor, and logs a driver error instead of returning it.
@@ -153,13 +168,14 @@ fn delay_exit() -> Result<Option<Delay>> {
     threads::may_block().then(exit::delay).transpose()
 }
 
-fn current() -> Result<CUcontext> {
+fn current(vendor: Vendor) -> Result<CUcontext> {
     let mut current = null_mut();
     // SAFETY: the pointer is to a local.
-    unsafe { cu!(cuCtxGetCurrent(&mut current)) }.map(|()| current)
+    unsafe { call!(vendor, cuCtxGetCurrent(&mut current)) }.map(|()| current)
 }
 
 pub(crate) struct Entered {
+    vendor: Vendor,
     mode: CUstreamCaptureMode,
     /// The context to restore, or null. A thread that had no context keeps the entered one.
     previous: CUcontext,
@@ -172,9 +188,9 @@ impl Drop for Entered {
         end_scope();
         if !self.previous.is_null() {
             // SAFETY: `previous` was this thread's current context when the guard was created.
-            let _ = unsafe { cu!(cuCtxSetCurrent(self.previous)) };
+            let _ = unsafe { call!(self.vendor, cuCtxSetCurrent(self.previous)) };
         }
         // SAFETY: the pointer is to a field.
-        let _ = unsafe { cu!(cuThreadExchangeStreamCaptureMode(&mut self.mode)) };
+        let _ = unsafe { call!(self.vendor, cuThreadExchangeStreamCaptureMode(&mut self.mode)) };
     }
 }

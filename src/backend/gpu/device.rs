@@ -15,8 +15,9 @@ use super::memory::{self, Allocator};
 use super::module::{Entry, Module, Retired, Unloading};
 use super::streams::StreamPool;
 use super::turns::Turns;
-use super::{hold, launch};
-use crate::backend::nvidia::builtins::Builtins;
+use super::vendor::{Vendor, call};
+use super::{hold, launch, streams};
+use crate::backend::nvidia::builtins::{self, Builtins};
 use crate::backend::nvidia::driver::{check, cu};
 use crate::backend::nvidia::{driver, exit};
 use crate::backend::{LaunchLimits, Memory, Priority, Target};
@@ -29,6 +30,7 @@ pub(crate) struct Gpu {
     pub(crate) ordinal: usize,
     pub(super) device: CUdevice,
     pub(super) target: Target,
+    pub(super) warp_size: u32,
     pub(super) capacity: usize,
     pub(super) limits: LaunchLimits,
     pub(super) multiprocessors: u32,
@@ -55,6 +57,12 @@ pub(crate) fn count() -> Result<usize> {
     Ok(count as usize)
 }
 
+fn attribute(vendor: Vendor, device: CUdevice, which: CUdevice_attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(vendor, cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
+}
+
 impl Gpu {
     /// Opens the primary context of a GPU, which the CUDA runtime and cudarc use too.
     pub(crate) fn open(ordinal: usize) -> Result<&'static Self> {
@@ -72,7 +80,7 @@ impl Gpu {
         // SAFETY: the pointer is to a local.
         threads::on_all_cores(|| unsafe { cu!(cuDevicePrimaryCtxRetain(&mut context, device)) })?;
         // SAFETY: the context is never released.
-        Self::start(unsafe { Context::new(context) }, ordinal, device)
+        Self::start_cuda(unsafe { Context::new(context) }, ordinal, device)
     }
 
     /// Opens a context that cudarc made, and keeps it alive for the rest of the process.
@@ -80,23 +88,34 @@ impl Gpu {
         driver::start()?;
         // SAFETY: the owner is stored in the device, which is never dropped.
         let context = unsafe { Context::new(owner.cu_ctx()) };
-        let gpu = Self::start(context, owner.ordinal(), owner.cu_device())?;
+        let gpu = Self::start_cuda(context, owner.ordinal(), owner.cu_device())?;
         gpu.cudarc.get_or_init(|| Arc::clone(owner));
         Ok(gpu)
     }
 
-    fn start(context: Context, ordinal: usize, device: CUdevice) -> Result<&'static Self> {
+    fn start_cuda(context: Context, ordinal: usize, device: CUdevice) -> Result<&'static Self> {
         let _entered = context.enter()?;
-        let get = |which: CUdevice_attribute| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a local.
-            unsafe { cu!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
-        };
-        let has_pools = get(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         let target = Target::Cuda {
-            major: get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            minor: get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            major: attribute(Vendor::Nvidia, device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            minor: attribute(Vendor::Nvidia, device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         };
+        hold::reserve()?;
+        let gpu = Self::start(context, (ordinal, device), (target, 32), &builtins::ptx())?;
+        driver::OPEN.lock().push(target);
+        Ok(gpu)
+    }
+
+    /// Opens a GPU of either vendor. `images` has the code of the built-in kernels.
+    pub(super) fn start(
+        context: Context,
+        (ordinal, device): (usize, CUdevice),
+        (target, warp_size): (Target, u32),
+        images: &[&[u8]],
+    ) -> Result<&'static Self> {
+        let _entered = context.enter()?;
+        let vendor = context.vendor();
+        let get = |which| attribute(vendor, device, which);
+        let has_pools = get(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         let multiprocessors = get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         let is_cooperative = get(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
         let limits = LaunchLimits {
@@ -110,14 +129,13 @@ impl Gpu {
         };
         let mut capacity = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuDeviceTotalMem_v2(&mut capacity, device)) }?;
-        hold::reserve()?;
+        unsafe { call!(vendor, cuDeviceTotalMem_v2(&mut capacity, device)) }?;
 
-        let streams = StreamPool::new()?;
+        let streams = StreamPool::new(vendor)?;
         let retired = Retired::default();
         let stalling = || {
-            let load = |ptx: &[u8]| Module::load("built-in kernels", ptx, &retired);
-            let builtins = Builtins::load(multiprocessors, load, Module::entry)?;
+            let load = |image: &[u8]| Module::load(vendor, "built-in kernels", image, &retired);
+            let builtins = Builtins::load(multiprocessors, images, load, Module::entry)?;
             streams.prefill()?;
             Ok((builtins, has_pools.then(|| streams.take(Priority::Normal)).transpose()?))
         };
@@ -126,12 +144,12 @@ impl Gpu {
             drop(Unloading::take(context, &retired));
         })?;
         exit::run_first();
-        driver::OPEN.lock().push(target);
         Ok(Box::leak(Box::new(Self {
             context,
             ordinal,
             device,
             target,
+            warp_size,
             capacity,
             limits,
             multiprocessors,
@@ -145,6 +163,16 @@ impl Gpu {
             peers: Mutex::default(),
             cudarc: OnceLock::new(),
         })))
+    }
+
+    /// Returns the context's fault, which the query of any of its streams gives.
+    pub(super) fn check_context(&self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let stream = self.streams.take(Priority::Normal)?;
+        // SAFETY: pooled streams are never destroyed.
+        let queried = unsafe { streams::is_idle(self.context.vendor(), stream.0) };
+        self.streams.put(stream, Priority::Normal, None);
+        queried.map(drop)
     }
 
     pub(super) fn workspace(&'static self) -> Workspace {

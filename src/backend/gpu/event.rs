@@ -6,8 +6,9 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{CUevent, CUstream};
 
 use super::context::Context;
+use super::vendor::call;
 use crate::backend::Timestamp;
-use crate::backend::nvidia::driver::{Raw, api, check_query, cu};
+use crate::backend::nvidia::driver::Raw;
 use crate::error::{Error, Result};
 
 /// An event that is destroyed on drop. Its context must be entered for its methods.
@@ -26,7 +27,7 @@ impl OwnedEvent {
     pub(crate) fn new(context: Context, flags: u32) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuEventCreate(&mut raw, flags)) }?;
+        unsafe { call!(context.vendor(), cuEventCreate(&mut raw, flags)) }?;
         Ok(Self { raw: Raw(raw), context })
     }
 
@@ -46,7 +47,7 @@ impl OwnedEvent {
     /// `stream` is live.
     pub(crate) unsafe fn record(&self, stream: CUstream) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { cu!(cuEventRecord(self.raw.0, stream)) }
+        unsafe { call!(self.context.vendor(), cuEventRecord(self.raw.0, stream)) }
     }
 
     /// Makes `stream` wait for the event's latest recording.
@@ -56,7 +57,7 @@ impl OwnedEvent {
     /// `stream` is live.
     pub(crate) unsafe fn make_wait(&self, stream: CUstream) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { cu!(cuStreamWaitEvent(stream, self.raw.0, 0)) }
+        unsafe { call!(self.context.vendor(), cuStreamWaitEvent(stream, self.raw.0, 0)) }
     }
 }
 
@@ -68,10 +69,12 @@ impl Timestamp for OwnedEvent {
         let start = self.raw.0;
         let end = end.raw.0;
         // SAFETY: both events are live, and the pointer is to a local.
-        match unsafe { cu!(cuEventElapsedTime_v2(&mut elapsed, start, end)) } {
+        match unsafe {
+            call!(self.context.vendor(), cuEventElapsedTime_v2(&mut elapsed, start, end))
+        } {
             // SAFETY: as above. A driver before CUDA 12.8 has only this version of the function.
             Err(Error::Unsupported { .. }) => unsafe {
-                cu!(cuEventElapsedTime(&mut elapsed, start, end))
+                call!(self.context.vendor(), cuEventElapsedTime(&mut elapsed, start, end))
             },
             timed => timed,
         }?;
@@ -86,13 +89,15 @@ impl Timestamp for OwnedEvent {
 /// `event` is a live event of `context`.
 pub(crate) unsafe fn query(context: Context, event: CUevent) -> Result<bool> {
     let _entered = context.enter()?;
+    let vendor = context.vendor();
     // SAFETY: the caller's promise.
-    check_query("cuEventQuery", unsafe { (api()?.cuEventQuery)(event) })
+    vendor.check_query("cuEventQuery", unsafe { (vendor.api()?.cuEventQuery)(event) })
 }
 
 impl Drop for OwnedEvent {
     fn drop(&mut self) {
         // SAFETY: `self` owns the event. The driver allows destroying a pending event.
-        self.context.clean_up(|| unsafe { cu!(cuEventDestroy_v2(self.raw.0)) });
+        self.context
+            .clean_up(|| unsafe { call!(self.context.vendor(), cuEventDestroy_v2(self.raw.0)) });
     }
 }

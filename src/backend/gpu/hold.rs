@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use super::memory::alloc_host;
+use super::vendor::Vendor;
 use crate::backend::nvidia::driver::{Raw, cu};
 use crate::backend::nvidia::exit;
 use crate::error::Result;
@@ -65,7 +66,7 @@ pub(super) fn reserve() -> Result<()> {
     if !FREE_WORDS.lock().is_empty() {
         return Ok(());
     }
-    let start = alloc_host(PAGE_WORDS * size_of::<u32>())?.cast::<AtomicU32>();
+    let start = alloc_host(Vendor::Nvidia, PAGE_WORDS * size_of::<u32>())?.cast::<AtomicU32>();
     // SAFETY: the page is that large, aligned, initialized and never freed.
     let page = unsafe { std::slice::from_raw_parts(start, PAGE_WORDS) };
     exit::HOLD_WORDS.lock().push(page);

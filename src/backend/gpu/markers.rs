@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use super::Gpu;
 use super::event::OwnedEvent;
 use super::hold::Release;
-use crate::backend::nvidia::driver::{Raw, cu};
+use super::vendor::{Vendor, call};
+use crate::backend::nvidia::driver::Raw;
 use crate::backend::{Opaque, Priority, Progress};
 use crate::error::{Error, Result, catch_panic};
 use crate::util::offload;
@@ -179,10 +180,16 @@ impl Markers {
         let report = self.report(place);
         let doorbell = self.progress.doorbell();
         // The report runs on a helper thread, because wakers may call CUDA and a callback must not.
-        let callback =
-            move |is_ok| if is_ok { offload::CALLBACKS.spawn(report) } else { doorbell() };
+        let vendor = self.gpu.context.vendor();
+        let callback = move |is_ok: bool| {
+            if is_ok && vendor.has_true_callbacks() {
+                offload::CALLBACKS.spawn(report)
+            } else {
+                doorbell()
+            }
+        };
         // SAFETY: the caller's promise.
-        unsafe { call_back(stream, callback) };
+        unsafe { call_back(vendor, stream, callback) };
     }
 
     /// Reports a marked place through a callback on another stream, since the place's own stream
@@ -223,7 +230,11 @@ impl Markers {
 /// # Safety
 ///
 /// `stream` is live, and its context is entered. Neither `callback` nor its destructor calls CUDA.
-pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(stream: CUstream, callback: F) {
+pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(
+    vendor: Vendor,
+    stream: CUstream,
+    callback: F,
+) {
     unsafe extern "C" fn call<F: FnOnce(bool)>(_: CUstream, status: u32, data: *mut c_void) {
         // SAFETY: `data` is the box created below, and the driver calls back only once.
         let callback = unsafe { Box::from_raw(data.cast::<F>()) };
@@ -232,7 +243,7 @@ pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(stream: CUstrea
 
     let data = Box::into_raw(Box::new(callback));
     // SAFETY: the caller's promise, and the data is what `call` expects.
-    let added = unsafe { cu!(cuStreamAddCallback(stream, call::<F>, data.cast(), 0)) };
+    let added = unsafe { call!(vendor, cuStreamAddCallback(stream, call::<F>, data.cast(), 0)) };
     // A sticky error may come from earlier work, in which case the callback was still queued.
     if added.is_err_and(|error| !matches!(error, Error::DeviceLost { .. })) {
         // SAFETY: the callback was not queued, so nothing else frees `data`.

@@ -7,8 +7,9 @@ use cudarc::driver::sys::{self, CUdevice, CUdeviceptr, CUstream};
 use parking_lot::{Condvar, Mutex};
 
 use super::context::Context;
+use super::vendor::{Vendor, call};
 use crate::backend::Memory;
-use crate::backend::nvidia::driver::{OUT_OF_MEMORY, Raw, cu};
+use crate::backend::nvidia::driver::{OUT_OF_MEMORY, Raw};
 use crate::error::{Error, Result};
 use crate::util::offload::stalling;
 
@@ -57,7 +58,8 @@ impl Allocator {
         }
         let mut address = 0;
         // SAFETY: the stream is live, and the pointer is to a local.
-        unsafe { cu!(cuMemAllocAsync(&mut address, bytes, stream)) }.map_err(refusal(bytes))?;
+        unsafe { call!(self.context.vendor(), cuMemAllocAsync(&mut address, bytes, stream)) }
+            .map_err(refusal(bytes))?;
         // SAFETY: `address` was just allocated.
         Ok(unsafe { self.own(address) })
     }
@@ -66,7 +68,8 @@ impl Allocator {
     pub(super) fn alloc_now(&self, bytes: usize) -> Result<Memory> {
         let mut address = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuMemAlloc_v2(&mut address, bytes)) }.map_err(refusal(bytes))?;
+        unsafe { call!(self.context.vendor(), cuMemAlloc_v2(&mut address, bytes)) }
+            .map_err(refusal(bytes))?;
         // SAFETY: `address` was just allocated.
         Ok(unsafe { self.own(address) })
     }
@@ -80,7 +83,9 @@ impl Allocator {
             return Some(Memory::new(memory.address(), (memory, self.begin_free())));
         }
         // SAFETY: the memory belongs to this device, and its uses are ordered before this call.
-        if unsafe { cu!(cuMemFreeAsync(memory.address(), stream)) }.is_err() {
+        if unsafe { call!(self.context.vendor(), cuMemFreeAsync(memory.address(), stream)) }
+            .is_err()
+        {
             return Some(memory);
         }
         disown(memory);
@@ -103,7 +108,9 @@ impl Allocator {
     /// the application has raised it. This blocks the calling thread.
     pub(super) fn flush_frees(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        self.free_stream.map_or(Ok(()), |stream| unsafe { cu!(cuStreamSynchronize(stream.0)) })
+        self.free_stream.map_or(Ok(()), |stream| unsafe {
+            call!(self.context.vendor(), cuStreamSynchronize(stream.0))
+        })
     }
 
     /// Gives the unused part of the driver's pool back to the system. This blocks the calling
@@ -115,9 +122,9 @@ impl Allocator {
         self.flush_frees()?;
         let mut pool = null_mut();
         // SAFETY: the pointer is to a local.
-        unsafe { cu!(cuDeviceGetMemPool(&mut pool, device)) }?;
+        unsafe { call!(self.context.vendor(), cuDeviceGetMemPool(&mut pool, device)) }?;
         // SAFETY: the pool is live, and only its unused memory is released.
-        unsafe { cu!(cuMemPoolTrimTo(pool, 0)) }
+        unsafe { call!(self.context.vendor(), cuMemPoolTrimTo(pool, 0)) }
     }
 }
 
@@ -148,9 +155,13 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.context.clean_up(|| match self.free_stream {
             // SAFETY: `self` owns the memory, and is dropped only once no work uses it.
-            Some(free_stream) => unsafe { cu!(cuMemFreeAsync(self.address, free_stream.0)) },
-            // SAFETY: as above.
-            None => stalling(|| unsafe { cu!(cuMemFree_v2(self.address)) }),
+            Some(free_stream) => unsafe {
+                call!(self.context.vendor(), cuMemFreeAsync(self.address, free_stream.0))
+            },
+            None => {
+                // SAFETY: as above.
+                stalling(|| unsafe { call!(self.context.vendor(), cuMemFree_v2(self.address)) })
+            }
         });
     }
 }
@@ -165,24 +176,24 @@ struct PinnedMemory {
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
         // SAFETY: `self` owns the memory, and is dropped only once no work uses it.
-        let free = || unsafe { cu!(cuMemFreeHost(self.pointer.0.cast())) };
+        let free = || unsafe { call!(self.context.vendor(), cuMemFreeHost(self.pointer.0.cast())) };
         self.context.clean_up(|| stalling(free));
     }
 }
 
 pub(super) fn alloc_pinned(context: Context, bytes: usize) -> Result<Memory> {
     let _entered = context.enter()?;
-    let pointer = Raw(alloc_host(bytes)?);
+    let pointer = Raw(alloc_host(context.vendor(), bytes)?);
     Ok(Memory::new(pointer.0.expose_provenance() as u64, PinnedMemory { pointer, context }))
 }
 
 /// Allocates zeroed pinned memory that every device sees at its host address. The memory is not
 /// write-combined, because that would make reading it very slow.
-pub(super) fn alloc_host(bytes: usize) -> Result<*mut u8> {
+pub(super) fn alloc_host(vendor: Vendor, bytes: usize) -> Result<*mut u8> {
     let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
     let mut pointer = null_mut();
     // SAFETY: the pointer is to a local.
-    stalling(|| unsafe { cu!(cuMemHostAlloc(&mut pointer, bytes, flags)) })
+    stalling(|| unsafe { call!(vendor, cuMemHostAlloc(&mut pointer, bytes, flags)) })
         .map_err(refusal(bytes))?;
     // SAFETY: the allocation is that large.
     unsafe { pointer.cast::<u8>().write_bytes(0, bytes) };

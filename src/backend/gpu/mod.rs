@@ -1,4 +1,5 @@
-//! The back end for NVIDIA GPUs. It calls the driver directly, with cudarc's raw types.
+//! The back end for NVIDIA GPUs. It calls the driver directly, with cudarc's raw types. The back end for AMD
+//! GPUs is in `hip`, and shares most of this code.
 //!
 //! cudarc's safe types are not used here: they take other callers' deferred errors, block in
 //! their destructors, and track only one reader of a buffer.
@@ -8,6 +9,8 @@ pub(crate) mod context;
 mod cuda_graph;
 mod device;
 pub(crate) mod event;
+#[cfg(feature = "hip")]
+pub(crate) mod hip;
 mod hold;
 mod launch;
 mod markers;
@@ -21,9 +24,11 @@ pub(crate) mod queue;
 mod shared;
 pub(crate) mod streams;
 mod turns;
+pub(crate) mod vendor;
 mod work;
 
 use std::any::Any;
+use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -31,14 +36,14 @@ use cuda_graph::Version;
 pub(crate) use device::{Gpu, count};
 use module::{Entry, Unloading};
 use named::NamedModule;
-use queue::CudaQueue;
+use queue::GpuQueue;
 
 use super::nvidia::CudaToolchain;
 use super::nvidia::image::inspect;
 use super::{
     Backend, Function, GraphExec, Graphs, ImageLoader, KernelAttributes, LaunchConfig,
     LoadedModule, Loader, Memory, Node, Occupancy, OccupancyQueries, Opaque, PeerAccess,
-    PinnedMemory, Priority, Progress, Queue, QueueOptions, Reclaim, Target, Toolchain,
+    PinnedMemory, Progress, Queue, QueueOptions, Reclaim, Target, Toolchain,
 };
 use crate::error::{Error, Result};
 
@@ -48,9 +53,9 @@ unsafe impl Backend for &'static Gpu {
     fn queue(&self, options: QueueOptions, progress: Progress) -> Result<Box<dyn Queue>> {
         Ok(Box::new(if options.is_default {
             // SAFETY: the null stream lives as long as its context.
-            unsafe { CudaQueue::adopt(self, null_mut(), None, &progress) }
+            unsafe { GpuQueue::adopt(self, null_mut(), None, &progress) }
         } else {
-            CudaQueue::pooled(self, options.priority, &progress)?
+            GpuQueue::pooled(self, options.priority, &progress)?
         }))
     }
 
@@ -58,14 +63,8 @@ unsafe impl Backend for &'static Gpu {
         self.capacity
     }
 
-    /// After a fault, the query of any stream of the context gives that fault.
     fn check(&self) -> Result<()> {
-        let _entered = self.context.enter()?;
-        let stream = self.streams.take(Priority::Normal)?;
-        // SAFETY: pooled streams are never destroyed.
-        let queried = unsafe { streams::is_idle(stream.0) };
-        self.streams.put(stream, Priority::Normal, None);
-        queried.map(drop)
+        self.check_context()
     }
 
     fn loader(&self) -> Option<Loader<'_>> {
@@ -108,13 +107,13 @@ impl ImageLoader for Gpu {
             Error::DeviceLost { .. } => error,
             _ => inspect::foreign_architecture(image, self.target).unwrap_or(error),
         };
-        Ok(Arc::new(NamedModule::load(self, label, image).map_err(explain)?))
+        Ok(Arc::new(NamedModule::load(self, label, image, HashMap::new()).map_err(explain)?))
     }
 }
 
 impl OccupancyQueries for Gpu {
     fn warp_size(&self) -> u32 {
-        32
+        self.warp_size
     }
 
     fn attributes(&self, function: &Function) -> Result<KernelAttributes> {
@@ -123,7 +122,8 @@ impl OccupancyQueries for Gpu {
 
     fn occupancy(&self, function: &Function, config: LaunchConfig) -> Result<Occupancy> {
         let _entered = self.context.enter()?;
-        occupancy::occupancy(Entry::of(function)?.raw(), config, self.multiprocessors)
+        let kernel = (self.context.vendor(), Entry::of(function)?.raw());
+        occupancy::occupancy(kernel, config, self.multiprocessors)
     }
 }
 

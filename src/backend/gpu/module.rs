@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 
 use super::context::Context;
 use super::occupancy;
-use crate::backend::nvidia::driver::{INVALID_VALUE, NOT_FOUND, Raw, cu};
+use super::vendor::{Vendor, call};
+use crate::backend::nvidia::driver::{INVALID_VALUE, NOT_FOUND, Raw};
 use crate::backend::nvidia::image::inspect::Printing;
 use crate::backend::nvidia::image::{NEEDS_LINKING, UNRESOLVED, is_truncated};
 use crate::backend::{Function, KernelAttributes, LaunchLimits};
@@ -41,29 +42,36 @@ impl Drop for Unloading {
     fn drop(&mut self) {
         for module in &self.modules {
             // SAFETY: a retired module has no handle left, and its launches have passed.
-            self.context.clean_up(|| unsafe { cu!(cuModuleUnload(module.0)) });
+            self.context
+                .clean_up(|| unsafe { call!(self.context.vendor(), cuModuleUnload(module.0)) });
         }
     }
 }
 
 /// A loaded module. The context must be entered for its methods.
 pub(super) struct Module {
+    vendor: Vendor,
     raw: Raw<CUmodule>,
     retired: Retired,
     printing: Printing,
 }
 
-/// The handle of a [`Function`] on CUDA.
+/// The handle of a [`Function`] on a GPU.
 pub(super) struct Entry {
     raw: Raw<CUfunction>,
     prints: bool,
     pub(super) attributes: KernelAttributes,
-    _module: Arc<Module>,
+    module: Arc<Module>,
 }
 
 impl Module {
-    /// Loads PTX or a cubin. Loading stalls all launches until the running kernels end.
-    pub(super) fn load(name: &str, image: &[u8], retired: &Retired) -> Result<Arc<Self>> {
+    /// Loads PTX, a cubin or a code object. Loading stalls all launches until the running kernels end.
+    pub(super) fn load(
+        vendor: Vendor,
+        name: &str,
+        image: &[u8],
+        retired: &Retired,
+    ) -> Result<Arc<Self>> {
         if is_truncated(image) {
             return Err(Error::invalid("cubin", format!("the image of {name:?} is truncated")));
         }
@@ -79,10 +87,15 @@ impl Module {
         let image = padded.as_ptr().cast();
         // SAFETY: both arrays have two entries, and all pointers outlive the call.
         let loaded = stalling(|| unsafe {
-            cu!(cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr()))
+            call!(
+                vendor,
+                cuModuleLoadDataEx(&mut raw, image, 2, options.as_mut_ptr(), values.as_mut_ptr())
+            )
         });
         match loaded {
-            Ok(()) => Ok(Arc::new(Self { raw: Raw(raw), retired: Arc::clone(retired), printing })),
+            Ok(()) => {
+                Ok(Arc::new(Self { vendor, raw: Raw(raw), retired: Arc::clone(retired), printing }))
+            }
             Err(error @ Error::Driver { .. }) if log[0] != 0 && !error.is_out_of_memory() => {
                 let log = String::from_utf8_lossy(&log);
                 let log = format!("{error}\n{}", log.split('\0').next().unwrap_or_default());
@@ -98,12 +111,14 @@ impl Module {
         let symbol = CString::new(name).map_err(|_| missing())?;
         let mut raw = null_mut();
         // SAFETY: the module is live, and both pointers are to locals.
-        match unsafe { cu!(cuModuleGetFunction(&mut raw, self.raw.0, symbol.as_ptr())) } {
+        match unsafe {
+            call!(self.vendor, cuModuleGetFunction(&mut raw, self.raw.0, symbol.as_ptr()))
+        } {
             Ok(()) => Ok(Entry {
                 raw: Raw(raw),
                 prints: self.printing.includes(name),
                 attributes: KernelAttributes::default(),
-                _module: Arc::clone(self),
+                module: Arc::clone(self),
             }),
             Err(error) if error.code() == Some(NOT_FOUND) => Err(missing()),
             Err(error) => Err(error),
@@ -117,8 +132,12 @@ impl Module {
         let mut bytes = 0;
         let module = self.raw.0;
         // SAFETY: the module is live, and all pointers are to locals.
-        match unsafe { cu!(cuModuleGetGlobal_v2(&mut start, &mut bytes, module, symbol.as_ptr())) }
-        {
+        match unsafe {
+            call!(
+                self.vendor,
+                cuModuleGetGlobal_v2(&mut start, &mut bytes, module, symbol.as_ptr())
+            )
+        } {
             Ok(()) => Ok(Some(start..start + bytes as u64)),
             Err(error) if error.code() == Some(NOT_FOUND) => Ok(None),
             Err(error) => Err(error),
@@ -147,11 +166,19 @@ impl Entry {
         self.prints
     }
 
-    /// Turns the entry into a [`Function`]. `limits` are the limits of the device.
-    pub(super) fn into_function(mut self, name: &str, limits: LaunchLimits) -> Result<Function> {
-        self.attributes = occupancy::attributes(self.raw.0)?;
-        let limits = occupancy::limits(self.raw.0, limits)?;
-        Ok(Function::new(name, self.parameter_sizes(name)?, limits, self))
+    /// Turns the entry into a [`Function`]. `limits` are the limits of the device. Without `sizes`, the
+    /// driver is asked for the sizes of the parameters.
+    pub(super) fn into_function(
+        mut self,
+        name: &str,
+        limits: LaunchLimits,
+        sizes: Option<Vec<usize>>,
+    ) -> Result<Function> {
+        let kernel = (self.module.vendor, self.raw.0);
+        self.attributes = occupancy::attributes(kernel)?;
+        let limits = occupancy::limits(kernel, limits)?;
+        let sizes = if sizes.is_some() { sizes } else { self.parameter_sizes(name)? };
+        Ok(Function::new(name, sizes, limits, self))
     }
 
     fn parameter_sizes(&self, kernel: &str) -> Result<Option<Vec<usize>>> {
@@ -161,7 +188,10 @@ impl Entry {
             let mut size = 0;
             // SAFETY: the function is live, and both pointers are to locals.
             match unsafe {
-                cu!(cuFuncGetParamInfo(self.raw.0, sizes.len(), &mut offset, &mut size))
+                call!(
+                    self.module.vendor,
+                    cuFuncGetParamInfo(self.raw.0, sizes.len(), &mut offset, &mut size)
+                )
             } {
                 Ok(()) => sizes.push(size),
                 Err(error) if error.code() == Some(INVALID_VALUE) => return Ok(Some(sizes)),

@@ -1,5 +1,6 @@
 //! A loaded module whose kernels and variables are found by their C++ names.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,6 +14,8 @@ use crate::error::{Error, Result};
 pub(super) struct NamedModule {
     module: Arc<Module>,
     symbols: Symbols,
+    /// The sizes of each kernel's parameters by its symbol, if the driver cannot tell them.
+    parameters: HashMap<String, Vec<usize>>,
     context: Context,
     /// The device's launch limits. Each kernel's limits are derived from them.
     limits: LaunchLimits,
@@ -20,11 +23,17 @@ pub(super) struct NamedModule {
 
 impl NamedModule {
     /// Loads `image` as [`Module::load`] does.
-    pub(super) fn load(gpu: &Gpu, label: &str, image: &[u8]) -> Result<Self> {
+    pub(super) fn load(
+        gpu: &Gpu,
+        label: &str,
+        image: &[u8],
+        parameters: HashMap<String, Vec<usize>>,
+    ) -> Result<Self> {
         let _entered = gpu.context.enter()?;
         Ok(Self {
-            module: Module::load(label, image, &gpu.retired)?,
+            module: Module::load(gpu.context.vendor(), label, image, &gpu.retired)?,
             symbols: Symbols::read(image),
+            parameters,
             context: gpu.context,
             limits: gpu.limits,
         })
@@ -34,9 +43,10 @@ impl NamedModule {
 impl LoadedModule for NamedModule {
     fn function(&self, name: &str) -> Result<Function> {
         let _entered = self.context.enter()?;
-        match self.module.entry(self.symbols.resolve(SymbolType::Kernel, name)?) {
+        let symbol = self.symbols.resolve(SymbolType::Kernel, name)?;
+        match self.module.entry(symbol) {
             Err(Error::EntryNotFound { .. }) => Err(self.symbols.no_entry(name, "")),
-            entry => entry?.into_function(name, self.limits),
+            entry => entry?.into_function(name, self.limits, self.parameters.get(symbol).cloned()),
         }
     }
 

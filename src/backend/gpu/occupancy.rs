@@ -7,12 +7,16 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::CUfunction;
 
 use super::launch::{HOPPER, cluster_attribute};
+use super::vendor::{Vendor, call};
 use crate::backend::nvidia::api::Launch;
-use crate::backend::nvidia::driver::{INVALID_CLUSTER_SIZE, cu};
+use crate::backend::nvidia::driver::INVALID_CLUSTER_SIZE;
 use crate::backend::{KernelAttributes, LaunchConfig, LaunchLimits, Occupancy};
 use crate::error::{Error, Result};
 
-// Values of `CUfunction_attribute`. cudarc lacks the later ones when it is built for an older
+/// A kernel's handle, with the driver that it belongs to.
+type Kernel = (Vendor, CUfunction);
+
+// Values of `CUfunction_attribute`, of which HIP has the first ones too. cudarc lacks the later ones when it is built for an older
 // toolkit.
 const MAX_THREADS_PER_BLOCK: u32 = 0;
 const SHARED_SIZE_BYTES: u32 = 1;
@@ -28,18 +32,19 @@ const NON_PORTABLE_CLUSTER_SIZE_ALLOWED: u32 = 14;
 /// cluster fits this GPU.
 const LARGEST_CLUSTER: u32 = 16;
 
-fn attribute(function: CUfunction, which: u32) -> Result<u32> {
+fn attribute(function: Kernel, which: u32) -> Result<u32> {
     let mut value = 0;
     // SAFETY: the function is live, and the pointer is to a local.
-    unsafe { cu!(cuFuncGetAttribute(&mut value, which, function)) }.map(|()| value as u32)
+    unsafe { call!(function.0, cuFuncGetAttribute(&mut value, which, function.1)) }
+        .map(|()| value as u32)
 }
 
-fn set_attribute(function: CUfunction, which: u32, value: u32) -> Result<()> {
+fn set_attribute(function: Kernel, which: u32, value: u32) -> Result<()> {
     // SAFETY: the function is live.
-    unsafe { cu!(cuFuncSetAttribute(function, which, value as i32)) }
+    unsafe { call!(function.0, cuFuncSetAttribute(function.1, which, value as i32)) }
 }
 
-pub(super) fn attributes(function: CUfunction) -> Result<KernelAttributes> {
+pub(super) fn attributes(function: Kernel) -> Result<KernelAttributes> {
     Ok(KernelAttributes {
         registers: attribute(function, NUM_REGS)?,
         shared_bytes: attribute(function, SHARED_SIZE_BYTES)?,
@@ -49,7 +54,7 @@ pub(super) fn attributes(function: CUfunction) -> Result<KernelAttributes> {
 
 /// Narrows the device's limits to those of the kernel. Also allows the kernel to use all of the
 /// device's shared memory and its largest clusters.
-pub(super) fn limits(function: CUfunction, mut limits: LaunchLimits) -> Result<LaunchLimits> {
+pub(super) fn limits(function: Kernel, mut limits: LaunchLimits) -> Result<LaunchLimits> {
     let get = |which| attribute(function, which);
     limits.threads = get(MAX_THREADS_PER_BLOCK)?;
     limits.shared_bytes = limits.shared_bytes.saturating_sub(get(SHARED_SIZE_BYTES)?);
@@ -72,7 +77,7 @@ pub(super) fn limits(function: CUfunction, mut limits: LaunchLimits) -> Result<L
 }
 
 pub(super) fn occupancy(
-    function: CUfunction,
+    function: Kernel,
     config: LaunchConfig,
     multiprocessors: u32,
 ) -> Result<Occupancy> {
@@ -81,18 +86,23 @@ pub(super) fn occupancy(
     let shared = config.shared_bytes as usize;
     // SAFETY: the function is live, and the pointer is to a local.
     unsafe {
-        cu!(cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function, threads, shared))
+        call!(
+            function.0,
+            cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function.1, threads, shared)
+        )
     }?;
     let clusters = |size| active_clusters(function, config, size).map(|count| (count, size));
     Ok(Occupancy::new(blocks as u32, multiprocessors, config.cluster.map(clusters).transpose()?))
 }
 
-fn active_clusters(function: CUfunction, config: LaunchConfig, size: [u32; 3]) -> Result<u32> {
+fn active_clusters(function: Kernel, config: LaunchConfig, size: [u32; 3]) -> Result<u32> {
     let mut count = 0;
     let attributes = [cluster_attribute(size)];
     let launch = Launch::new(&LaunchConfig { grid: size, ..config }, null_mut(), &attributes);
     // SAFETY: the function is live, and both pointers are to locals.
-    match unsafe { cu!(cuOccupancyMaxActiveClusters(&mut count, function, &launch)) } {
+    match unsafe {
+        call!(function.0, cuOccupancyMaxActiveClusters(&mut count, function.1, &launch))
+    } {
         Err(error) if error.code() == Some(INVALID_CLUSTER_SIZE) => Ok(0),
         answer => answer.map(|()| count as u32),
     }

@@ -10,8 +10,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::CUstream;
 
 use super::module::Entry;
+use super::vendor::{Vendor, call};
 use crate::backend::Work;
-use crate::backend::nvidia::driver::cu;
 
 /// Whether `work` is a launch that [`flush`] must follow.
 #[inline]
@@ -27,11 +27,11 @@ pub(super) fn needs_flush(work: &Work<'_>) -> bool {
 ///
 /// `stream` is live, and its context is entered.
 #[cold]
-pub(super) unsafe fn flush(stream: CUstream) {
+pub(super) unsafe fn flush(vendor: Vendor, stream: CUstream) {
     // An error is ignored, because a submission must not fail once its launch is queued. The output
     // is then written at a later flush.
     // SAFETY: the caller's promise, and the function makes no driver call.
-    let _ = unsafe { cu!(cuLaunchHostFunc(stream, flush_stdout, null_mut())) };
+    let _ = unsafe { call!(vendor, cuLaunchHostFunc(stream, flush_stdout, null_mut())) };
 }
 
 /// Flushes C's `stdout`. The driver prints through that stream, which has its own buffer if it is a

@@ -1,4 +1,4 @@
-//! A queue that is a CUDA stream. An event is recorded after each submission that anyone may wait
+//! A queue that is a stream of the driver. An event is recorded after each submission that anyone may wait
 //! for.
 
 use std::any::Any;
@@ -33,7 +33,7 @@ enum Origin {
     Foreign,
 }
 
-pub(crate) struct CudaQueue {
+pub(crate) struct GpuQueue {
     gpu: &'static Gpu,
     /// The stream that the crate's own work goes to.
     raw: Raw<CUstream>,
@@ -53,7 +53,7 @@ impl Drop for Ring {
     }
 }
 
-impl CudaQueue {
+impl GpuQueue {
     fn new(gpu: &'static Gpu, raw: Raw<CUstream>, origin: Origin, progress: &Progress) -> Self {
         let markers = Markers::new(gpu, progress.clone());
         let workspace = gpu.workspace();
@@ -168,7 +168,7 @@ impl CudaQueue {
 }
 
 // SAFETY: a CUDA stream runs in order, and an event completes after all that came before it.
-unsafe impl Queue for CudaQueue {
+unsafe impl Queue for GpuQueue {
     fn alloc(&self, bytes: usize) -> Result<Memory> {
         let _entered = self.gpu.context.enter()?;
         // SAFETY: the stream is live.
@@ -238,7 +238,7 @@ unsafe impl Queue for CudaQueue {
     }
 }
 
-impl Polling for CudaQueue {
+impl Polling for GpuQueue {
     fn has_passed(&self, place: u64) -> Result<bool> {
         let passed = match self.markers.find(place) {
             Found::Passed => return Ok(true),
@@ -261,7 +261,7 @@ impl Polling for CudaQueue {
             Found::Missing => {
                 let _entered = self.gpu.context.enter()?;
                 // SAFETY: the stream is live.
-                let is_idle = unsafe { streams::is_idle(self.raw()) }?;
+                let is_idle = unsafe { streams::is_idle(self.gpu.context.vendor(), self.raw()) }?;
                 // Later queries should be of an event, which a stall does not block while the work
                 // is pending. The crate's own threads leave the recording to others, since the reactor
                 // may only query.
@@ -278,7 +278,7 @@ impl Polling for CudaQueue {
     }
 }
 
-impl DriverCalls for CudaQueue {
+impl DriverCalls for GpuQueue {
     fn depth(&self) -> usize {
         DEPTH
     }
@@ -294,7 +294,7 @@ impl DriverCalls for CudaQueue {
         let _entered = self.gpu.context.enter()?;
         self.shared.pause();
         // SAFETY: the stream is live.
-        unsafe { refuse_capturing(self.raw()) }
+        unsafe { refuse_capturing(self.gpu.context.vendor(), self.raw()) }
     }
 
     /// Records the event before the hold, because a driver call after the hold could block until
@@ -305,7 +305,7 @@ impl DriverCalls for CudaQueue {
         let marker = self.record()?;
         if ring {
             // SAFETY: the stream is live, and a doorbell only signals.
-            unsafe { call_back(self.raw(), move |_| doorbell()) };
+            unsafe { call_back(self.gpu.context.vendor(), self.raw(), move |_| doorbell()) };
         }
         drop(entered);
         // SAFETY: the stream is live, and is not the per-thread one.
@@ -322,7 +322,7 @@ impl DriverCalls for CudaQueue {
     }
 }
 
-impl DeferredMarks for CudaQueue {
+impl DeferredMarks for GpuQueue {
     fn defer(&self, place: u64) {
         self.markers.push(place, None);
         // Another thread may have shared the stream during this submission. If the marker cannot be
@@ -342,7 +342,7 @@ impl DeferredMarks for CudaQueue {
     }
 }
 
-impl DeviceWaits for CudaQueue {
+impl DeviceWaits for GpuQueue {
     fn wait(&self, other: &dyn Queue, place: u64) -> Result<()> {
         let other = (other as &dyn Any).downcast_ref::<Self>();
         let other = other.expect("the queue belongs to this device");
@@ -362,7 +362,7 @@ impl DeviceWaits for CudaQueue {
     }
 }
 
-impl Timing for CudaQueue {
+impl Timing for GpuQueue {
     fn timestamp(&self) -> Result<Arc<dyn Timestamp>> {
         let _entered = self.gpu.context.enter()?;
         let event = OwnedEvent::new(self.gpu.context, OwnedEvent::TIMED)?;
@@ -372,7 +372,7 @@ impl Timing for CudaQueue {
     }
 }
 
-impl OrderedFree for CudaQueue {
+impl OrderedFree for GpuQueue {
     unsafe fn free(&self, memory: Memory) -> Option<Memory> {
         let Ok(_entered) = self.gpu.context.enter() else { return Some(memory) };
         // SAFETY: the caller's promise, and the stream is live.
@@ -380,7 +380,7 @@ impl OrderedFree for CudaQueue {
     }
 }
 
-impl Drop for CudaQueue {
+impl Drop for GpuQueue {
     fn drop(&mut self) {
         // This thread may be the reactor, whose only driver calls are queries, so nothing is
         // destroyed here.

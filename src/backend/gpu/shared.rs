@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use super::context::Context;
 use super::cuda_graph::{CAPTURE_INVALIDATED, Foreign, Graph};
 use super::streams::{PER_THREAD, refuse_capturing};
+use crate::backend::gpu::vendor::Vendor;
 use crate::backend::nvidia::driver::{Raw, cu};
 use crate::backend::{CaptureFailure, Opaque, SharedQueue};
 use crate::error::{Error, Result};
@@ -115,7 +116,7 @@ impl SharedStream {
         let _entered = self.context.enter()?;
         let stream = self.captured()?;
         // SAFETY: the stream is live.
-        unsafe { refuse_capturing(stream) }?;
+        unsafe { refuse_capturing(Vendor::Nvidia, stream) }?;
         // SAFETY: the stream is live, and each submission pauses the capture or is refused.
         unsafe { Graph::begin_capture(stream) }?;
         state.capturer = Some(thread::current().id());
@@ -129,7 +130,7 @@ impl SharedStream {
         let graph = unsafe { Graph::end_capture(self.context, stream) };
         // If the driver has left the capture open, the next submission tries to end it again.
         // SAFETY: the stream is live.
-        if graph.is_ok() || unsafe { refuse_capturing(stream) }.is_ok() {
+        if graph.is_ok() || unsafe { refuse_capturing(Vendor::Nvidia, stream) }.is_ok() {
             state.capturer = None;
         }
         graph

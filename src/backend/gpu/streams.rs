@@ -1,4 +1,4 @@
-//! The pool of CUDA streams. Creating a stream can stall every thread, so the pool is filled when
+//! The pool of the driver's streams. Creating a stream can stall every thread, so the pool is filled when
 //! the device is opened, and creates more streams only if it runs out. The streams of an open
 //! device are never destroyed.
 
@@ -9,8 +9,9 @@ use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUstream, CUstreamCaptureStatus};
 use parking_lot::Mutex;
 
+use super::vendor::{Vendor, call};
 use crate::backend::Priority;
-use crate::backend::nvidia::driver::{Raw, api, check_query, cu};
+use crate::backend::nvidia::driver::Raw;
 use crate::error::{Error, Result};
 use crate::util::offload::stalling;
 
@@ -41,15 +42,16 @@ pub(super) struct StreamPool {
     /// This lock is never held during a driver call, since the reactor returns streams to the pool.
     spare: Mutex<Vec<Spare>>,
     highest: i32,
+    vendor: Vendor,
 }
 
 impl StreamPool {
-    pub(super) fn new() -> Result<Self> {
+    pub(super) fn new(vendor: Vendor) -> Result<Self> {
         let mut least = 0;
         let mut highest = 0;
         // SAFETY: both pointers are to locals.
-        unsafe { cu!(cuCtxGetStreamPriorityRange(&mut least, &mut highest)) }?;
-        Ok(Self { spare: Mutex::default(), highest })
+        unsafe { call!(vendor, cuCtxGetStreamPriorityRange(&mut least, &mut highest)) }?;
+        Ok(Self { spare: Mutex::default(), highest, vendor })
     }
 
     pub(super) fn prefill(&self) -> Result<()> {
@@ -70,7 +72,7 @@ impl StreamPool {
             drop(spare);
             // Other code may have left work on a stream that was shared.
             // SAFETY: pooled streams are never destroyed.
-            if found.lent.is_none() || unsafe { is_idle(found.raw.0) } == Ok(true) {
+            if found.lent.is_none() || unsafe { is_idle(self.vendor, found.raw.0) } == Ok(true) {
                 break Some(found.raw);
             }
             busy.push(found);
@@ -92,14 +94,16 @@ impl StreamPool {
     pub(super) fn destroy(&self) -> Result<()> {
         let spare = std::mem::take(&mut *self.spare.lock());
         // SAFETY: the pool owns the streams, and has never shared them.
-        spare.iter().try_for_each(|s| unsafe { cu!(cuStreamDestroy_v2(s.raw.0)) })
+        spare.iter().try_for_each(|s| unsafe { call!(self.vendor, cuStreamDestroy_v2(s.raw.0)) })
     }
 
     fn create(&self, priority: Priority) -> Result<Raw<CUstream>> {
         let mut raw = null_mut();
         let level = if priority == Priority::High { self.highest } else { 0 };
         // SAFETY: the pointer is to a local.
-        stalling(|| unsafe { cu!(cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, level)) })?;
+        stalling(|| unsafe {
+            call!(self.vendor, cuStreamCreateWithPriority(&mut raw, NON_BLOCKING, level))
+        })?;
         Ok(Raw(raw))
     }
 }
@@ -113,9 +117,9 @@ impl Spare {
 /// # Safety
 ///
 /// `stream` is live, and its context is entered.
-pub(super) unsafe fn is_idle(stream: CUstream) -> Result<bool> {
+pub(super) unsafe fn is_idle(vendor: Vendor, stream: CUstream) -> Result<bool> {
     // SAFETY: the caller's promise.
-    check_query("cuStreamQuery", unsafe { (api()?.cuStreamQuery)(stream) })
+    vendor.check_query("cuStreamQuery", unsafe { (vendor.api()?.cuStreamQuery)(stream) })
 }
 
 /// Fails if `stream` is being captured, because recording an event would join or invalidate that
@@ -124,11 +128,11 @@ pub(super) unsafe fn is_idle(stream: CUstream) -> Result<bool> {
 /// # Safety
 ///
 /// `stream` is live, and its context is entered.
-pub(crate) unsafe fn refuse_capturing(stream: CUstream) -> Result<()> {
+pub(crate) unsafe fn refuse_capturing(vendor: Vendor, stream: CUstream) -> Result<()> {
     const CAPTURE_IMPLICIT: u32 = 906;
     let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the caller's promise, and the pointer is to a local.
-    match unsafe { cu!(cuStreamIsCapturing(stream, &mut status)) } {
+    match unsafe { call!(vendor, cuStreamIsCapturing(stream, &mut status)) } {
         Ok(()) if status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
         Err(error) if error.code() != Some(CAPTURE_IMPLICIT) => Err(error),
         _ => Err(Error::Capture {

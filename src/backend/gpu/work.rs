@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use super::blas::Workspace;
 use super::cuda_graph::Foreign;
 use super::module::Entry;
+use super::vendor::call;
 use super::{Gpu, launch, printf};
-use crate::backend::nvidia::driver::cu;
 use crate::backend::{Arg, Gemm, LaunchConfig, Region, Work};
 use crate::error::{Error, Result};
 
@@ -48,7 +48,7 @@ pub(super) unsafe fn submit(
     unsafe { submit_unflushed(gpu, stream, workspace, work) }?;
     if printf::needs_flush(work) {
         // SAFETY: as above.
-        unsafe { printf::flush(stream) };
+        unsafe { printf::flush(gpu.context.vendor(), stream) };
     }
     Ok(())
 }
@@ -66,7 +66,8 @@ pub(super) unsafe fn submit_unflushed(
     workspace: &Workspace,
     work: &Work<'_>,
 ) -> Result<()> {
-    lower(gpu, work, |call| match call {
+    let vendor = gpu.context.vendor();
+    lower(gpu, work, |lowered| match lowered {
         // SAFETY: the caller's promise.
         Call::Kernel { function, config, args } if config.has_attributes() => unsafe {
             launch::with_attributes(function, &config, stream, args)
@@ -76,32 +77,35 @@ pub(super) unsafe fn submit_unflushed(
             let args = args.as_mut_ptr();
             // SAFETY: the caller's promise. The driver copies the arguments before it returns.
             unsafe {
-                cu!(cuLaunchKernel(
-                    f,
-                    gx,
-                    gy,
-                    gz,
-                    bx,
-                    by,
-                    bz,
-                    shared_bytes,
-                    stream,
-                    args,
-                    null_mut()
-                ))
+                call!(
+                    vendor,
+                    cuLaunchKernel(
+                        f,
+                        gx,
+                        gy,
+                        gz,
+                        bx,
+                        by,
+                        bz,
+                        shared_bytes,
+                        stream,
+                        args,
+                        null_mut()
+                    )
+                )
             }
         }
         // SAFETY: the caller's promise. The host side is pinned, so the call does not block.
         Call::Copy { to, from } if from.on_host => unsafe {
-            cu!(cuMemcpyHtoDAsync_v2(to.address, from.pointer(), to.byte_len(), stream))
+            call!(vendor, cuMemcpyHtoDAsync_v2(to.address, from.pointer(), to.byte_len(), stream))
         },
         // SAFETY: as above.
         Call::Copy { to, from } if to.on_host => unsafe {
-            cu!(cuMemcpyDtoHAsync_v2(to.pointer(), from.address, to.byte_len(), stream))
+            call!(vendor, cuMemcpyDtoHAsync_v2(to.pointer(), from.address, to.byte_len(), stream))
         },
         // SAFETY: the caller's promise.
         Call::Copy { to, from } => unsafe {
-            cu!(cuMemcpyDtoDAsync_v2(to.address, from.address, to.byte_len(), stream))
+            call!(vendor, cuMemcpyDtoDAsync_v2(to.address, from.address, to.byte_len(), stream))
         },
         // SAFETY: the caller's promise, and no dimension is zero.
         Call::MatMul { operands, gemm } => unsafe {

@@ -34,7 +34,6 @@ pub(crate) const OUT_OF_MEMORY: u32 = 2;
 const STUB_LIBRARY: u32 = 34;
 const NO_DEVICE: u32 = 100;
 pub(crate) const NOT_FOUND: u32 = 500;
-const NOT_READY: u32 = 600;
 pub(crate) const INVALID_CLUSTER_SIZE: u32 = 912;
 
 static LIBRARY: OnceLock<(Library, Version)> = OnceLock::new();
@@ -137,11 +136,6 @@ pub(crate) fn check(call: &'static str, code: u32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(error(call, code)) }
 }
 
-/// Like [`check`], for a query: `CUDA_ERROR_NOT_READY` gives `Ok(false)`.
-pub(crate) fn check_query(call: &'static str, code: u32) -> Result<bool> {
-    if code == NOT_READY { Ok(false) } else { check(call, code).map(|()| true) }
-}
-
 #[cold]
 fn error(call: &'static str, code: u32) -> Error {
     if code == MISSING {
@@ -186,6 +180,6 @@ pub(crate) fn is_open(target: Target) -> bool {
 pub(crate) fn architecture(target: Target) -> u32 {
     match target {
         Target::Cuda { major, minor } => major.saturating_mul(10).saturating_add(minor),
-        Target::Host => 0,
+        Target::Host | Target::Hip { .. } => 0,
     }
 }

@@ -66,6 +66,26 @@ impl Library {
     }
 }
 
+/// The path of the library that `function` is in.
+#[cfg(all(unix, feature = "compile"))]
+pub(crate) fn file_of(function: *const std::ffi::c_void) -> Option<PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+    // SAFETY: `Dl_info` contains only pointers, which may be null.
+    let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
+    // SAFETY: the second pointer is to a local, and the first is only compared.
+    if unsafe { libc::dladdr(function, &mut info) } == 0 || info.dli_fname.is_null() {
+        return None;
+    }
+    // SAFETY: the name is a C string that lives as long as the library, which is never unloaded.
+    let path = unsafe { std::ffi::CStr::from_ptr(info.dli_fname) };
+    std::path::absolute(OsStr::from_bytes(path.to_bytes())).ok()
+}
+
+#[cfg(all(not(unix), feature = "compile"))]
+pub(crate) fn file_of(_: *const std::ffi::c_void) -> Option<PathBuf> {
+    None
+}
+
 type Loaded<T> = Result<(Version, T)>;
 /// A file that may be the library, and the result of loading it. The slot stays empty while the
 /// file cannot be opened, so that a later use tries again.
@@ -161,6 +181,12 @@ impl<T> Releases<T> {
 /// Declares a table of C functions that return a status, and a `load` that looks them all up. An
 /// optional function that the library lacks returns [`MISSING`].
 macro_rules! functions {
+    (@missing $($arg:ty),*) => {{
+        unsafe extern "C" fn missing($(_: $arg),*) -> u32 {
+            $crate::backend::nvidia::library::MISSING
+        }
+        missing
+    }};
     (
         $vis:vis struct $table:ident { $(fn $name:ident($($arg:ty),*);)* }
         optional { $(fn $optional:ident($($optional_arg:ty),*);)* }
@@ -172,19 +198,21 @@ macro_rules! functions {
         }
 
         impl $table {
+            /// A table in which every function returns `MISSING`.
+            #[allow(dead_code, reason = "only a table that another library fills in needs this")]
+            pub(crate) const ABSENT: Self = Self {
+                $($name: $crate::backend::nvidia::library::functions!(@missing $($arg),*),)*
+                $($optional: $crate::backend::nvidia::library::functions!(@missing $($optional_arg),*),)*
+            };
+
             pub(crate) fn load(
                 library: &$crate::backend::nvidia::library::Library,
             ) -> $crate::error::Result<Self> {
                 Ok(Self {
                     // SAFETY: the declarations are those of the library's header.
                     $($name: unsafe { library.function(stringify!($name)) }?,)*
-                    $($optional: {
-                        unsafe extern "C" fn missing($(_: $optional_arg),*) -> u32 {
-                            $crate::backend::nvidia::library::MISSING
-                        }
-                        // SAFETY: as above.
-                        unsafe { library.function(stringify!($optional)) }.unwrap_or(missing as _)
-                    },)*
+                    // SAFETY: as above.
+                    $($optional: unsafe { library.function(stringify!($optional)) }.unwrap_or(Self::ABSENT.$optional),)*
                 })
             }
         }

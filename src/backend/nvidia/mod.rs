@@ -3,12 +3,12 @@
 pub(crate) mod api;
 pub(crate) mod builtins;
 #[cfg_attr(not(feature = "compile"), path = "no_compiler.rs")]
-mod compiler;
+pub(crate) mod compiler;
 pub(crate) mod driver;
 pub(crate) mod exit;
 pub(crate) mod image;
 pub(crate) mod library;
-mod search;
+pub(crate) mod search;
 
 pub(crate) use compiler::CudaToolchain;
 

@@ -14,16 +14,21 @@ pub(crate) fn entries(folder: &Path, prefix: &str) -> Vec<PathBuf> {
 
 /// Returns the absolute paths in an environment variable. Relative paths are skipped, because they
 /// would load code from the working directory.
-fn paths(variable: &str) -> Vec<PathBuf> {
+pub(crate) fn paths(variable: &str) -> Vec<PathBuf> {
     let value = env::var_os(variable).unwrap_or_default();
     let trimmed = |path: PathBuf| path.to_str().map_or(path.clone(), |text| text.trim().into());
     env::split_paths(&value).map(trimmed).filter(|path| path.is_absolute()).collect()
 }
 
+/// Whether the user wants libraries to come from the library path alone.
+pub(crate) fn is_off() -> bool {
+    env::var("GPU_FUTURES_SEARCH").is_ok_and(|value| value.trim().eq_ignore_ascii_case("off"))
+}
+
 /// Folders that may hold a toolkit's `lib` and `include`, in the order of preference. They need not
 /// exist.
 pub(crate) fn prefixes() -> Vec<PathBuf> {
-    if env::var("GPU_FUTURES_SEARCH").is_ok_and(|value| value.trim().eq_ignore_ascii_case("off")) {
+    if is_off() {
         return Vec::new();
     }
     let mut all = [paths("CUDA_HOME"), paths("CUDA_PATH")].concat();
@@ -104,9 +109,11 @@ pub(crate) fn with_targets(prefix: &Path) -> Vec<PathBuf> {
 
 /// The existing library files under [`prefixes`] that have one of these names.
 pub(crate) fn libraries(names: &[&str]) -> Vec<PathBuf> {
-    let inner = if cfg!(windows) { ["bin", "bin/x64"] } else { ["lib64", "lib"] };
+    // On Windows, CUDA 13's toolkit has its libraries in `bin/x64`, and its wheels in `bin/x86_64`.
+    let inner: &[&str] =
+        if cfg!(windows) { &["bin", "bin/x64", "bin/x86_64"] } else { &["lib64", "lib"] };
     let prefixes = prefixes().into_iter().flat_map(|prefix| with_targets(&prefix));
-    let folders = prefixes.flat_map(|prefix| inner.map(|inner| prefix.join(inner)));
+    let folders = prefixes.flat_map(|prefix| inner.iter().map(move |inner| prefix.join(inner)));
     let files = folders.flat_map(|folder| names.iter().map(move |name| folder.join(name)));
     files.filter(|file| file.is_file()).collect()
 }

@@ -1,4 +1,4 @@
-//! Users' kernels, on a device that has a target.
+//! Users' kernels, on a device that has a target or supplies their source.
 
 use super::{assert_contents, assert_same, checks, two_streams};
 use crate::{Buffer, Device, Error, Kernel, LaunchConfig, PinnedBuffer, Result, Target};
@@ -15,11 +15,16 @@ extern "C" __global__ void offset(const int* from, int* to, int amount, unsigned
 
 async fn kernels_read_and_write_their_arguments(device: &Device) -> Result<()> {
     const LEN: usize = 1000;
-    device.target()?;
+    let toolchain = device.toolchain();
+    let builder =
+        match toolchain.as_ref().and_then(|it| Some((it.language(), it.conformance_source()?))) {
+            Some((language, source)) => Kernel::builder("offset").source(language, source),
+            None => device.target().map(|_| Kernel::builder("offset").cuda(OFFSET))?,
+        };
     let body = |from: &[i32], to: &mut [i32], amount: i32, _: u32| {
         to.iter_mut().zip(from).for_each(|(to, from)| *to = from + amount);
     };
-    let kernel = Kernel::builder("offset").cuda(OFFSET).cpu(body).load(device).await?;
+    let kernel = builder.cpu(body).load(device).await?;
     let from = Buffer::from_vec(Vec::from_iter(0..LEN as i32)).await?;
     let mut between = Buffer::<i32>::zeros(LEN)?;
     let mut to = PinnedBuffer::<i32>::zeros(LEN).await?;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 
 use crate::error::catch_panic;
-use crate::{Buffer, Completion, Device, Element, Error, Result, Stream};
+use crate::{Buffer, Completion, Device, Element, Error, Result, Stream, WaitMode};
 
 /// The time limit of one check. Its only purpose is to turn a hang into a failure.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -80,12 +80,19 @@ impl fmt::Display for Conformance {
 /// # Ok::<(), gpu_futures::Error>(())
 /// ```
 pub fn conformance(device: &Device) -> Conformance {
+    conformance_in(device, WaitMode::default())
+}
+
+/// Like [`conformance`], on streams that have this wait mode.
+pub fn conformance_in(device: &Device, mode: WaitMode) -> Conformance {
     let mut report = Conformance::default();
     for check in [streams::CHECKS, memory::CHECKS, builtins::CHECKS, kernels::CHECKS].concat() {
         let (sender, receiver) = mpsc::channel();
         let device = device.clone();
         let thread = std::thread::Builder::new();
-        if let Err(error) = thread.spawn(move || sender.send(catch_panic(|| run(check, &device)))) {
+        if let Err(error) =
+            thread.spawn(move || sender.send(catch_panic(|| run(check, &device, mode))))
+        {
             report.failed.push((check.name, format!("its thread could not start: {error}")));
             break;
         }
@@ -109,14 +116,19 @@ pub fn conformance(device: &Device) -> Conformance {
     report
 }
 
-fn run(check: Check, device: &Device) -> Result<()> {
+fn run(check: Check, device: &Device, mode: WaitMode) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().build();
     let runtime = runtime.expect("a runtime without drivers needs nothing from the system");
-    runtime.block_on(Stream::new(device)?.scope((check.run)(device)))
+    runtime.block_on(Stream::builder(device).wait_mode(mode).build()?.scope((check.run)(device)))
+}
+
+/// Returns a stream that has the wait mode of the running check.
+fn new_stream(device: &Device) -> Result<Stream> {
+    Stream::builder(device).wait_mode(device.current_stream().wait_mode()).build()
 }
 
 fn two_streams(device: &Device) -> Result<(Stream, Stream)> {
-    Ok((Stream::new(device)?, Stream::new(device)?))
+    Ok((new_stream(device)?, new_stream(device)?))
 }
 
 fn cpu_stream() -> Result<Stream> {

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use tokio::sync::oneshot;
 
-use super::{assert_contents, assert_held, checks, cpu_stream, two_streams};
+use super::{assert_contents, assert_held, checks, cpu_stream, new_stream, two_streams};
 use crate::testing::{Gate, fault};
 use crate::{
     Buffer, Device, Error, Event, Priority, Result, Stream, WaitMode, current_device,
@@ -32,7 +32,7 @@ checks! {
 }
 
 async fn nothing_queued_is_complete(device: &Device) -> Result<()> {
-    let stream = Stream::new(device)?;
+    let stream = new_stream(device)?;
     let event = Event::new();
     assert!(stream.query()? && event.query()?);
     stream.synchronize()?;
@@ -45,7 +45,7 @@ async fn nothing_queued_is_complete(device: &Device) -> Result<()> {
 
 async fn streams_and_events_know_their_device(device: &Device) -> Result<()> {
     let urgent = Stream::builder(device).priority(Priority::High).build()?;
-    assert!(urgent != Stream::new(device)? && urgent != device.default_stream());
+    assert!(urgent != new_stream(device)? && urgent != device.default_stream());
     assert!(urgent.to_string().starts_with(&device.to_string()));
     assert_eq!((urgent.device(), urgent.record_event()?.device()), (device, Some(device)));
     for stream in [urgent, device.default_stream()] {
@@ -56,7 +56,7 @@ async fn streams_and_events_know_their_device(device: &Device) -> Result<()> {
 
 async fn guards_and_setters_steer_work(device: &Device) -> Result<()> {
     let outer = current_stream()?;
-    let inner = Stream::new(device)?;
+    let inner = new_stream(device)?;
     let gate = Gate::hold(&inner)?;
     let event = Event::new();
     let buffer = {
@@ -92,7 +92,7 @@ async fn every_wait_mode_ends(device: &Device) -> Result<()> {
 }
 
 async fn a_completion_covers_no_later_work(device: &Device) -> Result<()> {
-    let stream = Stream::new(device)?;
+    let stream = new_stream(device)?;
     let first = Gate::hold(&stream)?;
     let before = stream.completed();
     let second = Gate::hold(&stream)?;
@@ -109,7 +109,7 @@ async fn a_completion_covers_no_later_work(device: &Device) -> Result<()> {
 }
 
 async fn a_held_stream_holds_up_no_other(device: &Device) -> Result<()> {
-    let held = Stream::new(device)?;
+    let held = new_stream(device)?;
     let _gate = Gate::hold(&held)?;
     let _stuck = held.in_scope(|| Buffer::<u8>::zeros(1))?;
     assert_eq!(Buffer::from_slice(&[1u8, 2]).await?.to_vec().await?, [1, 2]);
@@ -118,7 +118,7 @@ async fn a_held_stream_holds_up_no_other(device: &Device) -> Result<()> {
 }
 
 async fn host_functions_run_in_order(device: &Device) -> Result<()> {
-    let stream = Stream::new(device)?;
+    let stream = new_stream(device)?;
     let (sender, order) = mpsc::channel();
     for number in 0..20 {
         let sender = sender.clone();
@@ -174,7 +174,7 @@ async fn a_device_covers_its_dropped_streams(device: &Device) -> Result<()> {
     if device.completed().await.is_err() {
         return Ok(());
     }
-    let stream = Stream::new(device)?;
+    let stream = new_stream(device)?;
     let gate = Gate::hold(&stream)?;
     let end = stream.completed();
     drop(stream);
@@ -185,7 +185,7 @@ async fn a_device_covers_its_dropped_streams(device: &Device) -> Result<()> {
 }
 
 async fn values_are_dropped_with_nobody_waiting(device: &Device) -> Result<()> {
-    let stream = Stream::new(device)?;
+    let stream = new_stream(device)?;
     let (value, mut dropped) = oneshot::channel::<()>();
     let gate = Gate::hold(&stream)?;
     stream.keep_alive(value)?;

@@ -126,10 +126,13 @@ async fn a_registered_type_opens_by_name_and_times_its_work() {
     for taken_or_malformed in ["npu", "cpu", "gpu", "", "a:b"] {
         assert!(matches!(Device::register(taken_or_malformed, open), Err(Error::Invalid { .. })));
     }
-    let types =
-        if cfg!(feature = "emulator") { "cpu, cuda, emulator, npu" } else { "cpu, cuda, npu" };
+    let types = format!(
+        "cpu, cuda, {}{}npu",
+        if cfg!(feature = "emulator") { "emulator, " } else { "" },
+        if cfg!(feature = "hip") { "hip, " } else { "" }
+    );
     assert_eq!(Device::types().join(", "), types);
-    assert!(Device::open("xpu:0").unwrap_err().to_string().contains(types));
+    assert!(Device::open("xpu:0").unwrap_err().to_string().contains(&types));
     assert!(matches!(Device::open("npu:2"), Err(Error::DeviceUnavailable { .. })));
     let device = Device::open("npu:1").unwrap();
     assert_eq!((device.to_string(), &device), ("npu:1".into(), &" Npu:1".parse().unwrap()));

@@ -79,7 +79,13 @@ impl World {
     }
 
     pub fn fault(&mut self, context: Handle, code: Code) {
-        self.contexts.get(context).unwrap().fault.get_or_insert(code);
+        // On HIP a fault fails the calls for every device.
+        let affected = self
+            .contexts
+            .0
+            .iter_mut()
+            .filter(|(handle, _)| **handle == context || self.machine.is_amd);
+        affected.for_each(|(_, affected)| _ = affected.fault.get_or_insert(code));
         PROGRESS.notify_all();
     }
 
@@ -113,11 +119,12 @@ impl World {
         if !self.contexts.get(handle)?.is_active {
             let name = format!("the default stream of device {}", self.device_of(handle)?);
             let null_stream = self.add_built_in_stream(handle, &name);
+            let queues = hardware::queues(self.machine);
             let context = self.contexts.get(handle)?;
             context.is_active = true;
             context.fault = None;
             context.null_stream = null_stream;
-            context.queues = hardware::queues();
+            context.queues = queues;
             context.limits = LIMITS;
         }
         Ok(())

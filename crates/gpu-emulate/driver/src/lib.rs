@@ -19,6 +19,7 @@ mod curand;
 mod device;
 mod exit;
 mod graph;
+mod hip;
 mod machine;
 mod memory;
 mod module;

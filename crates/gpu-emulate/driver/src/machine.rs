@@ -19,6 +19,8 @@ pub struct Machine {
     pub architecture: usize,
     /// The bytes of each device, and of pinned memory.
     pub memory: usize,
+    /// Whether the streams and the faults are those of AMD's runtime.
+    pub is_amd: bool,
     pub has_pools: bool,
     pub has_peers: bool,
     /// Whether copies between devices succeed although only their first page arrives, as may happen
@@ -43,6 +45,7 @@ impl Default for Machine {
             has_peers: true,
             corrupts_peer_copies: false,
             is_cooperative: true,
+            is_amd: false,
             skips_cubins: false,
             compile_millis: 0,
         };
@@ -61,6 +64,7 @@ impl Machine {
             "toolkit" => self.toolkit = Some(value),
             "architecture" => self.architecture = value,
             "memory" => self.memory = value,
+            "amd" => self.is_amd = value != 0,
             "pools" => self.has_pools = value != 0,
             "peers" => self.has_peers = value != 0,
             "iommu" => self.corrupts_peer_copies = value != 0,

@@ -3,6 +3,7 @@
 use super::handles::{CAPTURE_INVALIDATED, Graph};
 use crate::backend::gpu::blas::Workspace;
 use crate::backend::gpu::streams::refuse_capturing;
+use crate::backend::gpu::vendor::Vendor;
 use crate::backend::gpu::{Gpu, work};
 use crate::backend::{Priority, Work};
 use crate::error::{Error, Result};
@@ -29,7 +30,8 @@ pub(super) fn graph(gpu: &Gpu, workspace: &Workspace, work: &Work<'_>) -> Result
         // A stream that is still capturing is not returned to the pool, because it would record its
         // next owner's work instead of running it.
         // SAFETY: pooled streams are never destroyed.
-        if matches!(ended, Ok(Some(_))) || unsafe { refuse_capturing(stream.0) }.is_ok() {
+        let is_over = || unsafe { refuse_capturing(Vendor::Nvidia, stream.0) }.is_ok();
+        if matches!(ended, Ok(Some(_))) || is_over() {
             gpu.streams.put(stream, Priority::Normal, None);
         }
         if let Some(graph) = ended? {

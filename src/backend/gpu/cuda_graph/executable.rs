@@ -13,7 +13,8 @@ use super::foreign::Foreign;
 use super::handles::{Graph, Instance};
 use crate::backend::gpu::blas::Workspace;
 use crate::backend::gpu::event::OwnedEvent;
-use crate::backend::gpu::queue::CudaQueue;
+use crate::backend::gpu::queue::GpuQueue;
+use crate::backend::gpu::vendor::Vendor;
 use crate::backend::gpu::{Gpu, printf};
 use crate::backend::nvidia::driver::cu;
 use crate::backend::{Changes, GraphExec, Node, Opaque, Queue, Work, assign_branches};
@@ -100,7 +101,7 @@ impl GraphExec for Version {
     }
 
     unsafe fn launch(self: Arc<Self>, queue: &dyn Queue) -> Result<()> {
-        let queue = (queue as &dyn Any).downcast_ref::<CudaQueue>();
+        let queue = (queue as &dyn Any).downcast_ref::<GpuQueue>();
         let queue = queue.expect("the queue belongs to the graph's device");
         let stream = queue.raw();
         let _entered = self.executable.gpu.context.enter()?;
@@ -127,7 +128,7 @@ impl GraphExec for Version {
         launched?;
         if executable.prints {
             // SAFETY: the stream is live, and its context is entered.
-            unsafe { printf::flush(stream) };
+            unsafe { printf::flush(Vendor::Nvidia, stream) };
         }
         if executable.workspaces.iter().any(Workspace::is_allocated) {
             queue.keep(Arc::clone(&executable.workspaces) as Opaque);

@@ -1,7 +1,8 @@
 //! The kernels that ship with the crate, and how each kind of work becomes a launch of one of them.
 //!
 //! The kernels are PTX, so that they need only the driver. `scripts/build_ptx.py` generates each
-//! PTX file from the `.cu` file of the same name. The emulator runs the same launches.
+//! PTX file from the `.cu` file of the same name. The emulator runs the same launches, and an AMD GPU
+//! compiles the same `.cu` files.
 
 use smallvec::SmallVec;
 
@@ -12,13 +13,52 @@ use crate::backend::{
 };
 use crate::error::{Error, Result};
 
-const PTX: &[&str] = &[
-    include_str!("memory.ptx"),
+/// One file of built-in kernels.
+pub(crate) struct File {
+    pub(crate) ptx: &'static str,
+    #[cfg(feature = "hip")]
+    text: &'static str,
+}
+
+macro_rules! file {
+    ($name:literal) => {
+        File {
+            ptx: include_str!(concat!($name, ".ptx")),
+            #[cfg(feature = "hip")]
+            text: include_str!(concat!($name, ".cu")),
+        }
+    };
+}
+
+pub(crate) const FILES: &[File] = &[
+    file!("memory"),
     #[cfg(feature = "ops")]
-    include_str!("random.ptx"),
+    file!("random"),
     #[cfg(feature = "ops")]
-    include_str!("arithmetic.ptx"),
+    file!("arithmetic"),
 ];
+
+#[cfg(feature = "hip")]
+impl File {
+    pub(crate) fn source(&self) -> crate::backend::Source {
+        let headers = [
+            ("common.cuh", include_str!("common.cuh")),
+            ("floats.cuh", include_str!("floats.cuh")),
+        ];
+        crate::backend::Source {
+            text: self.text.to_owned(),
+            headers: headers.map(|(name, text)| (name.to_owned(), text.to_owned())).into(),
+            // AMD's compiler would fuse even `__fmul_rn` and `__fadd_rn`.
+            options: vec!["--fmad=false".to_owned()],
+            ..Default::default()
+        }
+    }
+}
+
+/// Returns the PTX of each of [`FILES`].
+pub(crate) fn ptx() -> Vec<&'static [u8]> {
+    FILES.iter().map(|file| file.ptx.as_bytes()).collect()
+}
 
 /// The threads in each block of a built-in kernel.
 const BLOCK: usize = 256;
@@ -58,18 +98,19 @@ pub(crate) struct BuiltinLaunch<'a, K> {
 }
 
 impl<K> Builtins<K> {
-    /// Loads all built-in kernels. `load` loads one PTX file, and `find` looks up a kernel in the
+    /// Loads all built-in kernels from `images`, which has one for each of [`FILES`]. `load` loads one, and `find` looks up a kernel in the
     /// loaded module.
     pub(crate) fn load<M>(
         multiprocessors: u32,
+        images: &[&[u8]],
         load: impl Fn(&[u8]) -> Result<M>,
         find: impl Fn(&M, &str) -> Result<K>,
     ) -> Result<Self> {
         let mut builtins =
             Self { kernels: Default::default(), most_blocks: multiprocessors as usize * 32 };
-        for ptx in PTX {
-            let module = load(ptx.as_bytes())?;
-            for name in Outline::scan(ptx).kernels.into_keys() {
+        for (file, image) in FILES.iter().zip(images) {
+            let module = load(image)?;
+            for name in Outline::scan(file.ptx).kernels.into_keys() {
                 let (family, element) = name.split_once('_').unwrap_or((name, "u8"));
                 let family = FAMILIES.iter().position(|known| *known == family);
                 let element =

@@ -9,12 +9,30 @@ struct alignas(sizeof(T) == 8 ? 16 : 4 * sizeof(T)) Block {
   T lane[LEN];
 };
 
+#ifdef __AMDGCN__
+__device__ inline u64 product(u32 a, u32 b) { return (u64)a * b; }
+__device__ inline float fast_log2(float value) { return __log2f(value); }
+__device__ inline float fast_root(float value) { return sqrtf(value); }
+#else
 // Left to itself, the compiler spends a second instruction on a constant's empty high half.
 __device__ inline u64 product(u32 a, u32 b) {
   u64 wide;
   asm("mul.wide.u32 %0, %1, %2;" : "=l"(wide) : "r"(a), "r"(b));
   return wide;
 }
+
+__device__ inline float fast_log2(float value) {
+  float logarithm;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(value));
+  return logarithm;
+}
+
+__device__ inline float fast_root(float value) {
+  float root;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(value));
+  return root;
+}
+#endif
 
 __device__ inline void philox(Block<u32>& words, u64 seed, u64 position, u32 attempt) {
   u32 c0 = (u32)position, c1 = (u32)(position >> 32), c2 = attempt, c3 = 0;
@@ -76,12 +94,11 @@ __device__ inline float most(float a, float b) { return fmaxf(a, b); }
 __device__ inline double most(double a, double b) { return fmax(a, b); }
 
 __device__ inline void box_muller(float& x, float& y, u32 first, u32 second) {
-  float u = fmaf((float)first, 0x1p-32f, 0x1p-33f), far, radius;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(far) : "f"(u));
+  float u = fmaf((float)first, 0x1p-32f, 0x1p-33f), far = fast_log2(u);
   // The fast logarithm's error is absolute, and near 1 the root would magnify it.
   float t = 1.0f - u, near = t * fmaf(t, fmaf(t, 2.0f / 3.0f, 1.0f), 2.0f);
   float square = t < 1.0f / 64 ? near : far * -1.38629436f;
-  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(radius) : "f"(square));
+  float radius = fast_root(square);
   // As a signed number the angle is between -pi and pi, where the fast sine is accurate.
   __sincosf((float)(int)second * (3.14159265f * 0x1p-31f), &y, &x);
   x *= radius;

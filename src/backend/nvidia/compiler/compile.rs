@@ -30,9 +30,7 @@ const HOST_CODE: &[&str] = &[
 /// Compiles `source`, and adds advice to the compiler's log if that fails. This blocks the calling
 /// thread.
 pub(crate) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Result<Vec<u8>> {
-    source.instances.iter().try_for_each(|name| check_instance(name))?;
-    let mut texts = source.headers.iter().map(|(_, text)| text).chain([&source.text]);
-    texts.try_for_each(|text| nesting::check(text, threads::deep_stack()))?;
+    check_source(source)?;
     let toolkit = || &compiler.toolkit().folders[..];
     let includes = Includes::find(source, &toolkit);
     let toolkit = if includes.needs_toolkit() { toolkit() } else { &[] };
@@ -69,6 +67,13 @@ pub(crate) fn compile(compiler: &Compiler, kernel: &str, source: &Source) -> Res
     };
     let advice = includes.unclean_file_advice(&log).unwrap_or(advice);
     Err(Error::Compile { kernel: kernel.to_owned(), log: log + &advice })
+}
+
+/// Refuses source that would overflow the compiler's stack, and instances that are not names.
+pub(crate) fn check_source(source: &Source) -> Result<()> {
+    source.instances.iter().try_for_each(|name| check_instance(name))?;
+    let mut texts = source.headers.iter().map(|(_, text)| text).chain([&source.text]);
+    texts.try_for_each(|text| nesting::check(text, threads::deep_stack()))
 }
 
 /// What the attempts to compile one source have in common.

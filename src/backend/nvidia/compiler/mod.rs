@@ -1,5 +1,6 @@
 //! Compiling CUDA C with NVRTC.
 
+mod code_page;
 mod compile;
 mod fused;
 mod includes;
@@ -9,3 +10,9 @@ mod toolchain;
 mod toolkit;
 
 pub(crate) use toolchain::CudaToolchain;
+// HIP C++ is so close to CUDA C that its toolchain uses these too.
+#[cfg(feature = "hip")]
+pub(crate) use {
+    compile::check_source,
+    toolchain::{key, loop_source},
+};

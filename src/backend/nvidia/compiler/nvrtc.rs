@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 use std::sync::{Once, OnceLock};
 
+use super::code_page;
 use super::includes::MAIN_FILE;
 use super::toolkit::Toolkit;
 use crate::backend::nvidia::image::symbols::append_instance;
-use crate::backend::nvidia::library::{Library, Releases, Version, functions};
+use crate::backend::nvidia::library::{Library, Releases, Version, file_of, functions};
 use crate::backend::nvidia::{driver, exit};
 use crate::backend::{Source, Target};
 use crate::error::{Error, Result};
@@ -73,7 +74,8 @@ impl Release {
         // SAFETY: both pointers are to a local.
         let code = unsafe { (nvrtc.nvrtcVersion)(&mut version.major, &mut version.minor) };
         check("nvrtcVersion", code)?;
-        let file = file_of(nvrtc.nvrtcVersion as *const c_void, opened_as);
+        let file = file_of(nvrtc.nvrtcVersion as *const c_void)
+            .or_else(|| opened_as.is_absolute().then(|| opened_as.to_owned()));
         // NVRTC does not report its patch level, so the library's file size is used instead.
         let size = file.iter().flat_map(std::fs::metadata).map(|it| it.len()).sum::<u64>();
         // SAFETY: the pointer is to a local.
@@ -210,7 +212,11 @@ impl Compiler {
         let options = source.options.iter().chain((!is_chosen).then_some(&architecture));
         let options =
             options.map(String::as_str).chain(self.release.own_options().map(|it| it as _));
-        let options = options.map(c_string).collect::<Result<Vec<_>>>()?;
+        let names_folder =
+            |option: &str| option.starts_with("-I") || option.starts_with("--include-path");
+        let options =
+            options.map(|it| if names_folder(it) { code_page::encode(it) } else { c_string(it) });
+        let options = options.collect::<Result<Vec<_>>>()?;
         let names = source.headers.iter().map(|h| c_string(&h.0)).collect::<Result<Vec<_>>>()?;
         let headers = source.headers.iter().map(|h| c_string(&h.1)).collect::<Result<Vec<_>>>()?;
 
@@ -248,26 +254,6 @@ impl Compiler {
         }
         Ok(image)
     }
-}
-
-/// The path of the library that `function` is in.
-#[cfg(unix)]
-fn file_of(function: *const c_void, _opened_as: &Path) -> Option<PathBuf> {
-    use std::os::unix::ffi::OsStrExt;
-    // SAFETY: `Dl_info` contains only pointers, which may be null.
-    let mut info: libc::Dl_info = unsafe { std::mem::zeroed() };
-    // SAFETY: the second pointer is to a local, and the first is only compared.
-    if unsafe { libc::dladdr(function, &mut info) } == 0 || info.dli_fname.is_null() {
-        return None;
-    }
-    // SAFETY: the name is a C string that lives as long as the library, which is never unloaded.
-    let path = unsafe { CStr::from_ptr(info.dli_fname) };
-    std::path::absolute(std::ffi::OsStr::from_bytes(path.to_bytes())).ok()
-}
-
-#[cfg(not(unix))]
-fn file_of(_: *const c_void, opened_as: &Path) -> Option<PathBuf> {
-    opened_as.is_absolute().then(|| opened_as.to_owned())
 }
 
 fn pointers(texts: &[CString]) -> Vec<*const c_char> {

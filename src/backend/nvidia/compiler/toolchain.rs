@@ -82,15 +82,19 @@ impl Toolchain for CudaToolchain {
 
 impl LoopGenerator for CudaToolchain {
     fn generate(&self, fused: &FusedLoop) -> Result<Source> {
-        // Without FMA contraction, products round as on the CPU, however the loops are fused.
-        let options = vec!["--fmad=false".to_owned()];
-        Ok(Source { text: fused::source(fused), options, ..Source::default() })
+        Ok(loop_source(fused))
     }
+}
+
+pub(crate) fn loop_source(fused: &FusedLoop) -> Source {
+    // Without FMA contraction, products round as on the CPU, however the loops are fused.
+    let options = vec!["--fmad=false".to_owned()];
+    Source { text: fused::source(fused), options, ..Source::default() }
 }
 
 /// Returns the cache key of a compilation, or `None` if it is not known which files the source
 /// includes.
-fn key<'a>(
+pub(crate) fn key<'a>(
     source: &'a Source,
     target: &str,
     compiler: &str,

@@ -1,7 +1,7 @@
 //! The kernels and variables of an image, by the names that C++ gives them.
 
 use cpp_demangle::DemangleOptions;
-use elf::abi::{ELFMAGIC, SHN_UNDEF, STT_FUNC, STT_OBJECT};
+use elf::abi::{ELFMAGIC, EM_AMDGPU, SHN_UNDEF, STT_FUNC, STT_OBJECT};
 
 use super::ptx::Outline;
 use crate::error::{Error, Result};
@@ -12,8 +12,8 @@ const STO_CUDA_ENTRY: u8 = 0x10;
 /// The symbol type of a variable in a relocatable cubin, or in a cubin from an older release.
 const STT_CUDA_OBJECT: u8 = 13;
 /// The name prefixes of the variables that the compiler or the toolkit's headers create.
-const INTERNAL: [&str; 8] =
-    ["$", ".", "__unnamed", "__cudart", "__nv", "nv::target::", "cuda::", "thrust::"];
+const INTERNAL: [&str; 9] =
+    ["$", ".", "__unnamed", "__cudart", "__hip", "__nv", "nv::target::", "cuda::", "thrust::"];
 /// The prefix of the lines that are appended to an image to give the symbols of template instances.
 const INSTANCE: &str = "\n// gpu-futures instance ";
 
@@ -171,7 +171,7 @@ fn demangle(symbol: &str, with_parameters: bool) -> String {
     }
 }
 
-/// Lists the kernels and variables, and adds the constant variables to `constants` too.
+/// Lists the kernels and variables of a cubin or of AMD's code object, and adds the constant variables to `constants` too.
 fn of_cubin(image: &[u8], constants: &mut Vec<String>) -> Option<Vec<(SymbolType, String)>> {
     let file = elf::ElfBytes::<elf::endian::AnyEndian>::minimal_parse(image).ok()?;
     let (symbols, names) = file.symbol_table().ok()??;
@@ -182,13 +182,20 @@ fn of_cubin(image: &[u8], constants: &mut Vec<String>) -> Option<Vec<(SymbolType
     };
     let defined = symbols.iter().filter(|symbol| symbol.st_shndx != SHN_UNDEF);
     let listed = defined.filter_map(|symbol| {
-        let kind = match symbol.st_symtype() {
-            STT_FUNC if symbol.st_other & STO_CUDA_ENTRY != 0 => SymbolType::Kernel,
-            STT_OBJECT | STT_CUDA_OBJECT => SymbolType::Variable,
+        let name = names.get(symbol.st_name as usize).ok()?;
+        let (kind, name) = match (symbol.st_symtype(), name.strip_suffix(".kd")) {
+            // In a code object, a kernel has a descriptor that is named after it.
+            (STT_OBJECT, Some(kernel)) if file.ehdr.e_machine == EM_AMDGPU => {
+                (SymbolType::Kernel, kernel)
+            }
+            (STT_FUNC, _) if symbol.st_other & STO_CUDA_ENTRY != 0 => (SymbolType::Kernel, name),
+            (STT_OBJECT | STT_CUDA_OBJECT, _) => (SymbolType::Variable, name),
             _ => return None,
         };
-        let name = names.get(symbol.st_name as usize).ok()?.to_owned();
-        if section_name(symbol.st_shndx).is_some_and(|it| it.starts_with(".nv.constant")) {
+        let name = name.to_owned();
+        if section_name(symbol.st_shndx)
+            .is_some_and(|it| it.starts_with(".nv.constant") || it == ".rodata")
+        {
             constants.push(name.clone());
         }
         Some((kind, name))

@@ -16,13 +16,17 @@ pub const HEADER: usize = 64;
 
 type File<'a> = ElfBytes<'a, LittleEndian>;
 
-/// Returns the size of a cubin, which ends with its table of sections or of segments.
+/// Returns the size of a cubin.
 pub fn len(header: &[u8]) -> Option<usize> {
+    end_of_tables(header).filter(|_| number(header, 18, 2) == Some(elf::abi::EM_CUDA.into()))
+}
+
+/// Returns the size of an ELF file that ends with its table of sections or of segments.
+pub fn end_of_tables(header: &[u8]) -> Option<usize> {
     let end = |offset, size, count| {
         number(header, offset, 8)?.checked_add(number(header, size, 2)? * number(header, count, 2)?)
     };
-    let is_for_cuda = number(header, 18, 2)? == usize::from(elf::abi::EM_CUDA);
-    Some(end(32, 54, 56)?.max(end(40, 58, 60)?)).filter(|_| is_for_cuda)
+    Some(end(32, 54, 56)?.max(end(40, 58, 60)?))
 }
 
 /// A driver takes the cubins of every release of its own major version, and of older versions.

@@ -1,13 +1,13 @@
 //! Modules, and their variables.
 
-mod cubin;
+pub mod cubin;
 mod execute;
 mod fatbin;
 pub mod function;
 mod image;
 pub mod launch;
 pub mod library;
-mod occupancy;
+pub mod occupancy;
 pub mod printf;
 
 use std::collections::BTreeMap;

@@ -19,7 +19,7 @@ const INVALID_OPTION: Code = 5;
 const NAME_EXPRESSION_NOT_VALID: Code = 10;
 pub const INTERNAL_ERROR: Code = 11;
 
-type Texts = *const *const c_char;
+pub type Texts = *const *const c_char;
 
 pub struct Failure {
     code: Code,
@@ -36,11 +36,11 @@ pub struct Program {
     symbols: Vec<CString>,
 }
 
-unsafe fn owned(text: *const c_char) -> CString {
+pub unsafe fn owned(text: *const c_char) -> CString {
     CStr::from_ptr(text).to_owned()
 }
 
-unsafe fn all_owned(texts: Texts, count: i32) -> Result<Vec<CString>> {
+pub unsafe fn all_owned(texts: Texts, count: i32) -> Result<Vec<CString>> {
     let count = usize::try_from(count).or(Err(INVALID_INPUT))?;
     Ok(array(texts, count).iter().map(|&text| owned(text)).collect())
 }

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use crate::code::Result;
+use crate::machine::Machine;
 use crate::world::{Handle, World};
 
 /// A queue is *held* while its first entry waits. With more than this many of every eight queues held,
@@ -19,7 +20,10 @@ pub struct HardwareQueue {
     pub streams: usize,
 }
 
-pub fn queues() -> Vec<HardwareQueue> {
+pub fn queues(machine: Machine) -> Vec<HardwareQueue> {
+    if machine.is_amd {
+        return vec![HardwareQueue::default(); 4];
+    }
     let count = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|n| n.parse().ok());
     vec![HardwareQueue::default(); count.unwrap_or(8usize).clamp(1, 32)]
 }
@@ -48,7 +52,8 @@ impl World {
             first.is_some_and(|first| first.is_busy || first.is_held())
         };
         let (held, free): (Vec<_>, Vec<_>) = (0..queues.len()).partition(is_held);
-        let avoids_them = will_hold || held.len() * 8 <= MOST_AVOIDED * queues.len();
+        let avoids_them =
+            !self.machine.is_amd && (will_hold || held.len() * 8 <= MOST_AVOIDED * queues.len());
         let least_used = free.into_iter().min_by_key(|&index| queues[index].streams);
         context.turns += 1;
         let index = least_used.filter(|_| avoids_them).unwrap_or(context.turns % queues.len());

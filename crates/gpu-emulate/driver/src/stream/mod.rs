@@ -4,7 +4,7 @@ pub mod event;
 pub mod hardware;
 pub mod op;
 pub mod order;
-mod signal;
+pub mod signal;
 mod stall;
 mod worker;
 
