@@ -201,8 +201,9 @@ impl<T: Element> Variable<T> {
 
     fn check<'a>(&self, other: View<'a, T>) -> Result<View<'a, T>> {
         self.check_len(other.len())?;
-        let what = format_args!("the buffer for variable {:?}", self.name);
-        self.device().check_same(other.device(), what).map(|()| other)
+        self.device()
+            .check_same(other.device(), format_args!("the buffer for variable {:?}", self.name))
+            .map(|()| other)
     }
 
     fn check_len(&self, len: usize) -> Result<()> {

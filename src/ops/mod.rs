@@ -101,8 +101,10 @@ unsafe fn submit(work: &Work<'_>, to: Use<'_>, operands: &[Use<'_>]) -> Result<C
 
 fn check(work: &Work<'_>, to: Use<'_>, operands: &[Use<'_>]) -> Result<()> {
     for operand in operands {
-        let what = format_args!("an operand of {}", work.name());
-        to.allocation.device.check_same(&operand.allocation.device, what)?;
+        to.allocation.device.check_same(
+            &operand.allocation.device,
+            format_args!("an operand of {}", work.name()),
+        )?;
     }
     work.check()
 }
