@@ -2,41 +2,19 @@
 //!
 //!     cargo bench --features emulator --bench emulator
 
+#[path = "support/heap.rs"]
+mod heap;
 mod support;
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::hint::black_box;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use gpu_futures::{Buffer, Device, Error, LaunchConfig, Module, Result, Stream, f16};
+use heap::{HELD, PEAK};
 use support::Goal::AtMost;
 use support::{median_seconds, report, rounds};
 
 const ROUNDS: usize = 11;
-
-static IN_USE: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(IN_USE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        IN_USE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 const SOURCE: &str = r#"
 #include <mma.h>
@@ -126,7 +104,7 @@ async fn memory(module: &Module, name: &str, threads: usize) -> Result<f64> {
     let kernel = module.kernel(name)?;
     let mut buffer = Buffer::<u8>::zeros(BYTES)?;
     buffer.fill(1)?.await?;
-    let before = IN_USE.load(Relaxed);
+    let before = HELD.load(Relaxed);
     PEAK.store(before, Relaxed);
     // SAFETY: the buffer has an element for each thread.
     unsafe { kernel.launch(LaunchConfig::for_len(threads), (&mut buffer,)) }?.await?;

@@ -2,11 +2,11 @@
 //!
 //! `cargo bench --bench scaling -- [allocations] [readers] [completed] [guards] [recorder] [graphs] [faults]`
 
+#[path = "support/heap.rs"]
+mod heap;
 mod support;
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::pin::Pin;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Waker};
 
@@ -14,31 +14,9 @@ use cpu_time::{ProcessTime, ThreadTime};
 use gpu_futures::testing::{Gate, fault};
 use gpu_futures::trace::Recorder;
 use gpu_futures::{Buffer, Device, GraphPool, Parameter, Result, Stream};
+use heap::{HELD, PEAK};
 use support::Goal::AtMost;
 use support::{micros, quantile, report, rounds, wanted};
-
-static HELD: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(HELD.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        HELD.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 fn cpu() -> Device {
     Device::open("cpu").unwrap()

@@ -49,7 +49,7 @@ pub fn find_hiprtc() -> Option<PathBuf> {
         .chain(["/opt/rocm".into()]);
     let folders =
         paths("LD_LIBRARY_PATH").into_iter().chain(prefixes.map(|prefix| prefix.join("lib")));
-    // The stand-in has only the name without a version, so these are AMD's.
+    // The stand-in's own hipRTC has no version in its file name, so a file that has one is AMD's.
     let mut files =
         folders.flat_map(|folder| [7, 6].map(|major| folder.join(format!("libhiprtc.so.{major}"))));
     std::path::absolute(files.find(|file| file.is_file())?).ok()

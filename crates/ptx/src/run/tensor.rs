@@ -22,7 +22,7 @@ impl Turn<'_> {
         Instruction { inputs, outputs, .. }: &Instruction,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        // Which lane makes which of a matrix's accesses is not defined, so an instruction that accesses
+        // PTX does not say which lane accesses which element of a matrix, so an instruction that accesses
         // memory counts as a `__syncwarp` on both sides.
         let note = if tensor.accesses_memory() { Order::synchronize_lanes } else { Order::meet };
         note(self.order, self.warp.index, Mask::MAX);

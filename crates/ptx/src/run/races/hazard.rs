@@ -70,7 +70,8 @@ pub(super) fn judge(earlier: Stamp, later: Stamp, context: Context<'_>) -> Optio
     let is_atomic = |stamp: Stamp| matches!(stamp.strength(), Strength::Atomic(_));
     let is_tested =
         |read| matches!(code[layout.instruction(read)].op, Op::Load(it) if it.is_tested);
-    // A thread that tests an old value, as a polling loop does, tries again or takes a slower way.
+    // A stale value is harmless if the thread tests it, as a polling loop does, since the thread then
+    // reads again or takes a slower path.
     let may_be_old = |check| hazard(check, Harm::IfStored).filter(|_| !is_tested(later));
     let is_wider = |one: Stamp, other: Stamp| one.bytes().count_ones() > other.bytes().count_ones();
 

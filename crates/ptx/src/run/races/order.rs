@@ -244,7 +244,7 @@ impl Order {
         if self.synchronized > 0 {
             known.merge(&Clock::of_block(self.thread(warp, 0), self.synchronized));
         }
-        // `known` has all that these lanes have released before.
+        // The clock `known` includes these lanes' earlier releases, so it can replace their clocks.
         self.update(warp, mask, |view| {
             view.released.block = known.clone();
             if scope == Scope::Device {
