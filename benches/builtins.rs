@@ -31,7 +31,8 @@ const TORCH_NORMAL: f64 = 2.6;
 async fn main() -> Result<()> {
     let device = Device::best()?;
     let _guard = Stream::new(&device)?.enter();
-    let bench = Bench { is_gpu: matches!(device.target(), Ok(Target::Cuda { .. })) };
+    let bench =
+        Bench { is_gpu: matches!(device.target(), Ok(Target::Cuda { .. } | Target::Hip { .. })) };
     println!("on {device}, the median of {} rounds", rounds(ROUNDS));
     if wanted("random") {
         bench.random().await?;

@@ -148,7 +148,7 @@ async fn main() -> Result<()> {
     #[cfg(target_os = "linux")]
     report_file(&stream, "a file on disk", evict).await;
     if !matches!(stream.device().target()?, Target::Cuda { .. }) {
-        println!("skipped the comparisons with the driver: they need a GPU");
+        println!("skipped the comparisons with the driver: they need an NVIDIA GPU");
         return Ok(());
     }
     for (index, theirs) in drivers().await?.into_iter().enumerate() {

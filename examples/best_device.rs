@@ -10,8 +10,9 @@ async fn main() -> Result<()> {
     tracing_subscriber::fmt().without_time().init();
     let device = Device::best()?;
     println!("device: {device}");
-    if let target @ Target::Cuda { .. } = device.target()? {
-        println!("target: {target}");
+    let target = device.target()?;
+    println!("target: {target}");
+    if let Target::Cuda { .. } = target {
         let idle = Kernel::builder("idle").cuda(r#"extern "C" __global__ void idle() {}"#);
         let nvrtc = idle.load(&device).await;
         let cublas = ops::prepare_matmul(&device).await;

@@ -34,15 +34,20 @@ SKIPPED = re.compile(r"^skipped ?(.*?: .+)$", re.MULTILINE)
 TIMED_OUT = "timed out"
 HUNG = "hung"
 
-# Starts the driver with nothing of the crate, prints whether there is a GPU, and then stays alive.
+# Starts the driver with nothing of the crate, prints the type of the GPU if there is one, and then stays alive.
 # A driver that fails for another reason than "no device" or "stub library" has a GPU that is broken.
 HOLD_DRIVER = """
 import ctypes, os, sys
-try:
-    has_gpu = ctypes.CDLL("libcuda.so.1").cuInit(0) not in (100, 34)
-except OSError:
-    has_gpu = os.path.exists("/dev/nvidiactl")
-print("yes" if has_gpu else "no", flush=True)
+def starts(library, function, device_file):
+    try:
+        return getattr(ctypes.CDLL(library), function)(0) not in (100, 34)
+    except OSError:
+        return os.path.exists(device_file)
+has_nvidia = starts("libcuda.so.1", "cuInit", "/dev/nvidiactl")
+folders = ["", os.environ.get("ROCM_PATH", "/opt/rocm") + "/lib/"]
+libraries = [f"{folder}libamdhip64.so{version}" for folder in folders for version in ["", ".7", ".6"]]
+has_amd = not has_nvidia and any(starts(library, "hipInit", "") for library in libraries)
+print("cuda" if has_nvidia else "hip" if has_amd else "none", flush=True)
 sys.stdin.read()
 """
 
@@ -54,31 +59,42 @@ class Step:
     arguments: str
     # Its share of the budget, which it gets even if every step before it hangs.
     seconds: float
-    needs_gpu: bool = False
+    # The type of GPU that it needs, if any: `cuda` or `hip`.
+    needs_gpu: str = ""
+    # It needs matrix products or CUDA's own calls if it is given a GPU.
+    skips_hip: bool = False
     # Its tests check guesses at the worst, so a driver that fails them is a better one.
     may_differ: bool = False
 
+    def why_not_on(self, device: str) -> str:
+        """Returns why the step cannot run on this device, or nothing if it can."""
+        if self.needs_gpu and not device.startswith(f"{self.needs_gpu}:"):
+            return f"it needs an {'AMD' if self.needs_gpu == 'hip' else 'NVIDIA'} GPU"
+        return "it needs matrix products or CUDA's own calls" if self.skips_hip and device.startswith("hip:") else ""
 
-def example(name: str, arguments: str = "", seconds: float = 4) -> Step:
-    return Step(f"example {name} {arguments}".strip(), f"examples/{name}", arguments, seconds)
+
+def example(name: str, arguments: str = "", seconds: float = 4, skips_hip: bool = False) -> Step:
+    return Step(f"example {name} {arguments}".strip(), f"examples/{name}", arguments, seconds, skips_hip=skips_hip)
 
 
 def bench(name: str, section: str, seconds: float) -> Step:
-    return Step(f"bench {name} {section}".strip(), f"benches/{name}", f"--short {section}", seconds)
+    title = f"bench {name} {section}".strip()
+    return Step(title, f"benches/{name}", f"--short {section}", seconds, skips_hip=name in ["waits", "serving"])
 
 
 PROBE = Step("device", "examples/best_device", "", 15)
 # The most important come first.
 STEPS = [
-    Step("driver claims", "tests/driver", "claims:: --skip assumed", 75, needs_gpu=True),
-    Step("driver printf", "tests/driver", "printf::output_comes", 10, needs_gpu=True),
+    Step("driver claims", "tests/driver", "claims:: --skip assumed", 75, needs_gpu="cuda"),
+    Step("driver printf", "tests/driver", "printf::output_comes", 10, needs_gpu="cuda"),
+    Step("hip", "tests/hip", "--ignored runtime:: --skip a_fault", 60, needs_gpu="hip"),
     Step("suite", "tests/suite", "--skip headers:: --skip includes:: --skip modules::", 75),
     Step("suite modules and headers", "tests/suite", "headers:: includes:: modules::", 20),
-    Step("cudarc interop", "tests/interop", "", 15, needs_gpu=True),
-    Step("driver assumptions", "tests/driver", "claims::assumed", 20, needs_gpu=True, may_differ=True),
-    Step("generate kernels", "tests/serving", "kernels::", 8),
+    Step("cudarc interop", "tests/interop", "", 15, needs_gpu="cuda"),
+    Step("driver assumptions", "tests/driver", "claims::assumed", 20, needs_gpu="cuda", may_differ=True),
+    Step("generate kernels", "tests/serving", "kernels::", 8, skips_hip=True),
     example("pipeline", seconds=8),
-    example("serve", "--demo --clients 32", 8),
+    example("serve", "--demo --clients 32", 8, skips_hip=True),
     *map(example, ["await_event", "join_streams", "timing", "cudarc_interop", "random", "program", "remote"]),
     example("all_reduce", seconds=6),
     bench("waits", "latency", 24),
@@ -186,8 +202,9 @@ def run_tests(step: Step, program: str, seconds: float, missing: list[str]) -> O
     if not left:
         return Outcome(step, "FAIL", f"no tests were listed: {listed.failure}", listed.stderr)
     total, failed, log, skipped = len(left), [], "", []
+    flags = ["--test-threads=1", "--exact", *(["--ignored"] if "--ignored" in step.arguments else [])]
     while left and (rest := deadline - time.monotonic()) > 0:
-        ended = execute([program, "--test-threads=1", "--exact", *left], rest, TEST_SECONDS)
+        ended = execute([program, *flags, *left], rest, TEST_SECONDS)
         # A failed test's output may repeat the lines of its own child process.
         verdicts = dict(reversed(TEST.findall(ended.stdout)))
         if ended.failure == TIMED_OUT:
@@ -262,6 +279,8 @@ def markdown(machine: list[list[str]], outcomes: list[Outcome], planned: int) ->
 def describe(programs: Path, device: str | None) -> list[list[str]]:
     if os.environ.get("GPU_EMULATE"):
         gpus = "none: this is the stand-in driver, and its figures mean nothing"
+    elif (device or "").startswith("hip:"):
+        gpus = output_of(["rocm-smi", "--showproductname", "--showdriverversion", "--csv"])
     else:
         gpus = output_of(["nvidia-smi", "--query-gpu=name,compute_cap,memory.total,driver_version", "--format=csv,noheader"])
     models = re.findall(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
@@ -276,8 +295,8 @@ def describe(programs: Path, device: str | None) -> list[list[str]]:
 
 
 @contextlib.contextmanager
-def started_driver() -> Iterator[bool]:
-    """Keeps the driver started, and yields whether the machine has a GPU.
+def started_driver() -> Iterator[str]:
+    """Keeps the driver started, and yields the type of the machine's GPU, or `none`.
 
     Each claim runs in a process of its own. Without persistence mode, the driver takes seconds to
     start whenever no other process is using it.
@@ -287,7 +306,8 @@ def started_driver() -> Iterator[bool]:
     try:
         # A driver that hangs or crashes at its start has a GPU too.
         has_answered = wait_for_files([holder.stdout], [], [], PROBE.seconds)[0]
-        yield not has_answered or holder.stdout.readline().strip() != b"no"
+        answer = holder.stdout.readline().decode().strip() if has_answered else ""
+        yield answer or ("hip" if os.path.exists("/dev/kfd") and not os.path.exists("/dev/nvidiactl") else "cuda")
     finally:
         holder.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -307,23 +327,28 @@ def add_to_library_path(files: list[Path], links: Path) -> None:
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
 
 
+def shares(steps: list[Step], device: str) -> float:
+    """Returns the seconds that are set aside for those of the steps that run on this device."""
+    return sum(step.seconds for step in steps if not step.why_not_on(device))
+
+
 def run(programs: Path, steps: list[Step], report: Path) -> int:
     """Returns the exit status. The report is whole after each step."""
     deadline = time.monotonic() + BUDGET
-    with started_driver() as has_gpu:
-        return run_steps(programs, steps, report, deadline, has_gpu)
+    with started_driver() as gpu_type:
+        return run_steps(programs, steps, report, deadline, gpu_type)
 
 
-def run_steps(programs: Path, steps: list[Step], report: Path, deadline: float, has_gpu: bool) -> int:
+def run_steps(programs: Path, steps: list[Step], report: Path, deadline: float, gpu_type: str) -> int:
     probe = run_step(PROBE, programs, PROBE.seconds, [])
     outcomes = [probe]
     device = next(iter(re.findall(r"^device: (\S+)$", probe.log, re.MULTILINE)), None)
     named = os.environ.get("GPU_FUTURES_DEVICE", "").strip().lower()
-    wants_gpu = not named or named.startswith(("cuda", "gpu"))
-    if has_gpu and wants_gpu and not (device or "").startswith("cuda:"):
+    wants_gpu = not named or named.startswith((gpu_type, "gpu"))
+    if gpu_type != "none" and wants_gpu and not (device or "").startswith(f"{gpu_type}:"):
         # The raw claims can still say what is wrong, and no later step may pass on the CPU instead.
         probe.verdict, probe.detail = "FAIL", "the machine has a GPU, and the crate cannot open it"
-        device = f"cuda:{named.partition(':')[2].strip() or 0}"
+        device = f"{gpu_type}:{named.partition(':')[2].strip() or 0}"
     if device:
         os.environ["GPU_FUTURES_DEVICE"] = device
     add_to_library_path([Path(file) for file in re.findall(r"^library: (.+)$", probe.log, re.MULTILINE)], programs / "links")
@@ -333,9 +358,9 @@ def run_steps(programs: Path, steps: list[Step], report: Path, deadline: float, 
     for index, step in enumerate(steps):
         report.write_text(markdown(machine, outcomes, len(steps) + 1), encoding="utf-8")
         # What earlier steps have saved is shared out, but one hang may not take all of it.
-        spare = deadline - time.monotonic() - sum(later.seconds for later in steps[index + 1 :])
-        if step.needs_gpu and not (device or "").startswith("cuda:"):
-            outcome = Outcome(step, "skipped", "it needs a GPU")
+        spare = deadline - time.monotonic() - shares(steps[index + 1 :], device or "")
+        if why := step.why_not_on(device or ""):
+            outcome = Outcome(step, "skipped", why)
         else:
             outcome = run_step(step, programs, min(spare, 3 * step.seconds), missing)
         outcomes.append(outcome)

@@ -38,13 +38,14 @@ def build_library(file, source):
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", file], input=source.encode(), check=True)
 
 
-def qualify(programs, steps, cu_init=100):
-    """Returns the status and the report, on a driver whose `cuInit` answers `cu_init`."""
+def qualify(programs, steps, cu_init=100, hip_init=100):
+    """Returns the status and the report, on drivers whose `cuInit` and `hipInit` give these answers."""
     qualification.TEST_SECONDS = 2
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         folder = Path(scratch)
         (folder / qualification.BUILD).write_text("a test")
         build_library(folder / "libcuda.so.1", f"int cuInit() {{ return {cu_init}; }}")
+        build_library(folder / "libamdhip64.so", f"int hipInit() {{ return {hip_init}; }}")
         for name, script in programs.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(f"#!/bin/sh\n{script}\n")
@@ -55,8 +56,9 @@ def qualify(programs, steps, cu_init=100):
 
 class Qualification(unittest.TestCase):
     def test_every_step_has_its_share_of_the_budget(self) -> None:
-        shares = sum(step.seconds for step in [qualification.PROBE, *qualification.STEPS])
-        self.assertLessEqual(shares, qualification.BUDGET)
+        for device in ["cuda:0", "hip:0"]:
+            shares = qualification.shares([qualification.PROBE, *qualification.STEPS], device)
+            self.assertLessEqual(shares, qualification.BUDGET)
 
     def test_a_hang_or_a_crash_stops_nothing_else(self) -> None:
         steps = [Step(name, name, "", 0.5 if "hangs" in name else 20) for name in list(PROGRAMS)[1:]]
@@ -90,10 +92,23 @@ class Qualification(unittest.TestCase):
 
     def test_a_gpu_that_the_crate_cannot_open_fails_and_still_gets_the_claims(self):
         programs = {"examples/best_device": "echo 'device: cpu:0'", "examples/claims": "echo on $GPU_FUTURES_DEVICE"}
-        status, report = qualify(programs, [Step("claims", "examples/claims", "", 5, needs_gpu=True)], cu_init=0)
+        status, report = qualify(programs, [Step("claims", "examples/claims", "", 5, needs_gpu="cuda")], cu_init=0)
         self.assertEqual(status, 1)
         for expected in ["the crate cannot open it", "claims | pass", "on cuda:0"]:
             self.assertIn(expected, report)
+
+    def test_an_amd_gpu_gets_its_own_steps_even_if_the_crate_cannot_open_it(self):
+        steps = [
+            Step("amd", "examples/any", "", 5, needs_gpu="hip"),
+            Step("nvidia", "examples/any", "", 5, needs_gpu="cuda"),
+            Step("products", "examples/any", "", 5, skips_hip=True),
+        ]
+        for opened, expected_status in [("hip:0", 0), ("cpu:0", 1)]:
+            programs = {"examples/best_device": f"echo 'device: {opened}'", "examples/any": "echo on $GPU_FUTURES_DEVICE"}
+            status, report = qualify(programs, steps, hip_init=0)
+            self.assertEqual(status, expected_status)
+            for expected in ["amd | pass", "nvidia | skipped", "products | skipped", "on hip:0"]:
+                self.assertIn(expected, report)
 
     def test_later_steps_find_the_libraries_that_the_crate_found(self):
         with tempfile.TemporaryDirectory() as wheels:

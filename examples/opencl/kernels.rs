@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 use std::sync::{Arc, Mutex};
 
 use gpu_futures::backend::{
-    Arg, Function, ImageLoader, LaunchLimits, LoadedModule, Source, Toolchain,
+    Arg, Function, ImageLoader, LaunchLimits, LoadedModule, LoopGenerator, Source, Toolchain,
 };
 use gpu_futures::{Error, LaunchConfig, Result, Target};
 
@@ -107,6 +107,10 @@ impl Toolchain for OpenCl {
 
     fn conformance_source(&self) -> Option<&str> {
         Some(OFFSET)
+    }
+
+    fn loop_generator(&self) -> Option<&dyn LoopGenerator> {
+        Some(self)
     }
 }
 

@@ -15,9 +15,14 @@ pub struct ClQueue {
     device: OpenCl,
     queue: Owned,
     progress: Progress,
-    /// The places that are not known to have passed, in order. A place whose marker could not be queued has the
-    /// error instead.
-    markers: Mutex<VecDeque<(u64, Result<Owned>)>>,
+    markers: Mutex<Markers>,
+}
+
+#[derive(Default)]
+struct Markers {
+    passed: u64,
+    /// The markers of the later places, in order. Each also stands for the places before it that have none.
+    pending: VecDeque<(u64, Owned)>,
 }
 
 impl ClQueue {
@@ -124,8 +129,10 @@ unsafe impl Queue for ClQueue {
     }
 
     fn mark(&self, place: u64, ring: bool) {
-        let marker = self.marker(ring);
-        self.markers.lock().unwrap().push_back((place, marker));
+        // If OpenCL refuses the marker, a query of the place asks for one again.
+        if let Ok(marker) = self.marker(ring) {
+            self.markers.lock().unwrap().pending.push_back((place, marker));
+        }
     }
 
     fn polling(&self) -> Option<&dyn Polling> {
@@ -136,17 +143,30 @@ unsafe impl Queue for ClQueue {
 impl Polling for ClQueue {
     fn has_passed(&self, place: u64) -> Result<bool> {
         let mut markers = self.markers.lock().unwrap();
-        let count = markers.partition_point(|(marked, _)| *marked <= place);
-        let Some((_, marker)) = markers.range(..count).next_back() else { return Ok(true) };
-        let event = marker.as_ref().map_err(Clone::clone)?.handle;
-        // SAFETY: the event is live, and a status has 32 bits.
-        let status =
-            unsafe { info!(clGetEventInfo(event, EVENT_COMMAND_EXECUTION_STATUS) as Status) }?;
-        // A negative status is the error of the work.
-        check("queued work", status.min(0))?;
-        if status == COMPLETE {
-            markers.drain(..count);
+        while markers.passed < place {
+            if markers.pending.is_empty() {
+                markers.pending.push_back((place, self.marker(false)?));
+            }
+            let (marked, event) = (markers.pending[0].0, markers.pending[0].1.handle);
+            // SAFETY: the event is live, and a status has 32 bits.
+            let status =
+                unsafe { info!(clGetEventInfo(event, EVENT_COMMAND_EXECUTION_STATUS) as Status) }?;
+            if status > COMPLETE {
+                return Ok(false);
+            }
+            // A negative status is the error of the work. Failing a place wakes tasks, so no lock may be held.
+            if let Err(error) = check("queued work", status) {
+                let first = markers.passed + 1;
+                drop(markers);
+                self.progress
+                    .fail_until_cleared(first, Error::Fault { message: error.to_string() });
+                markers = self.markers.lock().unwrap();
+            }
+            if markers.passed < marked {
+                markers.passed = marked;
+                markers.pending.pop_front();
+            }
         }
-        Ok(status == COMPLETE)
+        Ok(true)
     }
 }

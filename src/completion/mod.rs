@@ -6,6 +6,7 @@ mod backlog;
 mod cost;
 mod demand;
 mod faults;
+mod foreign;
 mod future;
 mod place;
 mod policy;

@@ -5,13 +5,11 @@ use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::task::{self, Poll};
-use std::time::Instant;
 
 use cudarc::driver::sys::{CUevent, CUstream};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
-use parking_lot::Mutex;
 
 use super::{adopted, gpu};
 use crate::backend::gpu::context::Context;
@@ -20,9 +18,7 @@ use crate::backend::gpu::event::OwnedEvent;
 use crate::backend::gpu::streams::{for_all_threads, refuse_capturing};
 use crate::backend::nvidia::driver;
 use crate::backend::nvidia::driver::Raw;
-use crate::completion::{
-    Completion, CostKey, Costs, Label, Place, Reporting, Source, Subject, Timeline, WaitMode,
-};
+use crate::completion::{Completion, Place, Reporting, Timeline, WaitMode};
 use crate::device::Device;
 use crate::error::Result;
 use crate::util::offload;
@@ -233,51 +229,25 @@ impl<T: Send + Sync> Drop for DropArcOnHelper<T> {
     }
 }
 
-struct Watched<O, C> {
-    context: Context,
-    event: Raw<CUevent>,
-    check: C,
-    _owner: O,
-}
-
-impl<O, C> Source for Watched<O, C>
-where
-    O: Send + Sync + 'static,
-    C: Fn() -> Result<()> + Send + Sync + 'static,
-{
-    fn has_passed(&self, _: u64) -> Result<bool> {
-        // SAFETY: `_owner` keeps the event alive.
-        let has_passed = unsafe { event::query(self.context, self.event.0) }?;
-        (self.check)().map(|()| has_passed)
-    }
-
-    fn subject(&self) -> Option<Subject> {
-        Some(Subject {
-            device: self.context.vendor().device_type().into(),
-            stream: "another library's".into(),
-            work: None,
-        })
-    }
-}
-
-/// Returns a completion for `event`, on a new timeline that has a single place. Waits with the same
-/// `kind` are expected to take about the same time. `check` is called after each query, and an
-/// error from it fails the wait.
+/// Returns a completion for `event`. Waits with the same `kind` are expected to take about the same
+/// time. `check` is called after each query, and an error from it fails the wait.
 ///
 /// # Safety
 ///
 /// `owner` keeps the event and its context alive.
-pub(crate) unsafe fn watch(
+pub(super) unsafe fn watch(
     context: Context,
     event: CUevent,
     kind: usize,
     owner: impl Send + Sync + 'static,
     check: impl Fn() -> Result<()> + Send + Sync + 'static,
 ) -> Completion {
-    static COSTS: LazyLock<Arc<Mutex<Costs>>> = LazyLock::new(Arc::default);
-
-    let timeline = Timeline::new(Reporting::Polled, Arc::clone(&COSTS));
-    timeline.set_source(Watched { context, event: Raw(event), check, _owner: owner });
-    timeline.backlog.lock().push(1, Label::new("", CostKey::of(kind)), Instant::now(), 0);
-    Completion::through(Place::new(timeline, 1), WaitMode::Adaptive)
+    let event = Raw(event);
+    Completion::polling("cuda", kind, move || {
+        // The closure must capture both values whole, since only that keeps the owner alive.
+        let (event, _owner) = (&event, &owner);
+        // SAFETY: the owner keeps the event alive.
+        let has_passed = unsafe { event::query(context, event.0) }?;
+        check().map(|()| has_passed)
+    })
 }

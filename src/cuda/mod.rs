@@ -38,8 +38,6 @@ mod stream;
 mod toolchain;
 
 pub use borrowed_slice::{copy_from_slice, copy_to_slice};
-#[cfg(feature = "hip")]
-pub(crate) use completed::watch;
 pub use completed::{BorrowedEvent, CompletedExt};
 pub use completed::{event_completed, raw_event_completed, raw_stream_completed};
 pub use cudarc;

@@ -1,18 +1,21 @@
 //! Waiting for raw handles.
 //!
-//! On HIP a query blocks while another thread synchronizes with the same stream or event. So both functions
-//! record an event of their own, and query only that.
+//! The crate queries no event that belongs to another library's stream. On HIP such a query blocks while another
+//! thread synchronizes, and reads the stream even after the stream has been destroyed.
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::backend::amd::runtime;
-use crate::backend::gpu::event::OwnedEvent;
+use crate::backend::gpu::event::{self, OwnedEvent};
 use crate::backend::gpu::hip::queue::HipQueue;
 use crate::backend::gpu::hip::{HipGpu, context_of};
+use crate::backend::gpu::markers::call_back;
 use crate::backend::gpu::streams::{for_all_threads, refuse_capturing};
-use crate::completion::Completion;
-use crate::cuda::watch;
+use crate::completion::{Completion, reactor};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::stream::Stream;
@@ -20,6 +23,9 @@ use crate::submit::Submission;
 
 /// Waits for the work that is queued so far on a `hipStream_t`. This opens no [`Device`]. The null and
 /// per-thread handles mean the streams of the calling thread's current device.
+///
+/// The call adds a callback to the stream, so the stream's later work starts only once a thread of the
+/// runtime has run that callback.
 ///
 /// ```no_run
 /// # async fn f(stream: *mut std::ffi::c_void) -> gpu_futures::Result<()> {
@@ -39,11 +45,21 @@ pub unsafe fn raw_stream_completed(stream: *mut c_void) -> Completion {
         let _entered = context.enter()?;
         // SAFETY: the caller's promise.
         unsafe { refuse_capturing(context.vendor(), stream) }?;
-        let event = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
-        // SAFETY: as above.
-        unsafe { event.record(stream) }?;
-        // SAFETY: the event is its own owner, and a device's context never ends.
-        Ok(unsafe { watch(context, event.raw(), stream.addr(), event, || Ok(())) })
+        let unrecorded = OwnedEvent::new(context, OwnedEvent::UNTIMED)?;
+        let is_reached = Arc::new(AtomicBool::new(false));
+        let flag = Arc::clone(&is_reached);
+        let signal = move |_| {
+            flag.store(true, Release);
+            reactor().ring();
+        };
+        // SAFETY: the caller's promise, and the callback only signals.
+        unsafe { call_back(context.vendor(), stream, signal) }?;
+        Ok(Completion::polling("hip", stream.addr(), move || {
+            let is_reached = is_reached.load(Acquire);
+            // A callback always reports success, whereas any later call reports a fault.
+            // SAFETY: the closure owns the event.
+            unsafe { event::query(context, unrecorded.raw()) }.map(|_| is_reached)
+        }))
     };
     mark().unwrap_or_else(|error| Completion::ready(Err(error)))
 }

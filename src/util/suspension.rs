@@ -121,15 +121,27 @@ pub(crate) async fn watched<F: Future>(future: F) -> F::Output {
 /// Returns a number that is equal for two calls from equally deep in the call stack.
 #[inline(never)]
 fn stack_depth() -> usize {
-    // A thread's descriptor lies at a fixed distance from its stack. Measuring from there gives a
-    // task the same depth on each worker of its runtime.
-    #[cfg(unix)]
-    // SAFETY: the function has no preconditions.
-    let base = unsafe { libc::pthread_self() } as usize;
-    #[cfg(not(unix))]
-    let base = 0usize;
     let local = 0u8;
-    base.wrapping_sub(std::ptr::from_ref(std::hint::black_box(&local)).addr())
+    stack_base().wrapping_sub(std::ptr::from_ref(std::hint::black_box(&local)).addr())
+}
+
+/// Returns an address at a fixed distance from the start of this thread's stack. Measuring from there
+/// gives a task the same depth on each worker of its runtime.
+#[cfg(unix)]
+fn stack_base() -> usize {
+    // SAFETY: the function has no preconditions.
+    (unsafe { libc::pthread_self() }) as usize
+}
+
+#[cfg(windows)]
+fn stack_base() -> usize {
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        safe fn GetCurrentThreadStackLimits(low: &mut usize, high: &mut usize);
+    }
+    let mut high = 0;
+    GetCurrentThreadStackLimits(&mut 0, &mut high);
+    high
 }
 
 /// Returns the program counter at the point where this function is inlined.

@@ -100,3 +100,19 @@ async fn bad_input_is_an_error_and_no_crash() -> Result<()> {
     assert!(log.contains("kernel.hip:2") && log.contains("absent"), "{log}");
     Ok(())
 }
+
+#[tokio::test]
+#[ignore = "it needs ROCm"]
+async fn a_changed_header_is_seen_whichever_option_finds_it() -> Result<()> {
+    let ([target, ..], folder) = (targets(), tempfile::tempdir().unwrap());
+    for option in ["-I", "-isystem", "-iquote", "-idirafter", "--include-directory="] {
+        for name in ["first_kernel", "second_kernel"] {
+            std::fs::write(folder.path().join("name.h"), format!("#define NAME {name}")).unwrap();
+            let kernel = Kernel::builder(name)
+                .hip("#include \"name.h\"\n__global__ void NAME() {}")
+                .option(format!("{option}{}", folder.path().display()));
+            assert!(has(&kernel.compile(target).await?, name), "{option}");
+        }
+    }
+    Ok(())
+}

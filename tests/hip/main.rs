@@ -4,9 +4,9 @@
 //!
 //!     cargo test --all-features --test hip -- --ignored
 
-#[cfg(target_os = "linux")]
-mod face;
 mod libraries;
+#[cfg(target_os = "linux")]
+mod runtime;
 
 use gpu_futures::{Error, Target};
 

@@ -94,7 +94,11 @@ async fn a_trap_on_a_gpu_reaches_every_waiter() {
         return;
     }
     assert!(matches!(fault(&rig.stream()), Err(Error::Unsupported { .. })));
-    let source = r#"extern "C" __global__ void bad() { __trap(); }"#;
+    let source = r#"
+        #ifdef __HIP__
+        #define __trap __builtin_trap
+        #endif
+        extern "C" __global__ void bad() { __trap(); }"#;
     let kernel = with_cuda(Kernel::builder("bad"), source).load(&rig.device).await.unwrap();
     let (stream, buffer) = (rig.stream(), Buffer::<u8>::zeros(1).unwrap());
     let gate = Gate::hold(&stream).unwrap();

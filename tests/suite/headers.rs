@@ -1,8 +1,10 @@
 //! The toolkit's headers and the C library's, with NVIDIA's NVRTC.
 
-use gpu_futures::{Buffer, Error, Kernel, LaunchConfig, Module, Result};
+use gpu_futures::{Buffer, Device, Error, Kernel, LaunchConfig, Module, Result};
 
-use crate::support::{Rig, SM_90, runs_cuda, skips_without_headers, skips_without_real_nvrtc};
+use crate::support::{
+    Rig, SM_90, does_not_apply, is_amd, runs_cuda, skips_without_headers, skips_without_real_nvrtc,
+};
 
 /// Each body leaves 3 in `*x`, which starts as 1. On a GPU or the emulator that is checked too.
 async fn check(cases: &[(&str, &str)]) -> Result<()> {
@@ -52,6 +54,10 @@ async fn the_c_library_s_headers_are_supplied() -> Result<()> {
 
 #[tokio::test]
 async fn the_toolkit_s_headers_are_found() -> Result<()> {
+    if is_amd(&Device::best()?) {
+        does_not_apply("the headers are NVIDIA's");
+        return Ok(());
+    }
     if skips_without_headers().await {
         return Ok(());
     }

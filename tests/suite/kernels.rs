@@ -117,7 +117,7 @@ fn driver_tells_parameters() -> bool {
 }
 
 #[tokio::test]
-async fn bad_device_code_is_explained() {
+async fn bad_source_is_explained() {
     let rig = Rig::new().await;
     if rig.skips_without_gpu() {
         return;
@@ -132,6 +132,20 @@ async fn bad_device_code_is_explained() {
         "{error}"
     );
     assert!(matches!(load(k().cuda("\0")).await, Err(Error::Compile { .. })));
+    let error = load(k().cuda(r#"extern "C" __global__ void other() {}"#)).await.unwrap_err();
+    assert!(
+        matches!(error, Error::EntryNotFound { .. }) && error.to_string().contains("extern \"C\"")
+    );
+}
+
+#[tokio::test]
+async fn bad_ptx_and_cubins_are_explained() {
+    let rig = Rig::new().await;
+    if rig.skips_without_nvidia() {
+        return;
+    }
+    let load = async |builder: gpu_futures::KernelBuilder| builder.load(&rig.device).await;
+    let k = || Kernel::builder("k");
     assert!(load(k().ptx("not PTX")).await.is_err());
     let fat_binary = [0x50, 0xED, 0x55, 0xBA, 1, 0, 16, 0, 0, 1, 0, 0, 0, 0, 0, 0];
     for cut_short in [&b"\x7fELF\x02\x01\x01"[..], &fat_binary, &fat_binary[..5]] {
@@ -140,10 +154,6 @@ async fn bad_device_code_is_explained() {
             Err(Error::Invalid { what: "cubin", .. })
         ));
     }
-    let error = load(k().cuda(r#"extern "C" __global__ void other() {}"#)).await.unwrap_err();
-    assert!(
-        matches!(error, Error::EntryNotFound { .. }) && error.to_string().contains("extern \"C\"")
-    );
 
     let ptx = ".version 7.0\r\n.target sm_60\r\n.address_size 64\r\n.visible .entry k(.param .u32 n) { ret; }\r\n";
     let kernel = load(k().ptx(ptx)).await.unwrap();

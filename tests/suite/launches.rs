@@ -4,7 +4,7 @@ use gpu_futures::program::{Bindings, Compiler, KernelArg, Program};
 use gpu_futures::{Buffer, Completion, Error, Kernel, KernelBuilder, LaunchConfig, Result};
 
 use crate::program_results::SCHEDULERS;
-use crate::support::{Rig, does_not_apply, runs_cuda};
+use crate::support::{Rig, does_not_apply, is_amd, runs_cuda};
 
 const SOURCE: &str = r#"
     extern "C" __global__ void meet(unsigned* counts) {
@@ -172,8 +172,11 @@ async fn occupancy_falls_as_blocks_grow() -> Result<()> {
     };
     let [small, large, greedy] = [of(64, 0)?, of(1024, 0)?, of(64, limits.shared_bytes)?];
     assert!(small.blocks_per_multiprocessor > large.blocks_per_multiprocessor);
-    assert_eq!((greedy.blocks_per_multiprocessor, greedy.clusters), (1, None));
-    assert_eq!(small.blocks, small.blocks_per_multiprocessor * greedy.blocks);
+    // On some of AMD's GPUs, one block can have only a part of a multiprocessor's shared memory.
+    let most = if is_amd(&rig.device) { small.blocks_per_multiprocessor - 1 } else { 1 };
+    assert!((1..=most).contains(&greedy.blocks_per_multiprocessor) && greedy.clusters.is_none());
+    let multiprocessors = greedy.blocks / greedy.blocks_per_multiprocessor;
+    assert_eq!(small.blocks, small.blocks_per_multiprocessor * multiprocessors);
     assert_refused(of(2048, 0), "block");
     assert_refused(of(64, u32::MAX), "shared memory");
     if limits.cluster_blocks > 0 {

@@ -49,7 +49,7 @@ fn a_pool_s_size_is_checked() {
 #[tokio::test]
 async fn a_shared_stream_s_lease_can_be_dropped_inside_a_foreign_call() {
     let rig = Rig::new().await;
-    if rig.skips_without_gpu() {
+    if rig.skips_without_nvidia() {
         return;
     }
     let pool = StreamPool::new(Stream::builder(&rig.device), 1).unwrap();

@@ -3,9 +3,8 @@
 use gpu_futures::ops::{self, MatMulOptions, MatMulShape};
 use gpu_futures::{Buffer, Error, Result, bf16, f16};
 
-use crate::ops::can_multiply;
 use crate::real::{Real, for_types};
-use crate::support::Rig;
+use crate::support::{Rig, can_multiply};
 
 const LEN: usize = 400;
 

@@ -7,7 +7,8 @@ use gpu_futures::{
 };
 
 use crate::support::{
-    Rig, assert_fault, cpu_stream, does_not_apply, fault_behind_a_gate, poll_once, runs_cuda,
+    Rig, assert_fault, cpu_stream, does_not_apply, fault_behind_a_gate, is_amd, poll_once,
+    runs_cuda,
 };
 
 const ONE: LaunchConfig = LaunchConfig::new([1; 3], [1; 3]);
@@ -196,7 +197,10 @@ async fn a_failed_launch_spoils_the_variables_that_it_may_have_written() -> Resu
     let launch = failing.in_scope(|| add(&module, 0))?;
     gate.open();
     assert_fault(launch.await, "injected");
-    assert_eq!(module.variable::<i32>("weights")?.to_vec().await?, [1, 2, 3]);
+    // AMD's code objects do not tell which variables are constant.
+    if !is_amd(&rig.device) {
+        assert_eq!(module.variable::<i32>("weights")?.to_vec().await?, [1, 2, 3]);
+    }
     assert_fault(total(&module).await, "injected");
     other.clear_fault()?;
     // SAFETY: it writes one element.

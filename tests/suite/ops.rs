@@ -5,7 +5,7 @@ use gpu_futures::testing::{self, Gate};
 use gpu_futures::{Buffer, Error, Event, Generator, Integer, Number, Result, bf16, f16};
 
 use crate::real::{Real, for_types};
-use crate::support::{Rig, cpu_stream, poll_once, skipped};
+use crate::support::{Rig, can_multiply, cpu_stream, poll_once};
 
 const LEN: usize = 300_007;
 
@@ -23,15 +23,6 @@ fn integers<T: Integer>(seed: u64) -> Buffer<T> {
     let mut buffer = Buffer::zeros(LEN).unwrap();
     Generator::new(seed).integers(&mut buffer, ..).unwrap();
     buffer
-}
-
-/// Whether cuBLAS, or whatever else the device needs, is there.
-pub async fn can_multiply(rig: &Rig) -> bool {
-    match ops::prepare_matmul(&rig.device).await {
-        Err(Error::LibraryMissing { .. }) => skipped("it needs cuBLAS"),
-        prepared => return prepared.map(|()| true).unwrap(),
-    }
-    false
 }
 
 #[tokio::test]

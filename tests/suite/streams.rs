@@ -241,7 +241,7 @@ async fn ready_pushes_back_on_a_long_queue() {
 #[tokio::test]
 async fn a_device_s_completion_outlives_a_dropped_shared_stream() {
     let rig = Rig::new().await;
-    if rig.skips_without_gpu() || !isolated() {
+    if rig.skips_without_nvidia() || !isolated() {
         return;
     }
     let stream = rig.stream();

@@ -60,6 +60,15 @@ impl Rig {
         !is_gpu(&self.device)
     }
 
+    /// Says that the test was skipped, unless the device is one of NVIDIA's GPUs.
+    pub fn skips_without_nvidia(&self) -> bool {
+        if is_amd(&self.device) {
+            does_not_apply("it needs an NVIDIA GPU");
+            return true;
+        }
+        self.skips_without_gpu()
+    }
+
     /// `out[i] = input[i] + amount`, for `(&input, &mut out, amount, len)`.
     pub async fn add_kernel(&self) -> Kernel {
         let source = r#"extern "C" __global__ void add(const int* in, int* out, int amount, unsigned n) {
@@ -91,6 +100,10 @@ pub fn runs_cuda(device: &Device) -> bool {
 
 pub fn is_gpu(device: &Device) -> bool {
     runs_cuda(device) && !device.to_string().starts_with("emulator")
+}
+
+pub fn is_amd(device: &Device) -> bool {
+    matches!(device.target(), Ok(Target::Hip { .. }))
 }
 
 /// A target to compile for with no device.
@@ -136,6 +149,19 @@ pub async fn skips_without_headers() -> bool {
         skipped("it needs NVIDIA's NVRTC and headers");
     }
     is_missing
+}
+
+/// Whether cuBLAS, or whatever else the device needs, is there.
+#[cfg(feature = "ops")]
+pub async fn can_multiply(rig: &Rig) -> bool {
+    match gpu_futures::ops::prepare_matmul(&rig.device).await {
+        Err(Error::LibraryMissing { .. }) => skipped("it needs cuBLAS"),
+        Err(Error::Unsupported { .. }) if is_amd(&rig.device) => {
+            does_not_apply("HIP has no matrix products");
+        }
+        prepared => return prepared.map(|()| true).unwrap(),
+    }
+    false
 }
 
 pub fn cpu_stream(index: usize) -> Stream {

@@ -77,7 +77,8 @@ async fn a_slow_wait_warns_once_and_names_the_work() {
 #[tokio::test]
 async fn a_submission_that_blocks_on_a_full_queue_warns_once() {
     let rig = Rig::new().await;
-    if rig.skips_without_gpu() || !isolated() {
+    // On HIP, work behind a gate stays on the host, and so fills no queue.
+    if rig.skips_without_nvidia() || !isolated() {
         return;
     }
     let (log, stream) = (Log::install(Level::WARN), rig.stream());

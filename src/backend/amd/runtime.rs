@@ -14,14 +14,14 @@ use super::api::*;
 use super::search;
 use crate::backend::Target;
 use crate::backend::nvidia::api::Api;
+use crate::backend::nvidia::driver::error_text;
 use crate::backend::nvidia::exit;
 use crate::backend::nvidia::library::MISSING;
 use crate::error::{Error, Result};
 use crate::util::{fork, threads};
 
 const TITLE: &str = "the HIP runtime";
-const FILES: [&str; 5] =
-    ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "amdhip64_7.dll", "amdhip64_6.dll"];
+const FILES: [&str; 3] = ["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"];
 
 static LOADED: OnceLock<(Hip, Api)> = OnceLock::new();
 
@@ -103,12 +103,7 @@ fn error(call: &'static str, code: u32) -> Error {
     if code == MISSING {
         return Error::unsupported(format!("{call} on HIP"));
     }
-    let mut text = std::ptr::null();
-    // SAFETY: the pointer is to a local, which an unknown code leaves null.
-    LOADED.get().map(|(hip, _)| unsafe { (hip.hipDrvGetErrorString)(code, &mut text) });
-    // SAFETY: the runtime's messages are static C strings.
-    let text = if text.is_null() { c"unknown error" } else { unsafe { CStr::from_ptr(text) } };
-    let message = text.to_string_lossy().into_owned();
+    let message = error_text(api(), code);
     let sticky = [
         hipErrorDeinitialized,
         hipErrorIllegalAddress,
@@ -153,6 +148,7 @@ table! {
     cuEventRecord = hipEventRecord;
     cuFuncGetAttribute = hipFuncGetAttribute;
     cuFuncSetAttribute = hipFuncSetAttribute by needs_no_attribute;
+    cuGetErrorString = hipDrvGetErrorString;
     cuLaunchHostFunc = hipLaunchHostFunc;
     cuLaunchKernel = hipModuleLaunchKernel;
     cuMemAlloc_v2 = hipMalloc;

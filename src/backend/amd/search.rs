@@ -8,10 +8,13 @@ use crate::error::{Error, Result};
 
 /// Opens the first of `files` that is on the library path, or else in an installation of ROCm.
 pub(super) fn open(title: &'static str, files: &[&str]) -> Result<Library> {
+    if !cfg!(target_os = "linux") {
+        let reason = "this crate supports HIP only on Linux".to_owned();
+        return Err(Error::LibraryMissing { library: title, reason });
+    }
     let named = ["ROCM_PATH", "HIP_PATH", "CONDA_PREFIX"].into_iter().flat_map(search::paths);
-    let prefixes =
-        named.chain(cfg!(unix).then(|| "/opt/rocm".into())).filter(|_| !search::is_off());
-    let folders = prefixes.map(|prefix| prefix.join(if cfg!(windows) { "bin" } else { "lib" }));
+    let prefixes = named.chain(["/opt/rocm".into()]).filter(|_| !search::is_off());
+    let folders = prefixes.map(|prefix| prefix.join("lib"));
     let folders = [PathBuf::new()].into_iter().chain(folders);
     let mut paths = folders.flat_map(|folder| files.iter().map(move |file| folder.join(file)));
     paths.find_map(|path| Library::open(title, path)).ok_or_else(|| Error::LibraryMissing {

@@ -51,6 +51,9 @@ impl Toolchain for HipToolchain {
 
     fn cache_key(&self, source: &Source) -> Result<Option<Vec<u8>>> {
         let identity = &Compiler::for_target(self.0)?.identity;
+        if source.options.iter().any(|option| may_name_a_file(option)) {
+            return Ok(None);
+        }
         Ok(compiler::key(source, &self.target(), identity, &|| &[])
             .map(|key| key.as_bytes().into()))
     }
@@ -84,6 +87,12 @@ fn translate(option: &str) -> Result<&str> {
         "use_fast_math" => "-ffast-math",
         _ => option,
     })
+}
+
+/// Whether the option may make clang read a file that the cache's key does not cover. The key follows only `-I`.
+fn may_name_a_file(option: &str) -> bool {
+    let prefixes = ["-i", "--i", "--sysroot", "--config", "-X", "-Wp,", "@"];
+    prefixes.iter().any(|prefix| option.trim_start().starts_with(prefix))
 }
 
 /// hipRTC writes each header to a file of that name in a temporary folder, which the name must not leave.

@@ -189,7 +189,7 @@ impl Markers {
             }
         };
         // SAFETY: the caller's promise.
-        unsafe { call_back(vendor, stream, callback) };
+        let _ = unsafe { call_back(vendor, stream, callback) };
     }
 
     /// Reports a marked place through a callback on another stream, since the place's own stream
@@ -230,11 +230,11 @@ impl Markers {
 /// # Safety
 ///
 /// `stream` is live, and its context is entered. Neither `callback` nor its destructor calls CUDA.
-pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(
+pub(crate) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(
     vendor: Vendor,
     stream: CUstream,
     callback: F,
-) {
+) -> Result<()> {
     unsafe extern "C" fn call<F: FnOnce(bool)>(_: CUstream, status: u32, data: *mut c_void) {
         // SAFETY: `data` is the box created below, and the driver calls back only once.
         let callback = unsafe { Box::from_raw(data.cast::<F>()) };
@@ -245,8 +245,9 @@ pub(super) unsafe fn call_back<F: FnOnce(bool) + Send + 'static>(
     // SAFETY: the caller's promise, and the data is what `call` expects.
     let added = unsafe { call!(vendor, cuStreamAddCallback(stream, call::<F>, data.cast(), 0)) };
     // A sticky error may come from earlier work, in which case the callback was still queued.
-    if added.is_err_and(|error| !matches!(error, Error::DeviceLost { .. })) {
+    if added.as_ref().is_err_and(|error| !matches!(error, Error::DeviceLost { .. })) {
         // SAFETY: the callback was not queued, so nothing else frees `data`.
         drop(unsafe { Box::from_raw(data) });
     }
+    added
 }

@@ -13,7 +13,7 @@ pub(crate) mod event;
 pub(crate) mod hip;
 mod hold;
 mod launch;
-mod markers;
+pub(crate) mod markers;
 mod memory;
 mod module;
 mod named;

@@ -304,8 +304,10 @@ impl DriverCalls for GpuQueue {
         let doorbell = self.markers.progress.doorbell();
         let marker = self.record()?;
         if ring {
+            // Without the callback, the reactor's queries still end the wait.
             // SAFETY: the stream is live, and a doorbell only signals.
-            unsafe { call_back(self.gpu.context.vendor(), self.raw(), move |_| doorbell()) };
+            let _ =
+                unsafe { call_back(self.gpu.context.vendor(), self.raw(), move |_| doorbell()) };
         }
         drop(entered);
         // SAFETY: the stream is live, and is not the per-thread one.

@@ -53,15 +53,6 @@ impl Vendor {
         if code == NOT_READY { Ok(false) } else { self.check(call, code).map(|()| true) }
     }
 
-    /// The type of the vendor's devices, as [`Device::open`](crate::Device::open) names it.
-    pub(crate) fn device_type(self) -> &'static str {
-        match self {
-            Self::Nvidia => "cuda",
-            #[cfg(feature = "hip")]
-            Self::Amd => "hip",
-        }
-    }
-
     /// Whether a callback's status tells that the work before it has succeeded. HIP always says so.
     pub(super) fn has_true_callbacks(self) -> bool {
         self == Self::Nvidia

@@ -136,22 +136,26 @@ pub(crate) fn check(call: &'static str, code: u32) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(error(call, code)) }
 }
 
+/// Returns the driver's own words for a status code.
+pub(crate) fn error_text(api: Result<&Api>, code: u32) -> String {
+    let mut text = std::ptr::null();
+    if let Ok(api) = api {
+        // SAFETY: the pointer is to a local, which an unknown code leaves null.
+        unsafe { (api.cuGetErrorString)(code, &mut text) };
+    }
+    if text.is_null() {
+        return "unknown error".to_owned();
+    }
+    // SAFETY: the driver's messages are static C strings.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
 #[cold]
 fn error(call: &'static str, code: u32) -> Error {
     if code == MISSING {
         return Error::unsupported(format!("{call}, which its driver lacks"));
     }
-    let mut text = std::ptr::null();
-    if let Ok(api) = api() {
-        // SAFETY: the pointer is to a local, which an unknown code leaves null.
-        unsafe { (api.cuGetErrorString)(code, &mut text) };
-    }
-    let message = if text.is_null() {
-        "unknown error".to_owned()
-    } else {
-        // SAFETY: the driver's messages are static C strings.
-        unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
-    };
+    let message = error_text(api(), code);
     // According to `cuda.h`, after these codes the process must be restarted to use CUDA again.
     if matches!(code, DEINITIALIZED | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911) {
         let message = format!("{message} (CUDA code {code}); restart the process to use it again");

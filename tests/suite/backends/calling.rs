@@ -11,8 +11,6 @@ use gpu_futures::backend::{
 };
 use gpu_futures::{Buffer, Device, ElementType, Error, Generator, Result, Stream};
 
-use super::stack::Words;
-
 pub struct Calling;
 
 enum Step {
@@ -131,12 +129,12 @@ fn pointer<T>(region: Region) -> *mut [T] {
     std::ptr::slice_from_raw_parts_mut(start, region.byte_len() / size_of::<T>())
 }
 
-pub fn read<'a, T>(region: Region) -> &'a [T] {
+fn read<'a, T>(region: Region) -> &'a [T] {
     // SAFETY: this is called for a region that the running work reads, as its type or as bytes.
     unsafe { &*pointer(region) }
 }
 
-pub fn write<'a, T>(region: Region) -> &'a mut [T] {
+fn write<'a, T>(region: Region) -> &'a mut [T] {
     // SAFETY: this is called for a region that the running work writes, as its type or as bytes,
     // and only one result is in use at a time.
     unsafe { &mut *pointer(region) }
@@ -154,10 +152,9 @@ fn run(work: &Work<'_>) {
                 .for_each(|to| to.copy_from_slice(value.bytes()));
         }
         Work::Copy { to, from, .. } => write::<u8>(to).copy_from_slice(read(from)),
-        Work::Launch { ref function, config, ref args, .. } => match function.handle::<Words>() {
-            Some(words) => words.run(config, args),
-            // SAFETY: the launch is due to run.
-            None => unsafe { function.handle::<HostBody>().unwrap().call(args) },
+        // SAFETY: the launch is due to run.
+        Work::Launch { ref function, ref args, .. } => unsafe {
+            function.handle::<HostBody>().unwrap().call(args)
         },
         Work::Random { to, seed, position, distribution, .. } => {
             write(to).copy_from_slice(&draw(to.len, seed, position, distribution).unwrap());

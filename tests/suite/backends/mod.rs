@@ -8,9 +8,9 @@ mod calling;
 mod compiles;
 #[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
 mod languages;
-mod polled;
 #[cfg(all(feature = "conformance", feature = "programs", feature = "recorder"))]
-mod stack;
+mod names;
+mod polled;
 
 use gpu_futures::Device;
 use polled::Polled;

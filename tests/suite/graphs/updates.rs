@@ -7,7 +7,7 @@ use gpu_futures::{
 };
 
 use super::{LEN, add, value, zeros};
-use crate::support::{Rig, cpu_stream};
+use crate::support::{Rig, can_multiply, cpu_stream};
 
 fn add_parameter(
     kernel: &Kernel,
@@ -153,6 +153,9 @@ async fn values_and_rebound_buffers_of_the_same_nodes_change_in_any_order() -> R
 #[tokio::test]
 async fn a_product_s_operands_are_rebound() -> Result<()> {
     let rig = Rig::new().await;
+    if !can_multiply(&rig).await {
+        return Ok(());
+    }
     let [left, other, right] = [1.0f32, 2.0, 3.0].map(|value| Buffer::full(64, value).unwrap());
     let (mut to, shape) = (Buffer::zeros(64)?, MatMulShape { rows: 8, inner: 8, columns: 8 });
     let graph = rig.stream().capture(|| ops::matmul(&mut to, &left, &right, shape).map(drop))?;

@@ -3,7 +3,7 @@
 mod hiprtc;
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_char};
 use std::sync::{Condvar, Mutex};
 
@@ -14,6 +14,7 @@ use crate::device::{
 use crate::memory::copy::cuMemcpyAsync;
 use crate::module::function::cuFuncGetAttribute;
 use crate::module::launch::cuLaunchKernel;
+use crate::report::misuse;
 use crate::stream::event::*;
 use crate::stream::signal::{cuLaunchHostFunc, cuStreamAddCallback};
 use crate::stream::*;
@@ -80,8 +81,6 @@ renamed! {
     hipStreamIsCapturing(stream: Handle, out: *mut u32) = graph::capture::cuStreamIsCapturing;
     hipThreadExchangeStreamCaptureMode(mode: *mut u32) = graph::capture::cuThreadExchangeStreamCaptureMode;
     hipEventCreateWithFlags(out: *mut Handle, flags: u32) = cuEventCreate;
-    hipEventDestroy(event: Handle) = cuEventDestroy_v2;
-    hipEventRecord(event: Handle, stream: Handle) = cuEventRecord;
     hipEventElapsedTime(out: *mut f32, start: Handle, end: Handle) = cuEventElapsedTime;
     hipModuleUnload(module: Handle) = module::cuModuleUnload;
     hipModuleGetFunction(out: *mut Handle, module: Handle, name: *const c_char) = module::cuModuleGetFunction;
@@ -95,7 +94,16 @@ renamed! {
 static LOCKED_EVENTS: Mutex<BTreeSet<Handle>> = Mutex::new(BTreeSet::new());
 static UNLOCKED: Condvar = Condvar::new();
 
+/// The stream of each event's latest record, or `None` once that stream is destroyed. HIP reads it at each query.
+static RECORDED_ON: Mutex<BTreeMap<Handle, Option<Handle>>> = Mutex::new(BTreeMap::new());
+
 fn with_event_locked(event: Handle, call: impl FnOnce() -> Code) -> Result {
+    if RECORDED_ON.lock().unwrap().get(&event) == Some(&None) {
+        return Err(misuse(
+            "the use of a HIP event whose stream has been destroyed",
+            INVALID_VALUE,
+        ));
+    }
     drop(UNLOCKED.wait_while(LOCKED_EVENTS.lock().unwrap(), |locked| !locked.insert(event)));
     let code = call();
     LOCKED_EVENTS.lock().unwrap().remove(&event);
@@ -153,7 +161,20 @@ hip! {
 
     fn hipStreamDestroy(stream: Handle) {
         checked(cuStreamSynchronize(stream))?;
+        for on in RECORDED_ON.lock().unwrap().values_mut() {
+            on.take_if(|on| *on == stream);
+        }
         checked(cuStreamDestroy_v2(stream))
+    }
+
+    fn hipEventRecord(event: Handle, stream: Handle) {
+        RECORDED_ON.lock().unwrap().insert(event, Some(stream));
+        checked(cuEventRecord(event, stream))
+    }
+
+    fn hipEventDestroy(event: Handle) {
+        RECORDED_ON.lock().unwrap().remove(&event);
+        checked(cuEventDestroy_v2(event))
     }
 
     fn hipStreamAddCallback(stream: Handle, callback: Callback, data: usize, flags: u32) {

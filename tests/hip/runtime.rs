@@ -1,4 +1,7 @@
-//! What differs on HIP, under `gpu-emulate --hip`. `tests/suite` covers what does not.
+//! What differs on HIP. `tests/suite` covers what does not.
+//!
+//! The tests run on the GPU that `GPU_FUTURES_DEVICE` names if it is one of AMD's, and otherwise on the HIP face of
+//! `gpu-emulate`.
 
 use std::ffi::c_void;
 use std::process::Command;
@@ -7,12 +10,20 @@ use std::time::Duration;
 
 use gpu_emulate::{Installation, Nvrtc, find_hiprtc};
 use gpu_futures::testing::{Gate, conformance_in};
-use gpu_futures::{Buffer, Device, Error, Kernel, LaunchConfig, Result, Stream, WaitMode, hip};
+use gpu_futures::{
+    Buffer, Device, Error, Kernel, LaunchConfig, Result, Stream, Target, WaitMode, hip,
+};
 use libloading::Library;
 use tokio::time::timeout;
 
 /// This only turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Returns the chosen AMD GPU, or else does as [`on_the_face`].
+fn on_a_gpu() -> Option<Device> {
+    let chosen = std::env::var_os("GPU_FUTURES_DEVICE").map(|_| Device::best().unwrap());
+    chosen.filter(|device| matches!(device.target(), Ok(Target::Hip { .. }))).or_else(on_the_face)
+}
 
 /// Runs the calling test again in a process that has the stand-in. Returns the device in that process, and
 /// `None` in this one once the other has passed.
@@ -47,7 +58,7 @@ async fn store(device: &Device) -> Result<Kernel> {
 #[test]
 #[ignore = "it needs ROCm"]
 fn it_conforms_in_every_wait_mode() {
-    let Some(device) = on_the_face() else { return };
+    let Some(device) = on_a_gpu() else { return };
     for mode in [WaitMode::Adaptive, WaitMode::Spin, WaitMode::Poll, WaitMode::Callback] {
         let report = conformance_in(&device, mode);
         let is_expected =
@@ -59,7 +70,7 @@ fn it_conforms_in_every_wait_mode() {
 #[tokio::test]
 #[ignore = "it needs ROCm"]
 async fn held_streams_delay_no_other_although_they_outnumber_the_hardware_queues() -> Result<()> {
-    let Some(device) = on_the_face() else { return Ok(()) };
+    let Some(device) = on_a_gpu() else { return Ok(()) };
     let mut held = Vec::new();
     for value in 0..12 {
         let stream = Stream::new(&device)?;
@@ -84,6 +95,7 @@ async fn held_streams_delay_no_other_although_they_outnumber_the_hardware_queues
 #[tokio::test]
 #[ignore = "it needs ROCm"]
 async fn a_fault_fails_its_wait_although_callbacks_report_success() -> Result<()> {
+    // Only the stand-in is sure to notice this kernel's stray write.
     let Some(device) = on_the_face() else { return Ok(()) };
     let (kernel, other) = (store(&device).await?, Stream::new(&Device::open("hip:1")?)?);
     let _guard = Stream::builder(&device).wait_mode(WaitMode::Callback).build()?.enter();
@@ -102,7 +114,7 @@ async fn a_fault_fails_its_wait_although_callbacks_report_success() -> Result<()
 #[tokio::test]
 #[ignore = "it needs ROCm"]
 async fn a_bad_launch_is_refused_at_the_call_even_behind_a_hold() -> Result<()> {
-    let Some(device) = on_the_face() else { return Ok(()) };
+    let Some(device) = on_a_gpu() else { return Ok(()) };
     let (kernel, _guard) = (store(&device).await?, Stream::new(&device)?.enter());
     let (mut x, _gate) = (Buffer::<i32>::zeros(1)?, Gate::hold(&device.current_stream())?);
     // SAFETY: the buffer has that element.
@@ -118,7 +130,7 @@ async fn a_bad_launch_is_refused_at_the_call_even_behind_a_hold() -> Result<()> 
 #[tokio::test]
 #[ignore = "it needs ROCm"]
 async fn a_code_object_loads_unless_it_is_truncated() -> Result<()> {
-    let Some(device) = on_the_face() else { return Ok(()) };
+    let Some(device) = on_a_gpu() else { return Ok(()) };
     let source = "template <class T> __global__ void twice(T* x) { *x *= 2; }";
     let image = Kernel::builder("twice<float>").hip(source).compile(device.target()?).await?;
     let kernel = Kernel::builder("twice<float>").code_object(&image).load(&device).await?;
@@ -129,6 +141,15 @@ async fn a_code_object_loads_unless_it_is_truncated() -> Result<()> {
     let truncated = Kernel::builder("twice<float>").code_object(&image[..500]).load(&device).await;
     assert!(matches!(truncated, Err(Error::Invalid { .. })), "{truncated:?}");
     Ok(())
+}
+
+/// Returns the library that the crate has loaded.
+fn runtime() -> Library {
+    let mappings = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let mut files = mappings.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let file = files.find(|file| file.contains("/libamdhip64.so")).unwrap_or("libamdhip64.so");
+    // SAFETY: the library is loaded already.
+    unsafe { Library::new(file) }.unwrap()
 }
 
 /// Calls a function of the runtime whose parameters have the types of these arguments.
@@ -149,9 +170,8 @@ async fn raw_streams_and_events_complete_with_their_work() -> Result<()> {
         OPEN.wait();
     }
 
-    let Some(device) = on_the_face() else { return Ok(()) };
-    // SAFETY: the library is loaded already.
-    let runtime = unsafe { Library::new("libamdhip64.so") }.unwrap();
+    let Some(device) = on_a_gpu() else { return Ok(()) };
+    let runtime = runtime();
     let [mut stream, mut event] = [null_mut::<c_void>(); 2];
     call!(runtime.hipStreamCreateWithPriority(&raw mut stream, 1u32, 0i32));
     call!(runtime.hipEventCreateWithFlags(&raw mut event, 0u32));
@@ -164,5 +184,31 @@ async fn raw_streams_and_events_complete_with_their_work() -> Result<()> {
     call!(runtime.hipEventDestroy(event));
     assert_eq!((of_stream.query()?, of_event.query()?), (false, false));
     OPEN.wait();
+    call!(runtime.hipStreamDestroy(stream));
     timeout(PATIENCE, futures::future::try_join(of_stream, of_event)).await.unwrap().map(drop)
+}
+
+#[tokio::test]
+#[ignore = "it needs ROCm"]
+async fn a_fault_ends_the_wait_for_a_raw_stream() -> Result<()> {
+    extern "C" fn block(_: *mut c_void) {
+        std::thread::sleep(2 * PATIENCE);
+    }
+
+    let Some(device) = on_the_face() else { return Ok(()) };
+    let (kernel, mut x) = (store(&device).await?, Buffer::<i32>::zeros(1)?);
+    let (runtime, mut stream) = (runtime(), null_mut::<c_void>());
+    device.completed().await?;
+    // The stream is on the other GPU, so that it shares no hardware queue with the kernel.
+    call!(runtime.hipSetDevice(1i32));
+    call!(runtime.hipStreamCreateWithPriority(&raw mut stream, 1u32, 0i32));
+    call!(runtime.hipLaunchHostFunc(stream, block as extern "C" fn(_), 0usize));
+    // SAFETY: the stream is live.
+    let completed = unsafe { hip::raw_stream_completed(stream) };
+    assert!(!completed.query()?);
+    // SAFETY: the stand-in checks each access before it makes it.
+    unsafe { kernel.launch(LaunchConfig::for_len(1), (&mut x, 1 << 20)) }?;
+    let outcome = timeout(PATIENCE, completed).await.unwrap();
+    assert!(matches!(outcome, Err(Error::DeviceLost { code: Some(700), .. })), "{outcome:?}");
+    Ok(())
 }
