@@ -7,37 +7,35 @@
 //!    may be deferred if the submission [repeats](crate::device::repeats) an ignored one.
 //! 4. **Record.** Each allocation records that place, for later submissions to wait for.
 //!
-//! Events, gates and host functions use no memory, so their [`Submission`] takes only steps 2 and
-//! 3.
+//! The first step is in `order.rs`, and the submissions that use no memory are in `control.rs`.
 
+mod control;
 mod group;
+mod order;
 mod strided;
 
-use std::cmp::Reverse;
 use std::mem::take;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Instant;
 
+pub(crate) use control::{clear_fault, end};
 pub(crate) use group::{Member, run_group};
+pub(crate) use order::Reason;
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
-use smol_str::SmolStr;
 pub(crate) use strided::MAX_RANGES;
 
-use crate::backend::{Hold, Queue, Work};
+use crate::backend::{Queue, Work};
 use crate::capture;
 use crate::completion::{CostKey, Label, Place, WaitMode};
 use crate::device::allocation::Use;
-use crate::device::dependents::{Cause, Dependent};
 use crate::device::label::label;
-use crate::device::observe::{self, Observed};
+use crate::device::observe::Observed;
 use crate::device::repeats::Marking;
 use crate::device::stream_state::{Recent, StreamState};
-use crate::device::uses::Hazard;
 use crate::error::{Error, Result};
-use crate::util::offload;
 
 /// The submitter queries the device once in this many submissions, so that the back end can reuse
 /// its events even if nobody ever waits.
@@ -108,32 +106,6 @@ pub(crate) struct Submission<'a> {
     /// known.
     behind: (Option<Instant>, Option<CostKey>),
     observed: Option<Observed>,
-}
-
-/// Why a stream waits. The reason decides whether the stream fails if the awaited work fails.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Reason<'a> {
-    /// The new work would race with the awaited work on memory. The waiting stream inherits no
-    /// fault.
-    Order,
-    /// The new work, which has this name, reads what the awaited work writes.
-    Data(&'a str),
-    /// The new work uses a module's variable that the awaited work may write.
-    Variable,
-    /// The user asked for the wait.
-    Wait,
-}
-
-impl Reason<'_> {
-    /// Returns `None` if the waiting stream inherits no fault.
-    fn cause(self) -> Option<Cause> {
-        match self {
-            Self::Order => None,
-            Self::Data(work) => Some(Cause::Buffer(SmolStr::new(work))),
-            Self::Variable => Some(Cause::Variable),
-            Self::Wait => Some(Cause::Wait),
-        }
-    }
 }
 
 impl<'a> Submission<'a> {
@@ -225,47 +197,6 @@ impl<'a> Submission<'a> {
             }
             _ => Marking::All,
         }
-    }
-
-    /// Step 1: makes the stream wait for the earlier work that could race with `uses`.
-    #[inline]
-    fn order(&mut self, uses: &[Use<'_>]) -> Result<()> {
-        let is_ordered = |used: &Use<'_>| used.follows_own_use(&self.stream.timeline);
-        if uses.iter().all(is_ordered) { Ok(()) } else { self.wait_for_hazards(uses) }
-    }
-
-    #[inline(never)]
-    fn wait_for_hazards(&mut self, uses: &[Use<'_>]) -> Result<()> {
-        // The label is set aside, so that a wait that fails is not marked as the work itself.
-        let label = take(&mut self.label);
-        self.wait_for_hazards_of(&label.name, uses)?;
-        self.label = label;
-        Ok(())
-    }
-
-    fn wait_for_hazards_of(&mut self, name: &str, uses: &[Use<'_>]) -> Result<()> {
-        // Collect the hazards before waiting for them. A wait can block on a full queue, so no
-        // buffer's lock may be held during a wait.
-        let mut hazards = SmallVec::<[Hazard; 4]>::new();
-        for (index, used) in uses.iter().enumerate() {
-            if let Some(sources) = used.variable_sources(&self.stream.timeline, &uses[..index]) {
-                sources.iter().try_for_each(|place| self.wait(place, Reason::Variable))?;
-            }
-            used.allocation.uses.lock().hazards(
-                Some(&self.stream.timeline),
-                used.access,
-                &mut hazards,
-            );
-        }
-        if hazards.is_empty() {
-            return Ok(());
-        }
-        // Wait first for the writes that this work reads, and for later places before earlier ones.
-        // Those waits make many of the other waits redundant.
-        hazards.sort_unstable_by_key(|hazard| Reverse((hazard.is_source, hazard.place.number)));
-        hazards.iter().try_for_each(|Hazard { place, is_source }| {
-            self.wait(place, if *is_source { Reason::Data(name) } else { Reason::Order })
-        })
     }
 
     /// Step 2: runs `call`, which must queue something on the back end's queue.
@@ -382,103 +313,6 @@ impl<'a> Submission<'a> {
             self.queued |= self.observed.insert(observed).is_timed();
         }
     }
-
-    /// Makes the work that is queued from here on wait for `place`.
-    pub(crate) fn wait(&mut self, place: &Place, reason: Reason<'_>) -> Result<()> {
-        let inherits = reason != Reason::Order;
-        // A later place on the same stream implies this one, unless a fault was cleared in between.
-        let is_implied = !inherits || !place.is_cleared();
-        let is_settled = if inherits { place.succeeded() } else { place.has_passed() };
-        if is_settled || (is_implied && place.is_on(&self.stream.timeline)) {
-            return Ok(());
-        }
-        let Some(other) = StreamState::of(&place.timeline) else {
-            return self.wait_on_host(place, reason);
-        };
-        let waited = self.wait_for_stream(&other, place, reason, is_implied);
-        // `other` may be the last handle to a stream of another back end, whose destructor must not
-        // run inside this queue's `DriverCalls::enter`.
-        offload::drop_if_last(Some(other));
-        waited
-    }
-
-    /// Waits for `place` of `other`. If `is_implied`, a wait for a later place covers this one.
-    fn wait_for_stream(
-        &mut self,
-        other: &Arc<StreamState>,
-        place: &Place,
-        reason: Reason<'_>,
-        is_implied: bool,
-    ) -> Result<()> {
-        let covers = |&(id, number): &(u64, u64)| {
-            id == other.id && (number == place.number || (is_implied && number > place.number))
-        };
-        if self.recent.as_ref().is_some_and(|recent| recent.waits.iter().any(covers)) {
-            return Ok(());
-        }
-
-        // Read `is_held` before `has_failed`. A wait on the host fails its place before the place
-        // passes, so this order cannot miss the fault.
-        let may_fail = other.is_held() || place.has_failed();
-        let on_device = Arc::ptr_eq(&other.device, &self.stream.device)
-            && other.id != self.stream.id
-            && !may_fail
-            && self.wait_on_device(other, place)?;
-        if !on_device {
-            self.wait_on_host(place, reason)?;
-        } else if let Some(cause) = reason.cause() {
-            other.add_dependent(Dependent { source: place.clone(), waiter: self.place(), cause });
-        }
-        match other.timeline.backlog.lock().expected_end(place.number) {
-            Ok(end) => self.behind.0 = self.behind.0.max(Some(end)),
-            Err(kind) => self.behind.1 = Some(kind),
-        }
-        observe::stream_waited((other.id, place.number), (self.stream.id, self.number));
-        if reason != Reason::Order
-            && let Some(Recent { waits, .. }) = self.recent.as_deref_mut()
-        {
-            waits.retain(|(id, _)| *id != other.id);
-            let most = waits.inline_size();
-            waits.truncate(most - 1);
-            waits.insert(0, (other.id, place.number));
-        }
-        Ok(())
-    }
-
-    /// Makes the device wait for `place` of `other`. Returns `false` if the queue cannot do that.
-    fn wait_on_device(&mut self, other: &StreamState, place: &Place) -> Result<bool> {
-        let Some(waits) = self.stream.queue.device_waits() else { return Ok(false) };
-        match self.queue(|_| waits.wait(&*other.queue, place.number)) {
-            Err(Error::Unsupported { .. }) => Ok(false),
-            queued => queued.map(|()| true),
-        }
-    }
-
-    /// Holds the queue, and releases it from the host when `place` has passed.
-    fn wait_on_host(&mut self, place: &Place, reason: Reason<'_>) -> Result<()> {
-        self.stream.watch_dependency(self.number, place);
-        // After the hold is queued, any driver call may block until the hold is released. So no
-        // driver call is made until the release is arranged.
-        let hold = self.queue(|queue| queue.hold())?;
-        let here = self.place();
-        let there = place.clone();
-        here.timeline.add_dependency(here.number)?;
-        self.stream.last_host_wait.store(self.number, Release);
-        let waiter = reason.cause().map(|cause| (cause, Arc::clone(&self.stream.title)));
-        let device = Arc::clone(&self.stream.device);
-        place.after(move || {
-            // A device's loss is reported to its streams one at a time, and may not have reached
-            // this stream yet.
-            if let Err(loss) = device.check() {
-                here.timeline.fail_permanently(here.number, loss);
-            } else if let Some(((cause, waiter), fault)) = waiter.zip(there.fault()) {
-                here.timeline.fail(here.number, fault.reaching(cause.describe(&waiter)));
-            }
-            drop(hold);
-            here.timeline.remove_dependency(here.number);
-        });
-        Ok(())
-    }
 }
 
 impl Drop for Submission<'_> {
@@ -538,105 +372,4 @@ fn lock_graph_memory<'a>(uses: &[Use<'a>]) -> Result<SmallVec<[MutexGuard<'a, ()
         Ok(guard)
     };
     in_graphs.into_iter().map(lock).collect()
-}
-
-/// Submissions that use no memory.
-impl<'a> Submission<'a> {
-    /// Starts a submission, which is marked when it is finished or dropped.
-    pub(crate) fn begin(stream: &'a StreamState) -> Result<Self> {
-        stream.device.check()?;
-        let what = "capture a host function, a gate, a timed or shared event, or `clear_fault`";
-        capture::refuse(what)?;
-        let submission = Self::lock(stream, Label::default());
-        stream.begin().map(|()| submission)
-    }
-
-    /// Asks the device to call back when it reaches this place.
-    pub(crate) fn ring(&mut self) {
-        self.ring = true;
-    }
-
-    /// Marks the place, even if nothing was queued.
-    pub(crate) fn finish(mut self) -> Place {
-        self.mark();
-        self.place()
-    }
-
-    /// Marks what is queued so far as a place of its own, and goes on with the next place.
-    pub(crate) fn split(&mut self, ring: bool) -> Place {
-        let place = self.place();
-        let label = take(&mut self.label);
-        self.stream.queue.mark(self.number, self.ring || ring);
-        self.publish();
-        (self.number, self.label) = (self.number + 1, label);
-        place
-    }
-
-    /// Holds the queue, and returns the place before the hold, and the hold. The caller must
-    /// arrange the hold's release before it makes any other call.
-    pub(crate) fn hold_behind(&mut self) -> Result<(Place, Hold)> {
-        let is_idle = self.stream.ends_at_last_mark() && self.stream.last().has_passed();
-        // Ask for a callback at the place before the hold, since a query of that place could block
-        // until the hold is released.
-        let before = if is_idle { self.stream.last() } else { self.split(true) };
-        Ok((before, self.queue(|queue| queue.hold())?))
-    }
-
-    /// Ends the submission with a hold that the caller releases.
-    pub(crate) fn finish_held(mut self) -> Result<Hold> {
-        let stream = self.stream;
-        let number = self.number;
-        let ring = self.ring;
-        self.observed.iter_mut().for_each(|observed| observed.end(stream));
-        let hold = self.queue(|queue| match queue.driver_calls() {
-            Some(calls) => calls.hold_and_mark(number, ring),
-            None => queue.hold().inspect(|_| queue.mark(number, ring)),
-        })?;
-        self.publish();
-        self.is_held = true;
-        Ok(hold)
-    }
-
-    /// Stops the faults of earlier submissions from failing this submission and later ones.
-    fn clear_fault(mut self) -> Result<()> {
-        let last = self.stream.last();
-        if last.succeeded() && !last.timeline.is_faulted() {
-            return Ok(());
-        }
-        // Some queues, such as a remote one, run ahead of the host. Hold the queue until the
-        // earlier work has passed, so that any fault is known before later work starts.
-        if !last.has_passed() {
-            self.wait_on_host(&last, Reason::Order)?;
-        }
-        last.timeline.clear(last.number)?;
-        self.recent.iter_mut().for_each(|recent| recent.waits.clear());
-        self.mark();
-        Ok(())
-    }
-}
-
-/// Returns the place at the end of all the work queued on `stream` so far. If another library may
-/// have queued work since the last mark, this marks a new place.
-pub(crate) fn end(stream: &StreamState) -> Result<Place> {
-    stream.device.check()?;
-    match capture::end(stream) {
-        Some(captured) => captured,
-        None if !stream.ends_at_last_mark() => {
-            // The mark is not part of any captured work, so it is allowed even while this thread
-            // captures other streams.
-            let mut submission = capture::suspended(|| Submission::begin(stream))?;
-            submission.label.kind = CostKey::of(("another library's", stream.id));
-            Ok(submission.finish())
-        }
-        None => Ok(stream.last()),
-    }
-}
-
-/// Lets later work on `stream` and on its forks run, even if earlier work fails.
-pub(crate) fn clear_fault(stream: &StreamState) -> Result<()> {
-    // Query first, to detect a device loss that has not been reported yet.
-    stream.last().query();
-    Submission::begin(stream)?.clear_fault()?;
-    let forks = stream.forks.lock().clone();
-    forks.iter().try_for_each(|fork| Submission::begin(fork)?.clear_fault())
 }

@@ -116,3 +116,17 @@ async fn a_changed_header_is_seen_whichever_option_finds_it() -> Result<()> {
     }
     Ok(())
 }
+
+/// The crate flushes standard output after the kernels of a code object that names this argument.
+#[tokio::test]
+#[ignore = "it needs ROCm"]
+async fn only_a_kernel_that_prints_has_the_argument_for_it() -> Result<()> {
+    for target in targets() {
+        for (body, prints) in [("*x = 1;", false), (r#"printf("%d", *x);"#, true)] {
+            let kernel =
+                Kernel::builder("k").hip(format!("__global__ void k(int* x) {{ {body} }}"));
+            assert_eq!(has(&kernel.compile(target).await?, "hidden_hostcall_buffer"), prints);
+        }
+    }
+    Ok(())
+}

@@ -112,6 +112,14 @@ async fn headers_may_have_a_byte_order_mark_and_windows_line_ends() -> Result<()
 }
 
 #[tokio::test]
+async fn a_header_s_name_may_have_accents() -> Result<()> {
+    let Some(folder) = folder().await else { return Ok(()) };
+    write(&folder, "défini.h", "#define V 1");
+    assert_miss(&kernel(" # include \"défini.h\"").include_dir(&folder), 1).await?;
+    assert_miss(&kernel("#include <défini.h>").header("défini.h", "#define V 2"), 2).await
+}
+
+#[tokio::test]
 async fn nothing_before_an_include_hides_it_from_the_cache() -> Result<()> {
     let Some(folder) = folder().await else { return Ok(()) };
     for includes in [

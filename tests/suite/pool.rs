@@ -6,7 +6,7 @@ use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Error, PinnedBuffer, Result};
 use rand::prelude::*;
 
-use crate::support::{Rig, cpu_stream, eventually, isolated};
+use crate::support::{Rig, eventually, isolated};
 
 const MIB: usize = 1 << 20;
 
@@ -68,7 +68,7 @@ async fn the_cpu_device_s_limit_holds_behind_a_backlog() -> Result<()> {
     if !isolated() {
         return Ok(());
     }
-    let stream = cpu_stream(0);
+    let stream = crate::support::cpu_stream(0);
     let _guard = stream.enter();
     stream.device().set_memory_limit(96 << 10);
     let (gate, before) = (Gate::hold(&stream)?, resident());

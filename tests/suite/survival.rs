@@ -10,7 +10,7 @@ use gpu_futures::testing::Gate;
 use gpu_futures::{Buffer, Device, Error, Kernel, Stream, StreamPool, WaitMode};
 
 use crate::backends::polled_device;
-use crate::support::{PATIENCE, Rig, cpu_stream, eventually, isolated, poll_once};
+use crate::support::{PATIENCE, Rig, cpu_stream, eventually, isolated};
 
 /// Panics when a thread of the crate's wakes it, with a payload whose destructor does the same, and so on.
 struct Bomb(Arc<AtomicUsize>);
@@ -80,7 +80,7 @@ fn a_forked_child_gets_an_error_at_once() {
     let buffer = stream.in_scope(|| Buffer::<u8>::zeros(1)).unwrap();
     let (_lease, gate) = (block_on(pool.lease()).unwrap(), Gate::hold(&stream).unwrap());
     let mut pending = stream.completed();
-    assert!(poll_once(&mut pending).is_pending());
+    assert!(crate::support::poll_once(&mut pending).is_pending());
 
     // SAFETY: the child only allocates, which the C library allows, and then exits.
     let child = unsafe { libc::fork() };

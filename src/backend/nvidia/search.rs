@@ -124,10 +124,3 @@ pub(crate) fn unique(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
     paths.retain(|path| seen.insert(path.clone()));
     paths
 }
-
-/// Returns `folder` with its links resolved, if it exists. On Windows the path is left as it is,
-/// because NVRTC cannot open the canonical form.
-pub(crate) fn real_path(folder: &Path) -> Option<PathBuf> {
-    let real = if cfg!(windows) { Some(folder.to_owned()) } else { folder.canonicalize().ok() };
-    real.filter(|folder| folder.is_dir())
-}

@@ -1,4 +1,4 @@
-//! NVRTC opens files through the C library, which on Windows reads a path in the system's code page.
+//! On Windows, NVRTC reads the paths in options and in `#include` lines in the system's code page.
 
 use std::ffi::CString;
 
@@ -11,6 +11,17 @@ pub(super) fn encode(option: &str) -> Result<CString> {
         let reason = format!("NVRTC cannot open the path of {option:?}, which has a character that the system's code page lacks");
         Error::invalid("include folder", reason)
     })
+}
+
+/// Encodes the `#include` lines of `text`. A line that the code page cannot express stays as it is, since the
+/// preprocessor may skip it.
+pub(super) fn encode_includes(text: &str) -> Vec<u8> {
+    let encode_line = |line: &str| {
+        let directive = line.trim_start().strip_prefix('#').unwrap_or_default().trim_start();
+        let needs_encoding = directive.starts_with("include") && !line.is_ascii();
+        needs_encoding.then(|| in_code_page(line)).flatten().unwrap_or_else(|| line.into())
+    };
+    text.split_inclusive('\n').flat_map(encode_line).collect()
 }
 
 #[cfg(not(windows))]

@@ -200,9 +200,9 @@ impl Compiler {
     /// options name. This blocks the calling thread.
     pub(crate) fn compile(&self, kernel: &str, source: &Source) -> Result<Vec<u8>> {
         let failure = |log| Error::Compile { kernel: kernel.to_owned(), log };
-        let c_string = |text: &str| {
-            CString::new(text).map_err(|_| failure("the source holds a NUL character".into()))
-        };
+        let has_nul = |_| failure("the source holds a NUL character".into());
+        let c_string = |text: &str| CString::new(text).map_err(has_nul);
+        let c_source = |text: &str| CString::new(code_page::encode_includes(text)).map_err(has_nul);
         // Add no architecture option if the user gave one, such as sm_90a.
         let is_choice =
             |option: &String| option.starts_with("-arch") || option.starts_with("--gpu-arch");
@@ -218,11 +218,11 @@ impl Compiler {
             options.map(|it| if names_folder(it) { code_page::encode(it) } else { c_string(it) });
         let options = options.collect::<Result<Vec<_>>>()?;
         let names = source.headers.iter().map(|h| c_string(&h.0)).collect::<Result<Vec<_>>>()?;
-        let headers = source.headers.iter().map(|h| c_string(&h.1)).collect::<Result<Vec<_>>>()?;
+        let headers = source.headers.iter().map(|h| c_source(&h.1)).collect::<Result<Vec<_>>>()?;
 
         let _delay = exit::delay()?;
         let nvrtc = &self.release.nvrtc;
-        let program = Program::new(nvrtc, &c_string(&source.text)?, &headers, &names)?;
+        let program = Program::new(nvrtc, &c_source(&source.text)?, &headers, &names)?;
         // A name expression that starts with `&` works for both kernels and variables.
         let addresses = source.instances.iter().map(|name| c_string(&format!("&{name}")));
         let addresses = addresses.collect::<Result<Vec<_>>>()?;

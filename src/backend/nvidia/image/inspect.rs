@@ -17,6 +17,8 @@ type Cubin<'a> = ElfBytes<'a, AnyEndian>;
 
 /// The driver's function that `printf` compiles to.
 const VPRINTF: &str = "vprintf";
+/// The hidden arguments through which a kernel of AMD's prints. The first also serves `assert`.
+const AMD_BUFFERS: [&str; 2] = ["hidden_hostcall_buffer", "hidden_printf_buffer"];
 /// The record of `.nv.info.KERNEL` that lists the symbols which the kernel needs from the driver.
 const EXTERNS: u8 = 0x0f;
 /// The record of `.nv.compat` that is 1 for architecture-specific code.
@@ -30,7 +32,11 @@ pub(crate) enum Printing {
 
 impl Printing {
     pub(crate) fn of(image: &[u8]) -> Self {
-        if !image.windows(VPRINTF.len()).any(|window| window == VPRINTF.as_bytes()) {
+        let mentions = |text: &str| image.windows(text.len()).any(|it| it == text.as_bytes());
+        if cfg!(feature = "hip") && AMD_BUFFERS.into_iter().any(mentions) {
+            return Self::AllBut(HashSet::new());
+        }
+        if !mentions(VPRINTF) {
             return Self::None;
         }
         let silent = match Cubin::minimal_parse(image) {

@@ -207,6 +207,6 @@ impl<'a> Includes<'a> {
 
 fn locate(path: &Path) -> Option<Origin> {
     let folder = path.parent().filter(|_| path.is_file())?;
-    let folder = Path::new(".").join(folder).canonicalize().ok()?;
+    let folder = dunce::canonicalize(Path::new(".").join(folder)).ok()?;
     Some(Origin::Disk(folder.join(path.file_name()?)))
 }
