@@ -1,13 +1,12 @@
 //! The user's own headers on disk, and how the kernel cache follows them.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs};
 
 use gpu_futures::{Kernel, KernelBuilder, Result};
 
 use crate::kernel_cache::{COMPILED, FROM_DISK, FROM_MEMORY, cost, fresh};
-use crate::support::{SM_90, skips_without_headers, skips_without_real_nvrtc};
+use crate::support::{SM_90, skips_without_headers, skips_without_real_nvrtc, this_program};
 
 /// A folder for headers, in the process that should run the test.
 async fn folder() -> Option<PathBuf> {
@@ -50,7 +49,7 @@ async fn a_second_start_compiles_nothing() {
         assert_eq!(cost(kernel.compile(SM_90)).await, expected, "{includes}");
     }
     if !is_second {
-        let mut again = Command::new(env::current_exe().unwrap());
+        let mut again = this_program();
         assert!(again.args(env::args().skip(1)).env(SECOND, "1").status().unwrap().success());
     }
 }

@@ -2,14 +2,14 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use futures::future::try_join_all;
 use gpu_futures::program::{Compiler, Program};
 use gpu_futures::{Error, Kernel, KernelBuilder, Result, Target, kernel_cache};
 use tempfile::TempDir;
 
-use crate::support::{Rig, SM_90, isolated_with, poll_once, skips_without_nvrtc};
+use crate::support::{Rig, SM_90, isolated_with, poll_once, skips_without_nvrtc, this_program};
 
 /// The cache's folder, in the process that should run the test.
 pub async fn fresh() -> Option<PathBuf> {
@@ -181,7 +181,7 @@ async fn processes_share_a_folder() -> Result<()> {
     if std::env::var_os(WRITER).is_some() {
         return compile.await;
     }
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = this_program();
     command.args(std::env::args().skip(1)).env(WRITER, "1").stdout(Stdio::null());
     for mut writer in [(); 4].map(|()| command.spawn().unwrap()) {
         assert!(writer.wait().unwrap().success());

@@ -185,6 +185,18 @@ pub fn assert_fault<T: std::fmt::Debug>(result: Result<T>, text: &str) {
     );
 }
 
+/// Returns a command that starts this program again. A program for another processor needs the emulator that
+/// `GPU_FUTURES_TEST_RUNNER` names.
+pub fn this_program() -> Command {
+    let program = std::env::current_exe().unwrap();
+    let Some(runner) = std::env::var_os("GPU_FUTURES_TEST_RUNNER") else {
+        return Command::new(program);
+    };
+    let mut command = Command::new(runner);
+    command.arg(program);
+    command
+}
+
 /// Runs the calling test again in a process of its own, for tests of what a whole process shares.
 /// Returns `true` in that process, and `false` in this one once the other has passed.
 pub fn isolated() -> bool {
@@ -197,7 +209,7 @@ pub fn isolated_with(variables: &[(&str, &str)]) -> bool {
         return true;
     }
     let test = test_name();
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = this_program();
     command.args([&test, "--exact", "--nocapture"]).env(MARK, "1").envs(variables.iter().copied());
     let output = command.output().unwrap();
     let (stdout, stderr) =
