@@ -168,6 +168,7 @@ fn delay_exit() -> Result<Option<Delay>> {
     threads::may_block().then(exit::delay).transpose()
 }
 
+#[inline]
 fn current(vendor: Vendor) -> Result<CUcontext> {
     let mut current = null_mut();
     // SAFETY: the pointer is to a local.

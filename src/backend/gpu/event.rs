@@ -45,6 +45,7 @@ impl OwnedEvent {
     /// # Safety
     ///
     /// `stream` is live.
+    #[inline]
     pub(crate) unsafe fn record(&self, stream: CUstream) -> Result<()> {
         // SAFETY: both handles are live.
         unsafe { call!(self.context.vendor(), cuEventRecord(self.raw.0, stream)) }
