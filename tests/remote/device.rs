@@ -10,13 +10,14 @@ use gpu_futures::{
 use crate::fixtures::{
     MIB, ServerGate, assert_works, connect, cpu, launch, pair, until_empty, with_timeout,
 };
-use crate::support::assert_fault;
-use crate::support::{Rig, isolated};
+use crate::support::{Rig, assert_fault, is_amd, isolated};
 
 async fn assert_conforms(served: &Device) {
     let (server, device) = pair(Server::builder(served)).await;
     let report = tokio::task::spawn_blocking(move || conformance(&device)).await.unwrap();
-    assert!(report.failed.is_empty(), "{report}");
+    // A server can report an operation that its device lacks only as a fault.
+    let is_lacking = |why: &str| is_amd(served) && why.contains("does not support matrix products");
+    assert!(report.failed.iter().all(|(_, why)| is_lacking(why)), "{report}");
     assert!(report.skipped.iter().all(|(name, _)| name.contains("kernel")), "{report}");
     until_empty(&server).await;
 }
