@@ -244,7 +244,8 @@ pub(super) unsafe fn watch(
 ) -> Completion {
     let event = Raw(event);
     Completion::polling("cuda", kind, move || {
-        // The closure must capture both values whole, since only that keeps the owner alive.
+        // Naming `owner` moves it into the closure, which then keeps it alive. Naming all of `event`
+        // captures the wrapper, which is `Send`, and not only its pointer.
         let (event, _owner) = (&event, &owner);
         // SAFETY: the owner keeps the event alive.
         let has_passed = unsafe { event::query(context, event.0) }?;

@@ -54,7 +54,8 @@ impl Submission<'_> {
 
     #[inline(never)]
     fn wait_for_hazards(&mut self, uses: &[Use<'_>]) -> Result<()> {
-        // The label is set aside, so that a wait that fails is not marked as the work itself.
+        // The submission gives up its label during the waits. If a wait fails, the work is never
+        // queued, so the submission's place must not carry the work's name and cost.
         let label = take(&mut self.label);
         self.wait_for_hazards_of(&label.name, uses)?;
         self.label = label;

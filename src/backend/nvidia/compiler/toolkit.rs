@@ -124,6 +124,6 @@ fn with_companions(include: PathBuf) -> Vec<PathBuf> {
     let others = wheel.iter().flat_map(|wheel| WHEELS.map(|name| wheel.with_file_name(name)));
     let mut folders = vec![include.clone(), include.join("cccl")];
     folders.extend(others.map(|other| other.join("include")));
-    // On Windows, NVRTC cannot open the form of path that the standard library's function gives.
+    // On Windows, `std::fs::canonicalize` starts a path with `\\?\`, which NVRTC cannot open.
     folders.into_iter().flat_map(dunce::canonicalize).filter(|folder| folder.is_dir()).collect()
 }
